@@ -1,0 +1,1 @@
+"""Internal: the outside world (archive, catalog, bucket, lock, work directory). Nothing here knows about comments."""

@@ -1,0 +1,115 @@
+"""The source archive: a folder or a public S3 bucket, read with many requests in flight."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, S3Store
+
+from resources.errors import Refused, Unfinished, first_line
+from resources.http import retries
+from resources.settings import Settings, number, variable
+
+ROOT = "raw-data"
+MAX_OBJECT_BYTES = 16 << 20
+
+OnObject = Callable[[str, str, bytes], None]
+"""Receives a key, its ETag and its bytes."""
+OnAbsent = Callable[[str, str], None]
+"""Receives a key and the reason why it has no bytes to give."""
+
+
+class TransportError(Unfinished):
+    """The archive did not answer, even after retries."""
+
+
+@dataclass(frozen=True)
+class Archive:
+    location: str
+    endpoint: str | None = None
+    in_flight: int = 256
+    retries: int = 6
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "Archive":
+        location = settings.archive_location()
+        if not location.startswith("s3://"):
+            location = str(Path(location).expanduser().resolve())
+        in_flight = max(1, int(number("FILL_ARCHIVE_IN_FLIGHT", cls.in_flight)))
+        return cls(location, variable("FILL_ARCHIVE_ENDPOINT"), in_flight, retries())
+
+    def keys(self, prefix: str) -> Iterator[list[str]]:
+        """List the keys under `prefix`, a page at a time."""
+        with self._listing():
+            for page in self._store().list(prefix, chunk_size=10_000):
+                yield [entry["path"] for entry in page]
+
+    def folders(self, prefix: str) -> list[str]:
+        with self._listing():
+            return list(self._store().list_with_delimiter(prefix)["common_prefixes"])
+
+    @contextmanager
+    def _listing(self) -> Iterator[None]:
+        try:
+            yield
+        except (BaseError, OSError, ValueError) as error:
+            raise Refused(
+                f"Cannot list {self.location} ({first_line(error)}). Check the archive, or pass --manifest."
+            ) from None
+
+    def fetch(self, keys: Iterable[str], on_object: OnObject, on_absent: OnAbsent) -> None:
+        """GET every key, calling back in the order of the answers."""
+        store, remaining = self._store(), iter(keys)
+        local = isinstance(store, LocalStore)
+
+        async def get_in_turn() -> None:
+            for key in remaining:
+                try:
+                    answer = await store.get_async(key)
+                    meta = answer.meta
+                    if meta["size"] > MAX_OBJECT_BYTES:
+                        on_absent(key, f"too large: {meta['size']:,} bytes, and the limit is 16 MiB")
+                        continue
+                    body = bytes(await answer.bytes_async())
+                except FileNotFoundError as error:
+                    if "NoSuchBucket" in str(error):
+                        raise Refused(f"There is no bucket {self.location}. Correct --archive.") from None
+                    on_absent(key, "missing: the archive has no such object")
+                except ValueError:
+                    on_absent(key, "missing: no object can have this key")
+                except (BaseError, OSError) as error:
+                    raise TransportError(f"GET {key} failed: {first_line(error)}") from None
+                else:
+                    on_object(key, _s3_etag(body) if local else meta["e_tag"] or "", body)
+
+        async def get_all() -> None:
+            await asyncio.gather(*(get_in_turn() for _ in range(self.in_flight)))
+
+        asyncio.run(get_all())
+
+    def _store(self) -> LocalStore | S3Store:
+        if not self.location.startswith("s3://"):
+            if not Path(self.location, ROOT).is_dir():
+                raise Refused(f"{self.location} has no {ROOT}/ folder. Name the folder that holds it, or s3://bucket.")
+            return LocalStore(self.location)
+        return S3Store.from_url(
+            self.location,
+            config={"region": "us-east-1", "skip_signature": True},
+            client_options={"allow_http": True, "timeout": timedelta(seconds=60)},
+            retry_config={
+                "max_retries": self.retries,
+                "retry_timeout": timedelta(minutes=3),
+                "backoff": {"init_backoff": timedelta(seconds=0.2), "base": 3, "max_backoff": timedelta(seconds=15)},
+            },
+            **({"endpoint": self.endpoint} if self.endpoint else {}),  # type: ignore[arg-type]
+        )
+
+
+def _s3_etag(body: bytes) -> str:
+    """The ETag that S3 would give, so that a folder and a bucket yield the same parts."""
+    return f'"{hashlib.md5(body, usedforsecurity=False).hexdigest()}"'

@@ -1,0 +1,1 @@
+"""Internal: an Iceberg table as snapshots, files, deletes and one conditional commit."""

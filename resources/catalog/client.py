@@ -1,0 +1,161 @@
+"""Connects to a catalog, loads the table, and sends one conditional commit."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import requests
+from pyiceberg import exceptions as iceberg
+from pyiceberg.catalog import Catalog as IcebergCatalog
+from pyiceberg.catalog import load_catalog
+from pyiceberg.catalog.rest import RestCatalog
+from pyiceberg.io.pyarrow import PyArrowFileIO
+from pyiceberg.table import Table
+from pyiceberg.table.refs import SnapshotRefType
+from pyiceberg.table.snapshots import Snapshot
+from pyiceberg.table.update import (
+    AddSnapshotUpdate,
+    AssertCurrentSchemaId,
+    AssertRefSnapshotId,
+    AssertTableUUID,
+    SetSnapshotRefUpdate,
+)
+from pyiceberg.utils.config import Config
+from sqlalchemy import URL
+
+from resources.catalog.state import Immutables, TableState
+from resources.catalog.store import Store
+from resources.errors import FillError, Refused, first_line
+from resources.http import with_back_off
+from resources.settings import Settings, required, variable
+
+_BAD_TOKEN = (iceberg.UnauthorizedError, iceberg.AuthorizationExpiredError, iceberg.OAuthError)
+
+
+class Answer(Enum):
+    ACCEPTED = "accepted"
+    UNSURE = "unsure"
+    """A conflict, a 429, a 5xx, a timeout or a dropped connection: only the table's history can tell."""
+
+
+class Rejected(Refused):
+    """The catalog turned this request down without applying it."""
+
+
+class _RestCatalog(RestCatalog):
+    def _create_session(self) -> requests.Session:
+        session = super()._create_session()
+        signed = str(self.properties.get("rest.sigv4-enabled")).lower() == "true"
+        return session if signed else with_back_off(session, ("GET", "HEAD"))
+
+
+@dataclass
+class Catalog:
+    """One table of one catalog. It holds no secret until it connects, so it can be sent to a worker."""
+
+    table: str
+    name: str | None = None
+    sandbox_root: str | None = None
+    _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
+    _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "Catalog":
+        sandbox = settings.work().sandbox()
+        return cls(settings.table_name(), settings.catalog_name(), sandbox.root if sandbox else None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.table, self.name, self.sandbox_root)
+
+    def client(self) -> IcebergCatalog:
+        if self._client is None:
+            name, properties = self._configuration()
+            properties["py-io-impl"] = "pyiceberg.io.pyarrow.PyArrowFileIO"
+            rest = properties.get("type", "rest") == "rest" and str(properties.get("uri")).startswith("http")
+            self._client = _RestCatalog(name, **properties) if rest else load_catalog(name, **properties)
+        return self._client
+
+    def load(self) -> TableState:
+        """The table as it is now."""
+        table = self._load_table()
+        store = Store(_file_io(table), lambda: _file_io(self._load_table()))
+        return TableState(table, table.current_snapshot(), store, self._known)
+
+    def commit(self, state: TableState, snapshot: Snapshot) -> Answer:
+        """Ask once for `snapshot` to follow its parent.
+
+        pyiceberg's Transaction is avoided on purpose: its own retry of a conflict can bring deleted rows back.
+        """
+        main = state.table.refs().get("main")
+        requirements = (
+            AssertTableUUID(uuid=UUID(state.uuid)),
+            AssertCurrentSchemaId(current_schema_id=snapshot.schema_id),
+            AssertRefSnapshotId(ref="main", snapshot_id=snapshot.parent_snapshot_id),
+        )
+        retention = {"max_ref_age_ms", "max_snapshot_age_ms", "min_snapshots_to_keep"}
+        updates = (
+            AddSnapshotUpdate(snapshot=snapshot),
+            SetSnapshotRefUpdate(
+                ref_name="main",
+                type=SnapshotRefType.BRANCH,
+                snapshot_id=snapshot.snapshot_id,
+                **{name: getattr(main, name, None) for name in retention},
+            ),
+        )
+        try:
+            self.client().commit_table(state.table, requirements, updates)
+        except (*_BAD_TOKEN, iceberg.ForbiddenError, iceberg.BadRequestError) as error:
+            raise Rejected(self._explain(error, "commit to")) from None
+        except Exception:
+            return Answer.UNSURE
+        return Answer.ACCEPTED
+
+    def _load_table(self) -> Table:
+        try:
+            return self.client().load_table(self.table)
+        except FillError:
+            raise
+        except Exception as error:  # Each kind of catalog has errors of its own.
+            raise Refused(self._explain(error, "load")) from None
+
+    def _explain(self, error: Exception, action: str) -> str:
+        if isinstance(error, iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError):
+            return f"The catalog has no table {self.table}. Name it as namespace.table with --table or FILL_TABLE."
+        if isinstance(error, _BAD_TOKEN):
+            remedy = "The catalog token is wrong or has expired; set a new one"
+        elif isinstance(error, iceberg.ForbiddenError):
+            remedy = "The catalog token is read-only or not for this catalog; use one that may write"
+        else:
+            remedy = "Check the catalog's settings and that it is up, then rerun"
+        return f"Cannot {action} {self.table} ({first_line(error)}). {remedy}."
+
+    def _configuration(self) -> tuple[str, dict[str, Any]]:
+        if self.sandbox_root:
+            if not Path(self.sandbox_root).is_dir():
+                raise Refused(f"This sandbox was built in {self.sandbox_root} and cannot move. Build a new one.")
+            uri = URL.create("sqlite", database=f"{self.sandbox_root}/catalog.db").render_as_string()
+            return "sandbox", {"type": "sql", "uri": uri, "warehouse": f"{self.sandbox_root}/warehouse"}
+        if self.name:
+            if (configured := Config().get_catalog_config(self.name)) is None:
+                raise Refused(f"pyiceberg's configuration has no catalog {self.name!r}. Add it to .pyiceberg.yaml.")
+            return self.name, dict(configured)
+        if uri_of_r2 := variable("R2_CATALOG_URI"):
+            return "r2", {
+                "type": "rest",
+                "uri": uri_of_r2,
+                "warehouse": required("R2_CATALOG_WAREHOUSE", "the R2 catalog"),
+                "token": required("R2_CATALOG_TOKEN", "the R2 catalog"),
+                "s3.region": "auto",
+                "s3.connect-timeout": "30",
+                "s3.request-timeout": "120",
+            }
+        raise Refused(
+            "No catalog is configured. Set R2_CATALOG_URI, pass --catalog, or run `fill-comment-fields sandbox`."
+        )
+
+
+def _file_io(table: Table) -> PyArrowFileIO:
+    assert isinstance(table.io, PyArrowFileIO)
+    return table.io

@@ -1,0 +1,29 @@
+"""Sets of row positions in a data file, and their array and text forms."""
+
+import array
+import base64
+
+import numpy as np
+import numpy.typing as npt
+from pyroaring import BitMap
+
+Indices = npt.NDArray[np.int64]
+
+
+def to_indices(positions: BitMap) -> Indices:
+    return np.frombuffer(positions.to_array(), np.uint32).astype(np.int64)
+
+
+def from_indices(indices: npt.ArrayLike) -> BitMap:
+    return BitMap(array.array("I", np.asarray(indices, np.uint32).tobytes()))
+
+
+def to_text(positions: BitMap) -> str:
+    """Base64 of the portable Roaring format."""
+    compact = positions.copy()
+    compact.run_optimize()
+    return base64.b64encode(compact.serialize()).decode()
+
+
+def from_text(text: str) -> BitMap:
+    return BitMap.deserialize(base64.b64decode(text))

@@ -1,0 +1,116 @@
+"""The table's files in storage, with retries and with vended credentials renewed along the way."""
+
+import io
+import shutil
+import time
+from collections.abc import Callable
+from typing import IO, Any, TypeVar
+
+import pyarrow.fs
+from pyiceberg.io.pyarrow import PyArrowFileIO
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+from resources.errors import StorageError, first_line
+from resources.http import retries
+
+T = TypeVar("T")
+
+
+class MissingFile(StorageError):
+    """Storage answered, and the file is not there."""
+
+
+class Store:
+    def __init__(self, file_io: PyArrowFileIO, renew: Callable[[], PyArrowFileIO]) -> None:
+        self.io = file_io
+        self._renew = renew
+
+    def retrying(self, action: Callable[[], T], what: str) -> T:
+        """Run `action`, with fresh credentials after each failure, since an expired one looks like any other."""
+
+        def pause_and_renew(seconds: float) -> None:
+            time.sleep(seconds)
+            self.io = self._renew()
+
+        try:
+            return Retrying(
+                retry=retry_if_exception(lambda e: isinstance(e, OSError) and not isinstance(e, FileNotFoundError)),
+                stop=stop_after_attempt(1 + retries()),
+                wait=wait_exponential(0.1),
+                sleep=pause_and_renew,
+                reraise=True,
+            )(action)
+        except FileNotFoundError:
+            raise MissingFile(f"Cannot {what}: it is not there. Check the table's storage.") from None
+        except OSError as error:
+            denied = isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error)
+            remedy = "The token is read-only or lacks storage rights" if denied else "Check storage and free space"
+            raise StorageError(f"Cannot {what} ({first_line(error)}). {remedy}.") from None
+
+    def open(self, path: str, size: int) -> io.RawIOBase:
+        return _RenewingFile(self, path, size)
+
+    def upload(self, source: IO[bytes], path: str) -> None:
+        """Send a whole file again on failure: R2 now and then loses one part of a multipart upload."""
+
+        def send() -> None:
+            source.seek(0)
+            with self.io.new_output(path).create(overwrite=True) as target:
+                shutil.copyfileobj(source, target, 4 << 20)
+
+        self.retrying(send, f"write {path}")
+
+    def size(self, path: str) -> int | None:
+        try:
+            return self.retrying(lambda: len(self.io.new_input(path)), f"look up {path}")
+        except MissingFile:
+            return None
+
+    def delete(self, path: str) -> None:
+        if self.size(path) is not None:
+            self.retrying(lambda: self.io.delete(path), f"delete {path}")
+
+    def listing(self, folder: str) -> dict[str, pyarrow.fs.FileInfo]:
+        """Every file under `folder`, by its location."""
+        folder = folder.rstrip("/")
+        scheme, host, path = self.io.parse_location(folder)
+        selector = pyarrow.fs.FileSelector(path, recursive=True, allow_not_found=True)
+        found = self.retrying(lambda: self.io.fs_by_scheme(scheme, host).get_file_info(selector), f"list {folder}")
+        return {folder + info.path.removeprefix(path): info for info in found if info.is_file}
+
+
+class _RenewingFile(io.RawIOBase):
+    """A file open for reading that outlives the credentials it was opened with."""
+
+    def __init__(self, store: Store, path: str, size: int) -> None:
+        self._store, self._path, self._size = store, path, size
+        self._position = 0
+        self._handle: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        def read_range() -> bytes:
+            handle, self._handle = self._handle or self._store.io.new_input(self._path).open(), None
+            content: bytes = handle.read_at(self._size - self._position if size < 0 else size, self._position)  # type: ignore[union-attr]
+            self._handle = handle
+            return content
+
+        content = self._store.retrying(read_range, f"read {self._path}")
+        self._position += len(content)
+        return content
+
+    def close(self) -> None:
+        self._handle = None
+        super().close()

@@ -1,0 +1,80 @@
+"""Local files that are whole or absent, and JSON records that carry their format version."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from resources.errors import Refused, require_version
+
+FORMAT_VERSION = 1
+"""The version of every stored format; docs/formats.md lists them."""
+
+T = TypeVar("T")
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int | None = None
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a directory's entries, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path`, durably, only if the block finishes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+        sync(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with whole_file(path) as scratch:
+        scratch.write_bytes(content)
+
+
+def encode_record(record: object) -> bytes:
+    return msgspec.json.encode({"format_version": FORMAT_VERSION, **msgspec.to_builtins(record)})
+
+
+def decode_record(content: bytes, kind: type[T], source: object) -> T:
+    try:
+        require_version(msgspec.json.decode(content, type=_Versioned).format_version, FORMAT_VERSION, source)
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise Refused(f"{source} is damaged ({error}). Restore it from a copy, or redo the step.") from None
+
+
+def write_record(path: Path, record: object) -> None:
+    write_bytes(path, msgspec.json.format(encode_record(record)) + b"\n")
+
+
+def read_record(path: Path, kind: type[T]) -> T:
+    return decode_record(path.read_bytes(), kind, path)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,25 @@
+"""The writers' lock, as the commit path sees it: who holds it, or a refusal."""
+
+from dataclasses import dataclass
+
+from resources.errors import Refused
+from resources.settings import variable
+from resources.workdir import WorkDir
+
+HOLDER_VARIABLE = "SPICY_REGS_CATALOG_LOCK"
+
+
+@dataclass(frozen=True)
+class Lock:
+    work: WorkDir
+
+    def holder(self) -> str:
+        if self.work.sandbox():
+            return "sandbox"
+        holder = variable(HOLDER_VARIABLE)
+        if holder is None:
+            raise Refused(
+                f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock. "
+                "Run `fill-comment-fields lock acquire` and export what it prints, or use the GitHub workflow."
+            )
+        return holder

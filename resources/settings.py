@@ -1,0 +1,77 @@
+"""Where settings come from: flags, then the environment and `.env`, then defaults."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from dotenv import load_dotenv
+
+from resources.errors import Refused, UsageError
+from resources.workdir import WorkDir
+
+DEFAULT_ARCHIVE = "s3://mirrulations"
+SANDBOX_TABLE = "default.comments"
+
+
+def load_env_file() -> None:
+    """Add the current directory's `.env` to the environment; variables already set win."""
+    try:
+        load_dotenv(".env", encoding="utf-8-sig", interpolate=False)
+    except UnicodeDecodeError:
+        raise Refused("The file .env is not UTF-8 text. Save it as UTF-8 and rerun.") from None
+
+
+def variable(name: str) -> str | None:
+    """An environment variable; an empty one is unset."""
+    return os.environ.get(name, "").strip() or None
+
+
+def required(name: str, purpose: str) -> str:
+    value = variable(name)
+    if value is None:
+        raise Refused(f"{name} is not set, and {purpose} needs it. Set it in the environment or in .env.")
+    return value
+
+
+def number(name: str, default: float) -> float:
+    value = variable(name)
+    try:
+        return default if value is None else float(value)
+    except ValueError:
+        raise UsageError(f"{name} is {value!r}, expected a number. Correct or unset it.") from None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the caller stated. Whatever is None falls to the sandbox, the environment or the default, when used."""
+
+    workdir: str | Path | None = None
+    archive: str | None = None
+    catalog: str | None = None
+    table: str | None = None
+
+    def work(self) -> WorkDir:
+        root = self.workdir or variable("FILL_WORKDIR")
+        if root is None:
+            raise UsageError("No work directory is named. Pass --workdir or set FILL_WORKDIR.")
+        return WorkDir(Path(root).expanduser().resolve())
+
+    def archive_location(self) -> str:
+        sandbox = self.work().sandbox()
+        return self.archive or (sandbox.archive if sandbox else variable("FILL_ARCHIVE") or DEFAULT_ARCHIVE)
+
+    def catalog_name(self) -> str | None:
+        """The catalog's name in pyiceberg's configuration; None means the sandbox's, or else R2."""
+        if not self.work().sandbox():
+            return self.catalog or variable("FILL_CATALOG")
+        if self.catalog:
+            raise UsageError(
+                f"{self.work().root} holds a sandbox, which has its own catalog. "
+                f"Use another work directory for --catalog {self.catalog}."
+            )
+        return None
+
+    def table_name(self) -> str:
+        if self.work().sandbox():
+            return self.table or SANDBOX_TABLE
+        return self.table or variable("FILL_TABLE") or f"{variable('R2_CATALOG_NAMESPACE') or 'default'}.comments"
