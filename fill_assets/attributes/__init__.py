@@ -1,0 +1,1 @@
+"""Internal: the comment_attributes file."""

@@ -1,0 +1,1 @@
+"""Internal: parses arguments, launches jobs and sets the exit code."""

@@ -1,0 +1,65 @@
+"""Row digests. They are stored, so their definition is part of the pre-image format.
+
+A row's digest is the sum, modulo 2**64, of XXH3-64 over each non-NULL cell, seeded with the cell's field id.
+NULL adds nothing, so it differs from "" and a column added later changes no digest until it is filled.
+As a sum, the digest that a row must have after a fill follows from the plan alone, without applying it.
+"""
+
+import json
+from collections.abc import Iterable
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import polars_hash
+import pyarrow as pa
+
+Digests = npt.NDArray[np.uint64]
+MODULUS = 2**64
+
+
+def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int) -> Digests:
+    """Digest `rows` rows, given as columns each with its field id."""
+    stated = {str(field_id): _hashable(values) for field_id, values in cells if values.null_count < rows}
+    total = np.zeros(rows, np.uint64)
+    if stated:
+        frame = pl.DataFrame(pa.table(stated))
+        hashes = frame.select(polars_hash.col(name).nchash.xxh3_64(seed=int(name)).fill_null(0) for name in stated)
+        for column in hashes:
+            total += column.to_numpy()
+    return total
+
+
+def digest_rows(batch: pa.RecordBatch) -> Digests:
+    """Digest rows in a table's schema, whose fields carry their ids."""
+    return digest_cells(zip(map(field_id, batch.schema), batch.columns, strict=True), batch.num_rows)
+
+
+def field_id(field: pa.Field) -> int:
+    return int(field.metadata[b"PARQUET:field_id"])
+
+
+def fingerprint(digests: Digests) -> int:
+    """One number for a multiset of rows. SplitMix64's finalizer keeps a cell moved between rows from cancelling."""
+    mixed = (digests ^ (digests >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return int((mixed ^ (mixed >> np.uint64(31))).sum(dtype=np.uint64))
+
+
+def joined(pieces: Iterable[Digests]) -> Digests:
+    return np.concatenate([np.empty(0, np.uint64), *pieces])
+
+
+def _hashable(values: pa.Array) -> pa.Array:
+    """A cell's bytes: text and binary as they are, anything else in a spelling that survives type promotion."""
+    kind = values.type
+    if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_large_binary(kind):
+        return values
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return values.cast(pa.large_string())
+    if pa.types.is_floating(kind):
+        return _hashable(values.cast(pa.float64()).view(pa.int64()))
+    if pa.types.is_temporal(kind):
+        return _hashable(values.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
+    spelled = (None if value is None else json.dumps(value, default=str) for value in values.to_pylist())
+    return pa.array(spelled, pa.large_string())

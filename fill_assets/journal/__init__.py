@@ -1,0 +1,1 @@
+"""Internal: what is known of each batch (journal, build, pre-image), and settling it from the catalog."""

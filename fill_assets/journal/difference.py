@@ -1,0 +1,31 @@
+"""The rows that one snapshot shows and another does not, found by position and read as digests."""
+
+from collections.abc import Iterator
+
+from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
+
+from fill_assets.digest import MODULUS, Digests, digest_rows, fingerprint, joined
+from resources.catalog.rows import read_rows
+from resources.catalog.state import TableState
+from resources.workers import in_order
+
+
+def only_in(state: TableState, other: TableState) -> dict[str, BitMap]:
+    """For each data file, the positions live in `state` and not in `other`."""
+    differences = ((path, state.live(path) - other.live(path)) for path in state.data_files)
+    return {path: positions for path, positions in differences if positions}
+
+
+def file_digests(state: TableState, file: DataFile, positions: BitMap | None = None) -> Digests:
+    return joined(digest_rows(rows.batch) for rows in read_rows(state, file, positions))
+
+
+def digests_at(state: TableState, positions: dict[str, BitMap]) -> Iterator[Digests]:
+    return in_order(lambda path: file_digests(state, state.data_files[path], positions[path]), positions)
+
+
+def net_fingerprint(before: TableState, after: TableState) -> int:
+    """The fingerprint of the rows that came, less that of the rows that went. Rows that only moved cancel."""
+    came, went = (sum(map(fingerprint, digests_at(a, only_in(a, b)))) for a, b in ((after, before), (before, after)))
+    return (came - went) % MODULUS

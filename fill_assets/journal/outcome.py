@@ -1,0 +1,52 @@
+"""What became of a commit, judged from the table's metadata alone. No I/O."""
+
+from enum import Enum
+
+from pyiceberg.table.snapshots import Snapshot
+
+from fill_assets.journal.states import Attempt
+from resources.catalog.state import TableState
+
+PREPARE_NOTE = "fill-comment-fields.prepare"
+BATCH_NOTE = "fill-comment-fields.batch"
+TOKEN_NOTE = "fill-comment-fields.build"
+UNDO_NOTE = "fill-comment-fields.undo"
+
+
+class NotLanded(Enum):
+    OPEN = "it may yet land"
+    LOST = "it can no longer land"
+    UNTOLD = "the history cannot tell"
+
+
+def note(snapshot: Snapshot, name: str) -> str | None:
+    return snapshot.summary.additional_properties.get(name) if snapshot.summary else None
+
+
+def landed(state: TableState, token: str | None) -> Snapshot | None:
+    """The snapshot that committed a build, whichever copy of the journal sent it.
+
+    Snapshots are expired one by one, so a kept one may be cut off from the head by a gap. Such a one is in the
+    history unless the unbroken chain from the head reaches back past it, which means that it was rolled back.
+    """
+    history = list(state.history())
+    oldest = (history[-1].sequence_number or 0) if history else 0
+    cut_off = [snapshot for snapshot in state.table.snapshots() if (snapshot.sequence_number or 0) < oldest]
+    return next((s for s in (*history, *cut_off) if token and note(s, TOKEN_NOTE) == token), None)
+
+
+def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:
+    if snapshot := landed(state, attempt.token):
+        return snapshot
+    ours = Snapshot.model_validate(attempt.snapshot)
+    metadata = state.table.metadata
+    if metadata.snapshot_by_id(ours.snapshot_id):
+        return NotLanded.UNTOLD
+    if metadata.last_sequence_number < (ours.sequence_number or 0):
+        unmoved = state.snapshot_id == ours.parent_snapshot_id and metadata.current_schema_id == ours.schema_id
+        return NotLanded.OPEN if unmoved else NotLanded.LOST
+    took_our_place = any(
+        other.parent_snapshot_id == ours.parent_snapshot_id or other.sequence_number == ours.sequence_number
+        for other in metadata.snapshots
+    )
+    return NotLanded.LOST if took_our_place else NotLanded.UNTOLD

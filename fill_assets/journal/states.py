@@ -1,0 +1,130 @@
+"""The journal's state machine: which line may follow which, and what the lines add up to. No I/O."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import msgspec
+
+State = Literal["built", "pending", "verified", "failed", "stale", "abandoned", "cleared", "undone"]
+
+_STARTS: set[State] = {"built", "failed", "stale"}
+_NEXT: dict[State | None, set[State]] = {
+    None: _STARTS,
+    "built": {"pending", "verified", "failed", "stale", "abandoned"},
+    "pending": {"verified", "failed", "abandoned", "cleared"},
+    "abandoned": _STARTS,
+    "failed": {"cleared"},
+    "cleared": _STARTS,
+}
+_UNDO_ENDS: set[State] = {"undone", "failed", "abandoned", "cleared"}
+
+
+class Attempt(msgspec.Struct, frozen=True):
+    """One snapshot offered to the catalog: enough to send it again, and to confirm it."""
+
+    token: str
+    """Named in the snapshot's summary. Every attempt to commit one build has the same."""
+    snapshot: dict[str, Any]
+    added: dict[str, int]
+    """Data and delete files, with their record counts."""
+    removed: list[str]
+    sizes: dict[str, int]
+    """Every file that the snapshot needs and that only we have written; -1 where any size will do."""
+    net_rows: int = 0
+    net_fingerprint: int | None = None
+
+
+class Line(msgspec.Struct, frozen=True, omit_defaults=True):
+    batch: int
+    state: State
+    files: list[str]
+    snapshot_before: int | None
+    table_uuid: str
+    at: str
+    snapshot_after: int | None = None
+    committed: bool = False
+    undo: bool = False
+    """The line is about the commit that undoes the batch."""
+    reason: str | None = None
+    build: str | None = None
+    new_files: list[str] = []
+    rows_changed: int | None = None
+    superseded: int | None = None
+    superseded_positions: dict[str, str] = {}
+    attempt: Attempt | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where one batch stands."""
+
+    last: Line
+    """Its latest line, leaving out an undo that is pending or came to nothing."""
+    commit: Line | None = None
+    """The line that recorded it as being in the table."""
+    pending_undo: Line | None = None
+
+    @property
+    def number(self) -> int:
+        return self.last.batch
+
+    @property
+    def state(self) -> State:
+        return self.last.state
+
+    @property
+    def has_work(self) -> bool:
+        """`write` has something left to do for it."""
+        return self.commit is None and self.state != "stale"
+
+    @property
+    def blocks_everything(self) -> bool:
+        return self.state == "failed" and self.commit is not None
+
+    @property
+    def can_be_undone(self) -> bool:
+        return self.commit is not None and self.state != "undone"
+
+    @property
+    def unsettled(self) -> Line | None:
+        """The line of a commit whose outcome is unknown."""
+        return self.pending_undo or (self.last if self.state == "pending" else None)
+
+    @property
+    def held_files(self) -> set[str]:
+        """Files that no snapshot references yet, and that one still may."""
+        held = set(self.last.new_files) if self.state == "built" else set()
+        return held | set(self.unsettled.attempt.sizes if self.unsettled and self.unsettled.attempt else ())
+
+
+class IllegalLine(ValueError):
+    pass
+
+
+def advance(batch: Batch | None, line: Line) -> Batch:
+    if batch and batch.last.files != line.files:
+        raise IllegalLine(f"batch {line.batch} is given two sets of files")
+    if line.undo:
+        return _advance_undo(batch, line)
+    allowed = _NEXT.get(batch.state if batch else None, set())
+    if batch and batch.commit:
+        allowed = allowed & {"cleared"}
+    if line.state not in allowed or (batch and batch.pending_undo):
+        raise IllegalLine(f"batch {line.batch} cannot go from {batch.state if batch else 'new'} to {line.state}")
+    return Batch(line, (batch and batch.commit) or (line if line.committed else None))
+
+
+def _advance_undo(batch: Batch | None, line: Line) -> Batch:
+    if batch and line.state == "pending" and batch.can_be_undone and not batch.pending_undo:
+        return replace(batch, pending_undo=line)
+    if batch and line.state in _UNDO_ENDS and batch.pending_undo:
+        return Batch(line if line.state in ("undone", "failed") else batch.last, batch.commit)
+    raise IllegalLine(f"an undo of batch {line.batch} cannot be {line.state} here")
+
+
+def fold(lines: Iterable[Line]) -> dict[int, Batch]:
+    batches: dict[int, Batch] = {}
+    for line in lines:
+        batches[line.batch] = advance(batches.get(line.batch), line)
+    return batches

@@ -1,0 +1,1 @@
+"""Internal: plans, and the parts read from the archive."""

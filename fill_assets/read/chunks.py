@@ -1,0 +1,122 @@
+"""The chunks of the stored plans, and the part and list of unreadable keys that each is read into."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fill_assets.record.scope import as_segment
+from resources import parquet
+from resources.errors import Refused
+from resources.files import decode_record, encode_record, read_record, write_bytes, write_record
+from resources.workdir import WorkDir
+
+CHUNK_KEYS = 20_000
+REREAD = "Delete it and run `read` again."
+_REPLAN = "Delete it and run `plan` again."
+
+
+@dataclass(frozen=True)
+class UnreadableKey:
+    key: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class _LastPlanned:
+    shape: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One row group of a plan. Its keys are sorted."""
+
+    work: WorkDir
+    plan: str
+    group: int
+    agency: str
+    number: int
+    size: int
+    first_key: str
+    last_key: str
+
+    @property
+    def shape(self) -> str:
+        return self.plan.partition("-")[2]
+
+    @property
+    def name(self) -> str:
+        return f"{as_segment(self.agency)}-{self.plan}-{self.number:05d}"
+
+    @property
+    def part(self) -> Path:
+        return self.work.parts / f"agency={as_segment(self.agency)}" / f"{self.plan}-{self.number:05d}.parquet"
+
+    def keys(self) -> list[str]:
+        plan = parquet.open_file(self.work.plans / f"{self.plan}.parquet", _REPLAN)
+        return list(plan.read_row_group(self.group, ["key"])["key"].to_pylist())
+
+    def rows(self) -> int:
+        return int(parquet.open_file(self.part, REREAD).metadata.num_rows)
+
+    def unreadable(self) -> list[UnreadableKey]:
+        path = self._unreadable_path
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        return [decode_record(line, UnreadableKey, path) for line in lines]
+
+    def store(self, part: bytes, unreadable: list[UnreadableKey]) -> None:
+        """The part goes last: it is what marks the chunk as read."""
+        if unreadable:
+            write_bytes(self._unreadable_path, b"".join(encode_record(entry) + b"\n" for entry in unreadable))
+        else:
+            self._unreadable_path.unlink(missing_ok=True)
+        write_bytes(self.part, part)
+
+    @property
+    def _unreadable_path(self) -> Path:
+        return self.work.unreadable / f"{self.name}.jsonl"
+
+
+def plan_files(work: WorkDir, shape: str = "*") -> list[Path]:
+    return sorted(work.plans.glob(f"{'[0-9a-f]' * 16}-{shape}.parquet"))
+
+
+def chunks_of(work: WorkDir, shape: str = "*") -> list[Chunk]:
+    """Every chunk planned in a shape (in any, by default), from the plans' footers alone."""
+    chunks = []
+    for path in plan_files(work, shape):
+        footer = parquet.open_file(path, _REPLAN).metadata
+        for index in range(footer.num_row_groups):
+            group = footer.row_group(index)
+            key, agency, number = (group.column(column).statistics for column in range(3))
+            chunks.append(Chunk(work, path.stem, index, agency.min, number.min, group.num_rows, key.min, key.max))
+    return chunks
+
+
+def last_shape(work: WorkDir) -> str | None:
+    path = work.plans / "last.json"
+    return read_record(path, _LastPlanned).shape if path.exists() else None
+
+
+def set_last_shape(work: WorkDir, shape: str) -> None:
+    if last_shape(work) != shape:
+        write_record(work.plans / "last.json", _LastPlanned(shape))
+
+
+def require_shape(work: WorkDir) -> str:
+    if (shape := last_shape(work)) is None:
+        hint = f", or pass --reads {work.fetched_reads} to prepare" if work.fetched_reads.exists() else ""
+        raise Refused(f"Nothing is planned in {work.root}. Run `fill-comment-fields plan` first{hint}.")
+    return shape
+
+
+def read_chunks(work: WorkDir, shape: str | None = None) -> list[Chunk]:
+    """The chunks of a shape, all of them read: an unread copy could be the one that disagrees."""
+    shape = shape or require_shape(work)
+    chunks = chunks_of(work, shape)
+    if not chunks:
+        raise Refused(f"Nothing is planned in shape {shape}. Run `fill-comment-fields plan --shape {shape}` first.")
+    if unread := [chunk for chunk in chunks if not chunk.part.exists()]:
+        raise Refused(
+            f"{len(unread)} of {len(chunks)} planned chunks are unread, such as {unread[0].name}. "
+            "Run `fill-comment-fields read` until it exits 0."
+        )
+    return chunks

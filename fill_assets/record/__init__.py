@@ -1,0 +1,1 @@
+"""Internal: what an archive object means: columns, record shapes and profiles."""

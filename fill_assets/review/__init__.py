@@ -1,0 +1,1 @@
+"""Internal: status, audit, report and doctor. Nothing here changes the table."""

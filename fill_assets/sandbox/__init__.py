@@ -1,0 +1,1 @@
+"""Internal: a synthetic archive, and a table as an older ETL would have left it."""

@@ -1,0 +1,36 @@
+"""A small titled table of results. The terminal, the Dagster UI and the report each show the same ones."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from tabulate import tabulate
+
+SAMPLE_ROWS = 10
+_LONGEST_CELL = 200
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    rows: list[dict[str, str | int]]
+
+    @classmethod
+    def of(cls, title: str, rows: Iterable[Mapping[str, object]]) -> "Section":
+        return cls(title, [{name: _cell(value) for name, value in row.items()} for row in rows])
+
+
+def _cell(value: object) -> str | int:
+    if type(value) is int:
+        return value
+    text = "NULL" if value is None else str(value).replace("\r", "\\r").replace("\n", "\\n")
+    return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}..."
+
+
+def as_text(sections: Iterable[Section]) -> str:
+    return "\n".join(f"\n{section.title}\n{_table(section)}" for section in sections if section.rows) + "\n"
+
+
+def _table(section: Section) -> str:
+    rows = [[f"{value:,}" if isinstance(value, int) else value for value in row.values()] for row in section.rows]
+    alignment = ["right" if isinstance(value, int) else "left" for value in section.rows[0].values()]
+    return tabulate(rows, list(section.rows[0]), disable_numparse=True, colalign=alignment)

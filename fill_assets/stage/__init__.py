@@ -1,0 +1,1 @@
+"""Internal: the staged read, and its transfer through the data bucket."""

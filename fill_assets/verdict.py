@@ -1,0 +1,39 @@
+"""The result of a check, as a value: what was expected, what was found, and what to do."""
+
+from dataclasses import dataclass, replace
+
+from resources.errors import Refused
+
+
+@dataclass(frozen=True)
+class Verdict:
+    name: str
+    passed: bool
+    expected: str
+    found: str
+    remedy: str
+
+    @classmethod
+    def compare(cls, name: str, expected: object, found: object, remedy: str) -> "Verdict":
+        return cls(name, expected == found, str(expected), str(found), remedy)
+
+    def named(self, name: str) -> "Verdict":
+        return replace(self, name=name)
+
+    def __str__(self) -> str:
+        if self.passed:
+            return f"Check {self.name} passed: {self.found}."
+        return f"Check {self.name} failed: expected {self.expected}; found {self.found}. {self.remedy}"
+
+    def require(self) -> None:
+        if not self.passed:
+            raise CheckFailed(self)
+
+
+class CheckFailed(Refused):
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(str(verdict))
+        self.verdict = verdict
+
+    def __reduce__(self) -> tuple[type, tuple[Verdict]]:
+        return type(self), (self.verdict,)

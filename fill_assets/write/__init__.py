@@ -1,0 +1,1 @@
+"""Internal: building, verifying, committing and undoing batches."""

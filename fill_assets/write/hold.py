@@ -1,0 +1,60 @@
+"""Holds a built batch against the current snapshot, so that nothing another writer committed is lost or revived."""
+
+from collections.abc import Iterable
+
+from pyroaring import BitMap
+
+from fill_assets.journal.build import Build
+from fill_assets.journal.outcome import PREPARE_NOTE, note
+from fill_assets.prepare.receipt import PREPARE_AGAIN, Receipt
+from fill_assets.write.change import Change
+from resources.catalog.state import TableState
+from resources.errors import Refused, Unfinished
+
+
+class Stale(Unfinished):
+    """The batch's positions no longer mean what they did."""
+
+
+class ForeignCommit(Refused):
+    """Under --strict, another writer has committed. The batch itself is sound."""
+
+
+def require_present(state: TableState, sources: Iterable[str]) -> None:
+    for path in sources:
+        if path not in state.data_files:
+            raise Stale(f"{path} is no longer in the table")
+
+
+def hold(state: TableState, build: Build) -> Change:
+    """The change that commits `build` on this snapshot, with the deletes since carried into its new files."""
+    require_present(state, (edit.source for edit in build.edits))
+    change = Change()
+    for edit in build.edits:
+        live, written = state.live(edit.source), edit.written_positions()
+        if edit.whole and not live <= written:
+            raise Stale(f"rows of {edit.source} that were deleted at the build are back")
+        if edit.whole:
+            change.removed.add(edit.source)
+        elif written & live:
+            change.deleted_rows[edit.source] = written & live
+        for output, sources in edit.sources_of_outputs():
+            if output.path in state.data_files:
+                raise Stale("its files are in the table already, from a commit whose snapshot has expired")
+            change.added.append(output.entry(beside=state.data_files[edit.source]))
+            if deleted_since := sources - live:
+                change.deleted_rows[output.path] = BitMap(sources.rank(position) - 1 for position in deleted_since)
+    return change
+
+
+def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
+    current = state.snapshot_id
+    for snapshot in state.history():
+        if current == receipt.snapshot or note(snapshot, PREPARE_NOTE) != receipt.prepare_id:
+            break
+        current = snapshot.parent_snapshot_id
+    if current != receipt.snapshot:
+        raise ForeignCommit(
+            f"Another writer committed snapshot {current} after prepare read {receipt.snapshot}, and --strict stops "
+            f"at any foreign commit. {PREPARE_AGAIN} Or write without --strict."
+        )

@@ -1,0 +1,130 @@
+"""Undo: restores one batch as a new commit, through the same sink and commit as the fill."""
+
+import secrets
+
+from fill_assets.digest import MODULUS, fingerprint
+from fill_assets.journal import recovery
+from fill_assets.journal.difference import file_digests
+from fill_assets.journal.journal import Journal, all_batches
+from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE
+from fill_assets.journal.states import Batch, Line
+from fill_assets.prepare.batches import is_replaced_whole
+from fill_assets.write.change import Change, propose
+from fill_assets.write.commit import Committer, require_files
+from fill_assets.write.reversal import Returning, Reversal, reverse
+from fill_assets.write.sink import Sink
+from fill_assets.write.verify import require_read_back
+from resources.catalog.client import Catalog
+from resources.catalog.new_file import NewFile
+from resources.catalog.rows import read_rows
+from resources.catalog.state import TableState
+from resources.errors import Refused
+from resources.files import now
+from resources.lock import Lock
+from resources.reporter import Reporter
+from resources.workdir import WorkDir
+
+
+def undo(
+    work: WorkDir, catalog: Catalog, lock: Lock, number: int, expected: int, prepare_id: str | None, reporter: Reporter
+) -> tuple[Journal, Batch]:
+    """The table's ref is never moved back: DuckDB would then fail its next write."""
+    lock.holder()
+    committer = Committer(catalog, lock)
+    with work.exclusive(work.fill):
+        state = catalog.load()
+        recovery.settle_all(work, state, reporter)
+        journal, batch = _find(work, state, number, expected, prepare_id)
+        if batch.state == "undone":
+            return journal, batch
+        _require_at(state, expected)
+        if batch.pending_undo:
+            verdicts = committer.resend(journal, batch.pending_undo, state)
+        else:
+            verdicts = committer.commit(journal, _pending(state, journal, batch), state)
+        if verdicts is None:
+            _require_at(catalog.load(), expected)
+            raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
+        for verdict in verdicts:
+            verdict.require()
+        return journal, journal.batches()[number]
+
+
+def _find(
+    work: WorkDir, state: TableState, number: int, expected: int, prepare_id: str | None
+) -> tuple[Journal, Batch]:
+    named = [
+        (journal, batch)
+        for journal, batch in all_batches(work, state.uuid)
+        if batch.number == number and batch.commit and prepare_id in (None, journal.prepare_id)
+    ]
+    this_very_undo = [pair for pair in named if pair[1].state == "undone" and pair[1].last.snapshot_before == expected]
+    found = this_very_undo or [pair for pair in named if pair[1].can_be_undone]
+    if len(found) > 1:
+        ids = ", ".join(journal.prepare_id for journal, _ in found)
+        raise Refused(f"Several prepares have committed a batch {number}: {ids}. Name one with --prepare.")
+    if not found:
+        why = "is already undone" if named else "is not committed in any journal here"
+        of = f" of prepare {prepare_id}" if prepare_id else ""
+        raise Refused(f"Batch {number}{of} {why}. See `fill-comment-fields status`, or pull the journals.")
+    return found[0]
+
+
+def _require_at(state: TableState, expected: int) -> None:
+    if state.snapshot_id != expected:
+        raise Refused(
+            f"{state.name} is at snapshot {state.snapshot_id}, expected {expected}. Nothing was undone. "
+            "Review what was committed since, then give the current snapshot."
+        )
+
+
+def _pending(state: TableState, journal: Journal, batch: Batch) -> Line:
+    assert batch.commit is not None
+    state.require_writable()
+    reversal = reverse(state, journal, batch.commit)
+    notes = {PREPARE_NOTE: journal.prepare_id, BATCH_NOTE: str(batch.number), UNDO_NOTE: "true"}
+    with Sink(state) as sink:
+        attempt = propose(sink, state, _build(sink, state, reversal), secrets.token_hex(8), notes)
+        require_files(state, attempt)
+    return Line(
+        batch.number,
+        "pending",
+        batch.last.files,
+        state.snapshot_id,
+        state.uuid,
+        now(),
+        undo=True,
+        build=batch.commit.build,
+        attempt=attempt,
+    )
+
+
+def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
+    change = Change(
+        net_rows=sum(len(rows.digests) for rows in reversal.returning) - len(reversal.going_digests),
+        net_fingerprint=(sum(fingerprint(r.digests) for r in reversal.returning) - fingerprint(reversal.going_digests))
+        % MODULUS,
+    )
+    streams = list(reversal.returning)
+    for path, going in reversal.going.items():
+        if is_replaced_whole(len(going), len(state.live(path))):
+            change.removed.add(path)
+            streams.append(_staying(state, path, reversal))
+        else:
+            change.deleted_rows[path] = going
+
+    def write(stream: Returning) -> list[NewFile]:
+        outputs = sink.write(stream.rows(), state.schema)
+        require_read_back(sink, state, outputs, stream.digests)
+        return outputs
+
+    for stream, outputs in zip(streams, sink.each(write, streams), strict=True):
+        change.added += [output.entry(beside=stream.beside) for output in outputs]
+    return change
+
+
+def _staying(state: TableState, path: str, reversal: Reversal) -> Returning:
+    """The other rows of a file that is replaced whole."""
+    file, positions = state.data_files[path], state.live(path) - reversal.going[path]
+    digests = file_digests(state, file, positions)
+    return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests)

@@ -1,0 +1,239 @@
+"""Write, start to end: settle what earlier runs left, then build and commit batch after batch."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from fill_assets.journal import recovery
+from fill_assets.journal.build import Build, build_folder, load_build
+from fill_assets.journal.journal import Journal, all_batches, following
+from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, landed
+from fill_assets.journal.states import Batch, Line
+from fill_assets.options import BATCH_BYTES, WRITERS
+from fill_assets.prepare import checks
+from fill_assets.prepare.batches import BatchPlan, batches_left, source_files
+from fill_assets.prepare.fill_file import FillFile
+from fill_assets.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, require_current
+from fill_assets.verdict import CheckFailed, Verdict
+from fill_assets.write import building, hold
+from fill_assets.write.change import propose
+from fill_assets.write.commit import Committer, delete_unreferenced, require_files
+from fill_assets.write.sink import Sink
+from resources import workers
+from resources.catalog.client import Catalog
+from resources.catalog.state import TableState
+from resources.errors import FillError, Refused, Unfinished, first_line
+from resources.files import now, write_bytes
+from resources.lock import Lock
+from resources.reporter import Advance, Reporter
+from resources.workdir import WorkDir
+
+_MOST_LOST_RACES = 10
+_READ_BACK = "new files that were read back and equal the source with the plan applied"
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_bytes: int | None = BATCH_BYTES
+    """None makes the whole fill one batch."""
+    clear_failure: bool = False
+    build_only: bool = False
+    strict: bool = False
+    max_batches: int | None = None
+    writers: int = WRITERS
+    scheduler: str | None = None
+
+
+def write(
+    work: WorkDir,
+    catalog: Catalog,
+    lock: Lock,
+    options: Options,
+    reporter: Reporter,
+    verdicts: recovery.Verdicts | None = None,
+    only: Collection[int] | None = None,
+) -> None:
+    """Write the current prepare's batches, or `only` those named. Raise Unfinished if any of them is left.
+
+    `verdicts` is filled in as the run goes, so that it tells what was checked even if the run then stops.
+    """
+    verdicts = {} if verdicts is None else verdicts
+    if not options.build_only:
+        lock.holder()
+    with work.exclusive(work.fill):
+        verdicts |= recovery.settle_all(work, catalog.load(), reporter, clear=options.clear_failure)
+        recovery.require_no_committed_failure(work, catalog.load())
+        _Run(work, Committer(catalog, lock), require_current(work), options, reporter, verdicts).run(only)
+
+
+class _Run:
+    def __init__(
+        self,
+        work: WorkDir,
+        committer: Committer,
+        prepared: Prepared,
+        options: Options,
+        reporter: Reporter,
+        verdicts: recovery.Verdicts,
+    ) -> None:
+        self.work, self.committer, self.catalog = work, committer, committer.catalog
+        self.prepared, self.receipt = prepared, prepared.receipt
+        self.options, self.reporter, self.verdicts = options, reporter, verdicts
+        self.journal = Journal(work, self.receipt.prepare_id)
+        self.fill = FillFile(prepared.folder / FILL)
+        self.built_here: set[str] = set()
+
+    def run(self, only: Collection[int] | None) -> None:
+        checks.digest_matches(self.prepared).require()
+        self._load()
+        self._require_open()
+        if not self.options.build_only:
+            self._resend_pending()
+        journaled = self.journal.batches()
+        left = batches_left(source_files(self.prepared), journaled, self.options.batch_bytes)
+        left = [plan for plan in left if only is None or plan.number in only]
+        built = {number for number, batch in journaled.items() if batch.state in ("built", "pending")}
+        if self.options.build_only:
+            left = [plan for plan in left if plan.number not in built]
+        plans = left[: self.options.max_batches]
+        with self._builders([plan for plan in plans if plan.number not in built]) as builders:
+            for plan in plans:
+                if plan.number in builders:
+                    self._build(plan, builders[plan.number])
+                if not self.options.build_only and self._batch(plan).state == "built":
+                    self._commit(plan)
+                self.reporter.say(describe(self._batch(plan)))
+
+        stale = [
+            n for n, batch in self.journal.batches().items() if batch.state == "stale" and (only is None or n in only)
+        ]
+        if stale:
+            raise hold.Stale(f"{len(stale)} batches are stale: other writers rewrote their files. {PREPARE_AGAIN}")
+        if len(left) > len(plans):
+            raise Unfinished(f"Stopped at --max-batches; {len(left) - len(plans)} batches are left. Run it again.")
+
+    def _batch(self, plan: BatchPlan) -> Batch:
+        return self.journal.batches()[plan.number]
+
+    def _load(self) -> TableState:
+        state = self.catalog.load()
+        checks.same_table(self.receipt, state).require()
+        state.require_writable(self.receipt.columns)
+        if self.options.strict:
+            hold.require_no_foreign_commit(state, self.receipt)
+        return state
+
+    def _require_open(self) -> None:
+        for batch in self.journal.batches().values():
+            if batch.state == "undone":
+                raise Refused(f"Batch {batch.number} was undone, which spends this prepare. {PREPARE_AGAIN}")
+            if batch.state == "failed":
+                raise Refused(
+                    f"Batch {batch.number} failed before its commit. {batch.last.reason} "
+                    "Once the cause is fixed, run `write --clear-failure`."
+                )
+
+    def _resend_pending(self) -> None:
+        for journal, batch in all_batches(self.work, self.receipt.table_uuid):
+            if batch.pending_undo:
+                raise Refused(
+                    f"The undo of batch {batch.number} of prepare {journal.prepare_id} is pending. "
+                    "Run the same `undo` again first."
+                )
+            if batch.unsettled:
+                verdicts = self.committer.resend(journal, batch.unsettled, self.catalog.load())
+                self.reporter.say(describe(journal.batches()[batch.number]))
+                self.verdicts[journal.prepare_id, batch.number] = verdicts or []
+                recovery.require_no_committed_failure(self.work, self.catalog.load())
+
+    @contextmanager
+    def _builders(self, plans: list[BatchPlan]) -> Iterator[dict[int, Callable[[], Build]]]:
+        """For each batch, a call that returns its build: made here and then, or ahead of time on the cluster."""
+        jobs = [building.Job(self.catalog, self.receipt, plan, self.options.writers) for plan in plans]
+        with ExitStack() as stack:
+            advance = stack.enter_context(self.reporter.progress("build", sum(p.changes for p in plans), "rows"))
+            if not (jobs and self.options.scheduler):
+                preimages = self.work.preimages / self.receipt.prepare_id
+                yield {job.plan.number: partial(building.build, job, self.fill, preimages, advance) for job in jobs}
+                return
+            submit = stack.enter_context(workers.cluster(self.options.scheduler)).executor.submit
+            futures = [submit(building.build_elsewhere, job, self.fill.extract(job.plan.paths)) for job in jobs]
+            yield {p.number: partial(self._collect, f, p, advance) for p, f in zip(plans, futures, strict=True)}
+
+    def _collect(self, future: Future[tuple[Build, dict[str, bytes]]], plan: BatchPlan, advance: Advance) -> Build:
+        build, files = future.result()
+        for name, content in files.items():
+            write_bytes(build_folder(self.journal, build.token) / name, content)
+        advance(plan.changes)
+        return build
+
+    def _build(self, plan: BatchPlan, builder: Callable[[], Build]) -> None:
+        line = Line(plan.number, "built", plan.paths, self.receipt.snapshot, self.receipt.table_uuid, now())
+        with self._before_the_commit(line):
+            build = builder()
+            self.built_here.add(build.token)
+            new_files = [file.path for file in build.new_files]
+            self.journal.append(
+                following(line, "built", build=build.token, snapshot_before=build.snapshot, new_files=new_files)
+            )
+
+    def _commit(self, plan: BatchPlan) -> None:
+        for _ in range(_MOST_LOST_RACES):
+            line, state = self._batch(plan).last, self._load()
+            if snapshot := landed(state, line.build):
+                verdicts = recovery.record_landed(self.journal, line, state, snapshot)
+                break
+            build, attempt = load_build(self.journal, line.build), None
+            notes = {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
+            with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
+                attempt = propose(sink, state, hold.hold(state, build), build.token, notes)
+                require_files(state, attempt)
+            if attempt is None:
+                return
+            pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt)
+            if (confirmed := self.committer.commit(self.journal, pending, state)) is not None:
+                verdicts = confirmed
+                break
+        else:
+            raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row. Run `write` again.")
+        if all(verdict.name != "digest" for verdict in verdicts):
+            verdicts.append(Verdict("digest", True, _READ_BACK, _READ_BACK, ""))
+        self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
+        recovery.require_no_committed_failure(self.work, state)
+
+    @contextmanager
+    def _before_the_commit(self, line: Line) -> Iterator[None]:
+        """Journal why a batch got no further, and delete its files. A stale batch lets the run go on."""
+        try:
+            yield
+        except hold.Stale as error:
+            self.journal.append(following(line, "stale", reason=str(error)))
+            self._discard(line)
+        except Exception as error:
+            reason = str(error) if isinstance(error, FillError) else f"{type(error).__name__}: {first_line(error)}."
+            self.journal.append(following(line, "failed", reason=reason))
+            if isinstance(error, CheckFailed):
+                self.verdicts[self.receipt.prepare_id, line.batch] = [error.verdict]
+            if line.build in self.built_here:  # An earlier run's files may be in another copy's commit right now.
+                self._discard(line)
+            raise
+
+    def _discard(self, line: Line) -> None:
+        try:
+            if line.new_files and len(delete_unreferenced(self.catalog, line.new_files)) == len(line.new_files):
+                shutil.rmtree(build_folder(self.journal, str(line.build)), ignore_errors=True)
+        except FillError as error:
+            self.reporter.say(f"The files of batch {line.batch} are left for `sweep`. {error}")
+
+
+def describe(batch: Batch) -> str:
+    line = batch.last
+    if batch.state == "verified":
+        return (
+            f"Batch {batch.number}: {line.rows_changed:,} rows changed and {line.superseded:,} superseded, "
+            f"verified as snapshot {line.snapshot_after}."
+        )
+    return f"Batch {batch.number}: {batch.state}" + (f" ({line.reason})." if line.reason else ".")

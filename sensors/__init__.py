@@ -1,0 +1,1 @@
+"""Internal: the sensors. None of them starts a write."""
