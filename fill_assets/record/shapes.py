@@ -75,7 +75,10 @@ def require_known(shape: str) -> str:
 
 
 def attachments_json(stated: Entries, shape: str) -> str | None:
-    entries = SHAPES[shape](stated)
+    return _as_cell(SHAPES[shape](stated))
+
+
+def _as_cell(entries: Entries) -> str | None:
     return etl_spelling(entries) if entries else None
 
 
@@ -83,6 +86,6 @@ def only_adds_undownloadable(read: str, held: str) -> bool:
     """The one case in which a read list may replace a held one."""
     try:
         entries = json.loads(read)
-        return etl_spelling(entries) == read and etl_spelling(downloadable(entries)) == held
+        return etl_spelling(entries) == read and _as_cell(downloadable(entries)) == held
     except (ValueError, TypeError, KeyError):
         return False

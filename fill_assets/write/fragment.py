@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from resources.errors import StorageError, first_line
 
 _DICTIONARY_SAMPLE = 2_000
+_FOOTER_BYTES_PER_CHUNK = 200
 
 
 def row_groups(batches: Iterable[pa.RecordBatch], most_rows: int, most_bytes: int) -> Iterator[pa.Table]:
@@ -34,7 +35,7 @@ class Fragment:
     def __init__(self, first_rows: pa.Table, table_properties: Mapping[str, str]) -> None:
         codec = table_properties.get("write.parquet.compression-codec", "zstd")
         level = table_properties.get("write.parquet.compression-level")
-        self.rows = 0
+        self.rows = self._groups = 0
         self._footers: list[pq.FileMetaData] = []
         with _local_disk():
             self.file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -52,10 +53,15 @@ class Fragment:
     def size(self) -> int:
         return self.file.tell()
 
+    def size_with(self, rows: pa.Table) -> int:
+        """What the finished file would come to with one more row group, if that did not compress at all."""
+        return int(self.size + rows.nbytes + (self._groups + 2) * rows.num_columns * _FOOTER_BYTES_PER_CHUNK)
+
     def append(self, rows: pa.Table) -> None:
         with _local_disk():
             self._writer.write_table(rows)
         self.rows += rows.num_rows
+        self._groups += 1
 
     def finish(self) -> pq.FileMetaData:
         with _local_disk():

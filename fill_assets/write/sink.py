@@ -119,7 +119,7 @@ class Sink:
                 if self._storage_error:
                     raise self._storage_error
                 while group.num_rows:
-                    if fragment and fragment.size + group.nbytes > self._file_bytes:
+                    if fragment and fragment.size_with(group) > self._file_bytes:
                         files.append(self._store(fragment, schema))
                         fragment = None
                     fragment = fragment or Fragment(group, self._state.table.properties)

@@ -1,0 +1,119 @@
+"""Crashes at the boundaries between steps, and writers that are wrong on purpose."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from unittest.mock import patch
+
+import pyarrow as pa
+
+from fill_assets.journal import recovery
+from fill_assets.journal.journal import Journal
+from fill_assets.write import apply, building, change, undo, verify
+from fill_assets.write.undo import undo as undo_batch
+from fill_assets.write.writing import Options, write
+from resources.catalog.client import Catalog
+from resources.catalog.store import Store
+from resources.lock import Lock
+from resources.reporter import Reporter
+
+STEPS = [
+    (Store, "upload"),
+    (verify, "require_read_back"),
+    (undo, "require_read_back"),
+    (building, "write_record"),
+    (change, "write_snapshot"),
+    (Journal, "append"),
+    (Catalog, "commit"),
+]
+
+
+class Crash(BaseException):
+    pass
+
+
+@contextmanager
+def at_boundary(number, strike):
+    """Call `strike` at that boundary, counting one before and one after every step."""
+    boundaries = itertools.count()
+
+    def guarded(step):
+        @wraps(step)
+        def run(*args, **kwargs):
+            if next(boundaries) == number:
+                strike()
+            result = step(*args, **kwargs)
+            if next(boundaries) == number:
+                strike()
+            return result
+
+        return run
+
+    with ExitStack() as stack:
+        for owner, name in STEPS:
+            stack.enter_context(patch.object(owner, name, guarded(getattr(owner, name))))
+        yield
+
+
+def crash(*args, **kwargs):
+    raise Crash
+
+
+def crash_before_sending():
+    return patch.object(Catalog, "commit", crash)
+
+
+def crash_after_landing():
+    return patch.object(recovery, "record_landed", crash)
+
+
+def start(world, command, boundary=None, signal_number=signal.SIGKILL, **options):
+    """Run `write` or `undo` in a process of its own, which signals itself at a boundary."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fill_assets.write.writing", "fill_assets.write.undo", "pyiceberg.catalog.sql"])
+    arguments = (dict(os.environ), world.work, world.catalog, command, boundary, signal_number, options)
+    process = context.Process(target=_child, args=arguments)
+    process.start()
+    return process
+
+
+def _child(environment, work, catalog, command, boundary, signal_number, options):
+    os.environ.clear()
+    os.environ.update(environment)
+    with at_boundary(boundary, lambda: os.kill(os.getpid(), signal_number)):
+        if command == "undo":
+            undo_batch(work, catalog, Lock(work), options["batch"], options["expected"], None, Reporter())
+        else:
+            write(work, catalog, Lock(work), Options(batch_bytes=1), Reporter())
+
+
+def _with_cell(batch, column, value):
+    values = [value, *batch[column].to_pylist()[1:]]
+    index = batch.schema.get_field_index(column)
+    return batch.set_column(index, batch.schema.field(index), pa.array(values, batch[column].type))
+
+
+SABOTAGES = {
+    "drops-a-row": lambda batch: batch[1:],
+    "doubles-a-row": lambda batch: pa.concat_batches([batch, batch[:1]]),
+    "swaps-a-row-for-a-double": lambda batch: pa.concat_batches([batch[1:2], batch[1:]]),
+    "alters-an-untouched-column": lambda batch: _with_cell(batch, "comment", "altered"),
+    "overwrites-a-held-value": lambda batch: _with_cell(batch, "title", "Read title"),
+    "turns-null-into-empty": lambda batch: _with_cell(batch, "category", ""),
+}
+
+
+def sabotaged(name):
+    honest = apply.apply
+    return patch.object(apply, "apply", lambda *args: SABOTAGES[name](honest(*args)))
+
+
+def unverified():
+    """Switch off every check before the commit."""
+    stack = ExitStack()
+    stack.enter_context(patch.object(verify, "require_read_back"))
+    stack.enter_context(patch.object(change, "Verdict"))
+    return stack

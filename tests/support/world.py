@@ -1,0 +1,229 @@
+"""An archive, a table and a work directory, with the product's steps and the other writers' as methods."""
+
+import copy
+import os
+import shutil
+from functools import cached_property
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from pyiceberg.table.snapshots import Snapshot
+
+from fill_assets.journal.journal import Journal
+from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
+from fill_assets.prepare import receipt
+from fill_assets.prepare.preparing import prepare
+from fill_assets.read.chunks import chunks_of
+from fill_assets.read.plan import plan
+from fill_assets.read.reader import Limits, read_missing
+from fill_assets.record.profile import load_profile
+from fill_assets.record.scope import Scope
+from fill_assets.review.audit import audit
+from fill_assets.sandbox.aged_table import SCHEMA, delete_rows
+from fill_assets.write.change import Change, propose
+from fill_assets.write.sink import Sink
+from fill_assets.write.sweep import sweep
+from fill_assets.write.undo import undo
+from fill_assets.write.writing import Options, write
+from resources.archive import Archive
+from resources.catalog.client import Answer, Catalog
+from resources.catalog.positions import from_indices
+from resources.catalog.rows import read_rows
+from resources.lock import Lock
+from resources.reporter import Reporter
+from resources.settings import Settings
+from resources.workdir import WorkDir
+from tests.support import comments, etl
+from tests.support.minio import REPOSITORY
+
+TABLE = "default.comments"
+BOTH_WAYS = pytest.mark.parametrize("docket", [None, "PILOT"], ids=["replace-whole", "position-deletes"])
+
+
+def sample(name):
+    folder = REPOSITORY.parent / "shared" / "sample" / name
+    if not folder.is_dir():
+        pytest.skip(f"the sample archive {folder} is not beside this checkout")
+    return folder
+
+
+class World:
+    def __init__(self, root):
+        self.root = root
+        self.work = WorkDir(root / "work")
+        self.archive = Archive(str(root / "archive"))
+        self.work.root.mkdir(parents=True)
+        os.environ |= {"SPICY_REGS_CATALOG_LOCK": "a test", "FILL_ARCHIVE": self.archive.location}
+        self.owner = self.connect()
+        self.catalog = Catalog.from_settings(Settings(self.work.root))
+
+    def connect(self):
+        """Point the settings at a new catalog; return the client through which the test itself reaches it."""
+        os.environ |= {
+            "FILL_CATALOG": "local",
+            "PYICEBERG_CATALOG__LOCAL__URI": f"sqlite:///{self.root}/catalog.db",
+            "PYICEBERG_CATALOG__LOCAL__WAREHOUSE": str(self.root / "warehouse"),
+        }
+        client = Catalog(TABLE, "local").client()
+        client.create_namespace("default")
+        return client
+
+    def elsewhere(self, name="elsewhere", with_fill=True):
+        """Another machine on the same table, with copies of the parts and, by default, of fill/."""
+        other = copy.copy(self)
+        other.work = WorkDir(self.root / name)
+        other.catalog = Catalog.from_settings(Settings(other.work.root))
+        shutil.copytree(self.work.root, other.work.root, ignore=shutil.ignore_patterns("" if with_fill else "fill"))
+        return other
+
+    def publish(self, objects):
+        for key, body in objects.items():
+            path = Path(self.archive.location, key)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(body)
+        return self
+
+    def create(self, *files, schema=SCHEMA, **options):
+        self.owner.create_table(TABLE, schema, **options)
+        for rows in files:
+            self.append(rows)
+        return self
+
+    def standard(self, files=3, rows=12):
+        """Files of rows that all have something to fill, with their comments read."""
+        tables = [[comments.standard_row(file, number) for number in range(rows)] for file in range(files)]
+        self.before = comments.in_order(row for table in tables for row in table)
+        ids = [row["comment_id"] for row in self.before]
+        return self.create(*tables).publish({comments.key(i): comments.standard_source(i) for i in ids}).read()
+
+    def after(self, docket=None, rows=None):
+        """The standard rows, or these, once the docket (by default everything) is filled."""
+        rows = self.before if rows is None else rows
+        return comments.in_order(comments.filled(r) if docket in (None, r["docket_id"]) else r for r in rows)
+
+    def read(self, shape="s3"):
+        plan(self.work, self.archive, None, shape, Scope())
+        return self.read_planned(shape)
+
+    def read_planned(self, shape="s3", archive=None, scheduler=None):
+        chunks, limits = chunks_of(self.work, shape), Limits(10**6, 0)
+        list(read_missing(self.work, archive or self.archive, chunks, limits, scheduler, Reporter()))
+        return self
+
+    def prepare(self, docket=None, profile="all", reads=None, agency=None):
+        scope = Scope.of(docket, agency)
+        return prepare(self.work, self.catalog, reads, load_profile(str(profile)), scope, Reporter()).receipt
+
+    def write(self, **options):
+        """One file a batch, unless told otherwise."""
+        verdicts = {}
+        write(self.work, self.catalog, Lock(self.work), Options(**{"batch_bytes": 1, **options}), Reporter(), verdicts)
+        return verdicts
+
+    def undo(self, batch, prepare_id=None, expected=None):
+        expected = expected or self.snapshot_id
+        return undo(self.work, self.catalog, Lock(self.work), batch, expected, prepare_id, Reporter())
+
+    def sweep(self, days=0, delete=False):
+        return sweep(self.work, self.catalog, days, delete)
+
+    def audit(self):
+        return [verdict for _, _, verdict in audit(self.work, self.catalog.load())]
+
+    @property
+    def journal(self):
+        return Journal(self.work, receipt.require_current(self.work).receipt.prepare_id)
+
+    def states(self):
+        return [batch.state for _, batch in sorted(self.journal.batches().items())]
+
+    @property
+    def table(self):
+        return self.owner.load_table(TABLE)
+
+    @property
+    def snapshot_id(self):
+        return self.table.metadata.current_snapshot_id
+
+    def rows(self):
+        """As pyiceberg reads them."""
+        return comments.in_order(self.table.scan().to_arrow().to_pylist())
+
+    def commits(self):
+        """The fill's commits in the table's history, oldest first: (prepare, batch, whether it is an undo)."""
+        ours = [s for s in sorted(self.table.snapshots(), key=lambda s: s.sequence_number) if note(s, PREPARE_NOTE)]
+        return [(note(s, PREPARE_NOTE), int(note(s, BATCH_NOTE)), bool(note(s, UNDO_NOTE))) for s in ours]
+
+    def stored(self):
+        """Every file in the table's storage."""
+        return set(self.catalog.load().store.listing(self.table.location()))
+
+    def append(self, rows):
+        table = self.table
+        table.append(pa.Table.from_pylist(rows, table.schema().as_arrow()))
+
+    def delete(self, *ids):
+        state, found = self.catalog.load(), {}
+        for path, file in state.data_files.items():
+            for at, batch in read_rows(state, file, state.live(path), ["comment_id"]):
+                if hits := [p for p, i in zip(at, batch[0].to_pylist(), strict=True) if i in ids]:
+                    found[path] = from_indices([*found.get(path, ()), *hits])
+        delete_rows(self.catalog, found)
+
+    def compact(self, paths=None):
+        """Rewrite files (all, by default) as one, applying their deletes and shuffling their rows."""
+        state = self.catalog.load()
+        paths = paths or list(state.data_files)
+        batches = [r.batch for p in paths for r in read_rows(state, state.data_files[p], state.live(p))]
+        backwards = [batch.take(list(reversed(range(batch.num_rows)))) for batch in reversed(batches)]
+        with Sink(state) as sink:
+            outputs = sink.write(backwards, state.schema)
+            change = Change([output.entry(beside=state.data_files[paths[0]]) for output in outputs], set(paths))
+            attempt = propose(sink, state, change, "compaction", {})
+        attempt.snapshot["summary"]["operation"] = "replace"
+        assert self.catalog.commit(state, Snapshot.model_validate(attempt.snapshot)) is Answer.ACCEPTED
+
+    def expire(self):
+        """Keep only the current snapshot, and delete the files that only the others used, as R2 does."""
+        table, needed_before = self.table, self.catalog.load().referenced()
+        old = [s.snapshot_id for s in table.snapshots() if s.snapshot_id != table.metadata.current_snapshot_id]
+        table.maintenance.expire_snapshots().by_ids(old).commit()
+        for path in needed_before - self.catalog.load().referenced():
+            table.io.delete(path)
+
+
+class LakeWorld(World):
+    def __init__(self, root, front, minio=None):
+        self.front, self.minio = front, minio
+        super().__init__(root)
+
+    def connect(self):
+        os.environ |= self.front.environment()
+        return self.front.catalog
+
+    @cached_property
+    def duckdb(self):
+        return etl.connect(self.front, self.minio)
+
+    def sql(self, statement, *parameters):
+        with self.duckdb.cursor() as db:
+            return db.execute(statement.replace("TABLE", f"lake.{TABLE}"), parameters).to_arrow_table().to_pylist()
+
+    def rows(self):
+        """As both pyiceberg and DuckDB read them."""
+        rows = super().rows()
+        assert comments.in_order(self.sql("SELECT * FROM TABLE")) == rows
+        return rows
+
+    def delete(self, *ids):
+        self.sql(f"DELETE FROM TABLE WHERE comment_id IN ({', '.join('?' * len(ids))})", *ids)
+
+    def merge(self, *rows):
+        """The ETL's upsert of whole rows."""
+        with self.duckdb.cursor() as db:
+            db.register("incoming", pa.Table.from_pylist(list(rows), SCHEMA))
+            db.execute(
+                f"""MERGE INTO lake.{TABLE} held USING incoming ON held.comment_id = incoming.comment_id
+                    WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT"""
+            )

@@ -1,0 +1,220 @@
+"""The graph in Dagster's own harness. Every check is seen to pass, and made to fail."""
+
+import json
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import dagster as dg
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fill_assets.definitions import ASSETS, Settings, build_definitions, build_resources
+from fill_assets.prepare.receipt import Receipt
+from fill_assets.read.chunks import chunks_of, plan_files
+from fill_assets.stage import copies, staging
+from fill_assets.write import change
+from resources.files import read_record, write_record
+from tests.support import faults
+from tests.support.comments import key, standard_source
+
+
+@pytest.fixture
+def instance():
+    with dg.DagsterInstance.ephemeral() as ephemeral:
+        yield ephemeral
+
+
+@pytest.fixture
+def materialize(world, instance):
+    """Run a selection on one partition; return the run and its checks' results by name."""
+
+    def run(selection, partition, partitions=None, **config):
+        if partitions:
+            instance.add_dynamic_partitions(partitions, [partition])
+        result = dg.materialize(
+            ASSETS,
+            selection=selection,
+            partition_key=partition,
+            instance=instance,
+            resources=build_resources(Settings(world.work.root)),
+            run_config={"ops": {op: {"config": values} for op, values in config.items()}},
+            raise_on_error=False,
+        )
+        for check in result.get_asset_check_evaluations():
+            assert {"expected", "found", *([] if check.passed else ["do"])} == set(check.metadata)
+        return result, {check.check_name: check.passed for check in result.get_asset_check_evaluations()}
+
+    return run
+
+
+FILL = ["fill", "fill_files", "fill_conflicts", "fill_refusals"]
+
+
+def test_the_graph_is_as_reviewed():
+    definitions = build_definitions()
+    graph = definitions.resolve_asset_graph()
+    described = {
+        key.to_user_string(): {
+            "after": sorted(parent.to_user_string() for parent in node.parent_keys),
+            "partitions": getattr(node.partitions_def, "name", None) or node.partitions_def.get_partition_keys(),
+            "checks": sorted(check.name for check in node.check_keys),
+        }
+        for key in sorted(graph.get_all_asset_keys())
+        for node in [graph.get(key)]
+    }
+    jobs = sorted(job.name for job in definitions.resolve_all_job_defs() if not job.name.startswith("__"))
+    assert {"assets": described, "jobs": jobs} == json.loads(Path(__file__).with_name("graph.json").read_text())
+    for node in map(graph.get, graph.get_all_asset_keys()):
+        assert node.description
+        assert node.metadata["dagster/column_schema"].columns
+
+
+def test_materializing_each_partition_in_order_fills_the_table(world, instance, materialize):
+    world.standard()
+    shutil.rmtree(world.work.root)
+    assert materialize(["manifest_chunks"], "s3")[1] == {"planned_once": True}
+    for chunk in instance.get_dynamic_partitions("chunks"):
+        assert materialize(["read_parts"], chunk)[1] == {"keys_accounted": True}
+    assert materialize(["staged_reads"], "all")[1] == dict.fromkeys(
+        ["digest", "agrees_with_parts", "no_private_column"], True
+    )
+    prepared, checks = materialize(FILL, "all")
+    assert checks == dict.fromkeys(["digest", "counts_add_up", "snapshot_usable"], True)
+    [batch] = instance.get_dynamic_partitions("batches")
+    written, checks = materialize(["batch_commits"], batch)
+
+    assert checks == dict.fromkeys(["snapshot", "count", "digest", "audit"], True)
+    assert world.rows() == world.after()
+    [commit] = written.asset_materializations_for_node("batch_commits")
+    assert (commit.partition, commit.metadata["snapshot"].text) == (batch, str(world.snapshot_id))
+    shown = {title for m in prepared.asset_materializations_for_node("fill") for title in m.metadata}
+    assert {"Cells per column", "Sample of changes", "Batches to come"} <= shown
+
+
+def test_batches_done_out_of_order_keep_their_numbers(world, materialize):
+    prepare_id = world.standard().prepare().prepare_id
+    files = list(world.catalog.load().data_files)
+    for number in (1, 2, 0):
+        assert materialize(["batch_commits"], f"{prepare_id}:{number}", "batches", batch_commits={"batch_bytes": 1})[
+            0
+        ].success
+        assert world.journal.batches()[number].last.files == [files[number]]
+    assert world.rows() == world.after()
+
+
+def test_the_lock_guards_the_asset_and_the_undo_job(world, instance, materialize):
+    prepare_id = world.standard(files=1).prepare().prepare_id
+    holder = os.environ.pop("SPICY_REGS_CATALOG_LOCK")
+    assert not materialize(["batch_commits"], f"{prepare_id}:0", "batches")[0].success
+    assert world.rows() == world.before
+
+    with patch.dict(os.environ, SPICY_REGS_CATALOG_LOCK=holder):
+        world.write()
+    job = build_definitions(Settings(world.work.root)).resolve_job_def("undo")
+    config = {"ops": {"undo_batch": {"config": {"batch": 0, "expected_snapshot": str(world.snapshot_id)}}}}
+    assert not job.execute_in_process(config, instance, raise_on_error=False).success
+    assert world.rows() == world.after()
+    with patch.dict(os.environ, SPICY_REGS_CATALOG_LOCK=holder):
+        assert job.execute_in_process(config, instance).success
+    assert world.rows() == world.before
+
+
+def test_the_cli_records_each_batchs_checks_under_its_own_partition(world, cli):
+    prepare_id = world.standard().prepare().prepare_id
+    assert cli("write", "--workdir", world.work.root, "--batch-bytes", 1)[0] == 0
+    with dg.DagsterInstance.from_config(str(world.work.dagster_home)) as instance:
+        check = dg.AssetCheckKey(dg.AssetKey("batch_commits"), "count")
+        history = instance.event_log_storage.get_asset_check_execution_history(check, limit=9)
+    assert sorted((r.partition, r.status.value) for r in history) == [
+        (f"{prepare_id}:{n}", "SUCCEEDED") for n in range(3)
+    ]
+
+
+def test_planned_once_fails_on_a_copied_plan(world, materialize):
+    world.standard(files=1)
+    shutil.copy(plan_files(world.work)[0], world.work.plans / f"{'0' * 16}-s3.parquet")
+    assert materialize(["manifest_chunks"], "s3")[1] == {"planned_once": False}
+
+
+def test_keys_accounted_fails_on_a_part_that_lost_a_row(world, materialize):
+    [chunk] = chunks_of(world.standard(files=1).work)
+    pq.write_table(pq.ParquetFile(chunk.part).read()[1:], chunk.part)
+    assert materialize(["read_parts"], chunk.name, "chunks")[1] == {"keys_accounted": False}
+    assert not materialize(["staged_reads"], "all", "profiles")[0].success
+
+
+def _blank_a_column(chunk, profile, columns, honest=copies._project):
+    table = honest(chunk, profile, columns)
+    return table.set_column(columns.index("subtype"), "subtype", pa.nulls(table.num_rows, pa.string()))
+
+
+def _with_attributes(profile, honest=copies.staged_schema):
+    return honest(profile).append(pa.field("attributes_json", pa.string()))
+
+
+@pytest.mark.parametrize(
+    ("check", "fault"),
+    [
+        ("agrees_with_parts", lambda: patch.object(copies, "_project", _blank_a_column)),
+        ("agrees_with_parts", lambda: patch.object(pq.ParquetWriter, "write_table", lambda *_: None)),
+        ("no_private_column", lambda: patch.object(copies, "staged_schema", _with_attributes)),
+        ("digest", lambda: patch.object(staging, "sha256_of", lambda path: "0" * 64)),
+    ],
+)
+def test_each_check_of_the_staged_read_fails_and_removes_the_file(world, materialize, check, fault):
+    world.publish({key("c"): standard_source("c")}).read()
+    with fault():
+        assert materialize(["staged_reads"], "all", "profiles")[1] == {check: False}
+    assert not list(world.work.root.rglob("reads.parquet"))
+
+
+def _miscount(world):
+    path = world.work.fill / "prepare.json"
+    write_record(path, replace(read_record(path, Receipt), rows_to_fill=11))
+
+
+@pytest.mark.parametrize(
+    ("check", "spoil"),
+    [
+        ("digest", lambda world: (world.work.fill / "fill.parquet").write_bytes(b"x")),
+        ("counts_add_up", _miscount),
+        ("snapshot_usable", lambda world: world.compact()),
+    ],
+)
+def test_each_check_of_the_fill_fails(world, materialize, check, spoil):
+    world.standard(files=1).prepare()
+    spoil(world)
+    checks = materialize(dg.AssetSelection.checks_for_assets("fill"), "all", "scopes")[1]
+    assert [name for name, passed in checks.items() if not passed] == [check]
+
+
+def _remove_every_file(state, added, removed, *rest, honest=change.write_snapshot):
+    return honest(state, added, set(state.data_files), *rest)
+
+
+@pytest.mark.parametrize(
+    ("failing", "fault"),
+    [
+        ({"digest"}, lambda: faults.sabotaged("alters-an-untouched-column")),
+        ({"snapshot", "count"}, lambda: patch.object(change, "write_snapshot", _remove_every_file)),
+    ],
+)
+def test_each_check_of_a_batch_fails(world, materialize, failing, fault):
+    prepare_id = world.standard(files=2).prepare().prepare_id
+    with fault():
+        result, checks = materialize(["batch_commits"], f"{prepare_id}:0", "batches", batch_commits={"batch_bytes": 1})
+    assert (result.success, {name for name, passed in checks.items() if not passed}) == (False, failing)
+
+
+def test_audit_fails_on_a_commit_that_every_other_check_let_through(world, materialize, cli):
+    prepare_id = world.standard(files=1).prepare().prepare_id
+    with faults.sabotaged("overwrites-a-held-value"), faults.unverified():
+        assert materialize(["batch_commits"], f"{prepare_id}:0", "batches")[1]["audit"] is False
+    code, output = cli("audit", "--workdir", world.work.root)
+    assert (code, "1 rows lost or altered" in output) == (1, True)
+    world.undo(0)
+    assert world.rows() == world.before
