@@ -1,4 +1,4 @@
-"""The one factory of the Dagster definitions, for the UI, the CLI and tests. Its two functions are public."""
+"""The one factory of the Dagster definitions, for the UI, the CLI and tests. The names in `__all__` are public."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,12 +6,14 @@ from typing import Any
 import dagster as dg
 
 from fill_assets import graph
-from fill_assets.prepare.assets import fill, fill_checks
+from fill_assets.attributes.assets import comment_attributes
+from fill_assets.prepare.assets import comments_table, fill, fill_checks
 from fill_assets.read.assets import manifest_chunks, read_parts
 from fill_assets.review.assets import audit_batches, batch_audit
 from fill_assets.stage.assets import staged_reads
 from fill_assets.write.assets import batch_commits, settle_batches, undo_batch
 from resources.archive import Archive
+from resources.bucket import Bucket
 from resources.catalog.client import Catalog
 from resources.errors import FillError
 from resources.lock import Lock
@@ -20,7 +22,17 @@ from resources.settings import Settings
 
 __all__ = ["ASSETS", "Settings", "build_definitions", "build_resources"]
 
-ASSETS = [manifest_chunks, read_parts, staged_reads, fill, fill_checks, batch_commits, batch_audit]
+ASSETS: list[dg.AssetsDefinition | dg.AssetSpec] = [
+    manifest_chunks,
+    read_parts,
+    staged_reads,
+    comments_table,
+    fill,
+    fill_checks,
+    batch_commits,
+    batch_audit,
+    comment_attributes,
+]
 """Every asset and check, as `dagster.materialize` takes them."""
 
 
@@ -41,16 +53,18 @@ def build_resources(settings: Settings) -> dict[str, dg.ResourceDefinition]:
         "archive": resource(lambda: Archive.from_settings(settings), "The source archive (FILL_ARCHIVE)."),
         "catalog": resource(lambda: Catalog.from_settings(settings), "The Iceberg table (FILL_CATALOG, FILL_TABLE)."),
         "lock": resource(lambda: Lock(settings.work()), "The writers' lock (SPICY_REGS_CATALOG_LOCK)."),
+        "bucket": resource(Bucket, "The data bucket (R2_ENDPOINT, R2_BUCKET_NAME)."),
         "reporter": resource(Reporter, "Results on stdout, progress on stderr."),
     }
 
 
-def build_jobs() -> dict[str, Any]:
+def _jobs() -> dict[str, Any]:
     selections = {
         "plan": dg.AssetSelection.assets(manifest_chunks),
         "read": dg.AssetSelection.assets(read_parts),
         "stage": dg.AssetSelection.assets(staged_reads),
         "prepare": dg.AssetSelection.assets(fill),
+        "attributes": dg.AssetSelection.assets(comment_attributes),
         "write": dg.AssetSelection.assets(batch_commits) - dg.AssetSelection.checks(batch_audit),
     }
     jobs: dict[str, Any] = {name: dg.define_asset_job(name, selection) for name, selection in selections.items()}
@@ -59,11 +73,14 @@ def build_jobs() -> dict[str, Any]:
     return jobs
 
 
+JOBS = _jobs()
+
+
 def build_definitions(settings: Settings | None = None, sensors: Sequence[dg.SensorDefinition] = ()) -> dg.Definitions:
     """Steps run in the run's own process: they spread over the cores themselves."""
     return dg.Definitions(
         assets=ASSETS,
-        jobs=build_jobs().values(),
+        jobs=JOBS.values(),
         sensors=sensors,
         resources=build_resources(settings or Settings()),
         executor=dg.in_process_executor,

@@ -58,6 +58,14 @@ def add_partitions(
     instance.add_dynamic_partitions(str(partitions.name), list(keys))
 
 
+def covering(instance: dg.DagsterInstance, by: dg.DynamicPartitionsDefinition, keys: Sequence[str]) -> dict[str, str]:
+    """The tags of one run over the smallest range of partitions that covers `keys`."""
+    add_partitions(instance, by, keys)
+    chosen = set(keys)
+    ordered = [key for key in instance.get_dynamic_partitions(str(by.name)) if key in chosen]
+    return {"dagster/asset_partition_range_start": ordered[0], "dagster/asset_partition_range_end": ordered[-1]}
+
+
 def check_specs(asset: str, partitions: dg.PartitionsDefinition[Any] | None, **checks: str) -> list[dg.AssetCheckSpec]:
     return [
         dg.AssetCheckSpec(name, asset=asset, description=description, partitions_def=partitions)
@@ -65,8 +73,12 @@ def check_specs(asset: str, partitions: dg.PartitionsDefinition[Any] | None, **c
     ]
 
 
-def check_result(asset: str, verdict: Verdict) -> dg.AssetCheckResult:
-    return dg.AssetCheckResult(asset_key=asset, check_name=verdict.name, passed=verdict.passed, metadata=_told(verdict))
+def check_result(
+    asset: str, verdict: Verdict, severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR
+) -> dg.AssetCheckResult:
+    return dg.AssetCheckResult(
+        severity=severity, asset_key=asset, check_name=verdict.name, passed=verdict.passed, metadata=_told(verdict)
+    )
 
 
 def check_event(asset: str, partition: str, verdict: Verdict) -> dg.AssetCheckEvaluation:

@@ -37,11 +37,8 @@ class Archive:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Archive":
-        location = settings.archive_location()
-        if not location.startswith("s3://"):
-            location = str(Path(location).expanduser().resolve())
         in_flight = max(1, int(number("FILL_ARCHIVE_IN_FLIGHT", cls.in_flight)))
-        return cls(location, variable("FILL_ARCHIVE_ENDPOINT"), in_flight, retries())
+        return cls(settings.archive_location(), variable("FILL_ARCHIVE_ENDPOINT"), in_flight, retries())
 
     def keys(self, prefix: str) -> Iterator[list[str]]:
         """List the keys under `prefix`, a page at a time."""

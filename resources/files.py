@@ -16,6 +16,8 @@ from resources.errors import Refused, require_version
 FORMAT_VERSION = 1
 """The version of every stored format; docs/formats.md lists them."""
 
+_MOST_TYPED_BYTES = 1 << 20
+
 T = TypeVar("T")
 
 
@@ -69,6 +71,18 @@ def write_record(path: Path, record: object) -> None:
 
 def read_record(path: Path, kind: type[T]) -> T:
     return decode_record(path.read_bytes(), kind, path)
+
+
+def read_typed_text(path: Path) -> str:
+    """A small file that a person wrote, such as a profile."""
+    if not path.is_file():
+        raise Refused(f"There is no file {path}. Check the path.")
+    if path.stat().st_size > _MOST_TYPED_BYTES:
+        raise Refused(f"{path} is over the limit of 1 MiB. Check the path.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise Refused(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def sha256_of(path: Path) -> str:

@@ -3,10 +3,21 @@
 from dataclasses import dataclass
 
 from resources.errors import Refused
+from resources.files import read_record
 from resources.settings import variable
 from resources.workdir import WorkDir
 
 HOLDER_VARIABLE = "SPICY_REGS_CATALOG_LOCK"
+WORKSTATION = "workstation-"
+
+
+@dataclass
+class Taken:
+    """The part of a workstation's lock record that the commit path reads."""
+
+    holder: str
+    state: str
+    """acquiring, held, releasing or released."""
 
 
 @dataclass(frozen=True)
@@ -22,4 +33,8 @@ class Lock:
                 f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock. "
                 "Run `fill-comment-fields lock acquire` and export what it prints, or use the GitHub workflow."
             )
+        if self.work.lock_record.exists():
+            taken = read_record(self.work.lock_record, Taken)
+            if taken.state != "held" and holder.startswith(WORKSTATION):
+                raise Refused(f"{HOLDER_VARIABLE} is set, but the lock here is {taken.state}. Run `lock acquire`.")
         return holder

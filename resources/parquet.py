@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from resources.errors import Refused, first_line, require_version
 from resources.files import FORMAT_VERSION
 
-_VERSION_KEY = b"format_version"
+_VERSION_KEY = "format_version"
 
 
 def writer(target: Path | pa.NativeFile, schema: pa.Schema, notes: dict[str, str] | None = None) -> pq.ParquetWriter:
@@ -30,7 +30,7 @@ def open_file(path: Path, remedy: str) -> pq.ParquetFile:
         file = pq.ParquetFile(path, pre_buffer=False)
     except (pa.ArrowInvalid, OSError) as error:
         raise Refused(f"{path} is not a readable Parquet file ({first_line(error)}). {remedy}") from None
-    require_version(note(file, _VERSION_KEY.decode()) or FORMAT_VERSION, FORMAT_VERSION, path)
+    require_version(note(file, _VERSION_KEY) or FORMAT_VERSION, FORMAT_VERSION, path)
     return file
 
 

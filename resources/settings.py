@@ -58,7 +58,8 @@ class Settings:
 
     def archive_location(self) -> str:
         sandbox = self.work().sandbox()
-        return self.archive or (sandbox.archive if sandbox else variable("FILL_ARCHIVE") or DEFAULT_ARCHIVE)
+        location = self.archive or (sandbox.archive if sandbox else variable("FILL_ARCHIVE") or DEFAULT_ARCHIVE)
+        return location if location.startswith("s3://") else str(Path(location).expanduser().resolve())
 
     def catalog_name(self) -> str | None:
         """The catalog's name in pyiceberg's configuration; None means the sandbox's, or else R2."""

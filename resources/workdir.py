@@ -45,6 +45,14 @@ class WorkDir:
         return self.root / "reads.parquet"
 
     @property
+    def fetched_record(self) -> Path:
+        return self.root / "fetched.json"
+
+    @property
+    def lock_record(self) -> Path:
+        return self.root / "lock" / "lock.json"
+
+    @property
     def fill(self) -> Path:
         return self.root / "fill"
 

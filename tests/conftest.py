@@ -1,14 +1,18 @@
 import os
 import shutil
+from pathlib import Path
 
+import dagster as dg
 import pytest
 
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
-
+from fill_assets.cli.main import main
+from fill_assets.definitions import ASSETS, Settings, build_resources
+from tests.support.apis import Cloudflare, GitHub
 from tests.support.minio import Minio, find_program
 from tests.support.rest_catalog import RestFront
 from tests.support.world import LakeWorld, World
+
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "DAGSTER_DISABLE_TELEMETRY": "1"}
 
 NOBODY_LISTENS = "http://127.0.0.1:1"
 OURS = (
@@ -34,7 +38,7 @@ def isolated(tmp_path, monkeypatch):
             del os.environ[name]
     for name in ("FILL_ARCHIVE_ENDPOINT", "R2_MAINTENANCE_URL", "GITHUB_API_URL"):
         os.environ[name] = NOBODY_LISTENS
-    os.environ |= {"FILL_RETRIES": "2", "PYICEBERG_HOME": str(tmp_path)}
+    os.environ |= {"FILL_RETRIES": "2", "FILL_POLL_SECONDS": "0.01", "PYICEBERG_HOME": str(tmp_path)}
     monkeypatch.chdir(tmp_path)
     yield
     os.environ.clear()
@@ -51,8 +55,6 @@ def minio(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def empty_dagster_home(tmp_path_factory):
-    import dagster as dg
-
     home = tmp_path_factory.mktemp("dagster")
     dg.DagsterInstance.from_config(str(home)).dispose()
     return home
@@ -61,9 +63,6 @@ def empty_dagster_home(tmp_path_factory):
 @pytest.fixture
 def cli(capsys, empty_dagster_home):
     """Run a command in this process; return its exit code and everything it printed."""
-    from pathlib import Path
-
-    from fill_assets.cli.main import main
 
     def run(*arguments):
         arguments = list(map(str, arguments))
@@ -96,3 +95,59 @@ def front(tmp_path, minio):
 def lake(tmp_path, front, minio):
     """A table behind a REST catalog, on S3, with DuckDB as its other writer and second reader."""
     return LakeWorld(tmp_path, front, minio)
+
+
+@pytest.fixture
+def instance():
+    with dg.DagsterInstance.ephemeral() as ephemeral:
+        yield ephemeral
+
+
+@pytest.fixture
+def materialize(world, instance):
+    """Run a selection on one partition; return the run and its checks' results by name."""
+
+    def run(selection, partition, partitions=None, **config):
+        if partitions:
+            instance.add_dynamic_partitions(partitions, [partition])
+        result = dg.materialize(
+            ASSETS,
+            selection=selection,
+            tags={"dagster/partition": partition},
+            instance=instance,
+            resources=build_resources(Settings(world.work.root)),
+            run_config={"ops": {op: {"config": values} for op, values in config.items()}},
+            raise_on_error=False,
+        )
+        for check in result.get_asset_check_evaluations():
+            assert {"expected", "found", *([] if check.passed else ["do"])} == set(check.metadata)
+        return result, {check.check_name: check.passed for check in result.get_asset_check_evaluations()}
+
+    return run
+
+
+@pytest.fixture
+def bucket(minio):
+    """The data bucket, as s3://name, with the settings pointing at it."""
+    url = minio.new_bucket()
+    os.environ |= {
+        "R2_ENDPOINT": minio.url,
+        "R2_ACCESS_KEY_ID": minio.properties["s3.access-key-id"],
+        "R2_SECRET_ACCESS_KEY": minio.properties["s3.secret-access-key"],
+        "R2_BUCKET_NAME": url.removeprefix("s3://"),
+    }
+    return url
+
+
+@pytest.fixture
+def cloudflare():
+    with Cloudflare() as api:
+        os.environ |= api.environment()
+        yield api
+
+
+@pytest.fixture
+def github():
+    with GitHub() as api:
+        os.environ |= api.environment()
+        yield api

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.definitions import ASSETS, Settings, build_definitions, build_resources
+from fill_assets.definitions import Settings, build_definitions
 from fill_assets.prepare.receipt import Receipt
 from fill_assets.read.chunks import chunks_of, plan_files
 from fill_assets.stage import copies, staging
@@ -20,36 +20,6 @@ from fill_assets.write import change
 from resources.files import read_record, write_record
 from tests.support import faults
 from tests.support.comments import key, standard_source
-
-
-@pytest.fixture
-def instance():
-    with dg.DagsterInstance.ephemeral() as ephemeral:
-        yield ephemeral
-
-
-@pytest.fixture
-def materialize(world, instance):
-    """Run a selection on one partition; return the run and its checks' results by name."""
-
-    def run(selection, partition, partitions=None, **config):
-        if partitions:
-            instance.add_dynamic_partitions(partitions, [partition])
-        result = dg.materialize(
-            ASSETS,
-            selection=selection,
-            partition_key=partition,
-            instance=instance,
-            resources=build_resources(Settings(world.work.root)),
-            run_config={"ops": {op: {"config": values} for op, values in config.items()}},
-            raise_on_error=False,
-        )
-        for check in result.get_asset_check_evaluations():
-            assert {"expected", "found", *([] if check.passed else ["do"])} == set(check.metadata)
-        return result, {check.check_name: check.passed for check in result.get_asset_check_evaluations()}
-
-    return run
-
 
 FILL = ["fill", "fill_files", "fill_conflicts", "fill_refusals"]
 
@@ -60,11 +30,11 @@ def test_the_graph_is_as_reviewed():
     described = {
         key.to_user_string(): {
             "after": sorted(parent.to_user_string() for parent in node.parent_keys),
-            "partitions": getattr(node.partitions_def, "name", None) or node.partitions_def.get_partition_keys(),
+            "partitions": by and (getattr(by, "name", None) or by.get_partition_keys()),
             "checks": sorted(check.name for check in node.check_keys),
         }
         for key in sorted(graph.get_all_asset_keys())
-        for node in [graph.get(key)]
+        for node, by in [(graph.get(key), graph.get(key).partitions_def)]
     }
     jobs = sorted(job.name for job in definitions.resolve_all_job_defs() if not job.name.startswith("__"))
     assert {"assets": described, "jobs": jobs} == json.loads(Path(__file__).with_name("graph.json").read_text())

@@ -8,5 +8,5 @@ from resources.workdir import WorkDir
 
 def dagster_home(work: WorkDir) -> Path:
     if not (settings := work.dagster_home / "dagster.yaml").exists():
-        write_bytes(settings, b"telemetry:\n  enabled: false\n")
+        write_bytes(settings, b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n")
     return work.dagster_home

@@ -129,3 +129,14 @@ def undo(
     """Restore one batch's rows, as a new commit."""
     with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
         launch.undo(batch, expected_snapshot, prepare)
+
+
+@app.command()
+def attributes(
+    workdir: flags.Workdir = None,
+    exclusions: Annotated[str | None, Option(metavar="F", help="Reviewed exclusions. Default: the ETL's two.")] = None,
+    archive: flags.Archive = None,
+) -> None:
+    """Write W/comment_attributes.parquet from the parts."""
+    with flags.launcher(Settings(workdir, archive)) as launch:
+        launch.attributes(exclusions)

@@ -1,5 +1,6 @@
 """The flags that several commands share, and the way from them to a launcher."""
 
+import gc
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -24,6 +25,10 @@ BatchBytes = Annotated[int, Option(min=1, help="The most bytes of data files in 
 
 def launcher(settings: Settings) -> "Launcher":
     """Dagster takes seconds to import, so only the commands that run a job pay for it."""
-    from fill_assets.cli.launch import Launcher
-
+    gc.disable()  # Collecting among the objects of an import frees nothing, and takes a third of its time.
+    try:
+        from fill_assets.cli.launch import Launcher
+    finally:
+        gc.freeze()
+        gc.enable()
     return Launcher(settings)

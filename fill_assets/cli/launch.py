@@ -1,6 +1,6 @@
 """Runs the Dagster jobs in this process, recording them in the work directory's Dagster instance."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -74,18 +74,34 @@ class Launcher:
         config = WriteConfig(**stated)
         left = partitions.batch_keys_left(self.work, config.as_options().batch_bytes)
         partitions.set_batches(self._instance, self.work, left)
-        if not left:
+        if not (keys := left if config.build_only else left[: config.max_batches]):
             self._launch("settle", "settle_batches", stated)
         else:
-            keys = left if config.build_only else left[: config.max_batches]
             self._launch("write", "batch_commits", {**stated, "every_batch": True}, graph.BY_BATCH, keys)
 
     def undo(self, batch: int, expected_snapshot: int, prepare: str | None) -> None:
         config = {"batch": batch, "expected_snapshot": str(expected_snapshot), "prepare": prepare}
         self._launch("undo", "undo_batch", config)
 
-    def audit(self) -> None:
-        self._launch("audit", "audit_batches", {})
+    def audit(self, prepare: str | None) -> None:
+        self._launch("audit", "audit_batches", {"prepare": prepare})
+
+    def attributes(self, exclusions: str | None) -> None:
+        config = {"exclusions": exclusions}
+        self._launch("attributes", "comment_attributes", config, graph.BY_SHAPE, [require_shape(self.work)])
+
+    def check_results(self) -> Iterator[dict[str, object]]:
+        """Every check result in the instance, oldest first."""
+        for run in reversed(self._instance.get_runs()):
+            for entry in self._instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION):
+                check = entry.get_dagster_event().asset_check_evaluation_data
+                yield {
+                    "asset": check.asset_key.to_user_string(),
+                    "partition": check.partition,
+                    "check": check.check_name,
+                    "result": "passed" if check.passed else "FAILED",
+                    "found": check.metadata["found"].value,
+                }
 
     def run(self, manifest: str | None, shape: str, profile: str, scope: Scope, **write: Any) -> None:
         narrowed = {scope.kind: scope.value} if scope.value else {}
@@ -113,13 +129,7 @@ class Launcher:
         keys: Sequence[str] = (),
     ) -> None:
         """Run a job over the smallest range of partitions that covers `keys`."""
-        tags = {}
-        if isinstance(by, dg.DynamicPartitionsDefinition):
-            graph.add_partitions(self._instance, by, keys)
-            chosen = set(keys)
-            keys = [key for key in self._instance.get_dynamic_partitions(str(by.name)) if key in chosen]
-        if len(keys) > 1:
-            tags = {"dagster/asset_partition_range_start": keys[0], "dagster/asset_partition_range_end": keys[-1]}
+        tags = graph.covering(self._instance, by, keys) if isinstance(by, dg.DynamicPartitionsDefinition) else {}
         stated = {name: value for name, value in config.items() if value is not None}
         run_config = {
             "ops": {op: {"config": stated}} if stated else {},
@@ -127,7 +137,7 @@ class Launcher:
         }
         try:
             self._definitions.resolve_job_def(job).execute_in_process(
-                run_config, self._instance, keys[0] if len(keys) == 1 else None, tags=tags
+                run_config, self._instance, keys[0] if len(keys) == 1 else None, tags=tags if len(keys) > 1 else {}
             )
         except graph.Stopped as stopped:
             raise stopped.error from None

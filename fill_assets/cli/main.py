@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from typer import Typer
 
-from fill_assets.cli import fill_commands, review_commands, sandbox_commands
+from fill_assets.cli import fill_commands, production_commands, review_commands, sandbox_commands
 from resources.errors import INTERRUPTED, FillError, Unfinished, plain_os_errors
 from resources.reporter import printable
 from resources.settings import load_env_file
@@ -22,7 +22,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in (sandbox_commands, fill_commands, review_commands):
+for commands in (sandbox_commands, fill_commands, production_commands, review_commands):
     app.add_typer(commands.app)
 
 

@@ -8,6 +8,7 @@ from typer import Option, Typer
 
 from fill_assets import options
 from fill_assets.cli import flags
+from resources.errors import Refused
 from resources.reporter import Reporter
 from resources.settings import Settings
 
@@ -26,10 +27,15 @@ def status(
 
 
 @app.command()
-def audit(workdir: flags.Workdir = None, catalog: flags.Catalog = None, table: flags.Table = None) -> None:
+def audit(
+    workdir: flags.Workdir = None,
+    prepare: Annotated[str | None, Option(metavar="ID", help="Audit only this prepare.")] = None,
+    catalog: flags.Catalog = None,
+    table: flags.Table = None,
+) -> None:
     """Prove from the table's history that each batch changed only its planned cells."""
     with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
-        launch.audit()
+        launch.audit(prepare)
 
 
 @app.command()
@@ -52,3 +58,47 @@ def sweep(
     Reporter().say(
         "\n".join([*orphans, f"{len(orphans):,} orphaned files of {sum(orphans.values()):,} bytes {outcome}."])
     )
+
+
+@app.command()
+def report(workdir: flags.Workdir = None, catalog: flags.Catalog = None, table: flags.Table = None) -> None:
+    """Write W/report.html: the fill, for a person to review."""
+    from fill_assets.review.report import write_report
+    from resources.catalog.client import Catalog
+
+    settings = Settings(workdir, None, catalog, table)
+    Reporter().say(f"Wrote {write_report(settings.work(), Catalog.from_settings(settings).load())}")
+
+
+@app.command()
+def doctor(
+    workdir: flags.Workdir = None,
+    profile: flags.Profile = options.PROFILE,
+    archive: flags.Archive = None,
+    catalog: flags.Catalog = None,
+    table: flags.Table = None,
+) -> None:
+    """Check all that a real run needs, changing nothing."""
+    from fill_assets.record.profile import load_profile
+    from fill_assets.review.doctor import examine
+
+    settings, to_fix = Settings(workdir, archive, catalog, table), []
+    for finding in examine(settings, load_profile(profile, settings.work().profiles)):
+        Reporter().say(f"{'ok' if finding.sound else 'FIX':4}{finding.subject:14}{finding.detail}")
+        to_fix += [] if finding.sound else [finding.subject]
+    if to_fix:
+        raise Refused(f"To fix before a real run: {', '.join(to_fix)}.")
+
+
+@app.command()
+def ui(
+    workdir: flags.Workdir = None,
+    port: Annotated[int, Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 3000,
+    archive: flags.Archive = None,
+    catalog: flags.Catalog = None,
+    table: flags.Table = None,
+) -> None:
+    """Open the Dagster UI on a work directory, with the CLI's runs in its history."""
+    from fill_assets.cli.ui import open_ui
+
+    open_ui(Settings(workdir, archive, catalog, table), port)

@@ -11,6 +11,9 @@ PREPARE_NOTE = "fill-comment-fields.prepare"
 BATCH_NOTE = "fill-comment-fields.batch"
 TOKEN_NOTE = "fill-comment-fields.build"
 UNDO_NOTE = "fill-comment-fields.undo"
+"""The build that the snapshot undoes."""
+NET_NOTE = "fill-comment-fields.net"
+"""For an undo: the rows it is meant to add, net, and their net fingerprint."""
 
 
 class NotLanded(Enum):
@@ -23,7 +26,7 @@ def note(snapshot: Snapshot, name: str) -> str | None:
     return snapshot.summary.additional_properties.get(name) if snapshot.summary else None
 
 
-def landed(state: TableState, token: str | None) -> Snapshot | None:
+def landed(state: TableState, token: str | None, name: str = TOKEN_NOTE) -> Snapshot | None:
     """The snapshot that committed a build, whichever copy of the journal sent it.
 
     Snapshots are expired one by one, so a kept one may be cut off from the head by a gap. Such a one is in the
@@ -32,7 +35,7 @@ def landed(state: TableState, token: str | None) -> Snapshot | None:
     history = list(state.history())
     oldest = (history[-1].sequence_number or 0) if history else 0
     cut_off = [snapshot for snapshot in state.table.snapshots() if (snapshot.sequence_number or 0) < oldest]
-    return next((s for s in (*history, *cut_off) if token and note(s, TOKEN_NOTE) == token), None)
+    return next((s for s in (*history, *cut_off) if token and note(s, name) == token), None)
 
 
 def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:
@@ -42,7 +45,7 @@ def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:
     metadata = state.table.metadata
     if metadata.snapshot_by_id(ours.snapshot_id):
         return NotLanded.UNTOLD
-    if metadata.last_sequence_number < (ours.sequence_number or 0):
+    if metadata.next_sequence_number() <= (ours.sequence_number or 0):
         unmoved = state.snapshot_id == ours.parent_snapshot_id and metadata.current_schema_id == ours.schema_id
         return NotLanded.OPEN if unmoved else NotLanded.LOST
     took_our_place = any(

@@ -5,7 +5,7 @@ from pyiceberg.table.snapshots import Snapshot
 from fill_assets.journal import confirm
 from fill_assets.journal.build import load_build
 from fill_assets.journal.journal import Journal, all_batches, following
-from fill_assets.journal.outcome import NotLanded, landed, outcome
+from fill_assets.journal.outcome import NET_NOTE, UNDO_NOTE, NotLanded, landed, note, outcome
 from fill_assets.journal.states import Batch, Line
 from fill_assets.verdict import Verdict
 from resources.catalog.positions import to_text
@@ -30,16 +30,15 @@ def record_landed(
     assert after is not None
     attempt = line.attempt if line.attempt and line.attempt.snapshot["snapshot-id"] == snapshot.snapshot_id else None
     build = None if line.undo else load_build(journal, line.build)
+    net_rows, net_fingerprint = map(int, (note(snapshot, NET_NOTE) or "0 0").split())
     verdicts = []
     if before:
         verdicts += [confirm.files_as_sent(before, after, attempt)] if attempt else []
-        verdicts.append(confirm.rows_balance(before, after, attempt.net_rows if attempt else 0))
-    if before and not (watched and attempt):
-        if build:
-            verdicts.append(confirm.rows_as_planned(before, after, confirm.planned_fingerprint(journal, build, before)))
-        elif attempt and attempt.net_fingerprint is not None:
-            verdicts.append(confirm.rows_as_planned(before, after, attempt.net_fingerprint))
-    elif build and not before:
+        verdicts.append(confirm.rows_balance(before, after, net_rows))
+        if not (watched and attempt):
+            expected = confirm.planned_fingerprint(journal, build, before) if build else net_fingerprint
+            verdicts.append(confirm.rows_as_planned(before, after, expected))
+    elif build:
         verdicts.append(confirm.rows_as_built(after, build))
 
     facts: dict[str, object] = {"committed": True, "snapshot_after": snapshot.snapshot_id}
@@ -77,9 +76,7 @@ def settle_all(work: WorkDir, state: TableState, reporter: Reporter, *, clear: b
 def _settle(journal: Journal, batch: Batch, state: TableState, clear: bool) -> list[Verdict]:
     line = batch.unsettled
     if line is None or line.attempt is None:
-        if batch.state == "built" and (snapshot := landed(state, batch.last.build)):
-            return record_landed(journal, batch.last, state, snapshot)
-        return []
+        return _settle_another_copys_commit(journal, batch, state)
     result = outcome(state, line.attempt)
     if isinstance(result, Snapshot):
         return record_landed(journal, line, state, result)
@@ -90,6 +87,16 @@ def _settle(journal: Journal, batch: Batch, state: TableState, clear: bool) -> l
             raise cannot_tell(journal, line)
         closed = {"committed": not line.undo, "snapshot_after": line.attempt.snapshot["snapshot-id"]}
         journal.append(following(line, "cleared", reason="closed by the operator, outcome unknown", **closed))
+    return []
+
+
+def _settle_another_copys_commit(journal: Journal, batch: Batch, state: TableState) -> list[Verdict]:
+    """A copy of the journal, on a runner that has vanished perhaps, may have committed or undone the batch."""
+    if batch.state == "built" and (snapshot := landed(state, batch.last.build)):
+        return record_landed(journal, batch.last, state, snapshot)
+    undo = landed(state, batch.last.build, UNDO_NOTE) if batch.can_be_undone else None
+    if undo and all(line.snapshot_after != undo.snapshot_id for line in journal.lines()):
+        return record_landed(journal, following(batch.last, "pending", undo=True), state, undo)
     return []
 
 

@@ -17,7 +17,6 @@ _NEXT: dict[State | None, set[State]] = {
     "failed": {"cleared"},
     "cleared": _STARTS,
 }
-_UNDO_ENDS: set[State] = {"undone", "failed", "abandoned", "cleared"}
 
 
 class Attempt(msgspec.Struct, frozen=True):
@@ -31,8 +30,6 @@ class Attempt(msgspec.Struct, frozen=True):
     removed: list[str]
     sizes: dict[str, int]
     """Every file that the snapshot needs and that only we have written; -1 where any size will do."""
-    net_rows: int = 0
-    net_fingerprint: int | None = None
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -118,8 +115,10 @@ def advance(batch: Batch | None, line: Line) -> Batch:
 def _advance_undo(batch: Batch | None, line: Line) -> Batch:
     if batch and line.state == "pending" and batch.can_be_undone and not batch.pending_undo:
         return replace(batch, pending_undo=line)
-    if batch and line.state in _UNDO_ENDS and batch.pending_undo:
-        return Batch(line if line.state in ("undone", "failed") else batch.last, batch.commit)
+    if batch and line.state in ("undone", "failed") and batch.can_be_undone:
+        return Batch(line, batch.commit)
+    if batch and line.state in ("abandoned", "cleared") and batch.pending_undo:
+        return Batch(batch.last, batch.commit)
     raise IllegalLine(f"an undo of batch {line.batch} cannot be {line.state} here")
 
 

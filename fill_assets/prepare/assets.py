@@ -13,7 +13,7 @@ from fill_assets.prepare.batches import batches_left, source_files
 from fill_assets.prepare.preparing import FILES_SCHEMA, prepare
 from fill_assets.prepare.rules import CONFLICTS_SCHEMA, REFUSALS_SCHEMA
 from fill_assets.prepare.typed import fill_schema
-from fill_assets.record.columns import FILL_COLUMNS
+from fill_assets.record.columns import DATE, FILL_COLUMNS, ID
 from fill_assets.record.copy import PART_SCHEMA
 from fill_assets.record.profile import load_profile
 from fill_assets.record.scope import Scope
@@ -29,11 +29,19 @@ class PrepareConfig(dg.Config):
     profile: str = options.PROFILE
 
 
+comments_table = dg.AssetSpec(
+    "comments_table",
+    description="The Iceberg table, which the ETL owns. A sensor records each of its snapshots here.",
+    group_name="prepare",
+    metadata=graph.column_schema(pa.schema(map(PART_SCHEMA.field, (ID, DATE, *FILL_COLUMNS)))),
+)
+
+
 def _spec(key: str, schema: pa.Schema, description: str) -> dg.AssetSpec:
     return dg.AssetSpec(
         key,
         description=description,
-        deps=["staged_reads"],
+        deps=["staged_reads", comments_table],
         group_name="prepare",
         partitions_def=graph.BY_SCOPE,
         metadata=graph.column_schema(schema),

@@ -62,7 +62,7 @@ def list_hashes(rows: pa.Table) -> Bits:
     """A hash of each row's attachments; 0 for none."""
     if ATTACHMENTS not in rows.column_names or rows[ATTACHMENTS].null_count == rows.num_rows:
         return np.zeros(rows.num_rows, np.uint64)
-    return (pl.Series(rows[ATTACHMENTS]).hash().to_numpy() | np.uint64(1)) * is_stated(rows[ATTACHMENTS])
+    return _hashed(rows[ATTACHMENTS], 0)
 
 
 def match(
@@ -112,7 +112,10 @@ def match(
 
 
 def _keys(rows: pa.Table) -> dict[str, Bits]:
-    """Two NULL dates hash alike, and differently from any text."""
-    ids, dates = pl.Series(rows[ID]), pl.Series(rows[DATE])
-    dated = (dates.hash(3).to_numpy() | np.uint64(1)) * is_stated(rows[DATE])
-    return {"id": ids.hash(1).to_numpy(), "version": ids.hash(2).to_numpy() + dated}
+    ids = pl.Series(rows[ID])
+    return {"id": ids.hash(1).to_numpy(), "version": ids.hash(2).to_numpy() + _hashed(rows[DATE], 3)}
+
+
+def _hashed(values: pa.Array, seed: int) -> Bits:
+    """NULL is 0, and no text is."""
+    return np.asarray((pl.Series(values).hash(seed).to_numpy() | np.uint64(1)) * is_stated(values))

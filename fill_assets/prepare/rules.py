@@ -140,4 +140,4 @@ class _Range:
 
 
 def _differ(left: pa.Array, right: pa.Array) -> Mask:
-    return np.asarray(pc.not_equal(left, right).fill_null(False), bool) | (is_stated(left) != is_stated(right))
+    return np.where(is_stated(left), np.asarray(pc.not_equal(left, right).fill_null(True), bool), is_stated(right))

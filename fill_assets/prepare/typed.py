@@ -10,7 +10,7 @@ from fill_assets.prepare.fill_file import FILE, HELD, POSITION
 from fill_assets.record.columns import ATTACHMENTS, ATTRIBUTE_TYPES, DATE, DUPLICATES, ID
 from fill_assets.record.profile import Profile
 from fill_assets.record.scope import Scope
-from fill_assets.record.values import compact_json, to_instant
+from fill_assets.record.values import compact_json, fitting, to_instant
 from resources.catalog.state import TableState
 from resources.errors import Refused
 
@@ -70,11 +70,6 @@ def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], 
 
     text, integer = strictly(str), strictly(int)
 
-    def bounded(json: str) -> int:
-        if not -(2 ** (kind.bit_width - 1)) <= (value := int(integer(json))) < 2 ** (kind.bit_width - 1):
-            raise ValueError(value)
-        return value
-
     options: dict[type, Callable[[str], Any]] = {}
     if pa.types.is_string(kind) or pa.types.is_large_string(kind):
         arrays = strictly(list)
@@ -82,7 +77,7 @@ def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], 
         if name.endswith("_json"):
             options = {list: lambda json: compact_json(arrays(json)), **options}
     elif pa.types.is_integer(kind):
-        options = {int: bounded}
+        options = {int: lambda json: fitting(integer(json), kind.bit_width)}
     elif pa.types.is_boolean(kind):
         options = {bool: strictly(bool)}
     elif pa.types.is_float64(kind):

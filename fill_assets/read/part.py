@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fill_assets.read.chunks import REREAD, Chunk, UnreadableKey
 from fill_assets.record.columns import ATTACHMENTS
-from fill_assets.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, shaped, to_copy, to_part
+from fill_assets.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, shaped, to_copy, to_table
 from resources import parquet
 from resources.archive import Archive
 
@@ -62,13 +62,13 @@ def make_part(archive: Archive, order: Order) -> Made:
         except Unreadable as reason:
             refuse(key, str(reason))
         if len(copies) == _HELD_AS_OBJECTS:
-            tables.append(to_part(copies))
+            tables.append(to_table(copies))
             copies.clear()
 
     if order.keys:
         archive.fetch(order.keys, keep, refuse)
     out = pa.BufferOutputStream()
-    parquet.write(out, pa.concat_tables([*tables, to_part(copies)]).sort_by("key"))
+    parquet.write(out, pa.concat_tables([*tables, to_table(copies)]).sort_by("key"))
     return Made(out.getvalue().to_pybytes(), sorted(unreadable, key=lambda entry: entry.key), len(order.keys))
 
 

@@ -51,9 +51,9 @@ def plan(work: WorkDir, archive: Archive, manifest: Path | None, shape: str, sco
     with work.exclusive(work.plans), scratch_folder(work.plans / ".work") as scratch, duck.connect(scratch) as db:
         if manifest is None:
             manifest = work.manifest if work.sandbox() else list_archive(archive, scope, scratch / "listing.parquet")
-        query = {"manifest": duck.literally([manifest]), "kind": scope.kind, "value": scope.value}
+        query: dict[str, object] = {"manifest": duck.literally([manifest]), "kind": scope.kind, "value": scope.value}
         manifest_keys = _count_keys(db, manifest, query, scope)
-        path = work.plans / f"{_plan_digest(manifest, scope)}-{shape}.parquet"
+        path = plan_path(work, manifest, shape, scope)
         new_keys = 0 if path.exists() else _write_plan(db, query, chunks.plan_files(work, shape), path)
         chunks.set_last_shape(work, shape)
         return Planned(path, new_keys, manifest_keys, _planned_once(db, query, chunks.plan_files(work, shape)))
@@ -74,10 +74,12 @@ def list_archive(archive: Archive, scope: Scope, target: Path, on_count: Callabl
     return target
 
 
-def _plan_digest(manifest: Path, scope: Scope) -> str:
+def plan_path(work: WorkDir, manifest: Path, shape: str, scope: Scope) -> Path:
     """A narrowed plan has a name of its own, so that the whole manifest can still be planned after it."""
     digest = sha256_of(manifest)
-    return (hashlib.sha256(f"{digest} {scope.key}".encode()).hexdigest() if scope.value else digest)[:16]
+    if scope.value:
+        digest = hashlib.sha256(f"{digest} {scope.key}".encode()).hexdigest()
+    return work.plans / f"{digest[:16]}-{shape}.parquet"
 
 
 def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object], scope: Scope) -> int:

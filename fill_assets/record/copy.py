@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from fill_assets.record import columns as c
 from fill_assets.record.shapes import Entries, attachments_json, etl_spelling
+from fill_assets.record.values import fitting
 
 OTHER_ATTRIBUTES = "attributes_json"
 STATED_ATTACHMENTS = "attachments_stated_json"
@@ -29,7 +31,7 @@ PART_SCHEMA = pa.schema(
     ]
 )
 
-_TYPED = [(name, c.ATTRIBUTE_TYPES[name]) for name in c.MAPPED.values()] + [("comment", str)]
+_TYPED: list[tuple[str, Any]] = [(name, c.ATTRIBUTE_TYPES[name]) for name in c.MAPPED.values()] + [("comment", str)]
 _DOCKET, _DUPLICATES = (list(c.MAPPED).index(column) for column in (c.DOCKET, c.DUPLICATES))
 _JSON_TYPES = {str: "a string", int: "an integer", float: "a number", bool: "a boolean", list: "an array"}
 
@@ -52,8 +54,10 @@ _decode = msgspec.json.Decoder(_Response).decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-def json_type(kind: type) -> str:
-    return _JSON_TYPES.get(kind, "an object")
+def wrong_type(attribute: str, value: object, expected: type) -> Unreadable:
+    return Unreadable(
+        f"wrong type: {attribute} is {_JSON_TYPES.get(type(value), 'an object')}, expected {_JSON_TYPES[expected]}"
+    )
 
 
 def to_copy(key: str, etag: str, body: bytes, shape: str) -> tuple[Any, ...]:
@@ -61,17 +65,19 @@ def to_copy(key: str, etag: str, body: bytes, shape: str) -> tuple[Any, ...]:
     response = _parse(body)
     attributes = response.data.attributes
     references = {name: attributes[name] for name in c.REFERENCE_ATTRIBUTES.values() if name in attributes}
-    values = []
+    values: list[Any] = []
     for name, kind in _TYPED:
         value = attributes.pop(name, None)
         if value is not None and type(value) is not kind:
-            raise Unreadable(f"wrong type: {name} is {json_type(type(value))}, expected {json_type(kind)}")
+            raise wrong_type(name, value, kind)
         values.append(value)
     comment = values.pop()
     if values[_DOCKET] is not None:
         values[_DOCKET] = values[_DOCKET].strip('"')
-    if not -(2**31) <= (values[_DUPLICATES] or 0) < 2**31:
-        raise Unreadable("wrong type: duplicateComments does not fit a 32-bit integer")
+    try:
+        fitting(values[_DUPLICATES] or 0)
+    except ValueError as error:
+        raise Unreadable(f"wrong type: duplicateComments: {error}") from None
     stated = [item for item in response.included or () if item.get("type") == "attachments"]
     return (
         key,
@@ -95,11 +101,11 @@ def shaped(stated: Entries, shape: str) -> str | None:
         raise Unreadable(f"wrong type: in the attachments, {error}") from None
 
 
-def to_part(copies: list[tuple[Any, ...]]) -> pa.Table:
-    if not copies:
-        return PART_SCHEMA.empty_table()
-    columns = zip(PART_SCHEMA, zip(*copies, strict=True), strict=True)
-    return pa.table([pa.array(values, field.type) for field, values in columns], PART_SCHEMA)
+def to_table(rows: Sequence[Sequence[Any]], schema: pa.Schema = PART_SCHEMA) -> pa.Table:
+    if not rows:
+        return schema.empty_table()
+    columns = zip(schema, zip(*rows, strict=True), strict=True)
+    return pa.table([pa.array(values, field.type) for field, values in columns], schema)
 
 
 def _parse(body: bytes) -> _Response:

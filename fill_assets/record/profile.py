@@ -9,10 +9,10 @@ from pathlib import Path
 
 from fill_assets.record import columns as c
 from resources.errors import Refused
+from resources.files import read_typed_text
 
 MOST_COLUMNS = 60
 """A row's NULLs are held as the bits of one 64-bit integer."""
-_MOST_BYTES = 1 << 20
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
 
@@ -55,12 +55,8 @@ def unknown_attribute(attribute: str, stated: Collection[str]) -> Refused:
 
 
 def _read_mapping(path: Path) -> dict[str, object]:
-    if path.stat().st_size > _MOST_BYTES:
-        raise Refused(f"{path} is over 1 MiB, too large for a profile. Check the path.")
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise Refused(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        document = tomllib.loads(read_typed_text(path))
     except tomllib.TOMLDecodeError as error:
         raise Refused(f'{path} is not valid TOML: {error}. Write each line as column = "attribute".') from None
     mapping = document.get("columns")

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import dagster as dg
 
 from fill_assets import graph
+from fill_assets.journal.journal import Journal, all_batches
 from fill_assets.partitions import batch_key, parse_batch_key
 from fill_assets.review.audit import audit
 from fill_assets.write.assets import ASSET
@@ -30,18 +31,26 @@ def batch_audit(
     yield from _audited(work, catalog, reporter, set(map(parse_batch_key, context.op_execution_context.partition_keys)))
 
 
+class AuditConfig(dg.Config):
+    prepare: str | None = None
+
+
 @dg.op(out={})
 @graph.reported
 def audit_batches(
-    work: dg.ResourceParam[WorkDir], catalog: dg.ResourceParam[Catalog], reporter: dg.ResourceParam[Reporter]
+    config: AuditConfig,
+    work: dg.ResourceParam[WorkDir],
+    catalog: dg.ResourceParam[Catalog],
+    reporter: dg.ResourceParam[Reporter],
 ) -> graph.Events:
     """Audits every batch that is committed and not undone."""
-    yield from _audited(work, catalog, reporter, None)
+    chosen = [(journal.prepare_id, batch.number) for journal, batch in all_batches(work)]
+    if config.prepare and not Journal(work, config.prepare).path.exists():
+        raise Refused(f"There is no journal of a prepare {config.prepare} here. See `fill-comment-fields status`.")
+    yield from _audited(work, catalog, reporter, [batch for batch in chosen if config.prepare in (None, batch[0])])
 
 
-def _audited(
-    work: WorkDir, catalog: Catalog, reporter: Reporter, only: Collection[tuple[str, int]] | None
-) -> graph.Events:
+def _audited(work: WorkDir, catalog: Catalog, reporter: Reporter, only: Collection[tuple[str, int]]) -> graph.Events:
     passed = []
     for journal, number, verdict in audit(work, catalog.load(), only):
         passed.append(verdict.passed)

@@ -1,6 +1,6 @@
 """How many rows have a value in each column, by agency and by posted year."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import polars as pl
@@ -19,10 +19,14 @@ ROWS = "_rows"
 GROUPS = ("_agency", "_year")
 
 
-def coverage(state: TableState, columns: Sequence[str], forecast: FillFile | None = None) -> pl.DataFrame:
-    """A row per agency and year, with its rows and each column's values; with `forecast`, as after that fill."""
+def coverage(
+    state: TableState, columns: Sequence[str], forecast: FillFile | None = None, unwritten: Collection[str] = ()
+) -> pl.DataFrame:
+    """A row per agency and year, with its rows and each column's values.
+
+    The `unwritten` files are counted as they will be once `forecast` is applied to them.
+    """
     present = [name for name in columns if name in state.schema.column_names]
-    planned = forecast.rows_by_file() if forecast else {}
 
     def count(batch: pa.RecordBatch) -> pl.DataFrame:
         agency, posted = (
@@ -36,7 +40,7 @@ def coverage(state: TableState, columns: Sequence[str], forecast: FillFile | Non
 
     def count_file(path: str) -> list[pl.DataFrame]:
         stream = read_rows(state, state.data_files[path], state.live(path), [AGENCY, POSTED, *present])
-        if forecast and path in planned:
+        if forecast and path in unwritten:
             return [count(apply(rows, present)) for rows in align(stream, forecast.changes(path, [POSITION, *present]))]
         return [count(rows.batch) for rows in stream]
 

@@ -93,14 +93,27 @@ def batch_commits(
         write(work, catalog, lock, config.as_options(), reporter, verdicts, None if config.every_batch else numbers)
     finally:  # Events are slow to store, so they wait until the commits, and the need for the lock, are over.
         batches = journal.batches()
-        for batch in (batches[number] for number in numbers if number in batches):
-            yield from _events(journal, batch, verdicts)
+        chosen = {batch_key(journal.prepare_id, n): batches[n] for n in numbers if n in batches}
+        if [batch.state for batch in chosen.values()] == ["verified"] * len(context.partition_keys):
+            for key, batch in chosen.items():
+                context.add_asset_metadata(_facts(batch), ASSET, key)
+            yield dg.MaterializeResult(asset_key=ASSET)
+        else:  # A result would count for every partition of the run.
+            yield from (_event(journal, batch) for batch in chosen.values())
+        for key, batch in chosen.items():
+            for verdict in verdicts.get((journal.prepare_id, batch.number), ()):
+                yield graph.check_event(ASSET, key, verdict if verdict.name in CHECKS else verdict.named("digest"))
     if unknown := [number for number in numbers if number not in batches and not config.every_batch]:
         raise Refused(f"With this batch_bytes the prepare has no batch {unknown[0]}. Its files are in the others.")
 
 
-def _events(journal: Journal, batch: Batch, verdicts: Verdicts) -> graph.Events:
-    key, line = batch_key(journal.prepare_id, batch.number), batch.last
+def _event(journal: Journal, batch: Batch) -> dg.AssetMaterialization | dg.AssetObservation:
+    kind = dg.AssetMaterialization if batch.state == "verified" else dg.AssetObservation
+    return kind(ASSET, partition=batch_key(journal.prepare_id, batch.number), metadata=_facts(batch))
+
+
+def _facts(batch: Batch) -> dict[str, str | int]:
+    line = batch.last
     facts = {
         "state": batch.state,
         "reason": line.reason,
@@ -111,10 +124,7 @@ def _events(journal: Journal, batch: Batch, verdicts: Verdicts) -> graph.Events:
         "source files": len(line.files),
         "new files": len(line.new_files),
     }
-    kind = dg.AssetMaterialization if batch.state == "verified" else dg.AssetObservation
-    yield kind(ASSET, partition=key, metadata={name: value for name, value in facts.items() if value is not None})
-    for verdict in verdicts.get((journal.prepare_id, batch.number), ()):
-        yield graph.check_event(ASSET, key, verdict if verdict.name in CHECKS else verdict.named("digest"))
+    return {name: value for name, value in facts.items() if value is not None}
 
 
 @dg.op(out={})
@@ -146,4 +156,4 @@ def undo_batch(
         raise UsageError(f"expected_snapshot is {config.expected_snapshot!r}. Give the table's current snapshot id.")
     journal, batch = undo(work, catalog, lock, config.batch, int(config.expected_snapshot), config.prepare, reporter)
     reporter.say(f"Batch {batch.number} of {journal.prepare_id} is undone, as snapshot {batch.last.snapshot_after}.")
-    yield from _events(journal, batch, {})
+    yield _event(journal, batch)

@@ -28,7 +28,6 @@ class Change:
     """Live rows to delete by position, in files that stay or are added."""
     net_rows: int = 0
     """The rows that the table is meant to gain. Only the undo of a damaged commit has any."""
-    net_fingerprint: int | None = None
 
 
 def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Mapping[str, str]) -> Attempt:
@@ -58,8 +57,6 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
         added={file.file_path: file.record_count for file in added},
         removed=sorted(removed),
         sizes=sizes,
-        net_rows=change.net_rows,
-        net_fingerprint=change.net_fingerprint,
     )
 
 

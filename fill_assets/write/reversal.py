@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
-from fill_assets.digest import Digests, field_id, joined
+from fill_assets.digest import MODULUS, Digests, field_id, fingerprint, joined
 from fill_assets.journal.build import load_build, read_preimage
 from fill_assets.journal.difference import digests_at, file_digests, only_in
 from fill_assets.journal.journal import Journal
@@ -42,6 +42,14 @@ class Reversal:
     """By position in the table as it is now."""
     going_digests: Digests
     returning: list[Returning]
+
+    @property
+    def net_rows(self) -> int:
+        return sum(len(rows.digests) for rows in self.returning) - len(self.going_digests)
+
+    @property
+    def net_fingerprint(self) -> int:
+        return (sum(fingerprint(rows.digests) for rows in self.returning) - fingerprint(self.going_digests)) % MODULUS
 
 
 def reverse(state: TableState, journal: Journal, commit: Line) -> Reversal:

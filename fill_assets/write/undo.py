@@ -2,11 +2,10 @@
 
 import secrets
 
-from fill_assets.digest import MODULUS, fingerprint
 from fill_assets.journal import recovery
 from fill_assets.journal.difference import file_digests
 from fill_assets.journal.journal import Journal, all_batches
-from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE
+from fill_assets.journal.outcome import BATCH_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE
 from fill_assets.journal.states import Batch, Line
 from fill_assets.prepare.batches import is_replaced_whole
 from fill_assets.write.change import Change, propose
@@ -82,7 +81,12 @@ def _pending(state: TableState, journal: Journal, batch: Batch) -> Line:
     assert batch.commit is not None
     state.require_writable()
     reversal = reverse(state, journal, batch.commit)
-    notes = {PREPARE_NOTE: journal.prepare_id, BATCH_NOTE: str(batch.number), UNDO_NOTE: "true"}
+    notes = {
+        PREPARE_NOTE: journal.prepare_id,
+        BATCH_NOTE: str(batch.number),
+        UNDO_NOTE: str(batch.commit.build),
+        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint}",
+    }
     with Sink(state) as sink:
         attempt = propose(sink, state, _build(sink, state, reversal), secrets.token_hex(8), notes)
         require_files(state, attempt)
@@ -100,11 +104,7 @@ def _pending(state: TableState, journal: Journal, batch: Batch) -> Line:
 
 
 def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
-    change = Change(
-        net_rows=sum(len(rows.digests) for rows in reversal.returning) - len(reversal.going_digests),
-        net_fingerprint=(sum(fingerprint(r.digests) for r in reversal.returning) - fingerprint(reversal.going_digests))
-        % MODULUS,
-    )
+    change = Change(net_rows=reversal.net_rows)
     streams = list(reversal.returning)
     for path, going in reversal.going.items():
         if is_replaced_whole(len(going), len(state.live(path))):

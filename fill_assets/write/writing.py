@@ -35,6 +35,10 @@ _MOST_LOST_RACES = 10
 _READ_BACK = "new files that were read back and equal the source with the plan applied"
 
 
+class MoreBatches(Unfinished):
+    """The run did all that it was asked to, and batches remain."""
+
+
 @dataclass(frozen=True)
 class Options:
     batch_bytes: int | None = BATCH_BYTES
@@ -113,7 +117,7 @@ class _Run:
         if stale:
             raise hold.Stale(f"{len(stale)} batches are stale: other writers rewrote their files. {PREPARE_AGAIN}")
         if len(left) > len(plans):
-            raise Unfinished(f"Stopped at --max-batches; {len(left) - len(plans)} batches are left. Run it again.")
+            raise MoreBatches(f"Stopped at --max-batches; {len(left) - len(plans)} batches are left. Run it again.")
 
     def _batch(self, plan: BatchPlan) -> Batch:
         return self.journal.batches()[plan.number]

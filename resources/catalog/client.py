@@ -13,7 +13,6 @@ from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.rest import RestCatalog
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.table import Table
-from pyiceberg.table.refs import SnapshotRefType
 from pyiceberg.table.snapshots import Snapshot
 from pyiceberg.table.update import (
     AddSnapshotUpdate,
@@ -91,18 +90,13 @@ class Catalog:
         main = state.table.refs().get("main")
         requirements = (
             AssertTableUUID(uuid=UUID(state.uuid)),
-            AssertCurrentSchemaId(current_schema_id=snapshot.schema_id),
-            AssertRefSnapshotId(ref="main", snapshot_id=snapshot.parent_snapshot_id),
+            AssertCurrentSchemaId.model_validate({"current-schema-id": snapshot.schema_id}),
+            AssertRefSnapshotId.model_validate({"ref": "main", "snapshot-id": snapshot.parent_snapshot_id}),
         )
-        retention = {"max_ref_age_ms", "max_snapshot_age_ms", "min_snapshots_to_keep"}
+        branch = main.model_dump() if main else {"type": "branch"}  # It keeps its retention settings.
         updates = (
             AddSnapshotUpdate(snapshot=snapshot),
-            SetSnapshotRefUpdate(
-                ref_name="main",
-                type=SnapshotRefType.BRANCH,
-                snapshot_id=snapshot.snapshot_id,
-                **{name: getattr(main, name, None) for name in retention},
-            ),
+            SetSnapshotRefUpdate.model_validate({**branch, "ref-name": "main", "snapshot-id": snapshot.snapshot_id}),
         )
         try:
             self.client().commit_table(state.table, requirements, updates)

@@ -41,7 +41,9 @@ def write_snapshot(
 
     def write_manifest(path: str, content: ManifestContent, spec: int, entries: list[ManifestEntry]) -> ManifestFile:
         kind = ManifestWriterV2 if content == ManifestContent.DATA else _DeleteManifestWriter
-        with kind(state.table.specs()[spec], state.schema, state.store.io.new_output(path), snapshot_id, "gzip") as out:
+        with kind(
+            state.table.specs()[spec], state.schema, state.store.io.new_output(path), snapshot_id, "deflate"
+        ) as out:
             for entry in entries:
                 if entry.sequence_number is None:
                     out.add(entry)
@@ -73,7 +75,7 @@ def write_snapshot(
 
     def write_list() -> None:
         target = state.store.io.new_output(list_path)
-        with write_manifest_list(2, target, snapshot_id, state.snapshot_id, sequence_number, "gzip") as out:
+        with write_manifest_list(2, target, snapshot_id, state.snapshot_id, sequence_number, "deflate") as out:
             out.add_manifests(manifests)
 
     state.store.retrying(write_list, f"write {list_path}")

@@ -8,9 +8,10 @@ import duckdb
 from tests.support.rest_catalog import TOKEN
 
 
-def connect(front, minio=None, **config):
-    """A connection with the front's catalog attached as `lake`."""
-    db = duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False, **config})
+def connect(catalog_url, minio=None, **config):
+    """A connection with the REST catalog attached as `lake`."""
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    db = duckdb.connect(config={**offline, **config})
     for name in ("httpfs", "avro", "iceberg"):
         [path] = Path(str(files(f"duckdb_extension_{name}"))).rglob("*.duckdb_extension")
         db.load_extension(str(path))
@@ -21,7 +22,7 @@ def connect(front, minio=None, **config):
                 URL_STYLE 'path', USE_SSL false, REGION 'us-east-1')"""
         )
     db.execute(
-        f"""ATTACH 'warehouse' AS lake (TYPE iceberg, ENDPOINT '{front.url}', TOKEN '{TOKEN}',
+        f"""ATTACH 'warehouse' AS lake (TYPE iceberg, ENDPOINT '{catalog_url}', TOKEN '{TOKEN}',
             ACCESS_DELEGATION_MODE 'none', DISABLE_MULTI_TABLE_COMMIT true)"""
     )
     return db

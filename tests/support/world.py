@@ -204,7 +204,7 @@ class LakeWorld(World):
 
     @cached_property
     def duckdb(self):
-        return etl.connect(self.front, self.minio)
+        return etl.connect(self.front.url, self.minio)
 
     def sql(self, statement, *parameters):
         with self.duckdb.cursor() as db:

@@ -144,3 +144,12 @@ def test_the_preimage_has_no_body_and_undo_says_when_it_is_missing(world):
     shutil.rmtree(world.work.preimages)
     with pytest.raises(Refused, match="artifact"):
         world.undo(0)
+
+
+def test_an_undo_from_a_runner_that_vanished_is_found_in_the_history(world):
+    world.standard(files=1).prepare()
+    world.write()
+    world.elsewhere().undo(0)
+    first = world.journal
+    assert world.prepare().rows_to_fill == 12
+    assert first.batches()[0].state == "undone"

@@ -1,0 +1,10 @@
+name: Set up fill-comment-fields
+description: Installs the locked dependencies and puts the command on the PATH.
+runs:
+  using: composite
+  steps:
+    - uses: astral-sh/setup-uv@v6
+    - shell: bash
+      run: |
+        uv sync --locked --no-dev
+        echo "$PWD/.venv/bin" >> "$GITHUB_PATH"

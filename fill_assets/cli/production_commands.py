@@ -1,0 +1,89 @@
+"""The commands that reach the data bucket, GitHub and Cloudflare."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from fill_assets.cli import flags
+from resources.errors import UsageError
+from resources.lock import HOLDER_VARIABLE
+from resources.reporter import Reporter, printable
+from resources.settings import Settings
+
+app = Typer()
+
+
+class LockAction(StrEnum):
+    acquire = "acquire"
+    release = "release"
+    show = "show"
+
+
+@app.command()
+def upload_staged(out: Annotated[str, Option(metavar="D", help="The folder that `stage` wrote.")]) -> None:
+    """Put a staged read in the data bucket, and read it back."""
+    from fill_assets.stage.transfer import upload_staged
+    from resources.bucket import Bucket
+
+    staged = upload_staged(Bucket(), Path(out).expanduser())
+    Reporter().say(f"staging_key: {staged.key}\nreads_sha256: {staged.sha256}")
+
+
+@app.command()
+def fetch(
+    key: Annotated[str, Option(metavar="K", help="The staged read's key in the data bucket.")],
+    sha256: Annotated[str, Option(metavar="H", help="The digest that it must have.")],
+    workdir: flags.Workdir = None,
+) -> None:
+    """Download a staged read to W/reads.parquet."""
+    from fill_assets.stage.transfer import fetch
+    from resources.bucket import Bucket
+
+    Reporter().say(f"Fetched {fetch(Bucket(), Settings(workdir).work(), key, sha256)}")
+
+
+@app.command()
+def journals(
+    prefix: Annotated[str, Option(metavar="P", help="The staging prefix.")],
+    workdir: flags.Workdir = None,
+    push: Annotated[bool, Option("--push", help="Push instead of pulling.")] = False,
+) -> None:
+    """Pull every journal and pre-image from the data bucket, or push them."""
+    from fill_assets.journal import exchange
+    from fill_assets.stage.transfer import prefix_of
+    from resources.bucket import Bucket
+
+    grown = (exchange.push if push else exchange.pull)(Bucket(), Settings(workdir).work(), prefix_of(prefix))
+    Reporter().say(f"{'Pushed' if push else 'Pulled'} {grown} journals with new lines.")
+
+
+@app.command()
+def lock(action: LockAction, workdir: flags.Workdir = None, table: flags.Table = None) -> None:
+    """Keep the other writers out while a workstation writes. Only the `export` line goes to stdout."""
+    from resources import workstation
+
+    def say(text: str) -> None:
+        print(printable(text), file=sys.stderr)
+
+    settings = Settings(workdir, table=table)
+    if settings.work().sandbox():
+        say("A sandbox needs no lock.")
+    elif action is LockAction.acquire:
+        print(f"export {HOLDER_VARIABLE}={workstation.acquire(settings.work(), settings.table_name(), say).holder}")
+    elif action is LockAction.release:
+        workstation.release(settings.work(), say)
+    else:
+        Reporter().say(str(workstation.show(settings.work()) or "This work directory holds no lock."))
+
+
+@app.command(hidden=True)
+def runner(step: str) -> None:
+    """Internal: one step of the GitHub workflow."""
+    from fill_assets.cli.runner_steps import STEPS
+
+    if step not in STEPS:
+        raise UsageError(f"There is no step {step!r}. Use one of {', '.join(STEPS)}.")
+    STEPS[step]()

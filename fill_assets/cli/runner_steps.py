@@ -1,0 +1,126 @@
+"""What each step of .github/workflows/fill-comment-fields.yml does. Its settings come from the environment."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from fill_assets.cli.launch import Launcher
+from fill_assets.journal import exchange, recovery
+from fill_assets.journal.journal import Journal, all_batches
+from fill_assets.prepare import receipt, summary
+from fill_assets.review.report import write_report
+from fill_assets.runner import paused_compaction
+from fill_assets.runner.inputs import read_inputs, staging_prefix
+from fill_assets.runner.job_summary import add_to_summary
+from fill_assets.sections import Section
+from fill_assets.stage import transfer
+from fill_assets.write.hold import Stale
+from fill_assets.write.writing import MoreBatches
+from resources.bucket import Bucket
+from resources.catalog.client import Catalog
+from resources.errors import FillError
+from resources.github import GitHub, require_writers
+from resources.reporter import Reporter
+from resources.settings import Settings, required
+
+_THIS_WORKFLOW = "fill-comment-fields.yml"
+_settings, _say = Settings(), Reporter().say
+
+
+def fetch() -> None:
+    inputs, work = read_inputs(), _settings.work()
+    required("R2_CATALOG_URI", "the workflow")
+    if inputs.operation != "undo":
+        transfer.fetch(Bucket(), work, inputs.prefix, inputs.reads_sha256)
+    pull()
+
+
+def pull() -> None:
+    _say(f"Pulled {exchange.pull(Bucket(), _settings.work(), staging_prefix())} journals.")
+
+
+def push() -> None:
+    _say(f"Pushed {exchange.push(Bucket(), _settings.work(), staging_prefix())} journals.")
+
+
+def pause_compaction() -> None:
+    paused_compaction.pause(Bucket(), _settings.table_name(), _say)
+
+
+def restore_compaction() -> None:
+    paused_compaction.resume(Bucket(), _settings.table_name(), _say)
+
+
+def build() -> None:
+    inputs, work = read_inputs(), _settings.work()
+    if inputs.operation == "undo":
+        return
+    with _summarized("Prepare and build") as launch:
+        if inputs.clear_failure:
+            with work.exclusive(work.fill):
+                recovery.settle_all(work, Catalog.from_settings(_settings).load(), Reporter(), clear=True)
+        launch.prepare(inputs.scope, reads=str(work.fetched_reads), profile=inputs.profile)
+        prepared = receipt.require_current(work)
+        add_to_summary("Counts", [summary.rows(prepared.receipt), summary.cells(prepared.receipt)])
+        if inputs.operation != "prepare":
+            with suppress(MoreBatches, Stale):  # The other batches are still committed, and that step tells of these.
+                launch.write(build_only=True, max_batches=inputs.max_batches)
+
+
+def wait() -> None:
+    """Joining the group evicts a run that waits in it, so wait until none does."""
+    github = GitHub()
+    others = [workflow for workflow in github.writers() if workflow.name != _THIS_WORKFLOW]
+    require_writers(others, github.repository)
+    github.wait_until_idle(others, _say)
+
+
+def commit() -> None:
+    inputs, work = read_inputs(), _settings.work()
+    prepared = receipt.current(work)
+    prepare_id = prepared.receipt.prepare_id if prepared else None
+    with _summarized("Commit") as launch:
+        if inputs.operation == "undo":
+            launch.undo(inputs.undo_batch, inputs.expected_snapshot, prepare_id)
+            return
+        built = sum(batch.has_work for batch in Journal(work, str(prepare_id)).batches().values())
+        try:
+            launch.write(max_batches=built)
+        except MoreBatches as more:
+            add_to_summary("Work left", [Section.of("Dispatch `fill` again", [{"note": more}])])
+
+
+def review() -> None:
+    work = _settings.work()
+    lines = [
+        {
+            "prepare": journal.prepare_id,
+            "batch": batch.number,
+            "state": batch.state,
+            "snapshot": str(batch.last.snapshot_after or ""),
+        }
+        for journal, batch in all_batches(work)
+    ]
+    add_to_summary("Journals", [Section.of("Batches", lines)])
+    if (prepared := receipt.current(work)) and (prepared.folder / receipt.FILL).exists():
+        _say(f"Wrote {write_report(work, Catalog.from_settings(_settings).load())}")
+        with _summarized("Audit") as launch:
+            launch.audit(prepared.receipt.prepare_id)
+
+
+@contextmanager
+def _summarized(title: str) -> Iterator[Launcher]:
+    """Put the checks of the block's Dagster jobs, and the error that ended it, in the job's summary."""
+    with Launcher(_settings) as launch:
+        try:
+            yield launch
+        except FillError as error:
+            add_to_summary(f"{title} stopped", [Section("Why", [{"error": str(error)}])])
+            raise
+        finally:
+            add_to_summary(title, [Section.of("Checks", launch.check_results())])
+
+
+STEPS: dict[str, Callable[[], None]] = {
+    step.__name__.replace("_", "-"): step
+    for step in (fetch, pull, push, pause_compaction, restore_compaction, build, wait, commit, review)
+}

@@ -1,0 +1,39 @@
+"""Starts the Dagster UI on a work directory."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from fill_assets.cli.dagster_home import dagster_home
+from resources.errors import Refused
+from resources.settings import Settings, variable
+
+_HOST = "127.0.0.1"
+
+
+def open_ui(settings: Settings, port: int) -> NoReturn:
+    """Become `dagster dev`. It runs in Dagster's own folder, since elsewhere it would let a `.env` override flags."""
+    work = settings.work()
+    if not work.root.is_dir():
+        raise Refused(f"There is no work directory {work.root}. Run `sandbox` or `plan` with it first.")
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise Refused(f"Cannot listen on port {port} ({error.strerror}). Choose another with --port.") from None
+    home, archive = dagster_home(work), settings.archive_location()
+    stated = {
+        "DAGSTER_HOME": home,
+        "FILL_WORKDIR": work.root,
+        "FILL_ARCHIVE": archive,
+        "FILL_CATALOG": settings.catalog_name(),
+        "FILL_TABLE": settings.table_name(),
+        "FILL_MANIFEST": (manifest := variable("FILL_MANIFEST")) and Path(manifest).expanduser().resolve(),
+        "PYICEBERG_HOME": variable("PYICEBERG_HOME") or Path.cwd(),
+    }
+    os.environ |= {name: str(value) for name, value in stated.items() if value}
+    os.chdir(home)
+    print(f"The UI will be at http://{_HOST}:{port}. Stop it with Ctrl-C.", flush=True)
+    arguments = ["dev", "--module-name", "sensors.definitions", "--host", _HOST, "--port", str(port)]
+    os.execv(sys.executable, [sys.executable, "-m", "dagster", *arguments, "--log-level", "warning"])

@@ -1,0 +1,1 @@
+"""Internal: the steps of the GitHub workflow."""

@@ -1,0 +1,112 @@
+"""The data bucket on R2, through dagster-aws."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from boto3.exceptions import Boto3Error, S3UploadFailedError
+from boto3.s3.transfer import TransferConfig
+from botocore.exceptions import BotoCoreError, ClientError
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+from resources.errors import Refused, first_line
+from resources.http import retries
+from resources.settings import required, variable
+
+_PART_BYTES = 16 << 20
+"""R2 needs every part but the last to be the same size."""
+_REMEDIES = {
+    "AccessDenied": "The bucket's key is read-only or not for this bucket; use one that may write",
+    "InvalidAccessKeyId": "R2_ACCESS_KEY_ID is wrong or has expired; set a new one",
+    "Unauthorized": "R2_ACCESS_KEY_ID is wrong or has expired; set a new one",
+    "SignatureDoesNotMatch": "R2_SECRET_ACCESS_KEY is wrong; correct it",
+    "NoSuchBucket": "Correct R2_BUCKET_NAME",
+    "PreconditionFailed": "Someone else wrote it meanwhile, and nothing was overwritten; rerun",
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    content: bytes
+    etag: str
+
+
+class Bucket:
+    @property
+    def name(self) -> str:
+        return variable("R2_BUCKET_NAME") or "spicy-regs"
+
+    @cached_property
+    def _client(self) -> Any:
+        from dagster_aws.s3 import S3Resource  # Slow to import, and most runs never reach the bucket.
+
+        # R2 has failed on boto3's default checksums, and S3Resource has no field to turn them off.
+        for setting in ("AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"):
+            os.environ[setting] = "when_required"
+        return S3Resource(
+            endpoint_url=required("R2_ENDPOINT", "the data bucket"),
+            aws_access_key_id=required("R2_ACCESS_KEY_ID", "the data bucket"),
+            aws_secret_access_key=required("R2_SECRET_ACCESS_KEY", "the data bucket"),
+            region_name="auto",
+            max_attempts=retries(),
+        ).get_client()
+
+    def keys(self, prefix: str) -> list[str]:
+        with self._explained(f"list {prefix}"):
+            pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
+            return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+
+    def get(self, key: str) -> Stored | None:
+        with self._explained(f"read {key}"):
+            try:
+                answer = self._client.get_object(Bucket=self.name, Key=key)
+            except self._client.exceptions.NoSuchKey:
+                return None
+            return Stored(answer["Body"].read(), answer["ETag"])
+
+    def put(self, key: str, content: bytes, replacing: Stored | None = None) -> None:
+        """Write only if the key is free, or still holds what was read as `replacing`."""
+        condition = {"IfMatch": replacing.etag} if replacing else {"IfNoneMatch": "*"}
+        with self._explained(f"write {key}"):
+            self._client.put_object(Bucket=self.name, Key=key, Body=content, **condition)
+
+    def upload(self, path: Path, key: str) -> None:
+        """R2 now and then loses one part of an upload, which only sending the whole file again mends."""
+        parts = TransferConfig(multipart_threshold=_PART_BYTES, multipart_chunksize=_PART_BYTES)
+        self._whole(lambda: self._client.upload_file(str(path), self.name, key, Config=parts), f"write {key}")
+
+    def download(self, key: str, path: Path) -> None:
+        if key not in self.keys(key):
+            raise Refused(f"The bucket {self.name} has no {key}. Give the key that `upload-staged` printed.")
+        self._whole(lambda: self._client.download_file(self.name, key, str(path)), f"read {key}")
+
+    def delete(self, key: str) -> None:
+        with self._explained(f"delete {key}"):
+            self._client.delete_object(Bucket=self.name, Key=key)
+
+    def _whole(self, transfer: Callable[[], None], action: str) -> None:
+        with self._explained(action):
+            Retrying(
+                retry=retry_if_exception(
+                    lambda e: isinstance(e, S3UploadFailedError | BotoCoreError) and not _remedy(e)
+                ),
+                stop=stop_after_attempt(1 + retries()),
+                wait=wait_exponential(0.25),
+                reraise=True,
+            )(transfer)
+
+    @contextmanager
+    def _explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except (BotoCoreError, ClientError, Boto3Error, ValueError) as error:
+            remedy = _remedy(error) or "Check R2_ENDPOINT and rerun"
+            raise Refused(f"Cannot {action} in the bucket {self.name} ({first_line(error)}). {remedy}.") from None
+
+
+def _remedy(error: BaseException) -> str | None:
+    return next((remedy for code, remedy in _REMEDIES.items() if f"({code})" in str(error)), None)
