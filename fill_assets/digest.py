@@ -5,6 +5,7 @@ NULL adds nothing, so it differs from "" and a column added later changes no dig
 As a sum, the digest that a row must have after a fill follows from the plan alone, without applying it.
 """
 
+import functools
 import json
 from collections.abc import Iterable
 
@@ -20,14 +21,28 @@ MODULUS = 2**64
 
 def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int) -> Digests:
     """Digest `rows` rows, given as columns each with its field id."""
-    stated = {str(field_id): _hashable(values) for field_id, values in cells if values.null_count < rows}
     total = np.zeros(rows, np.uint64)
-    if stated:
-        frame = pl.DataFrame(pa.table(stated))
-        hashes = frame.select(polars_hash.col(name).nchash.xxh3_64(seed=int(name)).fill_null(0) for name in stated)
-        for column in hashes:
-            total += column.to_numpy()
+    for seed, values in cells:
+        if values.null_count == rows:
+            continue
+        if pa.types.is_integer(values.type):
+            values = values.dictionary_encode()
+        if pa.types.is_dictionary(values.type):
+            hashes = np.append(_hashes(values.dictionary, seed), np.uint64(0))
+            total += hashes[values.indices.fill_null(len(values.dictionary)).to_numpy()]
+        else:
+            total += _hashes(values, seed)
     return total
+
+
+def _hashes(values: pa.Array, seed: int) -> Digests:
+    cells = pl.Series("cell", _hashable(values)).to_frame()
+    return cells.select(_xxh3(seed)).to_series().to_numpy()
+
+
+@functools.cache
+def _xxh3(seed: int) -> pl.Expr:
+    return polars_hash.col("cell").nchash.xxh3_64(seed=seed).fill_null(0)
 
 
 def digest_rows(batch: pa.RecordBatch) -> Digests:

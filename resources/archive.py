@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+import uvloop
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
@@ -87,7 +88,7 @@ class Archive:
         async def get_all() -> None:
             await asyncio.gather(*(get_in_turn() for _ in range(self.in_flight)))
 
-        asyncio.run(get_all())
+        uvloop.run(get_all())
 
     def _store(self) -> LocalStore | S3Store:
         if not self.location.startswith("s3://"):

@@ -11,10 +11,12 @@ from resources.files import FORMAT_VERSION
 _VERSION_KEY = "format_version"
 
 
-def writer(target: Path | pa.NativeFile, schema: pa.Schema, notes: dict[str, str] | None = None) -> pq.ParquetWriter:
+def writer(
+    target: Path | pa.NativeFile, schema: pa.Schema, notes: dict[str, str] | None = None, **options: object
+) -> pq.ParquetWriter:
     """A writer whose small dictionary limit gives up early on columns of unique values."""
     stamped = schema.with_metadata({_VERSION_KEY: str(FORMAT_VERSION), **(notes or {})})
-    return pq.ParquetWriter(target, stamped, compression="zstd", dictionary_pagesize_limit=64 << 10)
+    return pq.ParquetWriter(target, stamped, compression="zstd", dictionary_pagesize_limit=64 << 10, **options)
 
 
 def write(target: Path | pa.NativeFile, table: pa.Table) -> None:

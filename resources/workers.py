@@ -1,5 +1,6 @@
 """Where work runs: threads, this machine's processes, or a Dask cluster, all behind `Executor`."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -72,7 +73,7 @@ def threads(width: int) -> Iterator[Pool]:
 def processes() -> Iterator[Pool]:
     """One process a core. Their tasks must store nothing: on an error they are killed where they stand."""
     others = set(multiprocessing.active_children())
-    executor = ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn"), initializer=_follow_parent)
+    executor = ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn"), initializer=_start_worker)
     try:
         yield Pool(executor, cores())
     except BaseException as error:
@@ -85,9 +86,11 @@ def processes() -> Iterator[Pool]:
         executor.shutdown(cancel_futures=True)
 
 
-def _follow_parent() -> None:
+def _start_worker() -> None:
     """Leave Ctrl-C to the parent, and end when it does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["TOKIO_WORKER_THREADS"] = "1"  # There is a process for each core already.
+    gc.set_threshold(50_000)  # Tasks make many short-lived objects and few cycles.
     parent = multiprocessing.parent_process()
     assert parent is not None
 

@@ -1,5 +1,6 @@
 """One row of comment_attributes, from a copy's attributes."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from fill_assets.record.columns import ID, OTHER_ATTRIBUTES
-from fill_assets.record.copy import Unreadable, wrong_type
+from fill_assets.record.copy import Unreadable
 from fill_assets.record.values import compact_json, fitting, to_instant
 
 _COLUMNS = """address1 address2 city country display_properties_json doc_abstract fax file_formats_json gov_agency
@@ -18,11 +19,6 @@ _COLUMNS = """address1 address2 city country display_properties_json doc_abstrac
 
 
 _TYPES = {"page_count": pa.int32(), "postmark_date": pa.timestamp("us", "UTC"), "withdrawn": pa.bool_()}
-_CONVERTERS: dict[str, Callable[[Any], object]] = {
-    "page_count": fitting,
-    "postmark_date": to_instant,
-    **{column: compact_json for column in _COLUMNS if column.endswith("_json")},
-}
 SCHEMA = pa.schema([(ID, pa.string()), *((column, _TYPES.get(column, pa.string())) for column in _COLUMNS)])
 
 
@@ -30,21 +26,34 @@ def _attribute(column: str) -> str:
     return re.sub(r"_(.)", lambda letter: letter[1].upper(), column.removesuffix("_json"))
 
 
-_SOURCES = {
-    _attribute(column): (index, OTHER_ATTRIBUTES[_attribute(column)], _CONVERTERS.get(column))
-    for index, column in enumerate(_COLUMNS, 1)
+@functools.lru_cache(1024)
+def _json_array(stated: bytes) -> str:
+    """Few distinct arrays occur, each of them millions of times."""
+    return compact_json(msgspec.json.decode(stated, type=list))
+
+
+_CONVERTERS: dict[str, Callable[[Any], object]] = {
+    "page_count": fitting,
+    "postmark_date": to_instant,
+    **{column: lambda raw: _json_array(bytes(raw)) for column in _COLUMNS if column.endswith("_json")},
 }
+_CONVERTED = [(SCHEMA.get_field_index(column), _attribute(column), convert) for column, convert in _CONVERTERS.items()]
+_FIELDS: list[tuple[str, Any, None]] = [
+    (name, msgspec.Raw if OTHER_ATTRIBUTES[name] is list else OTHER_ATTRIBUTES[name], None)
+    for name in map(_attribute, _COLUMNS)
+]
+_decode = msgspec.json.Decoder(msgspec.defstruct("Attributes", _FIELDS, gc=False)).decode
 
 
-def to_row(comment_id: str, attributes_json: str) -> list[object]:
-    row: list[object] = [comment_id, *[None] * len(_COLUMNS)]
-    for name, value in msgspec.json.decode(attributes_json).items():
-        if name in _SOURCES:
-            index, kind, convert = _SOURCES[name]
-            if type(value) is not kind:
-                raise wrong_type(name, value, kind)
-            try:
-                row[index] = convert(value) if convert else value
-            except ValueError as error:
-                raise Unreadable(f"wrong type: {name}: {error}") from None
-    return row
+def to_row(comment_id: str, attributes_json: str) -> tuple[object, ...]:
+    try:
+        row = [comment_id, *msgspec.structs.astuple(_decode(attributes_json))]
+    except msgspec.ValidationError as error:
+        raise Unreadable(f"wrong type: {error}") from None
+    for index, name, convert in _CONVERTED:
+        try:
+            if row[index] is not None:
+                row[index] = convert(row[index])
+        except ValueError as error:
+            raise Unreadable(f"wrong type: {name}: {error}") from None
+    return tuple(row)

@@ -108,7 +108,7 @@ def _one_row_per_comment(work: WorkDir, path: Path, expected: int) -> Verdict:
         [(rows, comments)] = db.execute(
             """SELECT coalesce(sum(rows), 0), count(*) FROM (
                    SELECT count(*) AS rows FROM read_parquet(?, hive_partitioning = false)
-                   GROUP BY md5_number(comment_id)
+                   GROUP BY comment_id
                )""",
             [duck.literally([path])],
         ).fetchall()

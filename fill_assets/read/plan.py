@@ -149,16 +149,19 @@ def _cut(ordered: Iterator[pa.Table]) -> Iterator[pa.Table]:
 
 
 def _planned_once(db: DuckDBPyConnection, query: dict[str, object], plans: list[Path]) -> Verdict:
-    [(missing, repeated)] = db.execute(
-        f"""
-        SELECT count(*) FILTER (planned = 0), count(*) FILTER (planned > 1) FROM (
-            SELECT count(*) FILTER (in_plan) AS planned FROM (
-                SELECT md5_number(key) AS id, false AS in_plan FROM ({_COMMENT_KEYS})
-                UNION ALL SELECT md5_number(key), true FROM read_parquet($plans, hive_partitioning = false)
-            ) GROUP BY id
-        )""",
-        {**query, "plans": duck.literally(plans)},
-    ).fetchall()
+    for identity in ("hash(key)", "key"):  # Hashes are far quicker, but two keys with one would look like a repeat.
+        [(missing, repeated)] = db.execute(
+            f"""
+            SELECT count(*) FILTER (planned = 0), count(*) FILTER (planned > 1) FROM (
+                SELECT count(*) FILTER (in_plan) AS planned FROM (
+                    SELECT key, false AS in_plan FROM ({_COMMENT_KEYS})
+                    UNION ALL SELECT key, true FROM read_parquet($plans, hive_partitioning = false)
+                ) GROUP BY {identity}
+            )""",
+            {**query, "plans": duck.literally(plans)},
+        ).fetchall()
+        if not repeated:
+            break
     return Verdict(
         "planned_once",
         missing == repeated == 0,

@@ -54,7 +54,7 @@ _decode = msgspec.json.Decoder(_Response).decode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
-def wrong_type(attribute: str, value: object, expected: type) -> Unreadable:
+def _wrong_type(attribute: str, value: object, expected: type) -> Unreadable:
     return Unreadable(
         f"wrong type: {attribute} is {_JSON_TYPES.get(type(value), 'an object')}, expected {_JSON_TYPES[expected]}"
     )
@@ -69,7 +69,7 @@ def to_copy(key: str, etag: str, body: bytes, shape: str) -> tuple[Any, ...]:
     for name, kind in _TYPED:
         value = attributes.pop(name, None)
         if value is not None and type(value) is not kind:
-            raise wrong_type(name, value, kind)
+            raise _wrong_type(name, value, kind)
         values.append(value)
     comment = values.pop()
     if values[_DOCKET] is not None:

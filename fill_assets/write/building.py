@@ -93,7 +93,7 @@ def _edit(
     expectation = verify.Expectation(columns)
 
     def filled_rows() -> Iterator[pa.RecordBatch]:
-        with parquet.writer(preimage, PREIMAGE_SCHEMA) as out:
+        with parquet.writer(preimage, PREIMAGE_SCHEMA, use_dictionary=["filled"], write_statistics=False) as out:
             for aligned in apply.align(read_rows(state, state.data_files[path], written), fill.changes(path)):
                 before = expectation.add(aligned)
                 if before.num_rows:

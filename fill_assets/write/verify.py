@@ -17,7 +17,7 @@ from fill_assets.verdict import CheckFailed, Verdict
 from fill_assets.write.apply import Aligned
 from fill_assets.write.sink import Sink
 from resources.catalog.new_file import NewFile
-from resources.catalog.rows import read_rows
+from resources.catalog.rows import read_as_stored
 from resources.catalog.state import TableState
 
 NOTHING_COMMITTED = "Nothing was committed."
@@ -65,15 +65,15 @@ def require_read_back(
     """Read the new files from storage: they must hold exactly the expected rows, in order."""
     seen, found_nulls = 0, Counter[str]()
     for output in outputs:
-        for rows in sink.watched(read_rows(state, output.entry())):
-            digests = digest_rows(rows.batch)
+        for batch in sink.watched(read_as_stored(state, output.entry())):
+            digests = digest_rows(batch)
             wanted = expected[seen : seen + len(digests)]
             if not np.array_equal(digests, wanted):
                 index = int(np.argmax(np.append(digests[: len(wanted)] != wanted, True)))
-                found = f"a row that differs or is out of place, {rows.batch[ID][index].as_py()!r}"
+                found = f"a row that differs or is out of place, {batch[ID][index].as_py()!r}"
                 raise CheckFailed(Verdict("digest", False, "the source rows as planned", found, NOTHING_COMMITTED))
             seen += len(digests)
-            found_nulls.update(_nulls(rows.batch))
+            found_nulls.update(_nulls(batch))
     Verdict.compare("count", f"{len(expected):,} rows written", f"{seen:,} rows written", NOTHING_COMMITTED).require()
     if nulls is not None:
         left, found_left = (dict(sorted((+counts).items())) for counts in (nulls, found_nulls))

@@ -57,6 +57,12 @@ def read_rows(
                 yield Rows(wanted[low:high], projected.cast(target))
 
 
+def read_as_stored(state: TableState, file: DataFile) -> Iterator[pa.RecordBatch]:
+    """Every row of a file in its own schema, with dictionaries left encoded, which is far quicker to digest."""
+    with _opened(state, file, keep_dictionaries=True) as (parquet, _):
+        yield from (batch for _, batch in _slices(parquet, parquet.schema_arrow.names, np.arange(file.record_count)))
+
+
 def never_null(state: TableState, file: DataFile) -> set[str]:
     """The columns that the file's footer shows to have a value in every row."""
     with _opened(state, file) as (parquet, stored):
@@ -72,14 +78,25 @@ def never_null(state: TableState, file: DataFile) -> set[str]:
 
 
 @contextmanager
-def _opened(state: TableState, file: DataFile) -> Iterator[tuple[pq.ParquetFile, Schema]]:
+def _opened(
+    state: TableState, file: DataFile, keep_dictionaries: bool = False
+) -> Iterator[tuple[pq.ParquetFile, Schema]]:
     try:
         with state.store.open(file.file_path, file.file_size_in_bytes) as source:
-            parquet = pq.ParquetFile(source, buffer_size=_READ_BUFFER, pre_buffer=False, binary_type=pa.large_binary())
+            footer = pq.read_metadata(source)
+            first = [*map(footer.row_group(0).column, range(footer.num_columns))] if keep_dictionaries else []
+            parquet = pq.ParquetFile(
+                source,
+                metadata=footer,
+                read_dictionary=[chunk.path_in_schema for chunk in first if chunk.has_dictionary_page],
+                buffer_size=_READ_BUFFER,
+                pre_buffer=False,
+                binary_type=pa.large_binary(),
+            )
             if parquet.metadata.num_rows != file.record_count:
                 raise ValueError(f"it holds {parquet.metadata.num_rows} rows, expected {file.record_count}")
             mapping = state.table.name_mapping()
-            yield parquet, pyarrow_to_schema(parquet.schema_arrow, mapping, downcast_ns_timestamp_to_us=True)
+            yield parquet, pyarrow_to_schema(footer.schema.to_arrow_schema(), mapping, downcast_ns_timestamp_to_us=True)
     except (ValueError, OSError) as error:
         raise DamagedFile(f"Cannot decode {file.file_path} ({first_line(error)}). Repair that file first.") from None
 

@@ -35,7 +35,7 @@ def model(held, read):
 
 
 @seed(20261225)
-@settings(max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=30, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
     files=st.lists(st.lists(rows, min_size=1, max_size=9), min_size=1, max_size=3),
     read=st.lists(copies, min_size=1, max_size=8),

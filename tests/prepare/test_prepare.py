@@ -36,8 +36,12 @@ def test_the_outputs_name_each_change_conflict_and_refusal(world):
     [file] = stored(world, "files.parquet")
     first = {name: value for name, value in stored(world, "fill.parquet")[0].items() if value is not None}
     assert first == {
-        "comment_id": "a", "modify_date": DATE, "_file": file["path"], "_pos": 0,
-        "comment_reference_values_json": "{}", "category": "C",
+        "comment_id": "a",
+        "modify_date": DATE,
+        "_file": file["path"],
+        "_pos": 0,
+        "comment_reference_values_json": "{}",
+        "category": "C",
     }
     assert stored(world, "conflicts.parquet") == [
         {

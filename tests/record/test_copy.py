@@ -3,13 +3,13 @@ import json
 
 import pytest
 
-from fill_assets.record.copy import Unreadable, to_copy, to_part
+from fill_assets.record.copy import Unreadable, to_copy, to_table
 from fill_assets.record.shapes import only_adds_undownloadable
 from tests.support.comments import BOTH_JSON, LETTER, LETTER_JSON, WITHHELD, source
 
 
 def read(body, shape="s3"):
-    [copy] = to_part([to_copy("key", "etag", body, shape)]).to_pylist()
+    [copy] = to_table([to_copy("key", "etag", body, shape)]).to_pylist()
     return copy
 
 

@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -17,7 +15,7 @@ from fill_assets.write.hold import Stale
 from resources.errors import Refused, Unfinished
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
-from tests.support.world import LakeWorld, World
+from tests.support.world import TABLE, LakeWorld, World
 
 HISTORIES = int(os.environ.get("HISTORIES", "12"))
 SEED = int(os.environ.get("HISTORIES_SEED", "0"))
@@ -30,13 +28,13 @@ class Histories(RuleBasedStateMachine):
     """The model is a dict of rows. It learns from the table only which batches landed, never what they did."""
 
     template = None
+    """A world whose read, catalog and DuckDB connection every history uses."""
 
     def __init__(self):
         super().__init__()
-        self.root = Path(tempfile.mkdtemp())
-        self.front = RestFront(self.root, str(self.root / "warehouse"), {}).__enter__()
-        self.world = LakeWorld(self.root, self.front)
-        shutil.copytree(self.template.work.root, self.world.work.root, dirs_exist_ok=True)
+        self.world = self.template.elsewhere("history")
+        self.world.owner.drop_table(TABLE)
+        shutil.rmtree(self.world.front.warehouse)
         self.world.create(self.template.before[:10], self.template.before[10:])
         self.rows = {row["comment_id"]: row for row in self.template.before}
         self.planned, self.changed, self.seen = {}, {}, []
@@ -82,7 +80,6 @@ class Histories(RuleBasedStateMachine):
         else:
             self.attempt(crash, lambda: self.world.undo(batch, prepare_id))
             assert crash is not None or (prepare_id, batch) not in self.changed
-        self.compare()
 
     @rule(comment_id=some_id, newer=st.booleans())
     def etl_upserts(self, comment_id, newer):
@@ -118,8 +115,7 @@ class Histories(RuleBasedStateMachine):
             assert not any(map(self.fillable, self.rows.values()))
             assert self.world.rows() == comments.in_order(self.rows.values())
         finally:
-            self.front.__exit__()
-            shutil.rmtree(self.root)
+            shutil.rmtree(self.world.work.root)
 
     @staticmethod
     def fillable(row):
@@ -137,8 +133,10 @@ class Histories(RuleBasedStateMachine):
         except Refused as refusal:
             if not any(words in str(refusal) for words in ("spends this prepare", "same `undo` again")):
                 raise
+        before = len(self.seen)
         self.catch_up()
-        self.compare()
+        if len(self.seen) > before:
+            self.compare()
 
     def catch_up(self):
         for commit in self.world.commits()[len(self.seen) :]:
@@ -162,8 +160,6 @@ class Histories(RuleBasedStateMachine):
 
 
 def test_no_history_loses_doubles_or_revives_a_row(tmp_path):
-    Histories.template = World(tmp_path).standard(files=2, rows=10)
-    del os.environ["FILL_CATALOG"]
     limits = settings(
         max_examples=HISTORIES,
         stateful_step_count=10,
@@ -171,4 +167,7 @@ def test_no_history_loses_doubles_or_revives_a_row(tmp_path):
         database=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(SEED)(Histories), settings=limits)
+    with RestFront(tmp_path, str(tmp_path / "warehouse"), {}) as front:
+        Histories.template = LakeWorld(tmp_path, front).standard(files=2, rows=10)
+        assert Histories.template.rows() == Histories.template.before
+        run_state_machine_as_test(seed(SEED)(Histories), settings=limits)

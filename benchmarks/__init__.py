@@ -1,0 +1,1 @@
+"""The product beside the method it replaces. Run `python -m benchmarks --help`."""

@@ -1,0 +1,87 @@
+"""Generates seeded data, runs baseline, floor and product on it, and checks that they give the same table."""
+
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import psutil
+import typer
+from tabulate import tabulate
+
+from benchmarks import read_suite, targets
+from benchmarks.dataset import Dataset
+from benchmarks.fill_suite import Suite
+from benchmarks.measure import PRODUCT, Bench
+from resources.workers import cores
+from tests.support.rest_catalog import RestFront
+
+_LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS = 100_000, 12_000, 3_000
+
+
+class Part(StrEnum):
+    read = "read"
+    fill = "fill"
+    baseline = "baseline"
+    others = "others"
+
+
+def main(
+    rows: Annotated[
+        int, typer.Option(min=2_000, help="Rows in the table. The default needs 45 GB of disk.")
+    ] = 26_400_000,
+    keys: Annotated[int, typer.Option(min=2, help="Keys in each read.")] = 500_000,
+    baseline_keys: Annotated[int | None, typer.Option(min=2, help="Give the slow baseline only this many.")] = None,
+    chunks: Annotated[int, typer.Option(min=2, help="Chunks in the read that measures Dagster's share.")] = 1_500,
+    seed: Annotated[int, typer.Option(min=0, max=1000)] = 0,
+    only: Annotated[list[Part] | None, typer.Option(help="Run only these parts; baseline needs fill.")] = None,
+    under: Annotated[Path | None, typer.Option(help="Where the data goes. Default: the temporary folder.")] = None,
+) -> None:
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    parts, table_bytes, baseline_keys = only or list(Part), 1, min(keys, baseline_keys or keys)
+    print(
+        f"{cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
+        f"{platform.machine()}, Python {platform.python_version()}"
+    )
+    with tempfile.TemporaryDirectory(prefix="fill-benchmark-", dir=under) as scratch:
+        root = Path(scratch).resolve()
+        bench = Bench(root / "log")
+
+        @contextmanager
+        def suite(dataset: Dataset, label: str) -> Iterator[Suite]:
+            with RestFront(root / "table", str(root / "table" / "warehouse"), {}) as front:
+                made = Suite(bench, root / "table", dataset, label, front)
+                made.generate_and_stage()
+                made.fill()
+                yield made
+            shutil.rmtree(root / "table")
+
+        bench.run("--help", [*PRODUCT, "--help"])
+        if Part.fill in parts:
+            with suite(Dataset(rows, seed), "") as full:
+                table_bytes = full.table_bytes
+                full.floor()
+                full.pilot()
+                full.attributes()
+                if Part.baseline in parts:
+                    full.baseline()
+        if Part.others in parts:
+            with suite(Dataset(rows // 10, seed), targets.TENTH):
+                pass
+            with suite(Dataset(min(rows // 50, _LONG_BODY_ROWS), seed, _LONG_BODY), targets.LONG_BODIES):
+                pass
+            with suite(Dataset(min(rows // 10, _UPSERT_ROWS), seed), targets.TINY) as tiny:
+                tiny.upsert()
+        if Part.read in parts:
+            read_suite.run(bench, root, keys, baseline_keys, chunks)
+    judged = targets.judge(bench.results, table_bytes, keys, baseline_keys, chunks)
+    print("\n" + tabulate(judged, ["target", "measured", "bound", ""], disable_numparse=True))
+
+
+if __name__ == "__main__":
+    typer.run(main)

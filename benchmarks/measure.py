@@ -1,0 +1,94 @@
+"""Runs one whole command and measures it from outside."""
+
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+PRODUCT = [str(Path(sys.executable).with_name("fill-comment-fields"))]
+_REPOSITORY = Path(__file__).parents[1]
+_SAMPLE_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    cpu_seconds: float
+    rss: int
+    """The peak of the whole process tree's resident size."""
+    spill: int
+    written: int
+
+
+def module(name: str) -> list[str]:
+    return [sys.executable, "-m", f"benchmarks.{name}"]
+
+
+def size_of(folder: Path | None) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder) if folder else ():
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.stat(os.path.join(parent, name)).st_size
+    return total
+
+
+class Bench:
+    """Keeps each measurement by name, printing it as it is made."""
+
+    def __init__(self, log: Path) -> None:
+        self._log = log
+        self.results: dict[str, Measured] = {}
+        print(f"{'':44}{'seconds':>9}{'CPU s':>9}{'RSS MB':>9}{'spill MB':>10}{'written MB':>12}", flush=True)
+
+    def run(
+        self,
+        name: str,
+        command: Sequence[object],
+        environment: Mapping[str, str] | None = None,
+        *,
+        spill: Path | None = None,
+        output: Path | None = None,
+    ) -> Measured:
+        before, peaks, done = size_of(output), [0, 0], threading.Event()
+        ours = {name: value for name, value in os.environ.items() if not name.startswith(("FILL_", "R2_"))}
+        ours |= {"PYTHONPATH": str(_REPOSITORY), **(environment or {})}
+        with self._log.open("ab") as log:
+            started = time.perf_counter()
+            process = psutil.Popen(
+                list(map(str, command)), env=ours, cwd=self._log.parent, stdout=log, stderr=subprocess.STDOUT
+            )
+
+        def sample() -> None:
+            while not done.wait(_SAMPLE_SECONDS):
+                with suppress(psutil.Error, OSError):
+                    tree = [process, *process.children(recursive=True)]
+                    peaks[0] = max(peaks[0], _high_water(process.pid), sum(p.memory_info().rss for p in tree))
+                peaks[1] = max(peaks[1], size_of(spill))
+
+        sampler = threading.Thread(target=sample)
+        sampler.start()
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, status
+        done.set()
+        sampler.join()
+        if status:
+            sys.exit(f"{name} failed:\n{self._log.read_text()[-3000:]}")
+        result = Measured(seconds, usage.ru_utime + usage.ru_stime, peaks[0], peaks[1], size_of(output) - before)
+        self.results[name] = result
+        megabytes = f"{result.rss / 1e6:9.0f}{result.spill / 1e6:10.0f}{result.written / 1e6:12.1f}"
+        print(f"{name:44}{result.seconds:9.1f}{result.cpu_seconds:9.1f}{megabytes}", flush=True)
+        return result
+
+
+def _high_water(pid: int) -> int:
+    """Linux's own record of the peak. The one that wait4 gives would include this process's, from before the exec."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next((int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM")), 0)
