@@ -23,7 +23,6 @@ class AttributesConfig(dg.Config):
 
 
 @dg.asset(
-    group_name="attributes",
     deps=["read_parts"],
     partitions_def=graph.BY_SHAPE,
     metadata=graph.column_schema(SCHEMA),

@@ -32,7 +32,6 @@ class PrepareConfig(dg.Config):
 comments_table = dg.AssetSpec(
     "comments_table",
     description="The Iceberg table, which the ETL owns. A sensor records each of its snapshots here.",
-    group_name="prepare",
     metadata=graph.column_schema(pa.schema(map(PART_SCHEMA.field, (ID, DATE, *FILL_COLUMNS)))),
 )
 
@@ -42,7 +41,6 @@ def _spec(key: str, schema: pa.Schema, description: str) -> dg.AssetSpec:
         key,
         description=description,
         deps=["staged_reads", comments_table],
-        group_name="prepare",
         partitions_def=graph.BY_SCOPE,
         metadata=graph.column_schema(schema),
     )

@@ -34,7 +34,6 @@ class ReadConfig(dg.Config):
 
 
 @dg.asset(
-    group_name="read",
     partitions_def=graph.BY_SHAPE,
     metadata=graph.column_schema(PLAN_SCHEMA),
     check_specs=graph.check_specs(
@@ -69,7 +68,6 @@ def manifest_chunks(
 
 
 @dg.asset(
-    group_name="read",
     deps=[manifest_chunks],
     partitions_def=graph.BY_CHUNK,
     backfill_policy=dg.BackfillPolicy.single_run(),

@@ -27,7 +27,6 @@ class StageConfig(dg.Config):
 
 
 @dg.asset(
-    group_name="stage",
     deps=["read_parts"],
     partitions_def=graph.BY_PROFILE,
     metadata=graph.column_schema(staged_schema(BUILT_IN["all"])),

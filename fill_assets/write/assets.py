@@ -63,7 +63,6 @@ class UndoConfig(dg.Config):
             ASSET,
             description="One batch of a prepare, built, verified and committed as one snapshot of the table.",
             deps=["fill", "fill_files"],
-            group_name="write",
             partitions_def=graph.BY_BATCH,
             skippable=True,
             metadata={"dagster/column_schema": dg.TableSchema.from_name_type_dict(_JOURNAL_COLUMNS)},
