@@ -66,6 +66,11 @@ def covering(instance: dg.DagsterInstance, by: dg.DynamicPartitionsDefinition, k
     return {"dagster/asset_partition_range_start": ordered[0], "dagster/asset_partition_range_end": ordered[-1]}
 
 
+def after(*assets: str) -> list[dg.AssetDep]:
+    """Each step is partitioned in its own way. Dagster would otherwise look upstream for the very same key."""
+    return [dg.AssetDep(asset, partition_mapping=dg.AllPartitionMapping()) for asset in assets]
+
+
 def check_specs(asset: str, partitions: dg.PartitionsDefinition[Any] | None, **checks: str) -> list[dg.AssetCheckSpec]:
     return [
         dg.AssetCheckSpec(name, asset=asset, description=description, partitions_def=partitions)

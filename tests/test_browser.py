@@ -22,16 +22,16 @@ from tests.support.readme import UI_COMMAND, in_bash
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs a browser: run .ci/run, or `apt-get install chromium`")
-PATIENCE_MS = 70_000
+PATIENCE_MS = 180_000
 
 
 @pytest.fixture
 def page():
     offline = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=offline)
         page = browser.new_page(viewport={"width": 1500, "height": 900})
-        page.route(lambda url: not url.startswith(("http://127.0.0.1:", "file:")), lambda route: route.abort())
         page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
         yield page

@@ -23,7 +23,7 @@ class AttributesConfig(dg.Config):
 
 
 @dg.asset(
-    deps=["read_parts"],
+    deps=graph.after("read_parts"),
     partitions_def=graph.BY_SHAPE,
     metadata=graph.column_schema(SCHEMA),
     check_specs=graph.check_specs(

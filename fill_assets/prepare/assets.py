@@ -40,7 +40,7 @@ def _spec(key: str, schema: pa.Schema, description: str) -> dg.AssetSpec:
     return dg.AssetSpec(
         key,
         description=description,
-        deps=["staged_reads", comments_table],
+        deps=[*graph.after("staged_reads"), comments_table],
         partitions_def=graph.BY_SCOPE,
         metadata=graph.column_schema(schema),
     )

@@ -68,7 +68,7 @@ def manifest_chunks(
 
 
 @dg.asset(
-    deps=[manifest_chunks],
+    deps=graph.after("manifest_chunks"),
     partitions_def=graph.BY_CHUNK,
     backfill_policy=dg.BackfillPolicy.single_run(),
     metadata=graph.column_schema(PART_SCHEMA),

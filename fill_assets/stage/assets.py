@@ -27,7 +27,7 @@ class StageConfig(dg.Config):
 
 
 @dg.asset(
-    deps=["read_parts"],
+    deps=graph.after("read_parts"),
     partitions_def=graph.BY_PROFILE,
     metadata=graph.column_schema(staged_schema(BUILT_IN["all"])),
     check_specs=graph.check_specs("staged_reads", graph.BY_PROFILE, **_CHECKS),

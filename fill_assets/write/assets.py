@@ -62,7 +62,7 @@ class UndoConfig(dg.Config):
         dg.AssetSpec(
             ASSET,
             description="One batch of a prepare, built, verified and committed as one snapshot of the table.",
-            deps=["fill", "fill_files"],
+            deps=graph.after("fill", "fill_files"),
             partitions_def=graph.BY_BATCH,
             skippable=True,
             metadata={"dagster/column_schema": dg.TableSchema.from_name_type_dict(_JOURNAL_COLUMNS)},
