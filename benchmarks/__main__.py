@@ -66,6 +66,7 @@ def main(
             with suite(Dataset(rows, seed), "") as full:
                 table_bytes = full.table_bytes
                 full.floor()
+                full.review()
                 full.pilot()
                 full.attributes()
                 if Part.baseline in parts:

@@ -46,6 +46,10 @@ class Suite:
     def attributes(self) -> None:
         self._product("attributes", "attributes", output=self.work.root)
 
+    def review(self) -> None:
+        self._product("audit", "audit", "--table", "default.product", spill=self.work.root / "audit")
+        self._product("report", "report", "--table", "default.product", output=self.work.root)
+
     def fill(self, name: str = "", *scope: str) -> None:
         """As the workflow does it: build every batch, then commit them."""
         table = f"default.{name or 'product'}"

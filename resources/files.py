@@ -1,6 +1,7 @@
 """Local files that are whole or absent, and JSON records that carry their format version."""
 
 import hashlib
+import io
 import os
 import secrets
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
+import charset_normalizer
 import msgspec
 
 from resources.errors import Refused, require_version
@@ -17,6 +19,7 @@ FORMAT_VERSION = 1
 """The version of every stored format; docs/formats.md lists them."""
 
 _MOST_TYPED_BYTES = 1 << 20
+_TYPED_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 T = TypeVar("T")
 
@@ -79,10 +82,9 @@ def read_typed_text(path: Path) -> str:
         raise Refused(f"There is no file {path}. Check the path.")
     if path.stat().st_size > _MOST_TYPED_BYTES:
         raise Refused(f"{path} is over the limit of 1 MiB. Check the path.")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise Refused(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if (text := charset_normalizer.from_path(path, cp_isolation=_TYPED_ENCODINGS).best()) is None:
+        raise Refused(f"{path} is not text. Save it as UTF-8.")
+    return io.StringIO(str(text), newline=None).read()
 
 
 def sha256_of(path: Path) -> str:

@@ -1,5 +1,6 @@
 """Where settings come from: flags, then the environment and `.env`, then defaults."""
 
+import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from dotenv import load_dotenv
 
 from resources.errors import Refused, UsageError
+from resources.files import read_typed_text
 from resources.workdir import WorkDir
 
 DEFAULT_ARCHIVE = "s3://mirrulations"
@@ -15,10 +17,11 @@ SANDBOX_TABLE = "default.comments"
 
 def load_env_file() -> None:
     """Add the current directory's `.env` to the environment; variables already set win."""
-    try:
-        load_dotenv(".env", encoding="utf-8-sig", interpolate=False)
-    except UnicodeDecodeError:
-        raise Refused("The file .env is not UTF-8 text. Save it as UTF-8 and rerun.") from None
+    if (path := Path(".env")).is_file():
+        try:
+            load_dotenv(stream=io.StringIO(read_typed_text(path)), interpolate=False)
+        except ValueError:
+            raise Refused(".env has a character that no variable can hold. Remove it, or use a UTF-8 locale.") from None
 
 
 def variable(name: str) -> str | None:

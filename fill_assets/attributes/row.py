@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from fill_assets.record.columns import ID, OTHER_ATTRIBUTES
+from fill_assets.record.columns import ATTRIBUTE_TYPES, ID
 from fill_assets.record.copy import Unreadable
 from fill_assets.record.values import compact_json, fitting, to_instant
 
@@ -39,7 +39,7 @@ _CONVERTERS: dict[str, Callable[[Any], object]] = {
 }
 _CONVERTED = [(SCHEMA.get_field_index(column), _attribute(column), convert) for column, convert in _CONVERTERS.items()]
 _FIELDS: list[tuple[str, Any, None]] = [
-    (name, msgspec.Raw if OTHER_ATTRIBUTES[name] is list else OTHER_ATTRIBUTES[name], None)
+    (name, msgspec.Raw if ATTRIBUTE_TYPES[name] is list else ATTRIBUTE_TYPES[name], None)
     for name in map(_attribute, _COLUMNS)
 ]
 _decode = msgspec.json.Decoder(msgspec.defstruct("Attributes", _FIELDS, gc=False)).decode

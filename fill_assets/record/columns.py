@@ -33,7 +33,7 @@ NEVER_FILLED = frozenset(
     {ID, DOCKET, AGENCY, DATE, "comment", "text_content", "text_extraction_status", "pdf_extraction_results_json"}
 )
 
-OTHER_ATTRIBUTES: dict[str, type] = {
+UNMAPPED_TYPES: dict[str, type] = {
     "address1": str,
     "address2": str,
     "city": str,
@@ -64,6 +64,6 @@ OTHER_ATTRIBUTES: dict[str, type] = {
     "withdrawn": bool,
     "zip": str,
 }
-ATTRIBUTE_TYPES = {**dict.fromkeys(MAPPED.values(), str), MAPPED[DUPLICATES]: int, **OTHER_ATTRIBUTES}
+ATTRIBUTE_TYPES = {**dict.fromkeys(MAPPED.values(), str), MAPPED[DUPLICATES]: int, **UNMAPPED_TYPES}
 
 CONTACT_ATTRIBUTES = frozenset({"email", "phone", "fax", "address1", "address2", "submitterRepAddress"})

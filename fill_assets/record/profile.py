@@ -56,7 +56,7 @@ def unknown_attribute(attribute: str, stated: Collection[str]) -> Refused:
 
 def _read_mapping(path: Path) -> dict[str, object]:
     try:
-        document = tomllib.loads(read_typed_text(path))
+        document = tomllib.loads(read_typed_text(path).replace("\N{NO-BREAK SPACE}", " "))
     except tomllib.TOMLDecodeError as error:
         raise Refused(f'{path} is not valid TOML: {error}. Write each line as column = "attribute".') from None
     mapping = document.get("columns")

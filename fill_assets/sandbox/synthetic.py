@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fill_assets.record.columns import OTHER_ATTRIBUTES
+from fill_assets.record.columns import UNMAPPED_TYPES
 from resources.archive import ROOT
 
 _AGENCIES = {"EPA": 8, "FDA": 4, "CMS": 3, "FWS": 3, "DOT": 1, "OSHA": 1}
@@ -43,7 +43,7 @@ def objects(comments: int, seed: int) -> Iterator[tuple[str, bytes]]:
 def _comment(rng: random.Random, agency: str, docket: str, comment_id: str) -> dict[str, Any]:
     day = f"{docket.split('-')[1]}-{rng.randint(1, 12):02d}-{rng.randint(1, 28):02d}"
     named = rng.random() < 0.6
-    attributes = dict.fromkeys(OTHER_ATTRIBUTES) | {
+    attributes = dict.fromkeys(UNMAPPED_TYPES) | {
         "agencyId": agency,
         "docketId": docket,
         "commentOn": f"09000064{rng.getrandbits(32):08x}",

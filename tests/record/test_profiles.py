@@ -107,7 +107,7 @@ def test_a_misspelt_attribute_and_an_unfit_column_are_refused(world, cli):
         ("[columns]\nzip = 1", "in quotes"),
         ("[columns]\nzip = zip", "not valid TOML"),
         ('zip = "zip"', r"\[columns\]"),
-        ('[columns]\nzip = "zip"'.encode("utf-16"), "Save it as UTF-8"),
+        (b"PK\x03\x04\x81\x8d\x90\xff", "Save it as UTF-8"),
         pytest.param("#" * 2**21, "limit of 1 MiB", id="huge"),
     ],
 )

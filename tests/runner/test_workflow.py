@@ -5,8 +5,9 @@ import os
 from unittest.mock import patch
 
 import pytest
+from pyiceberg.types import StringType
 
-from fill_assets.record.profile import BUILT_IN
+from fill_assets.record.profile import BUILT_IN, load_profile
 from fill_assets.stage.staging import stage
 from fill_assets.stage.transfer import upload_staged
 from fill_assets.write import change
@@ -14,7 +15,7 @@ from resources.bucket import Bucket
 from resources.reporter import Reporter
 from tests.support.actions import WORKFLOW, Actions
 from tests.support.apis import GITHUB_TOKEN
-from tests.support.comments import in_order, row
+from tests.support.comments import in_order, key, row, source
 from tests.support.minio import ACCESS_KEY, SECRET_KEY
 from tests.support.rest_catalog import TOKEN
 
@@ -83,6 +84,20 @@ def test_prepare_pilot_fill_and_undo(lake, staged, cloudflare, github, cli, tmp_
     assert [states[-1] for states in pushed_states()] == ["verified", "undone"]
     assert cloudflare.compaction == AS_FOUND
     assert_no_secret(tmp_path / "actions", actions.runs)
+
+
+def test_a_toml_profile_is_filled_through_the_workflow(lake, bucket, cloudflare, github, cli, tmp_path):
+    lake.create([row("a")]).publish({key("a"): source("a", trackingNbr="t-1")}).read()
+    lake.table.update_schema().add_column("tracking_nbr", StringType()).commit()
+    (toml := tmp_path / "tracking.toml").write_text('[columns]\ntracking_nbr = "trackingNbr"')
+    stage(lake.work, lake.root / "staged", load_profile(str(toml)), Reporter())
+    uploaded = upload_staged(Bucket(), lake.root / "staged")
+
+    run = Actions(tmp_path / "actions", cli).dispatch(
+        operation="fill", profile=str(toml), staging_key=uploaded.key, reads_sha256=uploaded.sha256
+    )
+    assert run.results == ALL_WELL, run.log
+    assert lake.rows() == [row("a") | {"tracking_nbr": "t-1"}]
 
 
 def test_a_committed_failure_stops_the_next_run_until_it_is_undone(lake, staged, cloudflare, cli, tmp_path):

@@ -19,7 +19,9 @@ def tick(world, instance):
     cursors = {}
 
     def evaluate(name):
-        with dg.build_sensor_context(instance, cursors.get(name), definitions=defs, resources=defs.resources) as context:
+        with dg.build_sensor_context(
+            instance, cursors.get(name), definitions=defs, resources=defs.resources
+        ) as context:
             data = defs.resolve_sensor_def(name).evaluate_tick(context)
         cursors[name] = data.cursor
         return data
