@@ -69,9 +69,11 @@ class Launcher:
         self._launch("prepare", "fill", config, graph.BY_SCOPE, [scope.key])
 
     def write(self, **stated: Any) -> None:
-        if prepared := receipt.current(self.work):
-            checks.digest_matches(prepared).require()
-        config = WriteConfig(**stated)
+        config, prepared = WriteConfig(**stated), receipt.current(self.work)
+        if prepared and not (digest := checks.digest_matches(prepared)).passed:
+            if config.clear_failure:  # The failure must still be cleared, or it would block the next prepare.
+                self._launch("settle", "settle_batches", stated)
+            raise CheckFailed(digest)
         left = partitions.batch_keys_left(self.work, config.as_options().batch_bytes)
         partitions.set_batches(self._instance, self.work, left)
         if not (keys := left if config.build_only else left[: config.max_batches]):

@@ -1,6 +1,6 @@
 """Checks a commit that is in the table: its place in the history, its counts and its rows."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 
 import numpy as np
 from pyroaring import BitMap
@@ -12,11 +12,10 @@ from fill_assets.journal.journal import Journal
 from fill_assets.journal.states import Attempt
 from fill_assets.verdict import Verdict
 from resources.catalog.positions import to_indices
-from resources.catalog.rows import DamagedFile
 from resources.catalog.state import TableState
-from resources.catalog.store import MissingFile
 
 _UNDO_IT = "Undo the batch before anything else."
+_OTHER_ROWS = "other rows"
 
 
 def files_as_sent(before: TableState, after: TableState, attempt: Attempt) -> Verdict:
@@ -40,9 +39,9 @@ def rows_balance(before: TableState, after: TableState, net_rows: int) -> Verdic
     return Verdict.compare("count", f"{before.row_count + net_rows:,} rows", f"{after.row_count:,} rows", _UNDO_IT)
 
 
-def rows_as_planned(before: TableState, after: TableState, expected: int) -> Verdict:
-    """Read every row that the commit touched."""
-    return _by_reading(lambda: net_fingerprint(before, after) == expected)
+def rows_as_planned(before: TableState, after: TableState, expected: int, unread: Collection[str]) -> Verdict:
+    """Read every row that the commit touched, but for those of the `unread` files."""
+    return rows_found(None if net_fingerprint(before, after, unread) == expected else _OTHER_ROWS)
 
 
 def planned_fingerprint(journal: Journal, build: Build, before: TableState) -> int:
@@ -58,16 +57,13 @@ def planned_fingerprint(journal: Journal, build: Build, before: TableState) -> i
 
 def rows_as_built(after: TableState, build: Build) -> Verdict:
     """For a commit whose parent has expired: its new files hold the right rows, and the old rows are gone."""
-
-    def sound() -> bool:
-        return all(
-            all(output.path in after.data_files for output in edit.outputs)
-            and not after.live(edit.source) & edit.written_positions()
-            and sum(fingerprint(file_digests(after, o.entry())) for o in edit.outputs) % MODULUS == edit.fingerprint
-            for edit in build.edits
-        )
-
-    return _by_reading(sound)
+    sound = all(
+        all(output.path in after.data_files for output in edit.outputs)
+        and not after.live(edit.source) & edit.written_positions()
+        and sum(fingerprint(file_digests(after, o.entry())) for o in edit.outputs) % MODULUS == edit.fingerprint
+        for edit in build.edits
+    )
+    return rows_found(None if sound else _OTHER_ROWS)
 
 
 def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:
@@ -83,9 +79,6 @@ def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:
     return superseded
 
 
-def _by_reading(sound: Callable[[], bool]) -> Verdict:
+def rows_found(fault: str | None) -> Verdict:
     expected = "rows that equal the pre-image with the planned change"
-    try:
-        return Verdict.compare("digest", expected, expected if sound() else "other rows", _UNDO_IT)
-    except (DamagedFile, MissingFile) as error:
-        return Verdict("digest", False, expected, str(error), _UNDO_IT)
+    return Verdict.compare("digest", expected, fault or expected, _UNDO_IT)

@@ -1,6 +1,6 @@
 """The rows that one snapshot shows and another does not, found by position and read as digests."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
@@ -25,7 +25,8 @@ def digests_at(state: TableState, positions: dict[str, BitMap]) -> Iterator[Dige
     return in_order(lambda path: file_digests(state, state.data_files[path], positions[path]), positions)
 
 
-def net_fingerprint(before: TableState, after: TableState) -> int:
+def net_fingerprint(before: TableState, after: TableState, unread: Collection[str]) -> int:
     """The fingerprint of the rows that came, less that of the rows that went. Rows that only moved cancel."""
-    came, went = (sum(map(fingerprint, digests_at(a, only_in(a, b)))) for a, b in ((after, before), (before, after)))
-    return (came - went) % MODULUS
+    came = digests_at(after, only_in(after, before))
+    went = digests_at(before, {path: rows for path, rows in only_in(before, after).items() if path not in unread})
+    return (sum(map(fingerprint, came)) - sum(map(fingerprint, went))) % MODULUS

@@ -14,6 +14,8 @@ UNDO_NOTE = "fill-comment-fields.undo"
 """The build that the snapshot undoes."""
 NET_NOTE = "fill-comment-fields.net"
 """For an undo: the rows it is meant to add, net, and their net fingerprint."""
+UNREAD_NOTE = "fill-comment-fields.unread"
+"""For an undo: a JSON list of the unreadable files that it removes, whose rows are in no fingerprint."""
 
 
 class NotLanded(Enum):
@@ -27,7 +29,12 @@ def note(snapshot: Snapshot, name: str) -> str | None:
 
 
 def landed(state: TableState, token: str | None, name: str = TOKEN_NOTE) -> Snapshot | None:
-    """The snapshot that committed a build, whichever copy of the journal sent it.
+    """The snapshot that committed a build, whichever copy of the journal sent it."""
+    return next((snapshot for snapshot in known_history(state) if token and note(snapshot, name) == token), None)
+
+
+def known_history(state: TableState) -> list[Snapshot]:
+    """The kept snapshots that led to this one.
 
     Snapshots are expired one by one, so a kept one may be cut off from the head by a gap. Such a one is in the
     history unless the unbroken chain from the head reaches back past it, which means that it was rolled back.
@@ -35,7 +42,7 @@ def landed(state: TableState, token: str | None, name: str = TOKEN_NOTE) -> Snap
     history = list(state.history())
     oldest = (history[-1].sequence_number or 0) if history else 0
     cut_off = [snapshot for snapshot in state.table.snapshots() if (snapshot.sequence_number or 0) < oldest]
-    return next((s for s in (*history, *cut_off) if token and note(s, name) == token), None)
+    return [*history, *cut_off]
 
 
 def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:

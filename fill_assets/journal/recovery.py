@@ -1,15 +1,18 @@
 """Settles batches from the catalog, and says what the journals forbid. Nothing here commits or deletes."""
 
+import json
+
 from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.journal import confirm
-from fill_assets.journal.build import load_build
+from fill_assets.journal.build import Build, load_build
 from fill_assets.journal.journal import Journal, all_batches, following
-from fill_assets.journal.outcome import NET_NOTE, UNDO_NOTE, NotLanded, landed, note, outcome
+from fill_assets.journal.outcome import NET_NOTE, UNDO_NOTE, UNREAD_NOTE, NotLanded, landed, note, outcome
 from fill_assets.journal.states import Batch, Line
 from fill_assets.verdict import Verdict
 from resources.catalog.positions import to_text
 from resources.catalog.state import TableState
+from resources.catalog.store import UNREADABLE
 from resources.errors import Refused
 from resources.reporter import Reporter
 from resources.workdir import WorkDir
@@ -32,28 +35,36 @@ def record_landed(
     build = None if line.undo else load_build(journal, line.build)
     net_rows, net_fingerprint = map(int, (note(snapshot, NET_NOTE) or "0 0").split())
     verdicts = []
-    if before:
-        verdicts += [confirm.files_as_sent(before, after, attempt)] if attempt else []
-        verdicts.append(confirm.rows_balance(before, after, net_rows))
-        if not (watched and attempt):
-            expected = confirm.planned_fingerprint(journal, build, before) if build else net_fingerprint
-            verdicts.append(confirm.rows_as_planned(before, after, expected))
-    elif build:
-        verdicts.append(confirm.rows_as_built(after, build))
-
     facts: dict[str, object] = {"committed": True, "snapshot_after": snapshot.snapshot_id}
     facts["snapshot_before"] = snapshot.parent_snapshot_id or line.snapshot_before
-    if build:
-        superseded = confirm.superseded_rows(after, build)
-        count = sum(map(len, superseded.values()))
-        facts["superseded"] = count
-        facts["superseded_positions"] = {path: to_text(positions) for path, positions in superseded.items()}
-        facts["rows_changed"] = sum(len(edit.planned_positions()) for edit in build.edits) - count
+    try:
+        facts |= _counts(after, build) if build else {}
+        if before:
+            verdicts += [confirm.files_as_sent(before, after, attempt)] if attempt else []
+            verdicts.append(confirm.rows_balance(before, after, net_rows))
+            if not (watched and attempt):
+                expected = confirm.planned_fingerprint(journal, build, before) if build else net_fingerprint
+                unread = json.loads(note(snapshot, UNREAD_NOTE) or "[]")
+                verdicts.append(confirm.rows_as_planned(before, after, expected, unread))
+        elif build:
+            verdicts.append(confirm.rows_as_built(after, build))
+    except UNREADABLE as error:
+        verdicts.append(confirm.rows_found(str(error)))
     if failure := next((verdict for verdict in verdicts if not verdict.passed), None):
         journal.append(following(line, "failed", reason=str(failure), **facts))
     else:
         journal.append(following(line, "undone" if line.undo else "verified", **facts))
     return verdicts
+
+
+def _counts(after: TableState, build: Build) -> dict[str, object]:
+    superseded = confirm.superseded_rows(after, build)
+    count = sum(map(len, superseded.values()))
+    return {
+        "superseded": count,
+        "superseded_positions": {path: to_text(positions) for path, positions in superseded.items()},
+        "rows_changed": sum(len(edit.planned_positions()) for edit in build.edits) - count,
+    }
 
 
 def settle_all(work: WorkDir, state: TableState, reporter: Reporter, *, clear: bool = False) -> Verdicts:
@@ -65,9 +76,11 @@ def settle_all(work: WorkDir, state: TableState, reporter: Reporter, *, clear: b
     for journal, batch in all_batches(work, state.uuid):
         if clear and batch.state == "failed" and not batch.pending_undo:
             journal.append(following(batch.last, "cleared", undo=False))
-        else:
-            verdicts[journal.prepare_id, batch.number] = _settle(journal, batch, state, clear)
-        settled = journal.batches()[batch.number]
+        found: list[Verdict] = []
+        settled = None
+        while settled != (settled := journal.batches()[batch.number]):  # The history may hold a commit and its undo.
+            found += _settle(journal, settled, state, clear)
+        verdicts[journal.prepare_id, batch.number] = found
         if settled != batch:
             reporter.say(f"Batch {batch.number} of prepare {journal.prepare_id} is now {settled.state}.")
     return verdicts
@@ -92,7 +105,7 @@ def _settle(journal: Journal, batch: Batch, state: TableState, clear: bool) -> l
 
 def _settle_another_copys_commit(journal: Journal, batch: Batch, state: TableState) -> list[Verdict]:
     """A copy of the journal, on a runner that has vanished perhaps, may have committed or undone the batch."""
-    if batch.state == "built" and (snapshot := landed(state, batch.last.build)):
+    if batch.commit is None and (snapshot := landed(state, batch.last.build)):
         return record_landed(journal, batch.last, state, snapshot)
     undo = landed(state, batch.last.build, UNDO_NOTE) if batch.can_be_undone else None
     if undo and all(line.snapshot_after != undo.snapshot_id for line in journal.lines()):

@@ -107,6 +107,8 @@ def advance(batch: Batch | None, line: Line) -> Batch:
     allowed = _NEXT.get(batch.state if batch else None, set())
     if batch and batch.commit:
         allowed = allowed & {"cleared"}
+    elif batch and line.committed and line.build and line.build == batch.last.build:
+        allowed = allowed | {"verified", "failed"}  # Whatever this journal made of the build, a copy may commit it.
     if line.state not in allowed or (batch and batch.pending_undo):
         raise IllegalLine(f"batch {line.batch} cannot go from {batch.state if batch else 'new'} to {line.state}")
     return Batch(line, (batch and batch.commit) or (line if line.committed else None))

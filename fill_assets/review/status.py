@@ -101,4 +101,5 @@ def _repair(of_table: list[tuple[str, Batch]], own: list[Batch]) -> str | None:
         return "write --clear-failure"
     if any(batch.unsettled for _, batch in of_table):
         return "write"
-    return "prepare" if "stale" in states else None
+    closed_unchecked = any(batch.state == "cleared" and batch.commit for batch in own)
+    return "prepare" if "stale" in states or closed_unchecked else None

@@ -18,7 +18,7 @@ from fill_assets.prepare.receipt import Receipt
 from fill_assets.record.columns import ATTACHMENTS
 from fill_assets.verdict import Verdict
 from fill_assets.write import apply, verify
-from fill_assets.write.hold import require_present
+from fill_assets.write.hold import require_present, require_uncommitted
 from fill_assets.write.sink import Sink
 from resources import parquet
 from resources.catalog.client import Catalog
@@ -45,6 +45,7 @@ def build(job: Job, fill: FillFile, preimages: Path, advance: Advance = int) -> 
     state = job.catalog.load()
     same_table(job.receipt, state).require()
     state.require_writable(job.receipt.columns)
+    require_uncommitted(state, job.receipt.prepare_id, job.plan.number)
     require_present(state, job.plan.paths)
     token = secrets.token_hex(8)
     folder = preimages / token

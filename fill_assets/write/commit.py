@@ -12,6 +12,7 @@ from fill_assets.journal.outcome import NotLanded, outcome
 from fill_assets.journal.states import Attempt, Line
 from fill_assets.verdict import Verdict
 from resources.catalog.client import Answer, Catalog, Rejected
+from resources.catalog.new_file import other_than
 from resources.catalog.state import TableState
 from resources.errors import Refused, Unfinished
 from resources.http import retries
@@ -89,7 +90,7 @@ def require_files(state: TableState, attempt: Attempt) -> None:
 def delete_unreferenced(catalog: Catalog, paths: Iterable[str]) -> list[str]:
     """Delete those of our files that no snapshot references as of now, and return them."""
     state = catalog.load()
-    doomed = sorted(set(paths) - state.referenced())
+    doomed = other_than(paths, state.referenced())
     for path in doomed:
         state.store.delete(path)
     return doomed

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pyroaring import BitMap
 
 from fill_assets.journal.build import Build
-from fill_assets.journal.outcome import PREPARE_NOTE, note
+from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, known_history, note
 from fill_assets.prepare.receipt import PREPARE_AGAIN, Receipt
 from fill_assets.write.change import Change
 from resources.catalog.state import TableState
@@ -24,6 +24,13 @@ def require_present(state: TableState, sources: Iterable[str]) -> None:
     for path in sources:
         if path not in state.data_files:
             raise Stale(f"{path} is no longer in the table")
+
+
+def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:
+    """A copy of the prepare may have built the batch itself. Only that copy has the pre-image to check or undo it."""
+    for snapshot in known_history(state):
+        if (note(snapshot, PREPARE_NOTE), note(snapshot, BATCH_NOTE)) == (prepare_id, str(number)):
+            raise Stale(f"another copy of this prepare built it too, and committed snapshot {snapshot.snapshot_id}")
 
 
 def hold(state: TableState, build: Build) -> Change:

@@ -1,6 +1,6 @@
 """What undoing a commit means in rows: those that go, where they are now, and those that come back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +22,9 @@ from fill_assets.record.columns import ID
 from resources.catalog.positions import Indices, from_indices, from_text, to_indices
 from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
+from resources.catalog.store import UNREADABLE
 from resources.errors import Refused
+from resources.workers import in_order
 
 _ROWS_NAMED = 10
 
@@ -42,10 +44,12 @@ class Reversal:
     """By position in the table as it is now."""
     going_digests: Digests
     returning: list[Returning]
+    unread: Collection[str] = ()
+    """Files of the commit that cannot be read. Their rows go by position alone, and have no digests."""
 
     @property
     def net_rows(self) -> int:
-        return sum(len(rows.digests) for rows in self.returning) - len(self.going_digests)
+        return sum(len(rows.digests) for rows in self.returning) - sum(map(len, self.going.values()))
 
     @property
     def net_fingerprint(self) -> int:
@@ -78,14 +82,19 @@ def partners(left: Digests, right: Digests) -> Indices:
 def _from_snapshots(state: TableState, before: TableState, after: TableState, commit: Line) -> Reversal:
     """The commit's own difference, on every column: right for a damaged commit too."""
     went, came = only_in(before, after), only_in(after, before)
-    went_digests, came_digests = joined(digests_at(before, went)), joined(digests_at(after, came))
+    read = dict(zip(came, in_order(lambda path: _if_readable(after, path, came[path]), came), strict=True))
+    unread = {path: came.pop(path) for path, digests in read.items() if digests is None}
+    for path, positions in unread.items():
+        if state.live(path) != positions:
+            raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
+    went_digests, came_digests = joined(digests_at(before, went)), joined(d for d in read.values() if d is not None)
     lost, new = partners(went_digests, came_digests) < 0, partners(came_digests, went_digests) < 0
     ids = [
         rows.batch[ID]
         for path, positions, _ in _chosen(came, new)
         for rows in read_rows(after, after.data_files[path], positions, [ID])
     ]
-    found = _locate(state, pa.chunked_array(ids, pa.large_string()), came_digests[new], commit)
+    found = _locate(state, pa.chunked_array(ids, pa.large_string()), came_digests[new], commit, unread)
 
     def old_rows(path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
         return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
@@ -94,7 +103,15 @@ def _from_snapshots(state: TableState, before: TableState, after: TableState, co
         Returning(before.data_files[path], partial(old_rows, path, positions), went_digests[indices])
         for path, positions, indices in _chosen(went, lost)
     ]
-    return Reversal({path: positions for path, (positions, _) in found.items()}, came_digests[new], returning)
+    going = {path: positions for path, (positions, _) in found.items()} | unread
+    return Reversal(going, came_digests[new], returning, list(unread))
+
+
+def _if_readable(state: TableState, path: str, positions: BitMap) -> Digests | None:
+    try:
+        return file_digests(state, state.data_files[path], positions)
+    except UNREADABLE:
+        return None
 
 
 def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversal:
@@ -136,12 +153,12 @@ def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterat
 
 
 def _locate(
-    state: TableState, ids: pa.ChunkedArray, digests: Digests, commit: Line
+    state: TableState, ids: pa.ChunkedArray, digests: Digests, commit: Line, unread: Collection[str] = ()
 ) -> dict[str, tuple[BitMap, Indices]]:
     """Find each row as it was written, wherever it is now: by file, the positions and which row each one is."""
     found, missing = {}, np.arange(len(digests))
     wanted = pl.Series(ids).hash().to_numpy()
-    for path in sorted(state.data_files, key=lambda path: path not in commit.new_files):
+    for path in sorted(state.data_files.keys() - unread, key=lambda path: (path not in commit.new_files, path)):
         if not len(missing):
             break
         file = state.data_files[path]

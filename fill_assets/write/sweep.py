@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from fill_assets.journal.journal import all_batches
 from fill_assets.write.commit import delete_unreferenced
 from resources.catalog.client import Catalog
-from resources.catalog.new_file import is_ours
+from resources.catalog.new_file import is_ours, other_than
 from resources.workdir import WorkDir
 
 
@@ -24,7 +24,8 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool)
             path: info.size
             for folder in folders
             for path, info in state.store.listing(folder).items()
-            if is_ours(state, path) and path not in held and (not age or today - info.mtime >= age)
+            if is_ours(state, path) and (not age or today - info.mtime >= age)
         }
-        orphans = delete_unreferenced(catalog, old) if delete else sorted(old.keys() - catalog.load().referenced())
+        loose = other_than(old, held)
+        orphans = delete_unreferenced(catalog, loose) if delete else other_than(loose, catalog.load().referenced())
         return {path: old[path] for path in orphans}

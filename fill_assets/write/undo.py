@@ -1,11 +1,12 @@
 """Undo: restores one batch as a new commit, through the same sink and commit as the fill."""
 
+import json
 import secrets
 
 from fill_assets.journal import recovery
 from fill_assets.journal.difference import file_digests
 from fill_assets.journal.journal import Journal, all_batches
-from fill_assets.journal.outcome import BATCH_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE
+from fill_assets.journal.outcome import BATCH_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE, UNREAD_NOTE
 from fill_assets.journal.states import Batch, Line
 from fill_assets.prepare.batches import is_replaced_whole
 from fill_assets.write.change import Change, propose
@@ -86,6 +87,7 @@ def _pending(state: TableState, journal: Journal, batch: Batch) -> Line:
         BATCH_NOTE: str(batch.number),
         UNDO_NOTE: str(batch.commit.build),
         NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint}",
+        **({UNREAD_NOTE: json.dumps(reversal.unread)} if reversal.unread else {}),
     }
     with Sink(state) as sink:
         attempt = propose(sink, state, _build(sink, state, reversal), secrets.token_hex(8), notes)

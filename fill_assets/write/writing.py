@@ -94,15 +94,14 @@ class _Run:
         checks.digest_matches(self.prepared).require()
         self._load()
         self._require_open()
-        if not self.options.build_only:
-            self._resend_pending()
+        resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
         left = batches_left(source_files(self.prepared), journaled, self.options.batch_bytes)
         left = [plan for plan in left if only is None or plan.number in only]
         built = {number for number, batch in journaled.items() if batch.state in ("built", "pending")}
         if self.options.build_only:
             left = [plan for plan in left if plan.number not in built]
-        plans = left[: self.options.max_batches]
+        plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
         with self._builders([plan for plan in plans if plan.number not in built]) as builders:
             for plan in plans:
                 if plan.number in builders:
@@ -115,7 +114,7 @@ class _Run:
             n for n, batch in self.journal.batches().items() if batch.state == "stale" and (only is None or n in only)
         ]
         if stale:
-            raise hold.Stale(f"{len(stale)} batches are stale: other writers rewrote their files. {PREPARE_AGAIN}")
+            raise hold.Stale(f"{len(stale)} batches are stale: other writers got to their files first. {PREPARE_AGAIN}")
         if len(left) > len(plans):
             raise MoreBatches(f"Stopped at --max-batches; {len(left) - len(plans)} batches are left. Run it again.")
 
@@ -140,7 +139,9 @@ class _Run:
                     "Once the cause is fixed, run `write --clear-failure`."
                 )
 
-    def _resend_pending(self) -> None:
+    def _resend_pending(self) -> int:
+        """Return how many batches of this prepare that committed."""
+        landed_here = 0
         for journal, batch in all_batches(self.work, self.receipt.table_uuid):
             if batch.pending_undo:
                 raise Refused(
@@ -151,7 +152,9 @@ class _Run:
                 verdicts = self.committer.resend(journal, batch.unsettled, self.catalog.load())
                 self.reporter.say(describe(journal.batches()[batch.number]))
                 self.verdicts[journal.prepare_id, batch.number] = verdicts or []
+                landed_here += verdicts is not None and journal == self.journal
                 recovery.require_no_committed_failure(self.work, self.catalog.load())
+        return landed_here
 
     @contextmanager
     def _builders(self, plans: list[BatchPlan]) -> Iterator[dict[int, Callable[[], Build]]]:
@@ -193,6 +196,7 @@ class _Run:
             build, attempt = load_build(self.journal, line.build), None
             notes = {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
+                hold.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 attempt = propose(sink, state, hold.hold(state, build), build.token, notes)
                 require_files(state, attempt)
             if attempt is None:

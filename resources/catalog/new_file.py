@@ -1,7 +1,9 @@
 """A Parquet file written for the table: its name, and what a manifest must say of it."""
 
+import posixpath
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyarrow.parquet as pq
@@ -34,6 +36,12 @@ def is_ours(state: TableState, location: str) -> bool:
     return bool(
         re.search(rf"[/-]fill-comment-fields-{state.uuid[:8]}-[0-9a-f]{{24}}[-a-z]*\.(parquet|avro)$", location)
     )
+
+
+def other_than(ours: Iterable[str], kept: Iterable[str]) -> list[str]:
+    """Our files that are not among `kept`, by name: a name is unique, while a folder has many spellings."""
+    names = set(map(posixpath.basename, kept))
+    return sorted({posixpath.basename(path): path for path in ours if posixpath.basename(path) not in names}.values())
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,12 @@ from pyroaring import BitMap
 
 from resources.catalog.positions import Indices, to_indices
 from resources.catalog.state import TableState
-from resources.errors import Refused, first_line
 
 SLICE_BYTES = 16 << 20
 """About how much of a file is decoded at a time."""
 _FIRST_SLICE_ROWS = 256
 _MOST_SLICE_ROWS = 1 << 17
 _READ_BUFFER = 2 << 20
-
-
-class DamagedFile(Refused):
-    """A data file is not the Parquet file that the table says it is."""
 
 
 class Rows(NamedTuple):
@@ -81,24 +76,21 @@ def never_null(state: TableState, file: DataFile) -> set[str]:
 def _opened(
     state: TableState, file: DataFile, keep_dictionaries: bool = False
 ) -> Iterator[tuple[pq.ParquetFile, Schema]]:
-    try:
-        with state.store.open(file.file_path, file.file_size_in_bytes) as source:
-            footer = pq.read_metadata(source)
-            first = [*map(footer.row_group(0).column, range(footer.num_columns))] if keep_dictionaries else []
-            parquet = pq.ParquetFile(
-                source,
-                metadata=footer,
-                read_dictionary=[chunk.path_in_schema for chunk in first if chunk.has_dictionary_page],
-                buffer_size=_READ_BUFFER,
-                pre_buffer=False,
-                binary_type=pa.large_binary(),
-            )
-            if parquet.metadata.num_rows != file.record_count:
-                raise ValueError(f"it holds {parquet.metadata.num_rows} rows, expected {file.record_count}")
-            mapping = state.table.name_mapping()
-            yield parquet, pyarrow_to_schema(footer.schema.to_arrow_schema(), mapping, downcast_ns_timestamp_to_us=True)
-    except (ValueError, OSError) as error:
-        raise DamagedFile(f"Cannot decode {file.file_path} ({first_line(error)}). Repair that file first.") from None
+    with state.store.decoding(file.file_path, file.file_size_in_bytes) as source:
+        footer = pq.read_metadata(source)
+        first = [*map(footer.row_group(0).column, range(footer.num_columns))] if keep_dictionaries else []
+        parquet = pq.ParquetFile(
+            source,
+            metadata=footer,
+            read_dictionary=[chunk.path_in_schema for chunk in first if chunk.has_dictionary_page],
+            buffer_size=_READ_BUFFER,
+            pre_buffer=False,
+            binary_type=pa.large_binary(),
+        )
+        if parquet.metadata.num_rows != file.record_count:
+            raise ValueError(f"it holds {parquet.metadata.num_rows} rows, expected {file.record_count}")
+        mapping = state.table.name_mapping()
+        yield parquet, pyarrow_to_schema(footer.schema.to_arrow_schema(), mapping, downcast_ns_timestamp_to_us=True)
 
 
 def _slices(parquet: pq.ParquetFile, names: list[str], wanted: Indices) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -159,7 +159,7 @@ class TableState:
 
 
 def read_deletes(store: Store, path: str, size: int) -> dict[str, BitMap]:
-    with store.open(path, size) as source:
+    with store.decoding(path, size) as source:
         file = pq.ParquetFile(source, read_dictionary=["file_path"], pre_buffer=False)
         deletes: dict[str, BitMap] = {}
         for batch in file.iter_batches(columns=["file_path", "pos"], use_threads=False):

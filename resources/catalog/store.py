@@ -3,14 +3,15 @@
 import io
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any, TypeVar
 
 import pyarrow.fs
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from resources.errors import StorageError, first_line
+from resources.errors import Refused, StorageError, first_line
 from resources.http import retries
 
 T = TypeVar("T")
@@ -18,6 +19,14 @@ T = TypeVar("T")
 
 class MissingFile(StorageError):
     """Storage answered, and the file is not there."""
+
+
+class DamagedFile(Refused):
+    """A file is not the Parquet file that the table says it is."""
+
+
+UNREADABLE = (MissingFile, DamagedFile)
+"""What no retry mends."""
 
 
 class Store:
@@ -49,6 +58,15 @@ class Store:
 
     def open(self, path: str, size: int) -> io.RawIOBase:
         return _RenewingFile(self, path, size)
+
+    @contextmanager
+    def decoding(self, path: str, size: int) -> Iterator[io.RawIOBase]:
+        """`open`, for a block whose errors mean that the file is damaged."""
+        try:
+            with self.open(path, size) as source:
+                yield source
+        except (ValueError, OSError) as error:
+            raise DamagedFile(f"Cannot decode {path} ({first_line(error)}). Repair that file first.") from None
 
     def upload(self, source: IO[bytes], path: str) -> None:
         """Send a whole file again on failure: R2 now and then loses one part of a multipart upload."""
