@@ -22,7 +22,7 @@ from tests.support.readme import UI_COMMAND, in_bash
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs a browser: run .ci/run, or `apt-get install chromium`")
-PATIENCE_MS = 180_000
+PATIENCE_MS = 60_000
 
 
 @pytest.fixture
@@ -79,6 +79,8 @@ def test_materializing_in_the_ui_fills_the_sandbox_with_every_check_shown(work, 
             page.goto(f"{ui}/assets/{asset}")
             page.get_by_role("button", name="Materialize").first.click()
             dialog = page.get_by_role("dialog")
+            if asset == "fill":  # Dagster asks, since one prepare makes four assets.
+                dialog.get_by_role("button", name="Confirm").click()
             if partition:
                 dialog.get_by_text("Select a partition or create one").click()
                 page.get_by_role("menu").get_by_text(partition, exact=True).first.click()
