@@ -49,7 +49,7 @@ def changes(prepared: Prepared) -> Section:
         for name in prepared.receipt.columns:
             if row[name] is not None:
                 before = row[HELD] if name == ATTACHMENTS else None
-                change = {ID: row[ID], "column": name, "before": before, "after": row[name]}
+                change = {ID: row[ID], "column": name, "before": before, "after": str(row[name])}
                 sample.setdefault((name, before is None), change)
     return Section.of("Sample of changes", sample.values())
 
