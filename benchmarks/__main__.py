@@ -29,6 +29,7 @@ class Part(StrEnum):
     fill = "fill"
     baseline = "baseline"
     others = "others"
+    upsert = "upsert"
 
 
 def main(
@@ -76,6 +77,7 @@ def main(
                 pass
             with suite(Dataset(min(rows // 50, _LONG_BODY_ROWS), seed, _LONG_BODY), targets.LONG_BODIES):
                 pass
+        if Part.upsert in parts:
             with suite(Dataset(min(rows // 10, _UPSERT_ROWS), seed), targets.TINY) as tiny:
                 tiny.upsert()
         if Part.read in parts:

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -27,6 +28,12 @@ OURS = (
     "AWS_SECRET",
     "AWS_PROFILE",
 )
+
+
+def pytest_collection_finish():
+    """Spare the collector the imports' objects, as the CLI does."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

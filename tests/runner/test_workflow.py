@@ -60,7 +60,7 @@ def test_prepare_pilot_fill_and_undo(lake, staged, cloudflare, github, cli, tmp_
         return apply()
 
     github.runs, lake.front.on_commits = {"etl-new-pipeline.yml": ["pending", "in_progress"]}, [while_committing]
-    pilot = actions.dispatch(operation="pilot", pilot_docket="PILOT", in_bash=True, **staged)
+    pilot = actions.dispatch(operation="pilot", pilot_docket="PILOT", in_bash="Commit", **staged)
     assert pilot.results == ALL_WELL, pilot.log
     assert lake.rows() == lake.after("PILOT")
     assert sum(request.method == "POST" for request in lake.front.requests) == 1

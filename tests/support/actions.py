@@ -29,7 +29,7 @@ class _Context(SimpleNamespace):
 @dataclass
 class Run:
     id: int
-    in_bash: bool
+    in_bash: str | None
     results: dict = field(default_factory=dict)
     log: str = ""
     summary: str = ""
@@ -37,13 +37,13 @@ class Run:
 
 
 class Actions:
-    """Steps run in this process through `cli`, which is far quicker, unless a run is dispatched `in_bash`."""
+    """Steps run in this process through `cli`, which is far quicker, but for the one named by `in_bash`."""
 
     def __init__(self, root, cli):
         self.root, self.cli, self.runs = root, cli, []
         self.secrets = dict(os.environ)
 
-    def dispatch(self, fail_at=None, cancel=False, in_bash=False, before_step=lambda job, step: None, **inputs):
+    def dispatch(self, fail_at=None, cancel=False, in_bash=None, before_step=lambda job, step: None, **inputs):
         """`fail_at` is (job, step name): that step fails unrun, and with `cancel` so does the run."""
         assert inputs.keys() <= INPUTS.keys()
         inputs = {name: spec.get("default", "") for name, spec in INPUTS.items()} | inputs
@@ -108,7 +108,7 @@ class Actions:
         environment |= rendered(WORKFLOW["env"] | job.get("env", {}) | step.get("env", {}))
         environment["GITHUB_STEP_SUMMARY"] = str(folder / "summary.md")
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        if not run.in_bash:
+        if step["name"] != run.in_bash:
             with patch.dict(os.environ, environment, clear=True), chdir(folder):
                 code, output = self.cli(*shlex.split(step["run"])[1:])
         else:

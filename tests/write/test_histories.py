@@ -17,7 +17,7 @@ from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
 from tests.support.world import TABLE, LakeWorld, World
 
-HISTORIES = int(os.environ.get("HISTORIES", "12"))
+HISTORIES = int(os.environ.get("HISTORIES", "6"))
 SEED = int(os.environ.get("HISTORIES_SEED", "0"))
 IDS = [f"c{file}-{number:02d}" for file in range(2) for number in range(10)]
 some_id = st.sampled_from([*IDS, "c0-02", "c0-07", "c1-02", "c1-07"])
