@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from fill_assets.options import BATCH_BYTES
 from fill_assets.record.columns import ATTACHMENTS, FILL_COLUMNS
-from fill_assets.record.shapes import only_adds_undownloadable
+from fill_assets.record.shapes import may_replace
 from fill_assets.sandbox.aged_table import SCHEMA
 from tests.support import etl
 
@@ -19,7 +19,7 @@ _SAME_VERSION = "t.comment_id = f.comment_id AND t.modify_date IS NOT DISTINCT F
 
 
 def prepare(db: DuckDBPyConnection, table: str, folder: str, reads: str) -> None:
-    db.create_function("additive", only_adds_undownloadable)
+    db.create_function("additive", may_replace)
     agreed = (f"if(count(DISTINCT {c}) = 1 AND count({c}) = count(*), any_value({c}), NULL) {c}" for c in FILL_COLUMNS)
     db.execute(
         f"""CREATE TEMP TABLE agreed AS

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 from pyiceberg.catalog import Catalog as IcebergCatalog
 
 from benchmarks import comments
-from fill_assets.read.chunks import Chunk, chunks_of
+from fill_assets.read.chunks import PART, Chunk, chunks_of
 from fill_assets.sandbox.aged_table import SCHEMA
-from resources import parquet
+from resources.parquet import stored
 from resources.workdir import WorkDir
 from resources.workers import in_order
 
@@ -39,7 +39,7 @@ class Dataset:
 
         def write(chunk: Chunk) -> None:
             chunk.part.parent.mkdir(parents=True, exist_ok=True)
-            parquet.write(chunk.part, comments.part(pa.chunked_array([chunk.keys()]), self.seed))
+            stored.write(chunk.part, comments.part(pa.chunked_array([chunk.keys()]), self.seed), PART)
 
         for _ in in_order(write, chunks_of(work)):
             pass

@@ -15,7 +15,7 @@ from fill_assets.write.assets import batch_commits, settle_batches, undo_batch
 from resources.archive import Archive
 from resources.bucket import Bucket
 from resources.catalog.client import Catalog
-from resources.errors import FillError
+from resources.errors import as_fill_error
 from resources.lock import Lock
 from resources.reporter import Reporter
 from resources.settings import Settings
@@ -43,8 +43,8 @@ def build_resources(settings: Settings) -> dict[str, dg.ResourceDefinition]:
         def resolve() -> Any:
             try:
                 return make()
-            except FillError as error:
-                raise graph.Stopped(error) from None
+            except Exception as error:
+                raise graph.Stopped(as_fill_error(error)) from None
 
         return dg.ResourceDefinition(resolve, description=description)
 

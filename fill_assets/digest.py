@@ -15,11 +15,15 @@ import polars as pl
 import polars_hash
 import pyarrow as pa
 
+from resources.catalog.projection import children, field_id, parts, plain
+
 Digests = npt.NDArray[np.uint64]
 MODULUS = 2**64
+VERSION = 2
+"""Version 1 spelled nested values, decimals and UUIDs as JSON. Its digests are still read from old pre-images."""
 
 
-def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int) -> Digests:
+def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int, version: int = VERSION) -> Digests:
     """Digest `rows` rows, given as columns each with its field id."""
     total = np.zeros(rows, np.uint64)
     for seed, values in cells:
@@ -28,16 +32,30 @@ def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int) -> Digests:
         if pa.types.is_integer(values.type):
             values = values.dictionary_encode()
         if pa.types.is_dictionary(values.type):
-            hashes = np.append(_hashes(values.dictionary, seed), np.uint64(0))
+            hashes = np.append(_hashes(values.dictionary, seed, version), np.uint64(0))
             total += hashes[values.indices.fill_null(len(values.dictionary)).to_numpy()]
         else:
-            total += _hashes(values, seed)
+            total += _hashes(values, seed, version)
     return total
 
 
-def _hashes(values: pa.Array, seed: int) -> Digests:
-    cells = pl.Series("cell", _hashable(values)).to_frame()
+def _hashes(values: pa.Array, seed: int, version: int) -> Digests:
+    if version > 1 and pa.types.is_nested(values.type):
+        return np.asarray(_mixed(_members(values) + np.uint64(seed + 1)) * np.asarray(values.is_valid()))
+    cells = pl.Series("cell", _hashable(values, version)).to_frame()
     return cells.select(_xxh3(seed)).to_series().to_numpy()
+
+
+def _members(values: pa.Array) -> Digests:
+    """A struct is a row of its fields. A list or a map is the sum of its members, each mixed with its place."""
+    seeds = [field_id(child) or 0 for child in children(values.type)]
+    if pa.types.is_struct(values.type):
+        return digest_cells(zip(seeds, values.flatten(), strict=True), len(values))
+    starts, inner = parts(values)
+    offsets, count = starts.to_numpy(), len(inner[0])
+    places = (np.arange(count) - np.repeat(offsets[:-1], np.diff(offsets)) + 1).astype(np.uint64)
+    members = _mixed(digest_cells(zip(seeds, inner, strict=True), count) + _mixed(places))
+    return np.asarray(np.diff(np.append(np.uint64(0), np.cumsum(members, dtype=np.uint64))[offsets]))
 
 
 @functools.cache
@@ -45,27 +63,29 @@ def _xxh3(seed: int) -> pl.Expr:
     return polars_hash.col("cell").nchash.xxh3_64(seed=seed).fill_null(0)
 
 
-def digest_rows(batch: pa.RecordBatch) -> Digests:
+def digest_rows(batch: pa.RecordBatch, version: int = VERSION) -> Digests:
     """Digest rows in a table's schema, whose fields carry their ids."""
-    return digest_cells(zip(map(field_id, batch.schema), batch.columns, strict=True), batch.num_rows)
-
-
-def field_id(field: pa.Field) -> int:
-    return int(field.metadata[b"PARQUET:field_id"])
+    seeds = (field_id(field) or 0 for field in batch.schema)
+    return digest_cells(zip(seeds, batch.columns, strict=True), batch.num_rows, version)
 
 
 def fingerprint(digests: Digests) -> int:
-    """One number for a multiset of rows. SplitMix64's finalizer keeps a cell moved between rows from cancelling."""
+    """One number for a multiset of rows. Mixing keeps a cell that moved between rows from cancelling."""
+    return int(_mixed(digests).sum(dtype=np.uint64))
+
+
+def _mixed(digests: Digests) -> Digests:
+    """SplitMix64's finalizer."""
     mixed = (digests ^ (digests >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return int((mixed ^ (mixed >> np.uint64(31))).sum(dtype=np.uint64))
+    return mixed ^ (mixed >> np.uint64(31))
 
 
 def joined(pieces: Iterable[Digests]) -> Digests:
     return np.concatenate([np.empty(0, np.uint64), *pieces])
 
 
-def _hashable(values: pa.Array) -> pa.Array:
+def _hashable(values: pa.Array, version: int) -> pa.Array:
     """A cell's bytes: text and binary as they are, anything else in a spelling that survives type promotion."""
     kind = values.type
     if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_large_binary(kind):
@@ -73,8 +93,10 @@ def _hashable(values: pa.Array) -> pa.Array:
     if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
         return values.cast(pa.large_string())
     if pa.types.is_floating(kind):
-        return _hashable(values.cast(pa.float64()).view(pa.int64()))
+        return _hashable(values.cast(pa.float64()).view(pa.int64()), version)
     if pa.types.is_temporal(kind):
-        return _hashable(values.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
+        return _hashable(values.view(pa.int32() if kind.bit_width == 32 else pa.int64()), version)
+    if version > 1:
+        return plain(values).cast(pa.large_string() if pa.types.is_decimal(kind) else pa.large_binary())
     spelled = (None if value is None else json.dumps(value, default=str) for value in values.to_pylist())
     return pa.array(spelled, pa.large_string())

@@ -11,7 +11,7 @@ import pyarrow as pa
 from fill_assets.record.shapes import SHAPES
 from fill_assets.sections import Section
 from fill_assets.verdict import CheckFailed, Verdict
-from resources.errors import INTERRUPTED, FillError, Unfinished, plain_os_errors
+from resources.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
 
 P = ParamSpec("P")
 Events = Iterator[Any]
@@ -40,13 +40,12 @@ def reported(body: Callable[P, Events]) -> Callable[P, Events]:
     @functools.wraps(body)
     def run(*args: P.args, **kwargs: P.kwargs) -> Events:
         try:
-            with plain_os_errors():
-                yield from body(*args, **kwargs)
+            yield from body(*args, **kwargs)
             return
         except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
             stop: FillError = Unfinished(INTERRUPTED)
-        except FillError as error:
-            stop = error
+        except Exception as error:
+            stop = as_fill_error(error)
         raise Stopped(stop)
 
     return run

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from tabulate import tabulate
 
@@ -24,6 +25,21 @@ def _cell(value: object) -> str | int:
         return value
     text = "NULL" if value is None else str(value).replace("\r", "\\r").replace("\n", "\\n")
     return text if len(text) <= _LONGEST_CELL else f"{text[:_LONGEST_CELL]}..."
+
+
+def differing_parts(one: str | None, other: str | None, width: int = 80) -> tuple[str, str]:
+    """Two values, each cut down to the stretch in which they begin to differ."""
+    common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one or "", other or "", strict=False)))
+    start = max(0, common - width // 4)
+    if max(len(one or ""), len(other or "")) <= width:
+        start = 0
+
+    def cut(text: str | None) -> str:
+        if text is None:
+            return "NULL"
+        return f"{'...' * (start > 0)}{text[start : start + width]}{'...' * (len(text) > start + width)}"
+
+    return cut(one), cut(other)
 
 
 def as_text(sections: Iterable[Section]) -> str:

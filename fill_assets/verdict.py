@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from resources.errors import Refused
 
+NOTHING_COMMITTED = "Nothing was committed."
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -12,6 +14,8 @@ class Verdict:
     expected: str
     found: str
     remedy: str
+    conclusive: bool = True
+    """False when the check could not be made, which says nothing against what it checks."""
 
     @classmethod
     def compare(cls, name: str, expected: object, found: object, remedy: str) -> "Verdict":
@@ -23,6 +27,8 @@ class Verdict:
     def __str__(self) -> str:
         if self.passed:
             return f"Check {self.name} passed: {self.found}."
+        if not self.conclusive:
+            return f"Check {self.name} could not be made: {self.found}. {self.remedy}"
         return f"Check {self.name} failed: expected {self.expected}; found {self.found}. {self.remedy}"
 
     def require(self) -> None:

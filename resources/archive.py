@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import uvloop
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import LocalStore, S3Store
 
 from resources.errors import Refused, Unfinished, first_line
@@ -18,6 +20,10 @@ from resources.settings import Settings, number, variable
 
 ROOT = "raw-data"
 MAX_OBJECT_BYTES = 16 << 20
+_SMALL_BYTES, _LARGE_AT_ONCE = 256 << 10, 4
+"""Only so many larger bodies are taken in at once, which bounds the bytes in flight to 128 MiB by default."""
+_AMBIENT_ENDPOINTS = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+_ENVIRONMENT = threading.Lock()
 
 OnObject = Callable[[str, str, bytes], None]
 """Receives a key, its ETag and its bytes."""
@@ -65,15 +71,24 @@ class Archive:
         store, remaining = self._store(), iter(keys)
         local = isinstance(store, LocalStore)
 
+        large, forbidden, answered = asyncio.Semaphore(_LARGE_AT_ONCE), [], False
+
         async def get_in_turn() -> None:
+            nonlocal answered
             for key in remaining:
                 try:
                     answer = await store.get_async(key)
-                    meta = answer.meta
+                    meta, answered = answer.meta, True
                     if meta["size"] > MAX_OBJECT_BYTES:
                         on_absent(key, f"too large: {meta['size']:,} bytes, and the limit is 16 MiB")
                         continue
-                    body = bytes(await answer.bytes_async())
+                    if meta["size"] <= _SMALL_BYTES:
+                        body = bytes(await answer.bytes_async())
+                    else:
+                        async with large:
+                            body = bytes(await answer.bytes_async())
+                except (PermissionDeniedError, PermissionError):
+                    forbidden.append(key)
                 except FileNotFoundError as error:
                     if "NoSuchBucket" in str(error):
                         raise Refused(f"There is no bucket {self.location}. Correct --archive.") from None
@@ -84,17 +99,33 @@ class Archive:
                     raise TransportError(f"GET {key} failed: {first_line(error)}") from None
                 else:
                     on_object(key, _s3_etag(body) if local else meta["e_tag"] or "", body)
+                    del body  # It would otherwise stay in memory for as long as the next request waits.
 
         async def get_all() -> None:
             await asyncio.gather(*(get_in_turn() for _ in range(self.in_flight)))
 
         uvloop.run(get_all())
+        if forbidden and not answered:
+            self._require_access(forbidden[0])
+        for key in forbidden:
+            on_absent(key, "forbidden: the archive does not let this object be read")
+
+    def _require_access(self, key: str) -> None:
+        """A 403 is one object's own only if the archive answers other requests."""
+        try:
+            self.folders(ROOT)
+        except Refused:
+            raise TransportError(f"GET {key} is forbidden, as is listing {self.location}") from None
 
     def _store(self) -> LocalStore | S3Store:
         if not self.location.startswith("s3://"):
             if not Path(self.location, ROOT).is_dir():
                 raise Refused(f"{self.location} has no {ROOT}/ folder. Name the folder that holds it, or s3://bucket.")
             return LocalStore(self.location)
+        with _no_ambient_endpoint():
+            return self._bucket()
+
+    def _bucket(self) -> S3Store:
         return S3Store.from_url(
             self.location,
             config={"region": "us-east-1", "skip_signature": True},
@@ -106,6 +137,17 @@ class Archive:
             },
             **({"endpoint": self.endpoint} if self.endpoint else {}),  # type: ignore[arg-type]
         )
+
+
+@contextmanager
+def _no_ambient_endpoint() -> Iterator[None]:
+    """These variables are meant for the user's own storage, and obstore would let them override the archive's."""
+    with _ENVIRONMENT:
+        hidden = {name: os.environ.pop(name) for name in _AMBIENT_ENDPOINTS if name in os.environ}
+        try:
+            yield
+        finally:
+            os.environ.update(hidden)
 
 
 def _s3_etag(body: bytes) -> str:

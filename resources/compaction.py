@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 from urllib.parse import quote, urlsplit
 
 import msgspec
 import requests
 
 from resources.errors import Refused
+from resources.formats import Format
 from resources.http import JsonApi, wait_until_none
 from resources.settings import required, variable
 
@@ -16,6 +18,8 @@ _OFF = "disabled"
 
 @dataclass(frozen=True)
 class Setting:
+    FORMAT: ClassVar[Format] = Format(1, "Set the table's compaction by hand, then delete it.")
+
     state: str
     target_size_mb: int | str | None = None
 
@@ -27,7 +31,7 @@ class _Status(msgspec.Struct):
 
 
 class _Config(msgspec.Struct):
-    compaction: _Status
+    compaction: _Status | None = None
 
 
 class _Result(msgspec.Struct):
@@ -75,7 +79,11 @@ class Compaction:
             raise Refused(f"Compaction of {self.table} is {vars(found)}, expected {vars(saved)}. Rerun to restore it.")
 
     def _status(self) -> _Status:
-        return self._api.parse(self._call("GET"), _Answer).result.maintenance_config.compaction
+        """A table with no setting of its own follows the catalog's, and with neither it is not compacted."""
+        if own := self._api.parse(self._call("GET"), _Answer).result.maintenance_config.compaction:
+            return own
+        answer = self._api.call("GET", f"{_bucket_url()}/maintenance-configs", missing_ok=True)
+        return (answer.ok and self._api.parse(answer, _Answer).result.maintenance_config.compaction) or _Status(_OFF)
 
     def _call(self, method: str, body: object = None) -> requests.Response:
         answer = self._api.call(method, self._url, body)
@@ -90,5 +98,5 @@ def _bucket_url() -> str:
     uri = required("R2_CATALOG_URI", "turning compaction off")
     match urlsplit(uri).path.strip("/").split("/"):
         case [account, bucket]:
-            return f"https://api.cloudflare.com/client/v4/accounts/{account}/r2-catalog/{bucket}"
+            return f"https://api.cloudflare.com/client/v4/accounts/{account}/basin-catalog/{bucket}"
     raise Refused(f"R2_CATALOG_URI is {uri}, expected it to end in /<account>/<bucket>. Or set R2_MAINTENANCE_URL.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dagster_duckdb import DuckDBResource
+import duckdb
 from duckdb import DuckDBPyConnection
 
 _CONFIG = {
@@ -21,11 +21,12 @@ _CONFIG = {
 @contextmanager
 def connect(spill_under: Path) -> Iterator[DuckDBPyConnection]:
     spill_under.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".duckdb-", dir=spill_under) as spill:
-        resource = DuckDBResource(database=":memory:", connection_config={**_CONFIG, "temp_directory": spill})
-        with resource.get_connection() as connection, connection:
-            connection.execute("SET enable_progress_bar = false")
-            yield connection
+    with (
+        tempfile.TemporaryDirectory(prefix=".duckdb-", dir=spill_under) as spill,
+        duckdb.connect(config={**_CONFIG, "temp_directory": spill}) as connection,
+    ):
+        connection.execute("SET enable_progress_bar = false")
+        yield connection
 
 
 def literally(paths: Iterable[Path]) -> list[str]:
@@ -35,3 +36,8 @@ def literally(paths: Iterable[Path]) -> list[str]:
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def parquet(parameter: str) -> str:
+    """SQL that reads the files in a parameter, taking no column from the names of their folders."""
+    return f"read_parquet({parameter}, hive_partitioning = false)"

@@ -1,14 +1,16 @@
-"""The errors an operator sees, their exit codes, and the scrubbing of secrets from their text."""
+"""The errors an operator sees, and their exit codes."""
 
-import os
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+from resources.secrecy import redact
 
 INTERRUPTED = "Interrupted. Nothing is lost; run the same command again."
 
-_SECRET_VARIABLE = re.compile(r"TOKEN|SECRET|PASSWORD|CREDENTIAL$|ACCESS_KEY_ID")
-_SHORTEST_SECRET = 8
+_FULL_DISK = re.compile("No space left|disk is full|File too large|quota exceeded")
 
 
 class FillError(Exception):
@@ -40,14 +42,6 @@ class Unfinished(FillError):
     exit_code = 3
 
 
-def redact(text: str) -> str:
-    """Replace the value of each secret variable with its name: servers echo what they were sent."""
-    for name, value in os.environ.items():
-        if len(value.strip()) >= _SHORTEST_SECRET and _SECRET_VARIABLE.search(name):
-            text = text.replace(value.strip(), f"<{name}>")
-    return text
-
-
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit in one of ours."""
     return (redact(str(error)).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
@@ -59,13 +53,19 @@ def plain_os_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Refused(f"{first_line(error)}. Check the path, its permissions and free space, then rerun.") from None
+        raise as_fill_error(error) from None
 
 
-def require_version(found: object, supported: int, what: object) -> None:
-    """Refuse a stored file in a format that this release does not read."""
-    if str(found) != str(supported):
-        raise Refused(
-            f"{what} has format version {found}, and this release reads version {supported}. "
-            "Upgrade fill-comment-fields, or check that it wrote this file."
-        )
+def as_fill_error(error: Exception) -> FillError:
+    """Any error as one message. A traceback is never shown, since a library's may quote a secret."""
+    if isinstance(error, FillError):
+        return error
+    if isinstance(error, OSError) or _FULL_DISK.search(str(error)):
+        return Refused(f"{first_line(error)}. Check the path, its permissions and free space, then rerun.")
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if {"fill_assets", "resources"} & set(Path(frame.filename).parts)] or frames
+    where = f" at {Path(ours[-1].filename).name}:{ours[-1].lineno}" if ours else ""
+    return Refused(
+        f"An unexpected {type(error).__name__}{where} ({first_line(error)}). "
+        "`status` says where the fill stands; if this recurs, please report it."
+    )

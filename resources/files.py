@@ -2,30 +2,32 @@
 
 import hashlib
 import io
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
-import charset_normalizer
 import msgspec
 
-from resources.errors import Refused, require_version
-
-FORMAT_VERSION = 1
-"""The version of every stored format; docs/formats.md lists them."""
+from resources.errors import Refused
+from resources.formats import VERSION_KEY, Format
 
 _MOST_TYPED_BYTES = 1 << 20
 _TYPED_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_SEAL = "checksum"
 
-T = TypeVar("T")
+
+class Record(Protocol):
+    """A dataclass or struct that is stored as JSON. A field that a later version added has a default."""
+
+    FORMAT: ClassVar[Format]
 
 
-class _Versioned(msgspec.Struct):
-    format_version: int | None = None
+T = TypeVar("T", bound=Record)
 
 
 def sync(path: Path) -> None:
@@ -56,19 +58,29 @@ def write_bytes(path: Path, content: bytes) -> None:
         scratch.write_bytes(content)
 
 
-def encode_record(record: object) -> bytes:
-    return msgspec.json.encode({"format_version": FORMAT_VERSION, **msgspec.to_builtins(record)})
+def encode_record(record: Record) -> bytes:
+    fields = {VERSION_KEY: record.FORMAT.version, **msgspec.to_builtins(record, str_keys=True)}
+    return msgspec.json.encode({**fields, _SEAL: _seal(fields)} if record.FORMAT.sealed else fields)
 
 
 def decode_record(content: bytes, kind: type[T], source: object) -> T:
     try:
-        require_version(msgspec.json.decode(content, type=_Versioned).format_version, FORMAT_VERSION, source)
-        return msgspec.json.decode(content, type=kind)
+        fields = msgspec.json.decode(content, type=dict[str, Any])
+        if VERSION_KEY not in fields:
+            raise kind.FORMAT.damaged(source, "it states no format version")
+        kind.FORMAT.require_readable(fields[VERSION_KEY], source)
+        if _SEAL in fields and fields.pop(_SEAL) != _seal(fields):
+            raise kind.FORMAT.damaged(source, "it does not match its checksum")
+        return msgspec.convert(fields, kind, str_keys=True)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Refused(f"{source} is damaged ({error}). Restore it from a copy, or redo the step.") from None
+        raise kind.FORMAT.damaged(source, str(error)) from None
 
 
-def write_record(path: Path, record: object) -> None:
+def _seal(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def write_record(path: Path, record: Record) -> None:
     write_bytes(path, msgspec.json.format(encode_record(record)) + b"\n")
 
 
@@ -78,6 +90,8 @@ def read_record(path: Path, kind: type[T]) -> T:
 
 def read_typed_text(path: Path) -> str:
     """A small file that a person wrote, such as a profile."""
+    import charset_normalizer  # Most commands read no such file, and need not wait for it.
+
     if not path.is_file():
         raise Refused(f"There is no file {path}. Check the path.")
     if path.stat().st_size > _MOST_TYPED_BYTES:

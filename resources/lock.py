@@ -1,9 +1,11 @@
 """The writers' lock, as the commit path sees it: who holds it, or a refusal."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from resources.errors import Refused
 from resources.files import read_record
+from resources.formats import Format
 from resources.settings import variable
 from resources.workdir import WorkDir
 
@@ -14,6 +16,8 @@ WORKSTATION = "workstation-"
 @dataclass
 class Taken:
     """The part of a workstation's lock record that the commit path reads."""
+
+    FORMAT: ClassVar[Format] = Format(1, "Enable the writers' workflows and compaction by hand, then delete it.")
 
     holder: str
     state: str

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from resources.errors import redact
+from resources.secrecy import redact
 
 Advance = Callable[[int], object]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dotenv import load_dotenv
 
+from resources import secrecy
 from resources.errors import Refused, UsageError
 from resources.files import read_typed_text
 from resources.workdir import WorkDir
@@ -22,6 +23,22 @@ def load_env_file() -> None:
             load_dotenv(stream=io.StringIO(read_typed_text(path)), interpolate=False)
         except ValueError:
             raise Refused(".env has a character that no variable can hold. Remove it, or use a UTF-8 locale.") from None
+
+
+def check_catalog_file() -> None:
+    """Read `.pyiceberg.yaml` before pyiceberg does, whose own error would quote the line, secret and all."""
+    folders = (variable("PYICEBERG_HOME"), os.path.expanduser("~"), ".")
+    if path := next((p for folder in folders if folder and (p := Path(folder, ".pyiceberg.yaml")).is_file()), None):
+        import strictyaml
+
+        secrecy.learn_text(text := path.read_text("utf-8", "replace"))
+        try:
+            strictyaml.load(text)
+        except strictyaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            raise Refused(
+                f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}. Correct it."
+            ) from None
 
 
 def variable(name: str) -> str | None:

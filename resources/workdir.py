@@ -5,16 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from filelock import FileLock, Timeout
 
 from resources.errors import Refused
 from resources.files import read_record
+from resources.formats import Format
 
 
 @dataclass(frozen=True)
 class Sandbox:
     """A local catalog and archive. The paths are absolute, as are those in an Iceberg table."""
+
+    FORMAT: ClassVar[Format] = Format(1, "Build a new sandbox in another work directory.")
 
     root: str
     archive: str

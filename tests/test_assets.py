@@ -53,7 +53,7 @@ def test_materializing_each_partition_in_order_fills_the_table(world, instance, 
         ["digest", "agrees_with_parts", "no_private_column"], True
     )
     prepared, checks = materialize(FILL, "all")
-    assert checks == dict.fromkeys(["digest", "counts_add_up", "snapshot_usable"], True)
+    assert checks == dict.fromkeys(["digest", "counts_add_up", "snapshot_usable", "no_drift"], True)
     [batch] = instance.get_dynamic_partitions("batches")
     written, checks = materialize(["batch_commits"], batch)
 

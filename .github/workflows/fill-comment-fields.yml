@@ -23,13 +23,17 @@ on:
       undo_run_id:
         description: For undo, the run that committed the batch
       undo_batch:
-        description: For undo, the batch's number
+        description: For undo or clear_failure, the batch's number
       expected_snapshot:
         description: For undo, the snapshot that the table must be at
       max_batches:
         description: Stop after this many batches
       clear_failure:
         description: Close failed batches first, after a repair by hand
+        type: boolean
+        default: false
+      accept_drift:
+        description: Write although the check no_drift failed
         type: boolean
         default: false
 
@@ -78,6 +82,7 @@ jobs:
           R2_BUCKET_NAME: ${{ secrets.R2_BUCKET_NAME }}
           R2_MAINTENANCE_URL: ${{ vars.R2_MAINTENANCE_URL }}
       - name: Turn compaction off
+        if: inputs.operation != 'prepare'
         run: fill-comment-fields runner pause-compaction
         env: *r2
       - name: Prepare and build

@@ -8,10 +8,9 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from fill_assets.attributes.row import SCHEMA, to_row
-from fill_assets.read.chunks import REREAD
-from fill_assets.record.columns import ID
+from fill_assets.read.chunks import read_part
+from fill_assets.record.columns import DATE, ID
 from fill_assets.record.copy import OTHER_ATTRIBUTES, Unreadable, to_table
-from resources import parquet
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ def convert_part(task: tuple[Path, npt.NDArray[np.int64]]) -> tuple[pa.Table, li
     """Convert the part's copies, less those at the given indices."""
     path, skipped = task
     names = ["key", ID, OTHER_ATTRIBUTES]
-    part = parquet.open_file(path, REREAD).read(names, use_threads=False)
+    part = read_part(path, [*names, DATE, "etag"])  # DuckDB chose among copies by these two, and checks no checksum.
     part = part.filter(~np.isin(np.arange(part.num_rows), skipped))
     rows, refusals = [], []
     for key, comment_id, attributes in zip(*(part[name].to_pylist() for name in names), strict=True):

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -15,20 +16,25 @@ from fill_assets.attributes.part import Refusal, convert_part
 from fill_assets.attributes.row import SCHEMA
 from fill_assets.read.chunks import CHUNK_KEYS, Chunk, read_chunks
 from fill_assets.verdict import Verdict
-from resources import duck, parquet, workers
+from resources import duck, workers
 from resources.archive import Archive
 from resources.files import whole_file, write_record
+from resources.formats import Format
+from resources.parquet import stored
 from resources.reporter import Reporter
 from resources.workdir import WorkDir
 
 _PARTS = "read_parquet($parts, hive_partitioning = false, file_row_number = true)"
 _RANK = "row_number() OVER (PARTITION BY comment_id ORDER BY modify_date DESC NULLS LAST, etag, key)"
 _ROW_GROUP_ROWS = 100_000
+_FORMAT = Format(1, "Run `attributes` again.")
 
 
 @dataclass(frozen=True)
 class Refusals:
     """attribute_refusals.json"""
+
+    FORMAT: ClassVar[Format] = Format(1, "Run `attributes` again.")
 
     refused: list[Refusal]
 
@@ -90,7 +96,7 @@ def _convert(chunks: list[Chunk], skipped: pa.Table, target: Path, copies: int, 
     held = SCHEMA.empty_table()
     with (
         workers.processes() if copies > CHUNK_KEYS else nullcontext() as pool,
-        parquet.writer(target, SCHEMA) as out,
+        stored.writer(target, SCHEMA, _FORMAT) as out,
         reporter.progress("attributes", copies - skipped.num_rows, "comments") as advance,
     ):
         for rows, refusals in workers.in_order(convert_part, tasks, pool):

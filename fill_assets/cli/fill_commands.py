@@ -23,6 +23,7 @@ def run(
     docket: flags.Docket = None,
     agency: flags.Agency = None,
     batch_bytes: flags.BatchBytes = options.BATCH_BYTES,
+    accept_drift: flags.AcceptDrift = False,
     archive: flags.Archive = None,
     catalog: flags.Catalog = None,
     table: flags.Table = None,
@@ -31,7 +32,7 @@ def run(
     settings, scope = Settings(workdir, archive, catalog, table), Scope.of(docket, agency)
     Lock(settings.work()).holder()
     with flags.launcher(settings) as launch:
-        launch.run(manifest, shape, profile, scope, batch_bytes=batch_bytes)
+        launch.run(manifest, shape, profile, scope, batch_bytes=batch_bytes, accept_drift=accept_drift)
 
 
 @app.command()
@@ -93,8 +94,11 @@ def prepare(
 def write(
     workdir: flags.Workdir = None,
     batch_bytes: flags.BatchBytes = options.BATCH_BYTES,
+    accept_drift: flags.AcceptDrift = False,
     by_file: Annotated[bool, Option(help="With --no-by-file the whole fill is one batch.")] = True,
     clear_failure: Annotated[bool, Option("--clear-failure", help="Close failed batches, and go on.")] = False,
+    batch: Annotated[int | None, Option(min=0, help="With --clear-failure: the one batch to close.")] = None,
+    prepare: Annotated[str | None, Option(metavar="ID", help="That batch's prepare, if several have it.")] = None,
     build_only: Annotated[bool, Option("--build-only", help="Build and verify, with no lock and no commit.")] = False,
     strict: Annotated[bool, Option("--strict", help="Stop at any other writer's commit.")] = False,
     max_batches: Annotated[int | None, Option(min=1, help="Stop after this many batches.")] = None,
@@ -114,6 +118,9 @@ def write(
             max_batches=max_batches,
             writers=writers,
             scheduler=scheduler,
+            accept_drift=accept_drift,
+            batch=batch,
+            prepare=prepare,
         )
 
 

@@ -1,10 +1,10 @@
 """The flags that several commands share, and the way from them to a launcher."""
 
-import gc
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from fill_assets.cli.startup import importing
 from resources.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,15 +20,12 @@ Profile = Annotated[str, Option(help="The columns to fill: all, attachments, or 
 Docket = Annotated[str | None, Option(help="Cover this docket only.")]
 Agency = Annotated[str | None, Option(help="Cover this agency only.")]
 Scheduler = Annotated[str | None, Option(metavar="URL", help="Do the work on this Dask scheduler's cluster.")]
+AcceptDrift = Annotated[bool, Option("--accept-drift", help="Write although the check no_drift failed.")]
 BatchBytes = Annotated[int, Option(min=1, help="The most bytes of data files in one batch.")]
 
 
 def launcher(settings: Settings) -> "Launcher":
     """Dagster takes seconds to import, so only the commands that run a job pay for it."""
-    gc.disable()  # Collecting among the objects of an import frees nothing, and takes a third of its time.
-    try:
+    with importing():
         from fill_assets.cli.launch import Launcher
-    finally:
-        gc.freeze()
-        gc.enable()
     return Launcher(settings)

@@ -1,18 +1,20 @@
 """Runs the Dagster jobs in this process, recording them in the work directory's Dagster instance."""
 
+import sqlite3
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
 import dagster as dg
 from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
+from sqlalchemy.exc import DatabaseError
 
 from fill_assets import graph, partitions
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.definitions import build_definitions
-from fill_assets.prepare import checks, receipt
-from fill_assets.read.chunks import chunks_of, require_shape
+from fill_assets.read.chunks import DamagedPart, chunks_of, require_shape
 from fill_assets.read.reader import shard_of
 from fill_assets.record.profile import load_profile
 from fill_assets.record.scope import Scope, as_segment
@@ -21,10 +23,12 @@ from fill_assets.stage.staging import READS
 from fill_assets.verdict import CheckFailed
 from fill_assets.write.assets import WriteConfig
 from fill_assets.write.hold import Stale
+from resources.errors import Refused, first_line
 from resources.reporter import Reporter
 from resources.settings import Settings
 
 _MOST_PREPARES = 3
+_DATABASE_ERRORS = (sqlite3.DatabaseError, DatabaseError)
 _OUTPUT_STAYS_ON_THE_TERMINAL = {
     "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
 }
@@ -37,7 +41,10 @@ class Launcher:
         self.work = settings.work()
         self._definitions = build_definitions(settings)
         home = dagster_home(self.work)
-        with FileLock(home / ".setup.lock"):  # Shards may start together, and SQLite's tables are made once.
+        with (
+            self._history(),
+            FileLock(home / ".setup.lock"),
+        ):  # Shards may start together, and SQLite's tables are made once.
             self._instance = dg.DagsterInstance.from_ref(
                 InstanceRef.from_dir(str(home), overrides=_OUTPUT_STAYS_ON_THE_TERMINAL)
             )
@@ -47,6 +54,19 @@ class Launcher:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self._instance.dispose()
+        if isinstance(error, _DATABASE_ERRORS):
+            with self._history():
+                raise error
+
+    @contextmanager
+    def _history(self) -> Iterator[None]:
+        try:
+            yield
+        except _DATABASE_ERRORS as error:
+            raise Refused(
+                f"Dagster's run history cannot be used ({first_line(error)}). If the disk is not full, delete "
+                f"{self.work.dagster_home} to start a new one: it is only a view, and the fill loses nothing."
+            ) from None
 
     def plan(self, shape: str, **config: Any) -> None:
         self._launch("plan", "manifest_chunks", config, graph.BY_SHAPE, [require_known(shape)])
@@ -69,12 +89,11 @@ class Launcher:
         self._launch("prepare", "fill", config, graph.BY_SCOPE, [scope.key])
 
     def write(self, **stated: Any) -> None:
-        config, prepared = WriteConfig(**stated), receipt.current(self.work)
-        if prepared and not (digest := checks.digest_matches(prepared)).passed:
-            if config.clear_failure:  # The failure must still be cleared, or it would block the next prepare.
-                self._launch("settle", "settle_batches", stated)
-            raise CheckFailed(digest)
-        left = partitions.batch_keys_left(self.work, config.as_options().batch_bytes)
+        config = WriteConfig(**stated)
+        try:
+            left = partitions.batch_keys_left(self.work, config.as_options().batch_bytes)
+        except Refused:  # The job refuses too, once it has settled and cleared what would block the next prepare.
+            left = []
         partitions.set_batches(self._instance, self.work, left)
         if not (keys := left if config.build_only else left[: config.max_batches]):
             self._launch("settle", "settle_batches", stated)
@@ -109,7 +128,12 @@ class Launcher:
         narrowed = {scope.kind: scope.value} if scope.value else {}
         self.plan(shape, manifest=manifest, **narrowed)
         self.read()
-        self.stage(None, profile)
+        try:
+            self.stage(None, profile)
+        except DamagedPart as error:
+            Reporter().say(str(error))
+            self.read()
+            self.stage(None, profile)
         reads = self.work.staged(as_segment(load_profile(profile, self.work.profiles).name)) / READS
         for prepares_left in reversed(range(_MOST_PREPARES)):
             try:

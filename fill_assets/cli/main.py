@@ -1,47 +1,41 @@
-"""The `fill-comment-fields` command: its subcommands, its errors and its exit codes."""
+"""The `fill-comment-fields` command: its errors and its exit codes. It imports next to nothing until it runs."""
 
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from typer import Typer
-
-from fill_assets.cli import fill_commands, production_commands, review_commands, sandbox_commands
-from resources.errors import INTERRUPTED, FillError, Unfinished, plain_os_errors
-from resources.reporter import printable
-from resources.settings import load_env_file
+from fill_assets.cli.startup import importing
 
 _EXIT_OF_CTRL_C = 130
 
-app = Typer(
-    help="Fill the NULL columns of the comments table from the regulations.gov archive. "
-    "Exit codes: 0 done, 1 refused or failed, 2 usage, 3 stopped with work left.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for commands in (sandbox_commands, fill_commands, production_commands, review_commands):
-    app.add_typer(commands.app)
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    with importing():
+        from fill_assets.cli.app import app
+        from resources.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
+        from resources.reporter import printable
+        from resources.settings import check_catalog_file, load_env_file
+
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
     previous = signal.signal(signal.SIGTERM, _as_ctrl_c)
+    stop: FillError = Unfinished(INTERRUPTED)
     try:
-        with plain_os_errors():
-            load_env_file()
-            app(arguments, prog_name="fill-comment-fields")
+        load_env_file()
+        check_catalog_file()
+        app(arguments, prog_name="fill-comment-fields")
+        return 0
     except SystemExit as end:
-        return _fail(Unfinished(INTERRUPTED)) if end.code == _EXIT_OF_CTRL_C else int(end.code or 0)
+        if end.code != _EXIT_OF_CTRL_C:
+            return int(end.code or 0)
     except KeyboardInterrupt:
-        return _fail(Unfinished(INTERRUPTED))
-    except FillError as error:
-        return _fail(error)
+        pass
+    except Exception as error:
+        stop = as_fill_error(error)
     finally:
         signal.signal(signal.SIGTERM, previous)
-    return 0
+    print(printable(f"{'Stopped' if isinstance(stop, Unfinished) else 'Error'}: {stop}"), file=sys.stderr)
+    return stop.exit_code
 
 
 def _as_ctrl_c(number: int, frame: object) -> None:
@@ -50,8 +44,3 @@ def _as_ctrl_c(number: int, frame: object) -> None:
     if not callable(handler):
         raise KeyboardInterrupt
     handler(signal.SIGINT, None)
-
-
-def _fail(error: FillError) -> int:
-    print(printable(f"{'Stopped' if isinstance(error, Unfinished) else 'Error'}: {error}"), file=sys.stderr)
-    return error.exit_code

@@ -20,9 +20,15 @@ def status(
     workdir: flags.Workdir = None, as_json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False
 ) -> None:
     """Say where the fill stands, and the next command to run."""
+    from fill_assets.journal.journal import all_batches
     from fill_assets.review.status import status
 
-    found = status(Settings(workdir).work())
+    settings, state = Settings(workdir), None
+    if any(batch.commit for _, batch in all_batches(settings.work())):
+        from resources.catalog.client import Catalog
+
+        state = Catalog.from_settings(settings).load()
+    found = status(settings.work(), state)
     Reporter().say(json.dumps(asdict(found), indent=2) if as_json else str(found))
 
 

@@ -57,13 +57,15 @@ def build() -> None:
     with _summarized("Prepare and build") as launch:
         if inputs.clear_failure:
             with work.exclusive(work.fill):
-                recovery.settle_all(work, Catalog.from_settings(_settings).load(), Reporter(), clear=True)
+                recovery.settle_all(
+                    work, Catalog.from_settings(_settings).load(), Reporter(), clear=inputs.clear_failure
+                )
         launch.prepare(inputs.scope, reads=str(work.fetched_reads), profile=inputs.profile)
         prepared = receipt.require_current(work)
         add_to_summary("Counts", [summary.rows(prepared.receipt), summary.cells(prepared.receipt)])
         if inputs.operation != "prepare":
             with suppress(MoreBatches, Stale):  # The other batches are still committed, and that step tells of these.
-                launch.write(build_only=True, max_batches=inputs.max_batches)
+                launch.write(build_only=True, max_batches=inputs.max_batches, accept_drift=inputs.accept_drift)
 
 
 def wait() -> None:
@@ -84,7 +86,7 @@ def commit() -> None:
             return
         built = sum(batch.has_work for batch in Journal(work, str(prepare_id)).batches().values())
         try:
-            launch.write(max_batches=built)
+            launch.write(max_batches=built, accept_drift=inputs.accept_drift)
         except MoreBatches as more:
             add_to_summary("Work left", [Section.of("Dispatch `fill` again", [{"note": more}])])
 
@@ -103,8 +105,9 @@ def review() -> None:
     add_to_summary("Journals", [Section.of("Batches", lines)])
     if (prepared := receipt.current(work)) and (prepared.folder / receipt.FILL).exists():
         _say(f"Wrote {write_report(work, Catalog.from_settings(_settings).load())}")
-        with _summarized("Audit") as launch:
-            launch.audit(prepared.receipt.prepare_id)
+        if any(batch.can_be_undone for batch in Journal(work, prepared.receipt.prepare_id).batches().values()):
+            with _summarized("Audit") as launch:
+                launch.audit(prepared.receipt.prepare_id)
 
 
 @contextmanager

@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import pyarrow as pa
 from pyroaring import BitMap
 
 from fill_assets.journal.journal import Journal
 from fill_assets.record.columns import DATE, ID
-from resources import parquet
 from resources.catalog.new_file import NewFile
 from resources.catalog.positions import from_text
-from resources.errors import Refused
+from resources.catalog.store import hash_of
 from resources.files import read_record
+from resources.formats import Damaged, Format
+from resources.parquet import stored
 
 RECORD = "build.json"
 PREIMAGE_SCHEMA = pa.schema(
@@ -29,6 +31,11 @@ PREIMAGE_SCHEMA = pa.schema(
 )
 """One row per changed row. Bit n of `filled` says that the build's nth column got a value."""
 _FETCH = "Pull it with `fill-comment-fields journals`, or copy fill/preimage/ from the run's artifact."
+PREIMAGE = Format(2, _FETCH)
+
+
+class PreimageAbsent(Damaged):
+    """A build's files have not been brought to this work directory."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,8 @@ class Edit:
     fingerprint: int
     """Of the rows that `outputs` must hold, worked out from the source and the plan."""
     preimage: str
+    preimage_hash: str | None = None
+    """XXH3-128 of that file. Builds of version 1 have none."""
 
     def written_positions(self) -> BitMap:
         return from_text(self.written)
@@ -62,6 +71,8 @@ class Edit:
 
 @dataclass(frozen=True)
 class Build:
+    FORMAT: ClassVar[Format] = Format(2, _FETCH, sealed=True)
+
     token: str
     snapshot: int
     field_ids: list[int]
@@ -69,6 +80,8 @@ class Build:
     replaced_field_id: int | None
     """The column that `replaced` is of."""
     edits: list[Edit]
+    version: int = 1
+    """Of its pre-images and digests."""
 
     @property
     def new_files(self) -> list[NewFile]:
@@ -82,9 +95,26 @@ def build_folder(journal: Journal, token: str) -> Path:
 def load_build(journal: Journal, token: str | None) -> Build:
     path = build_folder(journal, str(token)) / RECORD
     if not path.exists():
-        raise Refused(f"The batch's pre-image {path.parent} is not here. {_FETCH}")
+        raise PreimageAbsent(f"The batch's pre-image {path.parent} is not here. {_FETCH}")
     return read_record(path, Build)
 
 
 def read_preimage(journal: Journal, build: Build, edit: Edit, columns: list[str] | None = None) -> pa.Table:
-    return parquet.open_file(build_folder(journal, build.token) / edit.preimage, _FETCH).read(columns)
+    return stored.read(build_folder(journal, build.token) / edit.preimage, PREIMAGE, columns)
+
+
+def preimage_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hash_of(file)
+
+
+def require_preimages(journal: Journal, build: Build) -> None:
+    """Without its pre-images whole, a batch could be neither checked nor undone."""
+    for edit in build.edits:
+        path = build_folder(journal, build.token) / edit.preimage
+        if not path.exists():
+            raise PreimageAbsent(f"The batch's pre-image {path} is not here. {_FETCH}")
+        if edit.preimage_hash is None:
+            read_preimage(journal, build, edit)
+        elif preimage_hash(path) != edit.preimage_hash:
+            raise PREIMAGE.damaged(path, "it does not match its checksum")

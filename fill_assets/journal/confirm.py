@@ -1,18 +1,19 @@
 """Checks a commit that is in the table: its place in the history, its counts and its rows."""
 
-from collections.abc import Collection
+import json
 
-import numpy as np
+from pyiceberg.table.snapshots import Snapshot
 from pyroaring import BitMap
 
 from fill_assets.digest import MODULUS, fingerprint
-from fill_assets.journal.build import Build, read_preimage
-from fill_assets.journal.difference import file_digests, net_fingerprint
-from fill_assets.journal.journal import Journal
+from fill_assets.journal.build import Build, Edit
+from fill_assets.journal.difference import file_digests, net_fingerprint, only_in
+from fill_assets.journal.outcome import NET_NOTE, UNREAD_NOTE, note
 from fill_assets.journal.states import Attempt
 from fill_assets.verdict import Verdict
-from resources.catalog.positions import to_indices
+from resources.catalog.positions import ranks
 from resources.catalog.state import TableState
+from resources.workers import in_order
 
 _UNDO_IT = "Undo the batch before anything else."
 _OTHER_ROWS = "other rows"
@@ -39,31 +40,41 @@ def rows_balance(before: TableState, after: TableState, net_rows: int) -> Verdic
     return Verdict.compare("count", f"{before.row_count + net_rows:,} rows", f"{after.row_count:,} rows", _UNDO_IT)
 
 
-def rows_as_planned(before: TableState, after: TableState, expected: int, unread: Collection[str]) -> Verdict:
-    """Read every row that the commit touched, but for those of the `unread` files."""
-    return rows_found(None if net_fingerprint(before, after, unread) == expected else _OTHER_ROWS)
+def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> Verdict:
+    """For an undo: read every row that it touched, and compare them with what its own summary says."""
+    _, expected, version = map(int, [*str(note(snapshot, NET_NOTE)).split(), "1"][:3])
+    unread = json.loads(note(snapshot, UNREAD_NOTE) or "[]")
+    return rows_found(None if net_fingerprint(before, after, unread, version) == expected else _OTHER_ROWS)
 
 
-def planned_fingerprint(journal: Journal, build: Build, before: TableState) -> int:
-    """The net fingerprint that a sound commit of this build on `before` has."""
-    net = 0
-    for edit in build.edits:
-        preimage = read_preimage(journal, build, edit, ["_pos", "digest_before", "digest_after"])
-        live = np.isin(preimage["_pos"].to_numpy(), to_indices(before.live(edit.source)))
-        net += fingerprint(preimage["digest_after"].to_numpy()[live])
-        net -= fingerprint(preimage["digest_before"].to_numpy()[live])
-    return net % MODULUS
-
-
-def rows_as_built(after: TableState, build: Build) -> Verdict:
-    """For a commit whose parent has expired: its new files hold the right rows, and the old rows are gone."""
-    sound = all(
-        all(output.path in after.data_files for output in edit.outputs)
-        and not after.live(edit.source) & edit.written_positions()
-        and sum(fingerprint(file_digests(after, o.entry())) for o in edit.outputs) % MODULUS == edit.fingerprint
-        for edit in build.edits
-    )
+def rows_as_built(before: TableState | None, after: TableState, build: Build) -> Verdict:
+    """The new files hold the rows that they should, and took the place of exactly the rows that they came from."""
+    placed = _in_place(before, after, build) if before else _old_rows_gone(after, build)
+    sound = placed and all(in_order(lambda edit: holds_its_rows(after, build, edit), build.edits))
     return rows_found(None if sound else _OTHER_ROWS)
+
+
+def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
+    digests = (file_digests(state, output.entry(), version=build.version) for output in edit.outputs)
+    return sum(map(fingerprint, digests)) % MODULUS == edit.fingerprint
+
+
+def _in_place(before: TableState, after: TableState, build: Build) -> bool:
+    went, came = {}, {}
+    for edit in build.edits:
+        live = before.live(edit.source)
+        went[edit.source] = live & edit.written_positions()
+        for output, sources in edit.sources_of_outputs():
+            came[output.path] = BitMap(range(output.rows)) - ranks(sources, sources - live)
+    expected = [{path: rows for path, rows in side.items() if rows} for side in (went, came)]
+    return [only_in(before, after), only_in(after, before)] == expected
+
+
+def _old_rows_gone(after: TableState, build: Build) -> bool:
+    """All that can be told once the commit's parent has expired."""
+    return all(file.path in after.data_files for file in build.new_files) and not any(
+        after.live(edit.source) & edit.written_positions() for edit in build.edits
+    )
 
 
 def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:

@@ -1,5 +1,6 @@
 """One prepare's journal on disk: append-only, durable, and tolerant of a torn last line."""
 
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -27,6 +28,12 @@ def whole_lines(content: bytes) -> list[bytes]:
     return lines
 
 
+@functools.lru_cache(1 << 14)
+def _decoded(line: bytes, number: int, path: Path) -> Line:
+    """A journal is read again before each append, and its lines never change."""
+    return decode_record(line, Line, f"Line {number} of {path}")
+
+
 def following(line: Line, state: State, **changes: Any) -> Line:
     """The next line about the same commit."""
     return msgspec.structs.replace(line, state=state, at=now(), **{"attempt": None, "reason": None, **changes})
@@ -44,7 +51,7 @@ class Journal:
     def lines(self) -> list[Line]:
         content = self.path.read_bytes() if self.path.exists() else b""
         numbered = enumerate(whole_lines(content), 1)
-        return [decode_record(line, Line, f"Line {number} of {self.path}") for number, line in numbered]
+        return [_decoded(line, number, self.path) for number, line in numbered]
 
     def batches(self) -> dict[int, Batch]:
         try:

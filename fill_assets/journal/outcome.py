@@ -1,10 +1,12 @@
 """What became of a commit, judged from the table's metadata alone. No I/O."""
 
+from dataclasses import replace
 from enum import Enum
 
 from pyiceberg.table.snapshots import Snapshot
 
-from fill_assets.journal.states import Attempt
+from fill_assets.journal.journal import following
+from fill_assets.journal.states import Attempt, Batch, Line, advance
 from resources.catalog.state import TableState
 
 PREPARE_NOTE = "fill-comment-fields.prepare"
@@ -13,7 +15,7 @@ TOKEN_NOTE = "fill-comment-fields.build"
 UNDO_NOTE = "fill-comment-fields.undo"
 """The build that the snapshot undoes."""
 NET_NOTE = "fill-comment-fields.net"
-"""For an undo: the rows it is meant to add, net, and their net fingerprint."""
+"""For an undo: the rows it is meant to add, net, their net fingerprint, and the version of its digests."""
 UNREAD_NOTE = "fill-comment-fields.unread"
 """For an undo: a JSON list of the unreadable files that it removes, whose rows are in no fingerprint."""
 
@@ -43,6 +45,34 @@ def known_history(state: TableState) -> list[Snapshot]:
     oldest = (history[-1].sequence_number or 0) if history else 0
     cut_off = [snapshot for snapshot in state.table.snapshots() if (snapshot.sequence_number or 0) < oldest]
     return [*history, *cut_off]
+
+
+def is_rolled_back(state: TableState, commit: Line) -> bool:
+    """The snapshot that a line recorded is no longer an ancestor of the table's, and has not merely expired."""
+    history = list(state.history())
+    if any(snapshot.snapshot_id == commit.snapshot_after for snapshot in history):
+        return False
+    ours = state.table.snapshot_by_id(commit.snapshot_after or 0)
+    sequence = (ours.sequence_number if ours else commit.sequence_after) or -1
+    return not history or any(
+        commit.snapshot_before in (snapshot.snapshot_id, snapshot.parent_snapshot_id)
+        or (snapshot.sequence_number or 0) <= sequence
+        for snapshot in history
+    )
+
+
+def rollback_of_undo(state: TableState, batch: Batch) -> Line | None:
+    """The line that would record it, if the batch's undo was rolled back and the batch itself was not."""
+    if batch.commit and batch.state == "undone" and is_rolled_back(state, batch.last):
+        return None if is_rolled_back(state, batch.commit) else following(batch.last, "abandoned", reason="rolled back")
+    return None
+
+
+def as_of(state: TableState, batch: Batch) -> Batch:
+    """A batch as the table has it now, which a rollback can make other than the journal says."""
+    if batch.commit and is_rolled_back(state, batch.commit):
+        return replace(batch, rolled_back="commit")
+    return advance(batch, line) if (line := rollback_of_undo(state, batch)) else batch
 
 
 def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
+
+from resources.formats import Format
 
 State = Literal["built", "pending", "verified", "failed", "stale", "abandoned", "cleared", "undone"]
 
@@ -30,9 +32,13 @@ class Attempt(msgspec.Struct, frozen=True):
     removed: list[str]
     sizes: dict[str, int]
     """Every file that the snapshot needs and that only we have written; -1 where any size will do."""
+    tags: dict[str, str | None] = {}
+    """What `Store.tag` gave for each of those files when it was verified."""
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
+    FORMAT: ClassVar[Format] = Format(2, "Restore the journal from the bucket or the artifact, or move it aside.")
+
     batch: int
     state: State
     files: list[str]
@@ -40,6 +46,7 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     table_uuid: str
     at: str
     snapshot_after: int | None = None
+    sequence_after: int | None = None
     committed: bool = False
     undo: bool = False
     """The line is about the commit that undoes the batch."""
@@ -61,6 +68,8 @@ class Batch:
     commit: Line | None = None
     """The line that recorded it as being in the table."""
     pending_undo: Line | None = None
+    rolled_back: Literal["commit", "undo"] | None = None
+    """Which of its snapshots has been rolled back out of the table's history."""
 
     @property
     def number(self) -> int:
@@ -71,17 +80,24 @@ class Batch:
         return self.last.state
 
     @property
+    def standing(self) -> str:
+        """Its state, as a person should read it."""
+        return {"commit": "rolled back", "undo": f"{self.state}, its undo rolled back"}.get(
+            self.rolled_back or "", self.state
+        )
+
+    @property
     def has_work(self) -> bool:
         """`write` has something left to do for it."""
         return self.commit is None and self.state != "stale"
 
     @property
     def blocks_everything(self) -> bool:
-        return self.state == "failed" and self.commit is not None
+        return self.state == "failed" and self.can_be_undone
 
     @property
     def can_be_undone(self) -> bool:
-        return self.commit is not None and self.state != "undone"
+        return self.commit is not None and self.state != "undone" and self.rolled_back != "commit"
 
     @property
     def unsettled(self) -> Line | None:
@@ -89,10 +105,10 @@ class Batch:
         return self.pending_undo or (self.last if self.state == "pending" else None)
 
     @property
-    def held_files(self) -> set[str]:
+    def reserved_files(self) -> set[str]:
         """Files that no snapshot references yet, and that one still may."""
-        held = set(self.last.new_files) if self.state == "built" else set()
-        return held | set(self.unsettled.attempt.sizes if self.unsettled and self.unsettled.attempt else ())
+        built = set(self.last.new_files) if self.state == "built" else set()
+        return built | set(self.unsettled.attempt.sizes if self.unsettled and self.unsettled.attempt else ())
 
 
 class IllegalLine(ValueError):
@@ -120,7 +136,9 @@ def _advance_undo(batch: Batch | None, line: Line) -> Batch:
     if batch and line.state in ("undone", "failed") and batch.can_be_undone:
         return Batch(line, batch.commit)
     if batch and line.state in ("abandoned", "cleared") and batch.pending_undo:
-        return Batch(batch.last, batch.commit)
+        return replace(batch, pending_undo=None)
+    if batch and batch.commit and line.state == "abandoned" and batch.state == "undone":
+        return Batch(batch.commit, batch.commit, rolled_back="undo")
     raise IllegalLine(f"an undo of batch {line.batch} cannot be {line.state} here")
 
 

@@ -95,12 +95,16 @@ def fill(
         graph.BY_SCOPE,
         digest="fill.parquet has the SHA-256 that prepare.json states.",
         counts_add_up="fill.parquet holds the rows and cells that prepare.json states.",
+        no_drift="The source mostly agrees with the values that the table already holds.",
         snapshot_usable="The table and its schema are the same, and still have every file that is left to change.",
     )
 )
 @graph.reported
 def fill_checks(
-    context: dg.AssetCheckExecutionContext, work: dg.ResourceParam[WorkDir], catalog: dg.ResourceParam[Catalog]
+    context: dg.AssetCheckExecutionContext,
+    work: dg.ResourceParam[WorkDir],
+    catalog: dg.ResourceParam[Catalog],
+    reporter: dg.ResourceParam[Reporter],
 ) -> graph.Events:
     prepared = receipt.require_current(work)
     if prepared.receipt.scope != context.partition_key:
@@ -111,3 +115,6 @@ def fill_checks(
         verdicts.append(checks.counts_add_up(prepared))
         verdicts.append(checks.snapshot_usable(prepared, journaled, catalog.load()))
     yield from graph.results_then_refusal("fill", verdicts)
+    if not (drift := checks.no_drift(prepared)).passed:
+        reporter.say(str(drift))
+    yield graph.check_result("fill", drift)

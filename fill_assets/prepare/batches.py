@@ -3,11 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import TYPE_CHECKING
 
 from fill_assets.journal.states import Batch
 from fill_assets.prepare.fill_file import FillFile
-from fill_assets.prepare.receipt import FILES, FILL, PREPARE_AGAIN, Prepared
-from resources import parquet
+from fill_assets.prepare.receipt import FILES, FILES_FORMAT, FILL, PREPARE_AGAIN, Prepared
+from resources.errors import Refused
+from resources.parquet import stored
+
+if TYPE_CHECKING:
+    from resources.catalog.state import TableState
 
 _REPLACE_FROM = 0.25
 
@@ -23,6 +28,10 @@ class SourceFile:
     rows: int
     bytes: int
     changes: int
+    sequence: int | None = None
+
+    def is_entry(self, rows: int, size: int, sequence: int) -> bool:
+        return (self.rows, self.bytes) == (rows, size) and self.sequence in (None, sequence)
 
     @property
     def bytes_to_write(self) -> int:
@@ -50,16 +59,24 @@ class BatchPlan:
         return sum(file.bytes_to_write for file in self.files)
 
 
-def source_files(prepared: Prepared) -> list[SourceFile]:
-    """The data files that have a row to change, in table order."""
-    listed = {row["path"]: row for row in parquet.open_file(prepared.folder / FILES, PREPARE_AGAIN).read().to_pylist()}
-    changes = FillFile(prepared.folder / FILL).rows_by_file()
-    return [SourceFile(path, listed[path]["rows"], listed[path]["bytes"], rows) for path, rows in changes.items()]
+def source_files(prepared: Prepared, state: "TableState | None" = None) -> list[SourceFile]:
+    """The data files that have a row to change, in table order.
+
+    Version 1 did not list sequence numbers, so they are taken from its snapshot, for as long as `state` keeps it.
+    """
+    with stored.opened(prepared.folder / FILES, FILES_FORMAT) as file:
+        listed = {row["path"]: row for row in file.read().to_pylist()}
+        read = state.at(prepared.receipt.snapshot) if state and "sequence" not in file.schema_arrow.names else None
+        sequences = read.sequence_numbers if read else {path: row.get("sequence") for path, row in listed.items()}
+        changes = FillFile(prepared.folder / FILL).rows_by_file()
+        return [SourceFile(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p]) for p, rows in changes.items()]
 
 
 def batches_left(files: list[SourceFile], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:
     """The batches with work left, by number. With no budget, all files not yet in a batch make one."""
     by_path = {file.path: file for file in files}
+    if unknown := [path for batch in journaled.values() for path in batch.last.files if path not in by_path]:
+        raise Refused(f"The journal names {unknown[0]}, which its prepare does not: one is damaged. {PREPARE_AGAIN}")
     plans = [
         BatchPlan(batch.number, tuple(by_path[path] for path in batch.last.files))
         for batch in journaled.values()

@@ -2,10 +2,14 @@
 
 from fill_assets.journal.states import Batch
 from fill_assets.prepare.fill_file import FillFile
-from fill_assets.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, Receipt
+from fill_assets.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, PREPARE_AGAIN, Prepared, Receipt
+from fill_assets.sections import differing_parts
 from fill_assets.verdict import Verdict
 from resources.catalog.state import TableState
 from resources.files import sha256_of
+from resources.parquet import stored
+
+_FEWEST_COMPARED = 20
 
 
 def digest_matches(prepared: Prepared) -> Verdict:
@@ -27,6 +31,29 @@ def counts_add_up(prepared: Prepared) -> Verdict:
         f"{rows:,} rows and {sum(cells.values()):,} values",
         PREPARE_AGAIN,
     )
+
+
+def no_drift(prepared: Prepared) -> Verdict:
+    """Where most of the values that a column holds differ from the source's, the new ones are suspect too."""
+    receipt, expected = prepared.receipt, "values that mostly agree with those that the table holds"
+    for name, compared in receipt.held_compared_by_column.items():
+        if (
+            compared >= _FEWEST_COMPARED
+            and 2 * (differing := receipt.held_mismatches_by_column.get(name, 0)) > compared
+        ):
+            example = next(
+                e for e in stored.read(prepared.folder / DRIFT, DRIFT_FORMAT).to_pylist() if e["column"] == name
+            )
+            held, read = differing_parts(example["held"], example["read"])
+            found = (
+                f"that {differing:,} of {compared:,} compared cells of {name} differ; "
+                f"for {example['row']} the table holds {held} and the source states {read}"
+            )
+            remedy = f"{example['hint'] or 'Check the source.'} To fill all the same, write with --accept-drift."
+            return Verdict("no_drift", False, expected, found, remedy)
+    most = sum(receipt.held_compared_by_column.values())
+    found = f"{sum(receipt.held_mismatches_by_column.values()):,} of {most:,} compared cells differ"
+    return Verdict("no_drift", True, expected, found, "")
 
 
 def same_table(receipt: Receipt, state: TableState) -> Verdict:

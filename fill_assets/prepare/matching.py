@@ -19,7 +19,7 @@ from fill_assets.prepare.table_rows import TableRows
 from fill_assets.record.columns import ATTACHMENTS, DATE, ID
 from fill_assets.record.scope import Scope
 from fill_assets.stage.copies import Copies
-from resources.catalog.rows import never_null
+from resources.catalog.rows import opened
 from resources.reporter import Reporter
 from resources.workers import in_order
 
@@ -73,7 +73,8 @@ def match(
     every_column = column_bit(len(columns)) - np.uint64(1)
 
     def scan_file(index: int) -> int:
-        full = never_null(table.state, table.files[index]) - {ATTACHMENTS}
+        with opened(table.state, table.files[index]) as file:
+            full = file.never_null() - {ATTACHMENTS}
         seen = 0
         for positions, batch in table.in_scope(index, scope, [ID, DATE, *(set(columns) - full)]):
             bits = stated_bits(batch, columns) ^ every_column

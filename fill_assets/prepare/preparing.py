@@ -22,15 +22,15 @@ from fill_assets.record.columns import DATE, ID
 from fill_assets.record.profile import Profile
 from fill_assets.record.scope import Scope
 from fill_assets.stage.copies import from_parts, from_staged
-from resources import parquet
 from resources.catalog.client import Catalog
 from resources.errors import Refused
 from resources.files import now, sha256_of, sync, write_record
+from resources.parquet import stored
 from resources.reporter import Reporter
 from resources.workdir import WorkDir, scratch_folder
 from resources.workers import in_order
 
-FILES_SCHEMA = pa.schema([("path", pa.string()), ("rows", pa.int64()), ("bytes", pa.int64())])
+FILES_SCHEMA = pa.schema([("path", pa.string()), ("rows", pa.int64()), ("bytes", pa.int64()), ("sequence", pa.int64())])
 _MOST_ROWS = 2**32 - 1
 
 
@@ -40,6 +40,7 @@ def prepare(
     with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
         state = catalog.load()
         state.require_writable(profile.columns)
+        catalog.require_no_row_digests()
         require_columns(state, profile, scope)
         settle_all(work, state, reporter)
         require_no_committed_failure(work, state)
@@ -53,8 +54,16 @@ def prepare(
             raise Refused(f"The scope matches no row: none has {scope.column} {scope.value!r}. Check its spelling.")
         candidates = gather(matches.pairs, copies, profile.columns, scratch, reporter)
         counts = _write_decisions(candidates, table, profile, scratch, reporter)
-        listed = [{"path": f.file_path, "rows": f.record_count, "bytes": f.file_size_in_bytes} for f in table.files]
-        parquet.write(scratch / receipt.FILES, pa.Table.from_pylist(listed, FILES_SCHEMA))
+        listed = [
+            {
+                "path": f.file_path,
+                "rows": f.record_count,
+                "bytes": f.file_size_in_bytes,
+                "sequence": state.sequence_numbers[f.file_path],
+            }
+            for f in table.files
+        ]
+        stored.write(scratch / receipt.FILES, pa.Table.from_pylist(listed, FILES_SCHEMA), receipt.FILES_FORMAT)
 
         def by_column(count: str) -> dict[str, int]:
             return {name: counts[count, name] for name in profile.columns if counts[count, name]}
@@ -87,6 +96,8 @@ def prepare(
             held_rows_sampled=counts["held_rows_sampled", ""],
             files=len(table.files),
             prepared_at=now(),
+            shape=copies.shape,
+            held_compared_by_column=by_column("held_compared_by_column"),
         )
         abandon_built(work, state.uuid)
         return _publish(work, scratch, result)
@@ -102,10 +113,11 @@ def _write_decisions(
         return rules.decide(candidates.take(bucket), profile, schema, table.held)
 
     counts: Counter[tuple[str, str]] = Counter()
+    drift: dict[str, dict[str, object]] = {}
     conflicts = {}  # By version and column: several rows may hold one version.
     with (
-        parquet.writer(out / receipt.FILL, schema) as fill,
-        parquet.writer(out / receipt.REFUSALS, rules.REFUSALS_SCHEMA) as refusals,
+        stored.writer(out / receipt.FILL, schema, receipt.FILL_FORMAT) as fill,
+        stored.writer(out / receipt.REFUSALS, rules.REFUSALS_SCHEMA, receipt.REFUSALS_FORMAT) as refusals,
         reporter.progress("decide", len(candidates.buckets()), "ranges of rows") as advance,
     ):
         for decision in in_order(decide, candidates.buckets()):
@@ -116,15 +128,23 @@ def _write_decisions(
             for refused in decision.refusals:
                 refusals.write_table(refused)
             conflicts.update({(c[ID], c[DATE], str(c["column"])): c for c in decision.conflicts})
+            drift = decision.drift | drift
             counts += decision.counts + Counter({("rows_to_fill", ""): len(decision.rows)})
             advance(1)
-    parquet.write(out / receipt.CONFLICTS, pa.Table.from_pylist(list(conflicts.values()), rules.CONFLICTS_SCHEMA))
+    stored.write(
+        out / receipt.CONFLICTS,
+        pa.Table.from_pylist(list(conflicts.values()), rules.CONFLICTS_SCHEMA),
+        receipt.CONFLICTS_FORMAT,
+    )
+    stored.write(
+        out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), rules.DRIFT_SCHEMA), receipt.DRIFT_FORMAT
+    )
     return counts + Counter(("conflicted_versions_by_column", column) for _, _, column in conflicts)
 
 
 def _publish(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
     """prepare.json goes first and comes back last, so a crash never pairs it with another prepare's files."""
-    earlier = receipt.current(work)
+    earlier = next((p for p in receipt.all_prepared(work).values() if p.folder == work.fill), None)
     if earlier and any(line.state == "built" for line in Journal(work, earlier.receipt.prepare_id).lines()):
         kept = receipt.kept_folder(work) / earlier.receipt.prepare_id
         kept.mkdir(parents=True, exist_ok=True)

@@ -1,20 +1,29 @@
 """prepare.json, and where the files of the current and of earlier prepares are."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from resources.errors import Refused
 from resources.files import read_record
+from resources.formats import Damaged, Format
 from resources.workdir import WorkDir
 
 RECEIPT = "prepare.json"
-FILL, FILES, CONFLICTS, REFUSALS = OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet")
+OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
+FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
 PREPARE_AGAIN = "Run `fill-comment-fields prepare` again."
+FILL_FORMAT, FILES_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
+CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(1, PREPARE_AGAIN)
+DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
 
 
 @dataclass(frozen=True)
 class Receipt:
     """Counts only. A column whose count is 0 is left out."""
+
+    FORMAT: ClassVar[Format] = Format(2, PREPARE_AGAIN, sealed=True)
 
     prepare_id: str
     fill_sha256: str
@@ -42,6 +51,8 @@ class Receipt:
     held_rows_sampled: int
     files: int
     prepared_at: str
+    shape: str | None = None
+    held_compared_by_column: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,9 @@ def require_current(work: WorkDir) -> Prepared:
 
 
 def all_prepared(work: WorkDir) -> dict[str, Prepared]:
-    """Every prepare whose files are here, oldest first."""
-    found = [Prepared(read_record(path, Receipt), path.parent) for path in kept_folder(work).glob(f"*/{RECEIPT}")]
-    found += filter(None, [current(work)])
+    """Every prepare whose receipt is here and whole, oldest first."""
+    found = []
+    for path in (*kept_folder(work).glob(f"*/{RECEIPT}"), *work.fill.glob(RECEIPT)):
+        with suppress(Damaged):
+            found.append(Prepared(read_record(path, Receipt), path.parent))
     return {p.receipt.prepare_id: p for p in sorted(found, key=lambda p: p.receipt.prepared_at)}

@@ -15,7 +15,7 @@ from fill_assets.prepare.matching import SAMPLED, SEVERAL_COPIES, column_bit, is
 from fill_assets.prepare.typed import as_column
 from fill_assets.record.columns import ATTACHMENTS, DATE, ID
 from fill_assets.record.profile import Profile
-from fill_assets.record.shapes import only_adds_undownloadable
+from fill_assets.record.shapes import may_replace, shape_of
 from resources.catalog.positions import Indices
 
 Mask = npt.NDArray[np.bool_]
@@ -25,6 +25,7 @@ REFUSALS_SCHEMA = pa.schema([(ID, pa.string()), (DATE, pa.string()), ("column", 
 CONFLICTS_SCHEMA = REFUSALS_SCHEMA.append(pa.field("keys", pa.list_(pa.string()))).append(
     pa.field("values", pa.list_(pa.string()))
 )
+DRIFT_SCHEMA = pa.schema((name, pa.string()) for name in ("column", "row", "held", "read", "hint"))
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Decision:
     rows: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     changes: dict[str, pa.Array] = field(default_factory=dict)
     conflicts: list[dict[str, object]] = field(default_factory=list)
+    drift: dict[str, dict[str, object]] = field(default_factory=dict)
     refusals: list[pa.Table] = field(default_factory=list)
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By the receipt's field, and column."""
@@ -113,7 +115,7 @@ class _Range:
         differing = np.flatnonzero(agreed & (self.bits & OTHER_LIST != 0))
         held = self.held(self.row[differing], [ATTACHMENTS])[ATTACHMENTS].cast(pa.string())
         read = self.candidates[ATTACHMENTS].take(self.copy[differing])
-        additive = np.fromiter(map(only_adds_undownloadable, read.to_pylist(), held.to_pylist()), bool)
+        additive = np.fromiter(map(may_replace, read.to_pylist(), held.to_pylist()), bool)
         replaced[differing[additive]] = True
         self._refuse("refused_not_additive_by_column", ATTACHMENTS, differing[~additive])
         return replaced, held.filter(additive)
@@ -127,6 +129,14 @@ class _Range:
             read = self._typed(name, sample, compared)
             mismatches = compared & _differ(held[name].cast(read.type), read)
             self.decision.counts["held_mismatches_by_column", name] = int(mismatches.sum())
+            self.decision.counts["held_compared_by_column", name] = int(compared.sum())
+            if mismatches.any():
+                at = int(np.argmax(mismatches))
+                was, now = (values[at].cast(pa.string()).as_py() for values in (held[name], read))
+                shape = name == ATTACHMENTS and shape_of(was)
+                hint = f"The held values fit the shape {shape}: plan and read with --shape {shape}." if shape else None
+                row = self.candidates[ID][self.copy[sample[at]]].as_py()
+                self.decision.drift[name] = {"column": name, "row": row, "held": was, "read": now, "hint": hint}
 
     def _typed(self, name: str, rows: Indices, wanted: Mask) -> pa.Array:
         values = pick(self.candidates[name], self.copy[rows], wanted)

@@ -6,10 +6,10 @@ from typing import Any
 
 from fill_assets.prepare.batches import BatchPlan
 from fill_assets.prepare.fill_file import HELD
-from fill_assets.prepare.receipt import CONFLICTS, FILL, PREPARE_AGAIN, REFUSALS, Prepared, Receipt
+from fill_assets.prepare.receipt import CONFLICTS, FILL, FILL_FORMAT, REFUSALS, Prepared, Receipt
 from fill_assets.record.columns import ATTACHMENTS, DATE, ID
 from fill_assets.sections import SAMPLE_ROWS, Section
-from resources import parquet
+from resources.parquet import stored
 
 
 def rows(receipt: Receipt) -> Section:
@@ -94,5 +94,5 @@ def batches(plans: list[BatchPlan]) -> Section:
 
 
 def _first_rows(prepared: Prepared, name: str, count: int) -> Iterator[dict[str, Any]]:
-    file = parquet.open_file(prepared.folder / name, PREPARE_AGAIN)
-    return islice((row for batch in file.iter_batches(count) for row in batch.to_pylist()), count)
+    with stored.opened(prepared.folder / name, FILL_FORMAT) as file:
+        yield from islice((row for batch in file.iter_batches(count) for row in batch.to_pylist()), count)

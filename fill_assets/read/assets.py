@@ -56,10 +56,13 @@ def manifest_chunks(
     graph.add_partitions(context.instance, graph.BY_PROFILE, BUILT_IN)
     graph.add_partitions(context.instance, graph.BY_SCOPE, [Scope().key])
     reporter.say(f"Planned {planned.new_keys:,} new keys; shape {context.partition_key} has {len(chunks):,} chunks.")
+    if planned.markers:
+        reporter.say(f"{planned.markers:,} _UNAVAILABLE markers stand for comments that the archive does not have.")
     yield dg.MaterializeResult(
         metadata={
             "plan": dg.MetadataValue.path(planned.path),
             "comment keys in the manifest": planned.manifest_keys,
+            "_UNAVAILABLE markers": planned.markers,
             "newly planned": planned.new_keys,
             "chunks": len(chunks),
         }

@@ -1,27 +1,41 @@
 """The chunks of the stored plans, and the part and list of unreadable keys that each is read into."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
+
+import pyarrow as pa
 
 from fill_assets.record.scope import as_segment
-from resources import parquet
 from resources.errors import Refused
 from resources.files import decode_record, encode_record, read_record, write_bytes, write_record
+from resources.formats import Damaged, Format
+from resources.parquet import stored
 from resources.workdir import WorkDir
 
 CHUNK_KEYS = 20_000
-REREAD = "Delete it and run `read` again."
-_REPLAN = "Delete it and run `plan` again."
+PLAN = Format(1, "Delete it and run `plan` again.")
+PART = Format(1, "Run `fill-comment-fields read`, which reads its chunk again.")
+
+
+class DamagedPart(Damaged):
+    """The part has been set aside, so its chunk counts as unread."""
 
 
 @dataclass(frozen=True)
 class UnreadableKey:
+    FORMAT: ClassVar[Format] = Format(1, "Delete it with its chunk's part, and run `read` again.")
+
     key: str
     reason: str
 
 
 @dataclass(frozen=True)
 class _LastPlanned:
+    FORMAT: ClassVar[Format] = Format(1, "Delete it and run `plan` again.")
+
     shape: str
 
 
@@ -51,11 +65,12 @@ class Chunk:
         return self.work.parts / f"agency={as_segment(self.agency)}" / f"{self.plan}-{self.number:05d}.parquet"
 
     def keys(self) -> list[str]:
-        plan = parquet.open_file(self.work.plans / f"{self.plan}.parquet", _REPLAN)
-        return list(plan.read_row_group(self.group, ["key"])["key"].to_pylist())
+        with stored.opened(self.work.plans / f"{self.plan}.parquet", PLAN) as plan:
+            return list(plan.read_row_group(self.group, ["key"])["key"].to_pylist())
 
     def rows(self) -> int:
-        return int(parquet.open_file(self.part, REREAD).metadata.num_rows)
+        with _set_aside_if_damaged(self.part):
+            return int(stored.footer(self.part, PART).num_rows)
 
     def unreadable(self) -> list[UnreadableKey]:
         path = self._unreadable_path
@@ -69,10 +84,26 @@ class Chunk:
         else:
             self._unreadable_path.unlink(missing_ok=True)
         write_bytes(self.part, part)
+        self.part.with_suffix(".damaged").unlink(missing_ok=True)
 
     @property
     def _unreadable_path(self) -> Path:
         return self.work.unreadable / f"{self.name}.jsonl"
+
+
+def read_part(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with _set_aside_if_damaged(path):
+        return stored.read(path, PART, columns)
+
+
+@contextmanager
+def _set_aside_if_damaged(part: Path) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        with suppress(FileNotFoundError):
+            part.replace(part.with_suffix(".damaged"))
+        raise DamagedPart(str(error)) from None
 
 
 def plan_files(work: WorkDir, shape: str = "*") -> list[Path]:
@@ -83,7 +114,7 @@ def chunks_of(work: WorkDir, shape: str = "*") -> list[Chunk]:
     """Every chunk planned in a shape (in any, by default), from the plans' footers alone."""
     chunks = []
     for path in plan_files(work, shape):
-        footer = parquet.open_file(path, _REPLAN).metadata
+        footer = stored.footer(path, PLAN)
         for index in range(footer.num_row_groups):
             group = footer.row_group(index)
             key, agency, number = (group.column(column).statistics for column in range(3))

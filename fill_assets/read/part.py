@@ -7,11 +7,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.read.chunks import REREAD, Chunk, UnreadableKey
+from fill_assets.read.chunks import PART, Chunk, DamagedPart, UnreadableKey, read_part
 from fill_assets.record.columns import ATTACHMENTS
 from fill_assets.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, shaped, to_copy, to_table
-from resources import parquet
 from resources.archive import Archive
+from resources.parquet import stored
 
 _HELD_AS_OBJECTS = 2_000
 """Copies are turned into columns this many at a time, while they are still in the processor's cache."""
@@ -39,7 +39,10 @@ def order_for(chunk: Chunk, other_shapes: list[Chunk]) -> Order:
     known, unreadable = [PART_SCHEMA.empty_table()], []
     for other in other_shapes:
         if keys and other.first_key <= chunk.last_key and chunk.first_key <= other.last_key and other.part.exists():
-            part = parquet.open_file(other.part, REREAD).read()
+            try:
+                part = read_part(other.part)
+            except DamagedPart:
+                continue
             known.append(part.filter(pc.is_in(part["key"], pa.array(keys, pa.string()))))
             refused = [entry for entry in other.unreadable() if entry.key in keys]
             unreadable += refused
@@ -68,7 +71,7 @@ def make_part(archive: Archive, order: Order) -> Made:
     if order.keys:
         archive.fetch(order.keys, keep, refuse)
     out = pa.BufferOutputStream()
-    parquet.write(out, pa.concat_tables([*tables, to_table(copies)]).sort_by("key"))
+    stored.write(out, pa.concat_tables([*tables, to_table(copies)]).sort_by("key"), PART)
     return Made(out.getvalue().to_pybytes(), sorted(unreadable, key=lambda entry: entry.key), len(order.keys))
 
 

@@ -13,21 +13,25 @@ from duckdb import Error as DuckDBError
 from fill_assets.read import chunks
 from fill_assets.record.scope import Scope
 from fill_assets.verdict import Verdict
-from resources import duck, parquet
+from resources import duck
 from resources.archive import ROOT, Archive
 from resources.errors import Refused, first_line
 from resources.files import sha256_of, whole_file
+from resources.formats import Format
+from resources.parquet import stored
 from resources.workdir import WorkDir, scratch_folder
 
 PLAN_SCHEMA = pa.schema([("key", pa.string()), ("agency", pa.string()), ("chunk", pa.int32())])
 
 _PASS_MANIFEST = "Pass the ETL's manifest.parquet with --manifest."
+_MANIFEST = Format(1, _PASS_MANIFEST)
 _FOLDER, _SUFFIX = "/comments/", ".json"
-_COMMENT_KEYS = f"""
+_KEYS_IN_SCOPE = f"""
     SELECT key FROM read_parquet($manifest, hive_partitioning = false)
-    WHERE contains(key, '{_FOLDER}') AND ends_with(key, '{_SUFFIX}')
-      AND ($kind = 'all' OR split_part(key, '/', if($kind = 'agency', 2, 3)) = $value)
+    WHERE contains(key, '{_FOLDER}') AND ($kind = 'all' OR split_part(key, '/', if($kind = 'agency', 2, 3)) = $value)
 """
+_COMMENT_KEYS = f"{_KEYS_IN_SCOPE} AND ends_with(key, '{_SUFFIX}')"
+_MARKERS = f"{_KEYS_IN_SCOPE} AND ends_with(key, '_UNAVAILABLE')"
 _UNSAFE_KEY = r"""
     starts_with(key, '/') OR contains('/' || key, '/../') OR contains(key, '..\') OR contains(key, chr(0))
     OR split_part(key, '/', 2) IN ('', '.') OR strlen(split_part(key, '/', 2)) > 60 OR strlen(key) > 1024
@@ -39,6 +43,8 @@ class Planned:
     path: Path
     new_keys: int
     manifest_keys: int
+    markers: int
+    """The `_UNAVAILABLE` markers: comments that the archive could not fetch."""
     planned_once: Verdict
 
 
@@ -56,7 +62,8 @@ def plan(work: WorkDir, archive: Archive, manifest: Path | None, shape: str, sco
         path = plan_path(work, manifest, shape, scope)
         new_keys = 0 if path.exists() else _write_plan(db, query, chunks.plan_files(work, shape), path)
         chunks.set_last_shape(work, shape)
-        return Planned(path, new_keys, manifest_keys, _planned_once(db, query, chunks.plan_files(work, shape)))
+        [(markers,)] = db.execute(f"SELECT count(*) FROM ({_MARKERS})", query).fetchall()
+        return Planned(path, new_keys, manifest_keys, markers, _planned_once(db, query, chunks.plan_files(work, shape)))
 
 
 def list_archive(archive: Archive, scope: Scope, target: Path, on_count: Callable[[int], object] = int) -> Path:
@@ -66,7 +73,7 @@ def list_archive(archive: Archive, scope: Scope, target: Path, on_count: Callabl
         prefixes = [f"{folder}/{scope.value}" for folder in archive.folders(ROOT)]
     schema = pa.schema([("key", pa.string())])
     count = 0
-    with parquet.writer(target, schema) as out:
+    with stored.writer(target, schema, _MANIFEST) as out:
         for prefix in prefixes:
             for keys in archive.keys(prefix):
                 out.write_table(pa.table([keys], schema))
@@ -83,7 +90,8 @@ def plan_path(work: WorkDir, manifest: Path, shape: str, scope: Scope) -> Path:
 
 
 def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object], scope: Scope) -> int:
-    schema = parquet.open_file(manifest, _PASS_MANIFEST).schema_arrow
+    with stored.opened(manifest, _MANIFEST) as file:
+        schema = file.schema_arrow
     if "key" not in schema.names or "string" not in str(schema.field("key").type):
         raise Refused(f"{manifest} has no string column `key` (it has {', '.join(schema.names)}). {_PASS_MANIFEST}")
     try:
@@ -110,7 +118,7 @@ def _write_plan(db: DuckDBPyConnection, query: dict[str, object], earlier: list[
         query = {**query, "earlier": duck.literally(earlier)}
     ordered = db.execute(f"SELECT key, split_part(key, '/', 2) AS agency FROM ({keys}) ORDER BY agency, key", query)
     count = 0
-    with whole_file(path) as scratch, parquet.writer(scratch, PLAN_SCHEMA) as out:
+    with whole_file(path) as scratch, stored.writer(scratch, PLAN_SCHEMA, chunks.PLAN) as out:
         for chunk in _cut(_distinct(ordered.to_arrow_reader(100_000))):
             out.write_table(chunk)
             count += chunk.num_rows

@@ -28,6 +28,10 @@ class _Attachment(msgspec.Struct):
     attributes: _Attributes | None = None
 
 
+class _Identified(msgspec.Struct):
+    id: str | None = None
+
+
 def etl_spelling(value: object) -> str:
     """JSON as the ETL writes it. Values are compared byte for byte, so the spelling matters."""
     return json.dumps(value)
@@ -60,11 +64,23 @@ def _s3(stated: Entries) -> Entries:
     return entries
 
 
+def _s4(stated: Entries) -> Entries:
+    ids = msgspec.convert(stated, list[_Identified])
+    return [entry | {"attachment_id": item.id} for entry, item in zip(_s3(stated), ids, strict=True)]
+
+
+def _without_ids(entries: Entries) -> Entries:
+    return [{name: value for name, value in entry.items() if name != "attachment_id"} for entry in entries]
+
+
 SHAPES: dict[str, Callable[[Entries], Entries]] = {
     "s2": lambda stated: downloadable(_s3(stated)),
     "s3": _s3,
+    "s4": _s4,
 }
 """Each turns the attachments as the source states them into the entries of the column."""
+_REDUCTIONS: dict[str, Callable[[Entries], Entries]] = {"s2": downloadable, "s3": _without_ids, "s4": list}
+"""Each turns the entries of any later shape into its own, oldest first."""
 CURRENT_SHAPE = "s3"
 
 
@@ -82,10 +98,18 @@ def _as_cell(entries: Entries) -> str | None:
     return etl_spelling(entries) if entries else None
 
 
-def only_adds_undownloadable(read: str, held: str) -> bool:
-    """The one case in which a read list may replace a held one."""
+def may_replace(read: str, held: str) -> bool:
+    """The one case in which a read list may replace a held one: reduced to an earlier shape, it is the held list."""
+    return shape_of(read) is not None and any(_reduced(read, shape) == held for shape in _REDUCTIONS)
+
+
+def shape_of(cell: str) -> str | None:
+    """The earliest shape that a cell fits, if it is in the ETL's spelling."""
+    return next((shape for shape in _REDUCTIONS if _reduced(cell, shape) == cell), None)
+
+
+def _reduced(cell: str, shape: str) -> str | None:
     try:
-        entries = json.loads(read)
-        return etl_spelling(entries) == read and _as_cell(downloadable(entries)) == held
-    except (ValueError, TypeError, KeyError):
-        return False
+        return _as_cell(_REDUCTIONS[shape](json.loads(cell)))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return None

@@ -7,6 +7,7 @@ import dagster as dg
 from fill_assets import graph
 from fill_assets.journal.journal import Journal, all_batches
 from fill_assets.partitions import batch_key, parse_batch_key
+from fill_assets.prepare.receipt import all_prepared
 from fill_assets.review.audit import audit
 from fill_assets.write.assets import ASSET
 from resources.catalog.client import Catalog
@@ -51,11 +52,18 @@ def audit_batches(
 
 
 def _audited(work: WorkDir, catalog: Catalog, reporter: Reporter, only: Collection[tuple[str, int]]) -> graph.Events:
-    passed = []
-    for journal, number, verdict in audit(work, catalog.load(), only):
-        passed.append(verdict.passed)
-        reporter.say(f"Batch {number} of {journal.prepare_id}: {verdict}")
-        yield graph.check_event(ASSET, batch_key(journal.prepare_id, number), verdict)
-    if not all(passed):
-        raise Refused(f"{passed.count(False)} of {len(passed)} batches are not proven. Each one's result says why.")
-    reporter.say(f"Audited {len(passed)} committed batches.")
+    state, verdicts, latest = catalog.load(), [], list(all_prepared(work))[-1:]
+    for journal, batch, verdict in audit(work, state, only):
+        reporter.say(f"Batch {batch.number} of {journal.prepare_id}: {verdict}")
+        yield graph.check_event(ASSET, batch_key(journal.prepare_id, batch.number), verdict)
+        if batch.rolled_back != "commit" or journal.prepare_id in latest:  # A later prepare has taken its place.
+            verdicts.append(verdict)
+    if not verdicts:
+        raise Refused(
+            f"The audit proved nothing: no batch of this work directory stands committed in {state.name}. "
+            "Check --workdir and --table, or run `write` first."
+        )
+    wrong, unproven = (sum(not v.passed and v.conclusive == sure for v in verdicts) for sure in (True, False))
+    if wrong or unproven:
+        raise Refused(f"Of {len(verdicts)} batches, {wrong} are wrong and {unproven} could not be checked. See above.")
+    reporter.say(f"Audited {len(verdicts)} committed batches.")

@@ -1,7 +1,8 @@
-"""Where a fill stands, from the work directory alone. It imports neither Dagster nor pyiceberg, to stay quick."""
+"""Where a fill stands, from the work directory and the table. It does not import Dagster, to stay quick."""
 
 import shlex
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fill_assets.journal.journal import all_batches
 from fill_assets.journal.states import Batch
@@ -9,6 +10,9 @@ from fill_assets.prepare import receipt
 from fill_assets.prepare.batches import source_files
 from fill_assets.read.chunks import chunks_of, last_shape
 from resources.workdir import WorkDir
+
+if TYPE_CHECKING:
+    from resources.catalog.state import TableState
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,12 @@ class Status:
         return "\n".join([*lines, f"Next: {self.next}" if self.next else "The fill is complete."])
 
 
-def status(work: WorkDir) -> Status:
+def status(work: WorkDir, state: "TableState | None" = None) -> Status:
     shape, prepared, journaled = last_shape(work), receipt.current(work), all_batches(work)
+    if state:
+        from fill_assets.journal.outcome import as_of
+
+        journaled = [(j, as_of(state, b) if b.last.table_uuid == state.uuid else b) for j, b in journaled]
     chunks = chunks_of(work, shape) if shape else []
     parts = [chunk.part for chunk in chunks if chunk.part.exists()]
     prepare_id = prepared.receipt.prepare_id if prepared else None
@@ -81,7 +89,7 @@ def status(work: WorkDir) -> Status:
         rows_to_fill=prepared.receipt.rows_to_fill if prepared else None,
         files_left=files_left,
         batches=[
-            BatchStatus(j.prepare_id, b.number, b.state, b.commit is not None, b.last.snapshot_after, b.last.reason)
+            BatchStatus(j.prepare_id, b.number, b.standing, b.commit is not None, b.last.snapshot_after, b.last.reason)
             for j, b in journaled
         ],
         next=step and f"fill-comment-fields {step} --workdir {shlex.quote(str(work.root))}",
@@ -95,7 +103,7 @@ def _repair(of_table: list[tuple[str, Batch]], own: list[Batch]) -> str | None:
             snapshot = batch.pending_undo.snapshot_before if batch.pending_undo else batch.last.snapshot_after
             return f"undo --batch {batch.number} --prepare {prepare_id} --expected-snapshot {snapshot}"
     states = {batch.state for batch in own}
-    if "undone" in states:
+    if "undone" in states or any(batch.rolled_back for batch in own):
         return "prepare"
     if "failed" in states:
         return "write --clear-failure"

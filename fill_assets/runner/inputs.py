@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 from fill_assets import options
+from fill_assets.journal.recovery import Clear
 from fill_assets.record.scope import Scope
 from fill_assets.stage.transfer import digest_of, prefix_of
 from resources.errors import UsageError
@@ -27,7 +28,8 @@ class Inputs:
     undo_batch: int
     expected_snapshot: int
     max_batches: int | None
-    clear_failure: bool
+    clear_failure: Clear | None
+    accept_drift: bool
 
 
 def _stated() -> dict[str, str]:
@@ -62,5 +64,6 @@ def read_inputs() -> Inputs:
         undo_batch=whole("undo_batch", 0) or 0,
         expected_snapshot=whole("expected_snapshot", 1) or 0,
         max_batches=whole("max_batches", 1),
-        clear_failure=stated.get("clear_failure", "").lower() == "true",
+        clear_failure=Clear(whole("undo_batch", 0)) if stated.get("clear_failure", "").lower() == "true" else None,
+        accept_drift=stated.get("accept_drift", "").lower() == "true",
     )

@@ -16,7 +16,8 @@ from fill_assets.record.shapes import CURRENT_SHAPE, attachments_json
 from fill_assets.write.change import Change, propose
 from fill_assets.write.sink import Sink
 from resources.archive import Archive
-from resources.catalog.client import Answer, Catalog
+from resources.catalog.answer import Kind
+from resources.catalog.client import Catalog
 from resources.errors import Refused
 
 Row = dict[str, Any]
@@ -62,7 +63,7 @@ def delete_rows(catalog: Catalog, rows: dict[str, BitMap]) -> None:
     with Sink(state) as sink:
         change = Change(deleted_rows=rows, net_rows=-sum(map(len, rows.values())))
         attempt = propose(sink, state, change, secrets.token_hex(8), {})
-    if catalog.commit(state, Snapshot.model_validate(attempt.snapshot)) is not Answer.ACCEPTED:
+    if catalog.commit(state, Snapshot.model_validate(attempt.snapshot)).kind is not Kind.ACCEPTED:
         raise Refused(f"The sandbox's catalog did not take a commit to {state.name}. Build the sandbox again.")
 
 

@@ -9,19 +9,22 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
-from fill_assets.read.chunks import REREAD, Chunk
+from fill_assets.read.chunks import Chunk, read_part
 from fill_assets.record import columns as c
 from fill_assets.record.copy import OTHER_ATTRIBUTES, PART_SCHEMA
 from fill_assets.record.profile import Profile, unknown_attribute
 from fill_assets.verdict import Verdict
-from resources import parquet
-from resources.errors import Refused, first_line
+from resources.errors import Refused
 from resources.files import sha256_of
+from resources.formats import Format
+from resources.parquet import stored
 
 IDENTITY = ("key", c.ID, c.DATE)
 PROFILE_NOTE = "profile"
+SHAPE_NOTE = "shape"
 _PARTS_IN_A_UNIT = 8
 _RESTAGE = "Run `stage` or `fetch` again."
+STAGED = Format(1, _RESTAGE)
 
 Unit = Callable[[Sequence[str]], pa.Table]
 """Loads the named columns of a run of copies small enough to hold in memory."""
@@ -33,6 +36,7 @@ class Copies:
     sha256: str | None
     count: int
     units: list[Unit]
+    shape: str | None
 
 
 def staged_schema(profile: Profile) -> pa.Schema:
@@ -56,14 +60,16 @@ def from_parts(chunks: list[Chunk], profile: Profile) -> Copies:
         if attribute not in c.ATTRIBUTE_TYPES:
             values = (load([chunk], [column])[column] for chunk in chunks)
             if all(stated.null_count == len(stated) for stated in values):
-                sample = _read(chunks[0], [OTHER_ATTRIBUTES])[OTHER_ATTRIBUTES].to_pylist()
+                sample = read_part(chunks[0].part, [OTHER_ATTRIBUTES])[OTHER_ATTRIBUTES].to_pylist()
                 raise unknown_attribute(attribute, set(chain.from_iterable(map(msgspec.json.decode, sample))))
     groups = [chunks[start : start + _PARTS_IN_A_UNIT] for start in range(0, len(chunks), _PARTS_IN_A_UNIT)]
-    return Copies("parts", None, sum(chunk.rows() for chunk in chunks), [partial(load, group) for group in groups])
+    units: list[Unit] = [partial(load, group) for group in groups]
+    return Copies("parts", None, sum(chunk.rows() for chunk in chunks), units, chunks[0].shape)
 
 
 def from_staged(path: Path, profile: Profile) -> Copies:
-    file = parquet.open_file(path, _RESTAGE)
+    with stored.opened(path, STAGED) as file:
+        footer, names, shape = file.metadata, file.schema_arrow.names, stored.note(file, SHAPE_NOTE)
     staged = staged_profile(path)
     if staged and not staged.same_columns(profile):
         raise Refused(
@@ -71,26 +77,28 @@ def from_staged(path: Path, profile: Profile) -> Copies:
             f"profile {profile.name}. Give the profile it was staged for, or stage again."
         )
     schema = staged_schema(profile)
-    if missing := [name for name in schema.names if name not in file.schema_arrow.names]:
+    if missing := [name for name in schema.names if name not in names]:
         raise Refused(f"{path} lacks {', '.join(missing)}, which the profile {profile.name} needs. {_RESTAGE}")
     sha256 = sha256_of(path)
     if digest_file(path).exists():
         digest_matches(path, sha256).require()
 
     def load(group: int, columns: Sequence[str]) -> pa.Table:
-        try:
-            table = parquet.open_file(path, _RESTAGE).read_row_group(group, columns, use_threads=False)
+        with stored.opened(path, STAGED, metadata=footer) as file:
+            table = file.read_row_group(group, columns, use_threads=False)
             return table.select(columns).cast(pa.schema(map(schema.field, columns)))
-        except (pa.ArrowException, OSError) as error:
-            raise Refused(f"{path} is damaged ({first_line(error)}). {_RESTAGE}") from None
 
-    units: list[Unit] = [partial(load, group) for group in range(file.num_row_groups)]
-    return Copies(str(path), sha256, file.metadata.num_rows, units)
+    units: list[Unit] = [partial(load, group) for group in range(footer.num_row_groups)]
+    return Copies(str(path), sha256, footer.num_rows, units, shape)
 
 
 def staged_profile(path: Path) -> Profile | None:
-    stated = parquet.note(parquet.open_file(path, _RESTAGE), PROFILE_NOTE)
-    return msgspec.json.decode(stated, type=Profile) if stated else None
+    with stored.opened(path, STAGED) as file:
+        stated = stored.note(file, PROFILE_NOTE)
+    try:
+        return msgspec.json.decode(stated, type=Profile) if stated else None
+    except msgspec.DecodeError as error:
+        raise STAGED.damaged(path, str(error)) from None
 
 
 def digest_file(path: Path) -> Path:
@@ -102,16 +110,9 @@ def digest_matches(path: Path, sha256: str) -> Verdict:
     return Verdict.compare("digest", recorded, sha256, f"{path} changed after it was staged. {_RESTAGE}")
 
 
-def _read(chunk: Chunk, columns: Sequence[str]) -> pa.Table:
-    try:
-        return parquet.open_file(chunk.part, REREAD).read(columns, use_threads=False).select(columns)
-    except (pa.ArrowException, OSError, KeyError) as error:
-        raise Refused(f"{chunk.part} is damaged ({first_line(error)}). {REREAD}") from None
-
-
 def _project(chunk: Chunk, profile: Profile, columns: Sequence[str]) -> pa.Table:
     sources = {name: part_column(profile.attributes[name]) if name in profile.attributes else name for name in columns}
-    part = _read(chunk, list(dict.fromkeys(sources.values())))
+    part = read_part(chunk.part, list(dict.fromkeys(sources.values())))
     others = []
     if OTHER_ATTRIBUTES in sources.values():
         decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

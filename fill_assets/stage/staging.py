@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 import pyarrow as pa
@@ -14,19 +15,23 @@ from fill_assets.record.copy import OTHER_ATTRIBUTES
 from fill_assets.record.profile import Profile
 from fill_assets.stage import copies
 from fill_assets.verdict import Verdict
-from resources import duck, parquet
+from resources import duck
 from resources.files import now, sha256_of, whole_file, write_bytes, write_record
+from resources.formats import Format
+from resources.parquet import stored
 from resources.reporter import Reporter
 from resources.workdir import WorkDir
 from resources.workers import in_order
 
 READS = "reads.parquet"
-_NO_FILE_KEPT = "No file was kept. Stage again; if this recurs, delete the parts and read them again."
+_NO_FILE_KEPT = "No new file was kept. Stage again; if this recurs, delete the parts and read them again."
 
 
 @dataclass(frozen=True)
 class Staging:
     """staging.json"""
+
+    FORMAT: ClassVar[Format] = Format(1, "Run `stage` again.")
 
     sha256: str
     rows: int
@@ -43,13 +48,11 @@ def stage(work: WorkDir, out: Path, profile: Profile, reporter: Reporter) -> tup
     chunks = read_chunks(work)
     source = copies.from_parts(chunks, profile)
     path, record = out / READS, out / "staging.json"
-    for stale in (path, copies.digest_file(path), record):
-        stale.unlink(missing_ok=True)
     keys_accounted(chunks).require()
     schema = copies.staged_schema(profile)
     with whole_file(path) as scratch:
-        notes = {copies.PROFILE_NOTE: msgspec.json.encode(profile).decode()}
-        with parquet.writer(scratch, schema, notes) as writer:
+        notes = {copies.PROFILE_NOTE: msgspec.json.encode(profile).decode(), copies.SHAPE_NOTE: chunks[0].shape}
+        with stored.writer(scratch, schema, copies.STAGED, notes) as writer:
             by_arrow = _tally(source, schema.names, reporter, "stage", writer.write_table)
         verdicts = [_nothing_private(scratch, profile)]
         verdicts[0].require()
@@ -65,12 +68,10 @@ def stage(work: WorkDir, out: Path, profile: Profile, reporter: Reporter) -> tup
             )
         )
         verdicts[1].require()
-        write_bytes(copies.digest_file(path), f"{staged.sha256}  {READS}\n".encode())
-    sha256 = sha256_of(path)
-    verdicts.append(copies.digest_matches(path, sha256))
-    if not verdicts[2].passed:
-        path.unlink()
+        sha256 = sha256_of(scratch)
+        verdicts.append(Verdict.compare("digest", staged.sha256, sha256, _NO_FILE_KEPT))
         verdicts[2].require()
+    write_bytes(copies.digest_file(path), f"{sha256}  {READS}\n".encode())
     staging = Staging(
         sha256=sha256,
         rows=staged.count,
@@ -92,7 +93,8 @@ def require_public(path: Path) -> None:
 
 
 def _nothing_private(path: Path, profile: Profile) -> Verdict:
-    found = parquet.open_file(path, _NO_FILE_KEPT).schema_arrow.names
+    with stored.opened(path, copies.STAGED) as file:
+        found = file.schema_arrow.names
     expected = ", ".join((*copies.IDENTITY, *profile.columns))
     return Verdict.compare("no_private_column", expected, ", ".join(found), "It must not be published. Stage again.")
 

@@ -4,17 +4,21 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from fill_assets.stage.copies import digest_file, digest_matches
 from fill_assets.stage.staging import READS, require_public
 from resources.bucket import Bucket
 from resources.errors import Refused, UsageError
 from resources.files import read_record, sha256_of, whole_file, write_record
+from resources.formats import Format
 from resources.workdir import WorkDir
 
 
 @dataclass(frozen=True)
 class Staged:
+    FORMAT: ClassVar[Format] = Format(1, "Run `fetch` again.")
+
     key: str
     sha256: str
 

@@ -43,6 +43,9 @@ class WriteConfig(dg.Config):
     writers: int = options.WRITERS
     scheduler: str | None = None
     every_batch: bool = False
+    accept_drift: bool = False
+    batch: int | None = None
+    prepare: str | None = None
 
     def as_options(self) -> Options:
         stated = self.model_dump(exclude={"by_file", "every_batch"})

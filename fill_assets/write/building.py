@@ -10,23 +10,23 @@ from pathlib import Path
 import pyarrow as pa
 
 from fill_assets.digest import fingerprint
-from fill_assets.journal.build import PREIMAGE_SCHEMA, RECORD, Build, Edit
+from fill_assets.journal.build import PREIMAGE, PREIMAGE_SCHEMA, RECORD, Build, Edit, preimage_hash
 from fill_assets.prepare.batches import BatchPlan, is_replaced_whole
 from fill_assets.prepare.checks import same_table
 from fill_assets.prepare.fill_file import FillFile
 from fill_assets.prepare.receipt import Receipt
 from fill_assets.record.columns import ATTACHMENTS
-from fill_assets.verdict import Verdict
-from fill_assets.write import apply, verify
+from fill_assets.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.write import apply, second_reader, verify
 from fill_assets.write.hold import require_present, require_uncommitted
 from fill_assets.write.sink import Sink
-from resources import parquet
 from resources.catalog.client import Catalog
 from resources.catalog.positions import to_text
 from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
 from resources.errors import plain_os_errors
 from resources.files import sync, write_record
+from resources.parquet import stored
 from resources.reporter import Advance
 
 
@@ -46,7 +46,7 @@ def build(job: Job, fill: FillFile, preimages: Path, advance: Advance = int) -> 
     same_table(job.receipt, state).require()
     state.require_writable(job.receipt.columns)
     require_uncommitted(state, job.receipt.prepare_id, job.plan.number)
-    require_present(state, job.plan.paths)
+    require_present(state, job.plan.files)
     token = secrets.token_hex(8)
     folder = preimages / token
     try:
@@ -63,10 +63,12 @@ def build(job: Job, fill: FillFile, preimages: Path, advance: Advance = int) -> 
                 "count",
                 f"{job.plan.changes:,} rows changed or superseded",
                 f"{sum(changed) + superseded:,} rows changed or superseded",
-                verify.NOTHING_COMMITTED,
+                NOTHING_COMMITTED,
             ).require()
             ids = {name: state.schema.find_field(name).field_id for name in job.receipt.columns}
-            result = Build(token, state.snapshot_id or 0, list(ids.values()), ids.get(ATTACHMENTS), list(edits))
+            result = Build(
+                token, state.snapshot_id or 0, list(ids.values()), ids.get(ATTACHMENTS), list(edits), PREIMAGE.version
+            )
             write_record(folder / RECORD, result)
             for parent in (preimages, preimages.parent):
                 sync(parent)
@@ -94,7 +96,9 @@ def _edit(
     expectation = verify.Expectation(columns)
 
     def filled_rows() -> Iterator[pa.RecordBatch]:
-        with parquet.writer(preimage, PREIMAGE_SCHEMA, use_dictionary=["filled"], write_statistics=False) as out:
+        with stored.writer(
+            preimage, PREIMAGE_SCHEMA, PREIMAGE, use_dictionary=["filled"], write_statistics=False
+        ) as out:
             for aligned in apply.align(read_rows(state, state.data_files[path], written), fill.changes(path)):
                 before = expectation.add(aligned)
                 if before.num_rows:
@@ -105,9 +109,17 @@ def _edit(
 
     outputs = sink.write(filled_rows(), state.schema)
     digests = expectation.digests
-    Verdict.compare(
-        "count", f"{len(written):,} rows read", f"{len(digests):,} rows read", verify.NOTHING_COMMITTED
-    ).require()
+    Verdict.compare("count", f"{len(written):,} rows read", f"{len(digests):,} rows read", NOTHING_COMMITTED).require()
     verify.require_read_back(sink, state, outputs, digests, expectation.nulls)
-    edit = Edit(path, whole, to_text(written), to_text(planned), outputs, fingerprint(digests), preimage.name)
+    second_reader.require_carried(state, state.data_files[path], written, outputs, dict.fromkeys(columns, planned))
+    edit = Edit(
+        path,
+        whole,
+        to_text(written),
+        to_text(planned),
+        outputs,
+        fingerprint(digests),
+        preimage.name,
+        preimage_hash(preimage),
+    )
     return edit, expectation.changed

@@ -9,9 +9,8 @@ from pyroaring import BitMap
 
 from fill_assets.journal.outcome import TOKEN_NOTE
 from fill_assets.journal.states import Attempt
-from fill_assets.verdict import Verdict
+from fill_assets.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.write.sink import Sink
-from fill_assets.write.verify import NOTHING_COMMITTED
 from resources.catalog.manifests import write_snapshot
 from resources.catalog.new_file import DELETE_SCHEMA
 from resources.catalog.positions import to_indices
@@ -28,6 +27,8 @@ class Change:
     """Live rows to delete by position, in files that stay or are added."""
     net_rows: int = 0
     """The rows that the table is meant to gain. Only the undo of a damaged commit has any."""
+    tags: dict[str, str | None] = field(default_factory=dict)
+    """Of the added files that an earlier sink wrote."""
 
 
 def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Mapping[str, str]) -> Attempt:
@@ -57,6 +58,7 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
         added={file.file_path: file.record_count for file in added},
         removed=sorted(removed),
         sizes=sizes,
+        tags={path: sink.tags.get(path) or change.tags.get(path) or state.store.tag(path) for path in sizes},
     )
 
 

@@ -1,7 +1,8 @@
 """The one way to a commit, for fill and undo alike: journal it, send it, and learn from the table what became of it."""
 
+import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from pyiceberg.table.snapshots import Snapshot
@@ -10,8 +11,11 @@ from fill_assets.journal import recovery
 from fill_assets.journal.journal import Journal
 from fill_assets.journal.outcome import NotLanded, outcome
 from fill_assets.journal.states import Attempt, Line
-from fill_assets.verdict import Verdict
-from resources.catalog.client import Answer, Catalog, Rejected
+from fill_assets.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.write.change import Change, propose
+from fill_assets.write.sink import Sink
+from resources.catalog.answer import Answer, Kind
+from resources.catalog.client import Catalog
 from resources.catalog.new_file import other_than
 from resources.catalog.state import TableState
 from resources.errors import Refused, Unfinished
@@ -26,65 +30,84 @@ _FIRST_PAUSE = 0.25
 class Committer:
     catalog: Catalog
     lock: Lock
+    say: Callable[[str], None]
 
-    def commit(self, journal: Journal, pending: Line, state: TableState) -> list[Verdict] | None:
+    def commit(self, journal: Journal, pending: Line, state: TableState, intact: Verdict) -> list[Verdict] | None:
         """Journal and send a new attempt. Return its checks if it landed, or None if another commit came first."""
+        assert pending.attempt is not None
         self.lock.holder()
         journal.append(pending)
-        return self._send(journal, pending, state, sent_before=False)
+        return self._send(journal, pending, state, pending.attempt, intact)
 
-    def resend(self, journal: Journal, pending: Line, state: TableState) -> list[Verdict] | None:
-        """Send an earlier run's attempt again, unchanged: of the two requests, at most one can land."""
+    def resend(self, journal: Journal, pending: Line, state: TableState, sound: bool = True) -> list[Verdict] | None:
+        """Send an earlier run's attempt again: of the two requests, at most one can land.
+
+        If it is no longer `sound`, or its files have changed, an empty snapshot is committed in its place. That is
+        the one way to be sure that the first request will never land.
+        """
         assert pending.attempt is not None
-        if missing := missing_file(state, pending.attempt):
-            raise Refused(
-                f"Batch {pending.batch} of prepare {journal.prepare_id} is pending, and its file {missing} is gone. "
-                "Restore the file, or rerun after the table's next commit, which ends the attempt."
-            )
-        return self._send(journal, pending, state, sent_before=True)
+        if sound and files_intact(state, pending.attempt).passed:
+            return self._send(journal, pending, state, pending.attempt)
+        with Sink(state) as sink:
+            empty = propose(sink, state, Change(), secrets.token_hex(8), {})
+        return self._send(journal, pending, state, empty)
 
-    def _send(self, journal: Journal, pending: Line, state: TableState, sent_before: bool) -> list[Verdict] | None:
-        attempt = pending.attempt
-        assert attempt is not None
+    def _send(
+        self, journal: Journal, pending: Line, state: TableState, offered: Attempt, intact: Verdict | None = None
+    ) -> list[Verdict] | None:
+        """`intact` is given for an attempt that has never been sent."""
+        assert pending.attempt is not None
+        may_land = intact is None
         for sends in range(1 + retries()):
             self.lock.holder()
-            try:
-                answer = self.catalog.commit(state, Snapshot.model_validate(attempt.snapshot))
-            except Rejected:
-                if not (sent_before or sends) and outcome(self.catalog.load(), attempt) is NotLanded.OPEN:
-                    recovery.abandon(journal, pending, "the catalog rejected the request")
-                raise
+            answer = self.catalog.commit(state, Snapshot.model_validate(offered.snapshot))
+            may_land |= answer.may_land
+            if answer.kind is Kind.REJECTED and not may_land:
+                recovery.abandon(journal, pending, answer.kind.value)
+                raise _rejected(state, answer)
             state = self.catalog.load()
             if state.uuid != pending.table_uuid:
                 raise Refused(f"{state.name} was rebuilt during the commit. Run `fill-comment-fields prepare` again.")
-            result = outcome(state, attempt)
+            result = outcome(state, pending.attempt)
             if isinstance(result, Snapshot):
-                watched = answer is Answer.ACCEPTED and not sent_before
-                return recovery.record_landed(journal, pending, state, result, watched=watched)
+                watched = intact if answer.kind is Kind.ACCEPTED else None
+                return recovery.record_landed(journal, pending, state, result, intact=watched)
             if result is NotLanded.LOST:
-                recovery.abandon(journal, pending, "another commit came first")
+                recovery.abandon(journal, pending, Kind.CONFLICT.value)
                 return None
             if result is NotLanded.UNTOLD:
                 raise recovery.cannot_tell(journal, pending)
+            if answer.kind is Kind.REJECTED:
+                raise _rejected(state, answer)
+            if answer.kind is Kind.FAULT:
+                break
             if sends < retries():
-                time.sleep(_FIRST_PAUSE * 2**sends)
-        raise Unfinished(
-            f"The catalog gave no clear answer to the commit of batch {pending.batch}, which may yet land. "
-            "It stays pending and its files are kept; run the same command again."
+                self.say(f"Batch {pending.batch}: {answer.kind.value} ({answer.cause}). It will be sent again.")
+                time.sleep(max(answer.wait, _FIRST_PAUSE * 2**sends))
+        raise (Refused if answer.kind is Kind.FAULT else Unfinished)(
+            f"Batch {pending.batch} is not committed{', and may yet land' * may_land}: {answer.kind.value} "
+            f"({answer.cause}). It stays pending and its files are kept; run the same command again."
         )
 
 
-def missing_file(state: TableState, attempt: Attempt) -> str | None:
-    """A file of the attempt that storage no longer has at its size."""
+def _rejected(state: TableState, answer: Answer) -> Refused:
+    return Refused(f"Cannot commit to {state.name} ({answer.cause}). {answer.remedy}.")
+
+
+def files_intact(state: TableState, attempt: Attempt) -> Verdict:
+    """Each file of the attempt is still the one that was verified. Of a version-1 attempt only the size is known."""
+
+    def fault(path: str) -> str | None:
+        tag = attempt.tags.get(path)
+        found = state.store.tag(path) if tag else state.store.size(path)
+        if found is None:
+            return f"that {path} is gone"
+        return None if found == tag or (not tag and attempt.sizes[path] in (-1, found)) else f"that {path} has changed"
+
     with threads(8) as pool:
-        found = list(in_order(state.store.size, attempt.sizes, pool))
-    pairs = zip(attempt.sizes.items(), found, strict=True)
-    return next((path for (path, size), stored in pairs if stored is None or size not in (-1, stored)), None)
-
-
-def require_files(state: TableState, attempt: Attempt) -> None:
-    if missing := missing_file(state, attempt):
-        raise Refused(f"The new file {missing} is gone or has another size. Nothing was committed.")
+        faults = list(filter(None, in_order(fault, attempt.sizes, pool)))
+    expected = f"the {len(attempt.sizes)} new files as they were when they were verified"
+    return Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED)
 
 
 def delete_unreferenced(catalog: Catalog, paths: Iterable[str]) -> list[str]:

@@ -2,16 +2,23 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from resources.errors import StorageError, first_line
+from resources.catalog.store import local_disk
+from resources.errors import Refused
 
 _DICTIONARY_SAMPLE = 2_000
 _FOOTER_BYTES_PER_CHUNK = 200
+_CODECS = {
+    **{name: name for name in ("zstd", "snappy", "gzip", "brotli", "lz4", "none")},
+    "uncompressed": "none",
+    "lz4_raw": "lz4",
+}
 
 
 def row_groups(batches: Iterable[pa.RecordBatch], most_rows: int, most_bytes: int) -> Iterator[pa.Table]:
@@ -31,23 +38,30 @@ def row_groups(batches: Iterable[pa.RecordBatch], most_rows: int, most_bytes: in
         yield pa.Table.from_batches(held)
 
 
+def writer_options(sample: pa.Table, table_properties: Mapping[str, str]) -> dict[str, Any]:
+    """How every file of the table is encoded. An embedded Arrow schema would keep iceberg-rust from reading it."""
+    codec = table_properties.get("write.parquet.compression-codec", "zstd").strip().lower()
+    level = table_properties.get("write.parquet.compression-level", "").strip()
+    if codec not in _CODECS:
+        raise Refused(f"The table's write.parquet.compression-codec is {codec}. Set it to one of {', '.join(_CODECS)}.")
+    return {
+        "compression": _CODECS[codec],
+        "compression_level": int(level) if level.isdecimal() and codec in ("zstd", "gzip", "brotli") else None,
+        "use_dictionary": _repetitive_columns(sample[:_DICTIONARY_SAMPLE]),
+        "store_decimal_as_integer": True,
+        "store_schema": False,
+        "write_page_checksum": True,
+    }
+
+
 class Fragment:
     def __init__(self, first_rows: pa.Table, table_properties: Mapping[str, str]) -> None:
-        codec = table_properties.get("write.parquet.compression-codec", "zstd")
-        level = table_properties.get("write.parquet.compression-level")
         self.rows = self._groups = 0
         self._footers: list[pq.FileMetaData] = []
-        with _local_disk():
+        with local_disk():
             self.file = tempfile.TemporaryFile()  # noqa: SIM115
-            self._writer = pq.ParquetWriter(
-                self.file,
-                first_rows.schema,
-                compression="none" if codec == "uncompressed" else codec,
-                compression_level=int(level) if level and codec in ("zstd", "gzip", "brotli") else None,
-                use_dictionary=_repetitive_columns(first_rows[:_DICTIONARY_SAMPLE]),
-                store_decimal_as_integer=True,
-                metadata_collector=self._footers,
-            )
+            options = writer_options(first_rows, table_properties)
+            self._writer = pq.ParquetWriter(self.file, first_rows.schema, metadata_collector=self._footers, **options)
 
     @property
     def size(self) -> int:
@@ -58,13 +72,13 @@ class Fragment:
         return int(self.size + rows.nbytes + (self._groups + 2) * rows.num_columns * _FOOTER_BYTES_PER_CHUNK)
 
     def append(self, rows: pa.Table) -> None:
-        with _local_disk():
+        with local_disk():
             self._writer.write_table(rows)
         self.rows += rows.num_rows
         self._groups += 1
 
     def finish(self) -> pq.FileMetaData:
-        with _local_disk():
+        with local_disk():
             self._writer.close()
             self.file.flush()
         return self._footers[0]
@@ -84,13 +98,3 @@ def _repetitive_columns(sample: pa.Table) -> list[str]:
         if pa.types.is_large_string(values.type) or pa.types.is_integer(values.type)
         if 2 * pc.count_distinct(values).as_py() <= len(values) - values.null_count
     ]
-
-
-@contextmanager
-def _local_disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write to {tempfile.gettempdir()} ({first_line(error)}). Free space there, or set TMPDIR."
-        ) from None

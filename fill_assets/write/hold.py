@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from pyroaring import BitMap
-
 from fill_assets.journal.build import Build
 from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, known_history, note
+from fill_assets.prepare.batches import SourceFile
 from fill_assets.prepare.receipt import PREPARE_AGAIN, Receipt
 from fill_assets.write.change import Change
+from resources.catalog.positions import ranks
 from resources.catalog.state import TableState
 from resources.errors import Refused, Unfinished
 
@@ -20,10 +20,13 @@ class ForeignCommit(Refused):
     """Under --strict, another writer has committed. The batch itself is sound."""
 
 
-def require_present(state: TableState, sources: Iterable[str]) -> None:
-    for path in sources:
-        if path not in state.data_files:
-            raise Stale(f"{path} is no longer in the table")
+def require_present(state: TableState, sources: Iterable[SourceFile]) -> None:
+    """A path alone does not name a file: another may have been imported in its place."""
+    for source in sources:
+        if (file := state.data_files.get(source.path)) is None:
+            raise Stale(f"{source.path} is no longer in the table")
+        if not source.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_numbers[source.path]):
+            raise Stale(f"{source.path} is another file than the one that prepare read")
 
 
 def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:
@@ -35,8 +38,7 @@ def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None
 
 def hold(state: TableState, build: Build) -> Change:
     """The change that commits `build` on this snapshot, with the deletes since carried into its new files."""
-    require_present(state, (edit.source for edit in build.edits))
-    change = Change()
+    change = Change(tags={file.path: file.tag for file in build.new_files})
     for edit in build.edits:
         live, written = state.live(edit.source), edit.written_positions()
         if edit.whole and not live <= written:
@@ -50,7 +52,7 @@ def hold(state: TableState, build: Build) -> Change:
                 raise Stale("its files are in the table already, from a commit whose snapshot has expired")
             change.added.append(output.entry(beside=state.data_files[edit.source]))
             if deleted_since := sources - live:
-                change.deleted_rows[output.path] = BitMap(sources.rank(position) - 1 for position in deleted_since)
+                change.deleted_rows[output.path] = ranks(sources, deleted_since)
     return change
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
-from fill_assets.digest import MODULUS, Digests, field_id, fingerprint, joined
+from fill_assets.digest import MODULUS, VERSION, Digests, fingerprint, joined
 from fill_assets.journal.build import load_build, read_preimage
 from fill_assets.journal.difference import digests_at, file_digests, only_in
 from fill_assets.journal.journal import Journal
@@ -20,6 +20,7 @@ from fill_assets.journal.states import Line
 from fill_assets.prepare.matching import column_bit
 from fill_assets.record.columns import ID
 from resources.catalog.positions import Indices, from_indices, from_text, to_indices
+from resources.catalog.projection import field_id
 from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
 from resources.catalog.store import UNREADABLE
@@ -36,6 +37,9 @@ class Returning:
     beside: DataFile
     rows: Callable[[], Iterator[pa.RecordBatch]]
     digests: Digests
+    positions: BitMap
+    restored: Collection[str] = ()
+    """The columns in which they differ from the file's."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Reversal:
     returning: list[Returning]
     unread: Collection[str] = ()
     """Files of the commit that cannot be read. Their rows go by position alone, and have no digests."""
+    version: int = VERSION
+    """Of the digests."""
 
     @property
     def net_rows(self) -> int:
@@ -81,13 +87,11 @@ def partners(left: Digests, right: Digests) -> Indices:
 
 def _from_snapshots(state: TableState, before: TableState, after: TableState, commit: Line) -> Reversal:
     """The commit's own difference, on every column: right for a damaged commit too."""
-    went, came = only_in(before, after), only_in(after, before)
-    read = dict(zip(came, in_order(lambda path: _if_readable(after, path, came[path]), came), strict=True))
-    unread = {path: came.pop(path) for path, digests in read.items() if digests is None}
+    went, (came, unread, came_digests) = only_in(before, after), _readable(after, only_in(after, before))
     for path, positions in unread.items():
         if state.live(path) != positions:
             raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
-    went_digests, came_digests = joined(digests_at(before, went)), joined(d for d in read.values() if d is not None)
+    went_digests = joined(digests_at(before, went))
     lost, new = partners(went_digests, came_digests) < 0, partners(came_digests, went_digests) < 0
     ids = [
         rows.batch[ID]
@@ -100,18 +104,24 @@ def _from_snapshots(state: TableState, before: TableState, after: TableState, co
         return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
 
     returning = [
-        Returning(before.data_files[path], partial(old_rows, path, positions), went_digests[indices])
+        Returning(before.data_files[path], partial(old_rows, path, positions), went_digests[indices], positions)
         for path, positions, indices in _chosen(went, lost)
     ]
     going = {path: positions for path, (positions, _) in found.items()} | unread
     return Reversal(going, came_digests[new], returning, list(unread))
 
 
-def _if_readable(state: TableState, path: str, positions: BitMap) -> Digests | None:
-    try:
-        return file_digests(state, state.data_files[path], positions)
-    except UNREADABLE:
-        return None
+def _readable(state: TableState, rows: dict[str, BitMap]) -> tuple[dict[str, BitMap], dict[str, BitMap], Digests]:
+    """Split rows into those of readable files and the others, and digest the first."""
+
+    def attempt(path: str) -> Digests | None:
+        try:
+            return file_digests(state, state.data_files[path], rows[path])
+        except UNREADABLE:
+            return None
+
+    read = {path: found for path, found in zip(rows, in_order(attempt, rows), strict=True) if found is not None}
+    return {path: rows[path] for path in read}, {p: rows[p] for p in rows if p not in read}, joined(read.values())
 
 
 def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversal:
@@ -125,7 +135,7 @@ def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversa
     preimage = pa.concat_tables(pieces)
     before, after, filled = (preimage[name].to_numpy() for name in ("digest_before", "digest_after", "filled"))
     replaced = preimage["replaced"].combine_chunks()
-    found = _locate(state, preimage[ID], after, commit)
+    found = _locate(state, preimage[ID], after, commit, version=build.version)
 
     def unfilled(path: str) -> Iterator[pa.RecordBatch]:
         positions, indices = found[path]
@@ -138,8 +148,13 @@ def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversa
                     columns[field] = pc.if_else(filled[here] & column_bit(bit) != 0, was, columns[field])
             yield pa.record_batch(list(columns.values()), batch.schema)
 
-    returning = [Returning(state.data_files[p], partial(unfilled, p), before[i]) for p, (_, i) in found.items()]
-    return Reversal({path: positions for path, (positions, _) in found.items()}, after, returning)
+    names = [field.name for field in state.schema.fields if field.field_id in build.field_ids]
+    returning = [
+        Returning(state.data_files[p], partial(unfilled, p), before[i], at, names) for p, (at, i) in found.items()
+    ]
+    return Reversal(
+        {path: positions for path, (positions, _) in found.items()}, after, returning, version=build.version
+    )
 
 
 def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterator[tuple[str, BitMap, Indices]]:
@@ -153,7 +168,12 @@ def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterat
 
 
 def _locate(
-    state: TableState, ids: pa.ChunkedArray, digests: Digests, commit: Line, unread: Collection[str] = ()
+    state: TableState,
+    ids: pa.ChunkedArray,
+    digests: Digests,
+    commit: Line,
+    unread: Collection[str] = (),
+    version: int = VERSION,
 ) -> dict[str, tuple[BitMap, Indices]]:
     """Find each row as it was written, wherever it is now: by file, the positions and which row each one is."""
     found, missing = {}, np.arange(len(digests))
@@ -167,7 +187,7 @@ def _locate(
             continue
         positions, hashes = map(np.concatenate, zip(*scanned, strict=True))
         positions = positions[pl.Series(hashes).is_in(pl.Series(wanted[missing]).implode()).to_numpy()]
-        matched = partners(file_digests(state, file, from_indices(positions)), digests[missing])
+        matched = partners(file_digests(state, file, from_indices(positions), version), digests[missing])
         if (matched >= 0).any():
             found[path] = from_indices(positions[matched >= 0]), missing[matched[matched >= 0]]
             missing = np.delete(missing, matched[matched >= 0])

@@ -41,6 +41,7 @@ class Sink:
         self._pool = ThreadPoolExecutor(writers, "writer")
         self._tasks: list[Future[Any]] = []
         self._locations: list[str] = []
+        self.tags: dict[str, str | None] = {}
         self._stop = threading.Event()
         self._storage_error: StorageError | None = None
 
@@ -139,4 +140,6 @@ class Sink:
         location, size = self.reserve("-deletes.parquet" if schema is DELETE_SCHEMA else ".parquet"), fragment.size
         self._state.store.upload(fragment.file, location)
         fragment.discard()
-        return NewFile.describe(location, size, footer, schema, self._state.table.properties)
+        file = NewFile.describe(self._state, location, size, footer, schema)
+        self.tags[location] = file.tag
+        return file

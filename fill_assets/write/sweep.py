@@ -19,13 +19,13 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool)
         provider, root = state.table.location_provider(), state.table.location()
         folders = {root, *(f for f in (provider.data_path, provider.metadata_path) if not f.startswith(f"{root}/"))}
         age, today = timedelta(days=older_than_days), datetime.now(UTC)
-        held = {path for _, batch in all_batches(work) for path in batch.held_files}
+        reserved = {path for _, batch in all_batches(work) for path in batch.reserved_files}
         old = {
             path: info.size
             for folder in folders
             for path, info in state.store.listing(folder).items()
             if is_ours(state, path) and (not age or today - info.mtime >= age)
         }
-        loose = other_than(old, held)
+        loose = other_than(old, reserved)
         orphans = delete_unreferenced(catalog, loose) if delete else other_than(loose, catalog.load().referenced())
         return {path: old[path] for path in orphans}

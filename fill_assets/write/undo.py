@@ -5,13 +5,15 @@ import secrets
 
 from fill_assets.journal import recovery
 from fill_assets.journal.difference import file_digests
-from fill_assets.journal.journal import Journal, all_batches
+from fill_assets.journal.journal import Journal
 from fill_assets.journal.outcome import BATCH_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE, UNREAD_NOTE
 from fill_assets.journal.states import Batch, Line
 from fill_assets.prepare.batches import is_replaced_whole
+from fill_assets.verdict import Verdict
 from fill_assets.write.change import Change, propose
-from fill_assets.write.commit import Committer, require_files
+from fill_assets.write.commit import Committer, files_intact
 from fill_assets.write.reversal import Returning, Reversal, reverse
+from fill_assets.write.second_reader import require_carried
 from fill_assets.write.sink import Sink
 from fill_assets.write.verify import require_read_back
 from resources.catalog.client import Catalog
@@ -30,7 +32,7 @@ def undo(
 ) -> tuple[Journal, Batch]:
     """The table's ref is never moved back: DuckDB would then fail its next write."""
     lock.holder()
-    committer = Committer(catalog, lock)
+    committer = Committer(catalog, lock, reporter.say)
     with work.exclusive(work.fill):
         state = catalog.load()
         recovery.settle_all(work, state, reporter)
@@ -41,7 +43,8 @@ def undo(
         if batch.pending_undo:
             verdicts = committer.resend(journal, batch.pending_undo, state)
         else:
-            verdicts = committer.commit(journal, _pending(state, journal, batch), state)
+            pending, intact = _pending(state, journal, batch)
+            verdicts = committer.commit(journal, pending, state, intact)
         if verdicts is None:
             _require_at(catalog.load(), expected)
             raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
@@ -55,16 +58,20 @@ def _find(
 ) -> tuple[Journal, Batch]:
     named = [
         (journal, batch)
-        for journal, batch in all_batches(work, state.uuid)
+        for journal, batch in recovery.batches_now(work, state)
         if batch.number == number and batch.commit and prepare_id in (None, journal.prepare_id)
     ]
-    this_very_undo = [pair for pair in named if pair[1].state == "undone" and pair[1].last.snapshot_before == expected]
+    this_very_undo = [
+        pair for pair in named if pair[1].standing == "undone" and pair[1].last.snapshot_before == expected
+    ]
     found = this_very_undo or [pair for pair in named if pair[1].can_be_undone]
     if len(found) > 1:
         ids = ", ".join(journal.prepare_id for journal, _ in found)
         raise Refused(f"Several prepares have committed a batch {number}: {ids}. Name one with --prepare.")
     if not found:
         why = "is already undone" if named else "is not committed in any journal here"
+        if any(batch.rolled_back for _, batch in named):
+            why = "was rolled back out of the table's history, so there is nothing to undo"
         of = f" of prepare {prepare_id}" if prepare_id else ""
         raise Refused(f"Batch {number}{of} {why}. See `fill-comment-fields status`, or pull the journals.")
     return found[0]
@@ -78,7 +85,7 @@ def _require_at(state: TableState, expected: int) -> None:
         )
 
 
-def _pending(state: TableState, journal: Journal, batch: Batch) -> Line:
+def _pending(state: TableState, journal: Journal, batch: Batch) -> tuple[Line, Verdict]:
     assert batch.commit is not None
     state.require_writable()
     reversal = reverse(state, journal, batch.commit)
@@ -86,12 +93,12 @@ def _pending(state: TableState, journal: Journal, batch: Batch) -> Line:
         PREPARE_NOTE: journal.prepare_id,
         BATCH_NOTE: str(batch.number),
         UNDO_NOTE: str(batch.commit.build),
-        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint}",
+        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}",
         **({UNREAD_NOTE: json.dumps(reversal.unread)} if reversal.unread else {}),
     }
     with Sink(state) as sink:
         attempt = propose(sink, state, _build(sink, state, reversal), secrets.token_hex(8), notes)
-        require_files(state, attempt)
+        (intact := files_intact(state, attempt)).require()
     return Line(
         batch.number,
         "pending",
@@ -102,7 +109,7 @@ def _pending(state: TableState, journal: Journal, batch: Batch) -> Line:
         undo=True,
         build=batch.commit.build,
         attempt=attempt,
-    )
+    ), intact
 
 
 def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
@@ -117,7 +124,10 @@ def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
 
     def write(stream: Returning) -> list[NewFile]:
         outputs = sink.write(stream.rows(), state.schema)
-        require_read_back(sink, state, outputs, stream.digests)
+        require_read_back(sink, state, outputs, stream.digests, version=reversal.version)
+        require_carried(
+            state, stream.beside, stream.positions, outputs, dict.fromkeys(stream.restored, stream.positions)
+        )
         return outputs
 
     for stream, outputs in zip(streams, sink.each(write, streams), strict=True):
@@ -128,5 +138,5 @@ def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
 def _staying(state: TableState, path: str, reversal: Reversal) -> Returning:
     """The other rows of a file that is replaced whole."""
     file, positions = state.data_files[path], state.live(path) - reversal.going[path]
-    digests = file_digests(state, file, positions)
-    return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests)
+    digests = file_digests(state, file, positions, reversal.version)
+    return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests, positions)

@@ -7,20 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.digest import Digests, digest_cells, digest_rows, field_id, joined
+from fill_assets.digest import VERSION, Digests, digest_cells, digest_rows, joined
 from fill_assets.journal.build import PREIMAGE_SCHEMA
 from fill_assets.prepare.fill_file import HELD, POSITION
 from fill_assets.prepare.matching import stated_bits
 from fill_assets.prepare.receipt import PREPARE_AGAIN
 from fill_assets.record.columns import ATTACHMENTS, DATE, ID
-from fill_assets.verdict import CheckFailed, Verdict
+from fill_assets.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
 from fill_assets.write.apply import Aligned
 from fill_assets.write.sink import Sink
 from resources.catalog.new_file import NewFile
-from resources.catalog.rows import read_as_stored
+from resources.catalog.projection import field_id
+from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
-
-NOTHING_COMMITTED = "Nothing was committed."
 
 
 class Expectation:
@@ -41,7 +40,7 @@ class Expectation:
         batch, at, changes = aligned.rows.batch, aligned.at, aligned.changes
         replaced = changes[HELD] if ATTACHMENTS in self._columns else pa.nulls(len(at), pa.string())
         _require_as_prepared(aligned, self._columns, replaced)
-        ids = {name: field_id(batch.schema.field(name)) for name in self._columns}
+        ids = {name: field_id(batch.schema.field(name)) or 0 for name in self._columns}
         digests = digest_rows(batch)
         before = digests[at]
         after = before + digest_cells(((ids[name], changes[name]) for name in self._columns), len(at))
@@ -60,13 +59,18 @@ class Expectation:
 
 
 def require_read_back(
-    sink: Sink, state: TableState, outputs: list[NewFile], expected: Digests, nulls: Counter[str] | None = None
+    sink: Sink,
+    state: TableState,
+    outputs: list[NewFile],
+    expected: Digests,
+    nulls: Counter[str] | None = None,
+    version: int = VERSION,
 ) -> None:
     """Read the new files from storage: they must hold exactly the expected rows, in order."""
     seen, found_nulls = 0, Counter[str]()
     for output in outputs:
-        for batch in sink.watched(read_as_stored(state, output.entry())):
-            digests = digest_rows(batch)
+        for _, batch in sink.watched(read_rows(state, output.entry())):
+            digests = digest_rows(batch, version)
             wanted = expected[seen : seen + len(digests)]
             if not np.array_equal(digests, wanted):
                 index = int(np.argmax(np.append(digests[: len(wanted)] != wanted, True)))

@@ -8,31 +8,33 @@ from dataclasses import dataclass
 from functools import partial
 
 from fill_assets.journal import recovery
-from fill_assets.journal.build import Build, build_folder, load_build
+from fill_assets.journal.build import Build, PreimageAbsent, build_folder
 from fill_assets.journal.journal import Journal, all_batches, following
-from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, landed
+from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, as_of, landed
 from fill_assets.journal.states import Batch, Line
 from fill_assets.options import BATCH_BYTES, WRITERS
 from fill_assets.prepare import checks
 from fill_assets.prepare.batches import BatchPlan, batches_left, source_files
 from fill_assets.prepare.fill_file import FillFile
 from fill_assets.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, require_current
-from fill_assets.verdict import CheckFailed, Verdict
+from fill_assets.verdict import CheckFailed
 from fill_assets.write import building, hold
 from fill_assets.write.change import propose
-from fill_assets.write.commit import Committer, delete_unreferenced, require_files
+from fill_assets.write.commit import Committer, delete_unreferenced, files_intact
+from fill_assets.write.recheck import checked_build
 from fill_assets.write.sink import Sink
 from resources import workers
 from resources.catalog.client import Catalog
 from resources.catalog.state import TableState
-from resources.errors import FillError, Refused, Unfinished, first_line
+from resources.catalog.store import UNREADABLE
+from resources.errors import FillError, Refused, Unfinished, as_fill_error
 from resources.files import now, write_bytes
+from resources.formats import Damaged
 from resources.lock import Lock
 from resources.reporter import Advance, Reporter
 from resources.workdir import WorkDir
 
 _MOST_LOST_RACES = 10
-_READ_BACK = "new files that were read back and equal the source with the plan applied"
 
 
 class MoreBatches(Unfinished):
@@ -49,6 +51,10 @@ class Options:
     max_batches: int | None = None
     writers: int = WRITERS
     scheduler: str | None = None
+    accept_drift: bool = False
+    batch: int | None = None
+    """With `prepare`, names the failure to clear."""
+    prepare: str | None = None
 
 
 def write(
@@ -68,9 +74,10 @@ def write(
     if not options.build_only:
         lock.holder()
     with work.exclusive(work.fill):
-        verdicts |= recovery.settle_all(work, catalog.load(), reporter, clear=options.clear_failure)
+        clear = recovery.Clear(options.batch, options.prepare) if options.clear_failure else None
+        verdicts |= recovery.settle_all(work, catalog.load(), reporter, clear=clear)
         recovery.require_no_committed_failure(work, catalog.load())
-        _Run(work, Committer(catalog, lock), require_current(work), options, reporter, verdicts).run(only)
+        _Run(work, Committer(catalog, lock, reporter.say), require_current(work), options, reporter, verdicts).run(only)
 
 
 class _Run:
@@ -92,11 +99,14 @@ class _Run:
 
     def run(self, only: Collection[int] | None) -> None:
         checks.digest_matches(self.prepared).require()
-        self._load()
-        self._require_open()
+        state = self._load()
+        self.catalog.require_no_row_digests()
+        self._require_open(state)
+        if not self.options.accept_drift:
+            checks.no_drift(self.prepared).require()
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
-        left = batches_left(source_files(self.prepared), journaled, self.options.batch_bytes)
+        left = batches_left(source_files(self.prepared, state), journaled, self.options.batch_bytes)
         left = [plan for plan in left if only is None or plan.number in only]
         built = {number for number, batch in journaled.items() if batch.state in ("built", "pending")}
         if self.options.build_only:
@@ -129,8 +139,11 @@ class _Run:
             hold.require_no_foreign_commit(state, self.receipt)
         return state
 
-    def _require_open(self) -> None:
-        for batch in self.journal.batches().values():
+    def _require_open(self, state: TableState) -> None:
+        for batch in (as_of(state, batch) for batch in self.journal.batches().values()):
+            if batch.rolled_back:
+                what = "The undo of batch" if batch.rolled_back == "undo" else "Batch"
+                raise Refused(f"{what} {batch.number} was rolled back out of the table's history. {PREPARE_AGAIN}")
             if batch.state == "undone":
                 raise Refused(f"Batch {batch.number} was undone, which spends this prepare. {PREPARE_AGAIN}")
             if batch.state == "failed":
@@ -149,7 +162,8 @@ class _Run:
                     "Run the same `undo` again first."
                 )
             if batch.unsettled:
-                verdicts = self.committer.resend(journal, batch.unsettled, self.catalog.load())
+                state = self.catalog.load()
+                verdicts = self.committer.resend(journal, batch.unsettled, state, _is_whole(state, journal, batch))
                 self.reporter.say(describe(journal.batches()[batch.number]))
                 self.verdicts[journal.prepare_id, batch.number] = verdicts or []
                 landed_here += verdicts is not None and journal == self.journal
@@ -193,22 +207,21 @@ class _Run:
             if snapshot := landed(state, line.build):
                 verdicts = recovery.record_landed(self.journal, line, state, snapshot)
                 break
-            build, attempt = load_build(self.journal, line.build), None
-            notes = {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
+            attempt, notes = None, {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
                 hold.require_uncommitted(state, self.receipt.prepare_id, plan.number)
+                hold.require_present(state, plan.files)
+                build = checked_build(state, self.journal, line.build)
                 attempt = propose(sink, state, hold.hold(state, build), build.token, notes)
-                require_files(state, attempt)
+                (intact := files_intact(state, attempt)).require()
             if attempt is None:
                 return
             pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt)
-            if (confirmed := self.committer.commit(self.journal, pending, state)) is not None:
+            if (confirmed := self.committer.commit(self.journal, pending, state, intact)) is not None:
                 verdicts = confirmed
                 break
         else:
             raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row. Run `write` again.")
-        if all(verdict.name != "digest" for verdict in verdicts):
-            verdicts.append(Verdict("digest", True, _READ_BACK, _READ_BACK, ""))
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, state)
 
@@ -220,9 +233,11 @@ class _Run:
         except hold.Stale as error:
             self.journal.append(following(line, "stale", reason=str(error)))
             self._discard(line)
+        except PreimageAbsent as error:
+            raise PreimageAbsent(f"{error} If it is lost for good, prepare again.") from None
         except Exception as error:
-            reason = str(error) if isinstance(error, FillError) else f"{type(error).__name__}: {first_line(error)}."
-            self.journal.append(following(line, "failed", reason=reason))
+            self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
+            self.reporter.say(f"Batch {line.batch} failed before its commit. `write --clear-failure` builds it again.")
             if isinstance(error, CheckFailed):
                 self.verdicts[self.receipt.prepare_id, line.batch] = [error.verdict]
             if line.build in self.built_here:  # An earlier run's files may be in another copy's commit right now.
@@ -235,6 +250,16 @@ class _Run:
                 shutil.rmtree(build_folder(self.journal, str(line.build)), ignore_errors=True)
         except FillError as error:
             self.reporter.say(f"The files of batch {line.batch} are left for `sweep`. {error}")
+
+
+def _is_whole(state: TableState, journal: Journal, batch: Batch) -> bool:
+    try:
+        checked_build(state, journal, batch.last.build)
+    except PreimageAbsent:
+        raise
+    except (Damaged, CheckFailed, *UNREADABLE):
+        return False
+    return True
 
 
 def describe(batch: Batch) -> str:

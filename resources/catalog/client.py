@@ -1,7 +1,7 @@
 """Connects to a catalog, loads the table, and sends one conditional commit."""
 
+import time
 from dataclasses import dataclass, field
-from enum import Enum
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -24,23 +24,15 @@ from pyiceberg.table.update import (
 from pyiceberg.utils.config import Config
 from sqlalchemy import URL
 
+from resources import secrecy
+from resources.catalog.answer import Answer, Kind, answer_to, remedy_for
 from resources.catalog.state import Immutables, TableState
 from resources.catalog.store import Store
 from resources.errors import FillError, Refused, first_line
 from resources.http import with_back_off
 from resources.settings import Settings, required, variable
 
-_BAD_TOKEN = (iceberg.UnauthorizedError, iceberg.AuthorizationExpiredError, iceberg.OAuthError)
-
-
-class Answer(Enum):
-    ACCEPTED = "accepted"
-    UNSURE = "unsure"
-    """A conflict, a 429, a 5xx, a timeout or a dropped connection: only the table's history can tell."""
-
-
-class Rejected(Refused):
-    """The catalog turned this request down without applying it."""
+_ROW_DIGESTS = "etl_receipts"
 
 
 class _RestCatalog(RestCatalog):
@@ -71,6 +63,7 @@ class Catalog:
     def client(self) -> IcebergCatalog:
         if self._client is None:
             name, properties = self._configuration()
+            secrecy.learn(properties)
             properties["py-io-impl"] = "pyiceberg.io.pyarrow.PyArrowFileIO"
             rest = properties.get("type", "rest") == "rest" and str(properties.get("uri")).startswith("http")
             self._client = _RestCatalog(name, **properties) if rest else load_catalog(name, **properties)
@@ -86,7 +79,10 @@ class Catalog:
         """Ask once for `snapshot` to follow its parent.
 
         pyiceberg's Transaction is avoided on purpose: its own retry of a conflict can bring deleted rows back.
+        The snapshot is stamped with the present time, since a catalog may refuse one that is over a minute old.
         """
+        stamp = max(int(time.time() * 1000), state.table.metadata.last_updated_ms)
+        snapshot = snapshot.model_copy(update={"timestamp_ms": stamp})
         main = state.table.refs().get("main")
         requirements = (
             AssertTableUUID(uuid=UUID(state.uuid)),
@@ -100,11 +96,24 @@ class Catalog:
         )
         try:
             self.client().commit_table(state.table, requirements, updates)
-        except (*_BAD_TOKEN, iceberg.ForbiddenError, iceberg.BadRequestError) as error:
-            raise Rejected(self._explain(error, "commit to")) from None
-        except Exception:
-            return Answer.UNSURE
-        return Answer.ACCEPTED
+        except Exception as error:
+            return answer_to(error)
+        return Answer(Kind.ACCEPTED)
+
+    def require_no_row_digests(self) -> None:
+        """An ETL that keeps a digest of each row in a sibling table refuses a row that changed without it."""
+        sibling = f"{self.table.rpartition('.')[0]}.{_ROW_DIGESTS}"
+        try:
+            found = sibling != self.table and self.client().table_exists(sibling)
+        except iceberg.ForbiddenError:
+            return
+        except Exception as error:
+            raise Refused(f"Cannot look for {sibling} ({first_line(error)}). {remedy_for(error)}.") from None
+        if found:
+            raise Refused(
+                f"{self.table} has a sibling table {sibling}, so its ETL would refuse every row that a fill changes. "
+                "Fill this table through its own ETL."
+            )
 
     def _load_table(self) -> Table:
         try:
@@ -112,18 +121,12 @@ class Catalog:
         except FillError:
             raise
         except Exception as error:  # Each kind of catalog has errors of its own.
-            raise Refused(self._explain(error, "load")) from None
+            raise Refused(self._explain(error)) from None
 
-    def _explain(self, error: Exception, action: str) -> str:
+    def _explain(self, error: Exception) -> str:
         if isinstance(error, iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError):
             return f"The catalog has no table {self.table}. Name it as namespace.table with --table or FILL_TABLE."
-        if isinstance(error, _BAD_TOKEN):
-            remedy = "The catalog token is wrong or has expired; set a new one"
-        elif isinstance(error, iceberg.ForbiddenError):
-            remedy = "The catalog token is read-only or not for this catalog; use one that may write"
-        else:
-            remedy = "Check the catalog's settings and that it is up, then rerun"
-        return f"Cannot {action} {self.table} ({first_line(error)}). {remedy}."
+        return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
 
     def _configuration(self) -> tuple[str, dict[str, Any]]:
         if self.sandbox_root:
@@ -134,7 +137,7 @@ class Catalog:
         if self.name:
             if (configured := Config().get_catalog_config(self.name)) is None:
                 raise Refused(f"pyiceberg's configuration has no catalog {self.name!r}. Add it to .pyiceberg.yaml.")
-            return self.name, dict(configured)
+            return self.name, {name: v.strip() if isinstance(v, str) else v for name, v in configured.items()}
         if uri_of_r2 := variable("R2_CATALOG_URI"):
             return "r2", {
                 "type": "rest",
@@ -151,5 +154,6 @@ class Catalog:
 
 
 def _file_io(table: Table) -> PyArrowFileIO:
-    assert isinstance(table.io, PyArrowFileIO)
-    return table.io
+    """Files are always reached through pyarrow, whichever `py-io-impl` the catalog or the table names."""
+    secrecy.learn(table.io.properties)
+    return table.io if isinstance(table.io, PyArrowFileIO) else PyArrowFileIO(table.io.properties)

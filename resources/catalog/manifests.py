@@ -41,9 +41,8 @@ def write_snapshot(
 
     def write_manifest(path: str, content: ManifestContent, spec: int, entries: list[ManifestEntry]) -> ManifestFile:
         kind = ManifestWriterV2 if content == ManifestContent.DATA else _DeleteManifestWriter
-        with kind(
-            state.table.specs()[spec], state.schema, state.store.io.new_output(path), snapshot_id, "deflate"
-        ) as out:
+        target, schema = state.store.io.new_output(path), state.schema_for_spec(spec)
+        with kind(state.table.specs()[spec], schema, target, snapshot_id, "deflate") as out:
             for entry in entries:
                 if entry.sequence_number is None:
                     out.add(entry)

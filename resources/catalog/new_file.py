@@ -7,16 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pyarrow.parquet as pq
-from pyiceberg.io.pyarrow import (
-    compute_statistics_plan,
-    data_file_statistics_from_parquet_metadata,
-    parquet_path_to_id_mapping,
-)
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.schema import Schema
-from pyiceberg.typedef import Properties, Record
+from pyiceberg.typedef import Record
 from pyiceberg.types import LongType, NestedField, StringType
 
+from resources.catalog.metrics import Metrics, add_column, leaves
 from resources.catalog.state import TableState
 
 DELETE_SCHEMA = Schema(
@@ -45,33 +41,28 @@ def other_than(ours: Iterable[str], kept: Iterable[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class NewFile:
+class NewFile(Metrics):
     """Plain data, so that it can be stored between the build and the commit."""
 
     path: str
     rows: int
     size: int
-    column_sizes: dict[int, int]
-    value_counts: dict[int, int]
-    null_value_counts: dict[int, int]
-    lower_bounds: dict[int, bytes]
-    upper_bounds: dict[int, bytes]
     split_offsets: list[int]
+    tag: str | None = None
+    """`Store.tag`, taken before the file was verified. Builds of version 1 have none."""
 
     @classmethod
-    def describe(cls, path: str, size: int, footer: pq.FileMetaData, schema: Schema, table: Properties) -> "NewFile":
-        ids = parquet_path_to_id_mapping(schema)
-        # Readers match a delete file to its data file by the whole path in its bounds.
-        properties = {"write.metadata.metrics.default": "full"} if schema is DELETE_SCHEMA else table
-        plan = compute_statistics_plan(schema, properties)
-        stats = data_file_statistics_from_parquet_metadata(footer, plan, ids).to_serialized_dict()
-        unbounded = {ids[column] for column in _columns_without_bounds(footer)}
-        lower, upper = (
-            {field: bound for field, bound in stats[side].items() if field not in unbounded}
-            for side in ("lower_bounds", "upper_bounds")
-        )
-        counts = (stats["column_sizes"], stats["value_counts"], stats["null_value_counts"])
-        return cls(path, footer.num_rows, size, *counts, lower, upper, stats["split_offsets"])
+    def describe(cls, state: TableState, path: str, size: int, footer: pq.FileMetaData, schema: Schema) -> "NewFile":
+        """A file that holds every column of `schema`, in its order.
+
+        A delete file is given no bounds. With them, DuckDB 1.4.4 skips it under any `IS NULL` filter.
+        """
+        file, first = cls(path, footer.num_rows, size, split_offsets(footer), state.store.tag(path)), 0
+        properties = {"write.metadata.metrics.default": "none"} if schema is DELETE_SCHEMA else state.table.properties
+        for column in schema.fields:
+            add_column(file, column, footer, first, schema, properties)
+            first += len(list(leaves(column)))
+        return file
 
     def entry(self, beside: DataFile | None = None, content: DataFileContent = DataFileContent.DATA) -> DataFile:
         """The manifest's record of this file, in the partition of the file it stands `beside`."""
@@ -85,8 +76,9 @@ class NewFile:
             column_sizes=self.column_sizes,
             value_counts=self.value_counts,
             null_value_counts=self.null_value_counts,
-            lower_bounds=self.lower_bounds,
-            upper_bounds=self.upper_bounds,
+            nan_value_counts=self.nan_value_counts,
+            lower_bounds=self.lower_bounds or None,
+            upper_bounds=self.upper_bounds or None,
             split_offsets=self.split_offsets,
         )
         if beside:
@@ -94,12 +86,6 @@ class NewFile:
         return file
 
 
-def _columns_without_bounds(footer: pq.FileMetaData) -> set[str]:
-    """Parquet gives no bounds to a row group with a very long value; the other groups' would not cover it."""
-    groups = (footer.row_group(index) for index in range(footer.num_row_groups))
-    return {
-        chunk.path_in_schema
-        for group in groups
-        for chunk in map(group.column, range(group.num_columns))
-        if chunk.is_stats_set and chunk.statistics.num_values and not chunk.statistics.has_min_max
-    }
+def split_offsets(footer: pq.FileMetaData) -> list[int]:
+    firsts = (footer.row_group(index).column(0) for index in range(footer.num_row_groups))
+    return sorted({chunk.dictionary_page_offset or chunk.data_page_offset for chunk in firsts})

@@ -18,6 +18,11 @@ def from_indices(indices: npt.ArrayLike) -> BitMap:
     return BitMap(array.array("I", np.asarray(indices, np.uint32).tobytes()))
 
 
+def ranks(positions: BitMap, some: BitMap) -> BitMap:
+    """Where `some` of the positions stand among them all."""
+    return from_indices(np.searchsorted(to_indices(positions), to_indices(some))) if some else BitMap()
+
+
 def to_text(positions: BitMap) -> str:
     """Base64 of the portable Roaring format."""
     compact = positions.copy()

@@ -2,18 +2,22 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyiceberg.io.pyarrow import _get_column_projection_values, _to_requested_schema, pyarrow_to_schema
 from pyiceberg.manifest import DataFile
-from pyiceberg.schema import Schema
+from pyiceberg.transforms import IdentityTransform
 from pyroaring import BitMap
 
 from resources.catalog.positions import Indices, to_indices
+from resources.catalog.projection import by_id, children, conform, field_id, with_ids
 from resources.catalog.state import TableState
+from resources.errors import Refused, first_line
 
 SLICE_BYTES = 16 << 20
 """About how much of a file is decoded at a time."""
@@ -27,91 +31,151 @@ class Rows(NamedTuple):
     batch: pa.RecordBatch
 
 
+class Uncarriable(Refused):
+    """A file holds a value that its column's type cannot."""
+
+
 def read_rows(
-    state: TableState, file: DataFile, positions: BitMap | None = None, columns: Collection[str] | None = None
+    state: TableState,
+    file: DataFile,
+    positions: BitMap | None = None,
+    columns: Collection[str] | None = None,
+    local: Path | None = None,
 ) -> Iterator[Rows]:
-    """The rows at `positions` (all by default, deleted or not), in file order. Columns are resolved by field id."""
+    """The rows at `positions` (all by default, deleted or not), in file order, from storage or a `local` copy."""
     wanted = np.arange(file.record_count) if positions is None else to_indices(positions)
-    if not len(wanted):
-        return
-    schema = state.schema if columns is None else Schema(*(f for f in state.schema.fields if f.name in columns))
-    target = schema.as_arrow()
-    with _opened(state, file) as (parquet, stored):
-        ids = {field.field_id for field in schema.fields}
-        present = Schema(*([field for field in stored.fields if field.field_id in ids] or stored.fields[:1]))
-        constants = _get_column_projection_values(
-            file, schema, state.schema, state.table.specs().get(getattr(file, "spec_id", -1)), set(present.field_ids)
-        )
-        for start, batch in _slices(parquet, [field.name for field in present.fields], wanted):
-            low, high = np.searchsorted(wanted, (start, start + batch.num_rows))
-            if low < high:
-                kept = batch if high - low == batch.num_rows else batch.take(wanted[low:high] - start)
-                projected = _to_requested_schema(
-                    schema, present, kept, downcast_ns_timestamp_to_us=True, projected_missing_fields=constants
-                )
-                yield Rows(wanted[low:high], projected.cast(target))
-
-
-def read_as_stored(state: TableState, file: DataFile) -> Iterator[pa.RecordBatch]:
-    """Every row of a file in its own schema, with dictionaries left encoded, which is far quicker to digest."""
-    with _opened(state, file, keep_dictionaries=True) as (parquet, _):
-        yield from (batch for _, batch in _slices(parquet, parquet.schema_arrow.names, np.arange(file.record_count)))
-
-
-def never_null(state: TableState, file: DataFile) -> set[str]:
-    """The columns that the file's footer shows to have a value in every row."""
-    with _opened(state, file) as (parquet, stored):
-        groups = [parquet.metadata.row_group(index) for index in range(parquet.num_row_groups)]
-        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-        doubtful = {
-            chunk.path_in_schema
-            for chunk in chunks
-            if not (chunk.is_stats_set and chunk.statistics.has_null_count and chunk.statistics.null_count == 0)
-        }
-        full = {f.field_id for f in stored.fields if f.field_type.is_primitive and f.name not in doubtful}
-    return {field.name for field in state.schema.fields if field.field_id in full}
+    if len(wanted):
+        with opened(state, file, local) as stored:
+            yield from stored.rows(wanted, columns)
 
 
 @contextmanager
-def _opened(
-    state: TableState, file: DataFile, keep_dictionaries: bool = False
-) -> Iterator[tuple[pq.ParquetFile, Schema]]:
-    with state.store.decoding(file.file_path, file.file_size_in_bytes) as source:
-        footer = pq.read_metadata(source)
-        first = [*map(footer.row_group(0).column, range(footer.num_columns))] if keep_dictionaries else []
-        parquet = pq.ParquetFile(
-            source,
-            metadata=footer,
-            read_dictionary=[chunk.path_in_schema for chunk in first if chunk.has_dictionary_page],
+def opened(state: TableState, file: DataFile, local: Path | None = None) -> Iterator["StoredFile"]:
+    with state.store.decoding(file.file_path, file.file_size_in_bytes, local) as source:
+        yield StoredFile(state, file, source)
+
+
+class StoredFile:
+    """A data file, open for reading. Its columns are resolved by field id."""
+
+    def __init__(self, state: TableState, file: DataFile, source: object) -> None:
+        self._state, self._file, self._source = state, file, source
+        self.footer = pq.read_metadata(source)
+        if (rows := sum(group.num_rows for group in self.groups)) != file.record_count:
+            raise ValueError(f"it holds {rows} rows, expected {file.record_count}")
+        mapping = state.table.name_mapping()
+        self.schema = with_ids(self._reader().schema_arrow, mapping.root if mapping else None)
+        self.places = by_id(self.schema)
+        """For each field id, which of the file's columns has it."""
+
+    @cached_property
+    def groups(self) -> list[pq.RowGroupMetaData]:
+        return [self.footer.row_group(index) for index in range(self.footer.num_row_groups)]
+
+    @cached_property
+    def leaves(self) -> list[range]:
+        """For each of the file's columns, the numbers of its chunks in a row group."""
+        ends = list(accumulate(_leaf_count(field.type) for field in self.schema))
+        return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+    def rows(self, wanted: Indices, columns: Collection[str] | None = None) -> Iterator[Rows]:
+        target = pa.schema(f for f in self._state.arrow_schema if columns is None or f.name in columns)
+        read = sorted(self.places[field_id(field)] for field in target if field_id(field) in self.places)
+        for start, batch in self._slices(read, wanted, sparse=len(wanted) < self._file.record_count // 2):
+            low, high = np.searchsorted(wanted, (start, start + batch.num_rows))
+            if low < high:
+                kept = batch if high - low == batch.num_rows else _taken(batch, wanted[low:high] - start)
+                stored = dict(zip(read, kept.columns, strict=True))
+                arrays = [self._column(field, stored, kept.num_rows) for field in target]
+                yield Rows(wanted[low:high], pa.record_batch(arrays, target) if arrays else kept.select([]))
+
+    def never_null(self) -> set[str]:
+        """The columns that the footer shows to have a value in every row."""
+
+        def full(place: int) -> bool:
+            chunks = (group.column(self.leaves[place][0]) for group in self.groups)
+            return not pa.types.is_nested(self.schema.field(place).type) and all(
+                chunk.is_stats_set and chunk.statistics.has_null_count and chunk.statistics.null_count == 0
+                for chunk in chunks
+            )
+
+        fields = self._state.schema.fields
+        return {f.name for f in fields if f.field_id in self.places and full(self.places[f.field_id])}
+
+    def _column(self, field: pa.Field, stored: dict[int, pa.Array], rows: int) -> pa.Array:
+        if (place := self.places.get(field_id(field))) is None:
+            value = partition_values(self._state, self._file).get(field_id(field))
+            return pa.nulls(rows, field.type) if value is None else pa.repeat(pa.scalar(value, field.type), rows)
+        try:
+            return conform(stored[place], self.schema.field(place).type, field.type)
+        except (ValueError, pa.ArrowException) as error:
+            raise Uncarriable(
+                f"The column {field.name} of {self._file.file_path} holds a value that its type in the table cannot "
+                f"({first_line(error)}). Rewrite that file with the engine that reads it rightly."
+            ) from None
+
+    def _reader(self, dictionaries: Collection[int] = ()) -> pq.ParquetFile:
+        """INT96 is read as microseconds: as nanoseconds, a date outside 1677 to 2262 would wrap."""
+        return pq.ParquetFile(
+            self._source,
+            metadata=self.footer,
+            read_dictionary=list(dictionaries),
             buffer_size=_READ_BUFFER,
             pre_buffer=False,
+            coerce_int96_timestamp_unit="us",
             binary_type=pa.large_binary(),
+            page_checksum_verification=True,
         )
-        if parquet.metadata.num_rows != file.record_count:
-            raise ValueError(f"it holds {parquet.metadata.num_rows} rows, expected {file.record_count}")
-        mapping = state.table.name_mapping()
-        yield parquet, pyarrow_to_schema(footer.schema.to_arrow_schema(), mapping, downcast_ns_timestamp_to_us=True)
+
+    def _slices(self, places: list[int], wanted: Indices, sparse: bool) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Decode the row groups that hold a wanted row, sizing each slice by the bytes of the one before.
+
+        The footer alone cannot size them: a long body repeated through a dictionary takes no room there.
+        """
+        leaves = [leaf for place in places for leaf in self.leaves[place]]
+        reader = self._reader(self._repetitive(places) if sparse else ()).reader
+        end, rows = 0, _FIRST_SLICE_ROWS
+        for index, group in enumerate(self.groups):
+            start, end = end, end + group.num_rows
+            low, high = np.searchsorted(wanted, (start, end))
+            if low == high:
+                continue
+            if not leaves:
+                yield start, pa.record_batch([pa.nulls(group.num_rows)], ["none"]).select([])
+                continue
+            stored_bytes = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+            most = max(1, min(_MOST_SLICE_ROWS, SLICE_BYTES * group.num_rows // max(1, stored_bytes)))
+            for batch in reader.iter_batches(min(rows, most), [index], leaves, use_threads=False):
+                yield start, batch
+                start += batch.num_rows
+                if start > wanted[high - 1]:
+                    break
+                rows = max(1, min(rows * 16, SLICE_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size())))
+                reader.set_batch_size(min(rows, most))
+            if start <= wanted[high - 1]:
+                raise ValueError(f"row group {index} holds fewer rows than it states")
+
+    def _repetitive(self, places: list[int]) -> list[int]:
+        """The chunks that are all dictionary indices, whose values need not be spelled out for rows not wanted."""
+        flat = (self.leaves[place][0] for place in places if not pa.types.is_nested(self.schema.field(place).type))
+        return [leaf for leaf in flat if all(_is_all_indices(group, leaf) for group in self.groups)]
 
 
-def _slices(parquet: pq.ParquetFile, names: list[str], wanted: Indices) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Decode the row groups that hold a wanted row, sizing each slice by the bytes of the one before.
+def partition_values(state: TableState, file: DataFile) -> dict[int | None, object]:
+    """By field id, the values that a file's identity partitions give to columns that it lacks."""
+    spec = state.table.specs().get(getattr(file, "spec_id", -1))
+    fields = enumerate(spec.fields if spec else ())
+    return {f.source_id: file.partition[index] for index, f in fields if isinstance(f.transform, IdentityTransform)}
 
-    The footer alone cannot size them: a long body repeated through a dictionary takes no room there.
-    """
-    end, rows = 0, _FIRST_SLICE_ROWS
-    for index in range(parquet.num_row_groups):
-        group = parquet.metadata.row_group(index)
-        start, end = end, end + group.num_rows
-        low, high = np.searchsorted(wanted, (start, end))
-        if low == high:
-            continue
-        chunks = (group.column(column) for column in range(group.num_columns))
-        stored_bytes = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in names)
-        most = max(1, min(_MOST_SLICE_ROWS, SLICE_BYTES * group.num_rows // max(1, stored_bytes)))
-        for batch in parquet.iter_batches(min(rows, most), [index], names, use_threads=False):
-            yield start, batch
-            start += batch.num_rows
-            if start > wanted[high - 1]:
-                break
-            rows = max(1, min(rows * 16, SLICE_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size())))
-            parquet.reader.set_batch_size(min(rows, most))
+
+def _taken(batch: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:
+    return batch.take(indices) if batch.num_columns else batch[: len(indices)]
+
+
+def _is_all_indices(group: pq.RowGroupMetaData, leaf: int) -> bool:
+    chunk = group.column(leaf)
+    return bool(chunk.has_dictionary_page and chunk.total_uncompressed_size < 8 * group.num_rows)
+
+
+def _leaf_count(kind: pa.DataType) -> int:
+    return sum(_leaf_count(child.type) for child in children(kind)) if pa.types.is_nested(kind) else 1

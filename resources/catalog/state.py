@@ -1,13 +1,14 @@
 """A table as of one snapshot: its live files, and which of their rows are deleted."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEntry, ManifestFile
-from pyiceberg.schema import Schema
+from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import Table
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
 from pyroaring import BitMap
@@ -30,12 +31,13 @@ class Immutables:
 
 @dataclass(frozen=True)
 class TableState:
-    """Rows are always read in the table's current schema, whichever the snapshot."""
+    """Rows are read in the table's current schema, whichever the snapshot, unless `in_schema` chose another."""
 
     table: Table
     snapshot: Snapshot | None
     store: Store
     known: Immutables
+    schema_id: int | None = None
 
     @property
     def name(self) -> str:
@@ -47,7 +49,15 @@ class TableState:
 
     @cached_property
     def schema(self) -> Schema:
-        return self.table.schema()
+        return self.table.schemas().get(self.schema_id, self.table.schema())  # type: ignore[arg-type]
+
+    @cached_property
+    def arrow_schema(self) -> pa.Schema:
+        """Each field, nested ones too, carries its id."""
+        return self.schema.as_arrow()
+
+    def in_schema(self, schema_id: int | None) -> "TableState":
+        return replace(self, schema_id=schema_id)
 
     @property
     def snapshot_id(self) -> int | None:
@@ -56,7 +66,7 @@ class TableState:
     def at(self, snapshot_id: int | None) -> "TableState | None":
         """The same table at another snapshot, unless that one has expired."""
         snapshot = None if snapshot_id is None else self.table.snapshot_by_id(snapshot_id)
-        return TableState(self.table, snapshot, self.store, self.known) if snapshot else None
+        return replace(self, snapshot=snapshot) if snapshot else None
 
     def history(self) -> Iterator[Snapshot]:
         """This snapshot and its ancestors, newest first, as far back as they are kept."""
@@ -102,8 +112,12 @@ class TableState:
         return {file.file_path: self.known.deletes[file.file_path] for file in files}
 
     @cached_property
+    def sequence_numbers(self) -> dict[str, int]:
+        return {entry.data_file.file_path: entry.sequence_number or 0 for entry in self.live_entries}
+
+    @cached_property
     def _deleted(self) -> dict[str, BitMap]:
-        sequence = {entry.data_file.file_path: entry.sequence_number or 0 for entry in self.live_entries}
+        sequence = self.sequence_numbers
         deleted: dict[str, BitMap] = {}
         for delete_file, targets in self.position_deletes.items():
             for target, positions in targets.items():
@@ -126,7 +140,7 @@ class TableState:
         paths: set[str] = set()
         for snapshot in self.table.snapshots():
             paths.add(snapshot.manifest_list)
-            for manifest in TableState(self.table, snapshot, self.store, self.known).manifests:
+            for manifest in replace(self, snapshot=snapshot).manifests:
                 if manifest.manifest_path not in paths:
                     paths.add(manifest.manifest_path)
                     paths.update(entry.data_file.file_path for entry in self.entries(manifest))
@@ -151,16 +165,24 @@ class TableState:
         if len({file.file_path for file in files}) != len(files):
             return "its manifests list a file twice. Rebuild the table first"
         specs = self.table.specs()
+        changed = {i: f.name for f in self.schema.fields if f.name in changed_columns for i in index_by_id(Schema(f))}
         for spec_id in {self.table.metadata.default_spec_id, *(file.spec_id for file in files)}:
             for partition in specs[spec_id].fields:
-                if (column := self.schema.find_column_name(partition.source_id)) in changed_columns:
-                    return f"it is partitioned on {column}, a fill column. Use a profile without that column"
+                if partition.source_id in changed:
+                    column = changed[partition.source_id]
+                    return f"it is partitioned on {column}, a fill column. Leave that column out of the fill"
         return None
+
+    def schema_for_spec(self, spec_id: int) -> Schema:
+        """The newest schema that has every source column of a partition spec; one may have been dropped since."""
+        sources = {partition.source_id for partition in self.table.specs()[spec_id].fields}
+        schemas = [self.schema, *sorted(self.table.schemas().values(), key=lambda schema: -schema.schema_id)]
+        return next((schema for schema in schemas if sources <= index_by_id(schema).keys()), self.schema)
 
 
 def read_deletes(store: Store, path: str, size: int) -> dict[str, BitMap]:
     with store.decoding(path, size) as source:
-        file = pq.ParquetFile(source, read_dictionary=["file_path"], pre_buffer=False)
+        file = pq.ParquetFile(source, read_dictionary=["file_path"], pre_buffer=False, page_checksum_verification=True)
         deletes: dict[str, BitMap] = {}
         for batch in file.iter_batches(columns=["file_path", "pos"], use_threads=False):
             targets = batch["file_path"]

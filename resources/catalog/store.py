@@ -1,20 +1,32 @@
 """The table's files in storage, with retries and with vended credentials renewed along the way."""
 
 import io
+import os
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import pyarrow as pa
 import pyarrow.fs
+import xxhash
 from pyiceberg.io.pyarrow import PyArrowFileIO
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+from tenacity import RetryCallState, Retrying, stop_after_attempt, wait_exponential
 
 from resources.errors import Refused, StorageError, first_line
 from resources.http import retries
+from resources.workers import in_order, threads
 
 T = TypeVar("T")
+
+_LOOKS_FOR_A_FILE = 3
+"""Storage has been known to answer 404 for a file that it has."""
+_RANGE_BYTES = 16 << 20
+_RANGES_AHEAD = 4
+_HASHED_BYTES = 1 << 20
 
 
 class MissingFile(StorageError):
@@ -41,9 +53,15 @@ class Store:
             time.sleep(seconds)
             self.io = self._renew()
 
+        def again(attempt: RetryCallState) -> bool:
+            error = attempt.outcome and attempt.outcome.exception()
+            if isinstance(error, FileNotFoundError):
+                return attempt.attempt_number < _LOOKS_FOR_A_FILE
+            return isinstance(error, OSError)
+
         try:
             return Retrying(
-                retry=retry_if_exception(lambda e: isinstance(e, OSError) and not isinstance(e, FileNotFoundError)),
+                retry=again,
                 stop=stop_after_attempt(1 + retries()),
                 wait=wait_exponential(0.1),
                 sleep=pause_and_renew,
@@ -56,16 +74,21 @@ class Store:
             remedy = "The token is read-only or lacks storage rights" if denied else "Check storage and free space"
             raise StorageError(f"Cannot {what} ({first_line(error)}). {remedy}.") from None
 
-    def open(self, path: str, size: int) -> io.RawIOBase:
+    def open(self, path: str, size: int) -> "_RenewingFile":
         return _RenewingFile(self, path, size)
 
     @contextmanager
-    def decoding(self, path: str, size: int) -> Iterator[io.RawIOBase]:
-        """`open`, for a block whose errors mean that the file is damaged."""
+    def decoding(self, path: str, size: int, local: Path | None = None) -> Iterator[Any]:
+        """A file, or its `local` copy, open for a block whose errors mean that it is damaged."""
+        local = local or self.on_disk(path)
         try:
-            with self.open(path, size) as source:
+            with (
+                self.retrying(lambda: pa.OSFile(str(local)), f"read {path}")
+                if local
+                else self.open(path, size) as source
+            ):
                 yield source
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, pa.ArrowException) as error:
             raise DamagedFile(f"Cannot decode {path} ({first_line(error)}). Repair that file first.") from None
 
     def upload(self, source: IO[bytes], path: str) -> None:
@@ -84,9 +107,52 @@ class Store:
         except MissingFile:
             return None
 
+    def tag(self, path: str) -> str | None:
+        """What changes whenever a file's bytes do: its ETag in a bucket, else a hash of them. None if it is gone."""
+
+        def look() -> str:
+            with self.io.new_input(path).open() as file:
+                if etag := file.metadata().get("ETag"):  # type: ignore[attr-defined]
+                    return f"etag:{etag.decode()}"
+                return f"xxh3:{hash_of(file)}"
+
+        try:
+            return self.retrying(look, f"look up {path}")
+        except MissingFile:
+            return None
+
     def delete(self, path: str) -> None:
-        if self.size(path) is not None:
-            self.retrying(lambda: self.io.delete(path), f"delete {path}")
+        def remove() -> None:
+            with suppress(FileNotFoundError):
+                self.io.delete(path)
+
+        self.retrying(remove, f"delete {path}")
+
+    def on_disk(self, path: str) -> Path | None:
+        """Where a file of a local table is."""
+        scheme, _, place = self.io.parse_location(path)
+        return Path(place) if scheme == "file" else None
+
+    @contextmanager
+    def local(self, path: str, size: int) -> Iterator[Path]:
+        """The whole file on this machine's disk: itself, or a copy fetched in large ranges, several at a time."""
+        if here := self.on_disk(path):
+            self.retrying(here.stat, f"read {path}")
+            yield here
+            return
+        with tempfile.NamedTemporaryFile(prefix="fill-", suffix=".parquet") as copy:
+
+            def fetch(start: int) -> None:
+                with self.open(path, size) as source:
+                    source.seek(start)
+                    content = source.read(min(_RANGE_BYTES, size - start))
+                with local_disk():
+                    if os.pwrite(copy.fileno(), content, start) != len(content):
+                        raise OSError("No space left on device")
+
+            with threads(_RANGES_AHEAD) as pool:
+                list(in_order(fetch, range(0, size, _RANGE_BYTES), pool))
+            yield Path(copy.name)
 
     def listing(self, folder: str) -> dict[str, pyarrow.fs.FileInfo]:
         """Every file under `folder`, by its location."""
@@ -95,6 +161,25 @@ class Store:
         selector = pyarrow.fs.FileSelector(path, recursive=True, allow_not_found=True)
         found = self.retrying(lambda: self.io.fs_by_scheme(scheme, host).get_file_info(selector), f"list {folder}")
         return {folder + info.path.removeprefix(path): info for info in found if info.is_file}
+
+
+def hash_of(file: Any) -> str:
+    """XXH3-128 of what is left to read of a file."""
+    found, buffer = xxhash.xxh3_128(), memoryview(bytearray(_HASHED_BYTES))
+    while count := file.readinto(buffer):
+        found.update(buffer[:count])
+    return found.hexdigest()
+
+
+@contextmanager
+def local_disk() -> Iterator[None]:
+    """For a block that writes to the temporary folder."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {tempfile.gettempdir()} ({first_line(error)}). Free space there, or set TMPDIR."
+        ) from None
 
 
 class _RenewingFile(io.RawIOBase):

@@ -114,12 +114,12 @@ def test_bad_input_gets_one_message_and_the_table_does_not_move(world, cli):
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["status"]])
-def test_help_and_status_import_neither_dagster_nor_pyiceberg(world, arguments):
+def test_help_and_status_import_neither_dagster_nor_an_engine(world, arguments):
     world.standard(files=1).prepare()
     world.write()
     script = (
         "import sys; from fill_assets.cli.main import main; code = main(sys.argv[1:]); "
-        "sys.exit(code or sorted({'dagster', 'pyiceberg', 'polars', 'duckdb'} & set(sys.modules)) or 0)"
+        "sys.exit(code or sorted({'dagster', 'polars', 'duckdb'} & set(sys.modules)) or 0)"
     )
     (world.root / ".env").write_bytes(f"\ufeffFILL_WORKDIR={world.work.root}\r\n".encode())
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from fill_assets.record.copy import Unreadable, to_copy, to_table
-from fill_assets.record.shapes import only_adds_undownloadable
+from fill_assets.record.shapes import may_replace
 from tests.support.comments import BOTH_JSON, LETTER, LETTER_JSON, WITHHELD, source
 
 
@@ -75,8 +75,8 @@ def test_a_wrong_value_refuses_the_object(body, reason):
 
 def test_only_a_list_in_the_etls_spelling_that_adds_nothing_downloadable_replaces():
     assert read(source("c", [LETTER, WITHHELD]))["attachments_json"] == BOTH_JSON
-    assert only_adds_undownloadable(BOTH_JSON, LETTER_JSON)
-    assert not only_adds_undownloadable(json.dumps(json.loads(BOTH_JSON), separators=(",", ":")), LETTER_JSON)
-    assert not only_adds_undownloadable(BOTH_JSON, LETTER_JSON.replace(": ", ":"))
-    assert not only_adds_undownloadable(json.dumps(json.loads(BOTH_JSON)[1:]), "[]")
-    assert not only_adds_undownloadable("[1]", LETTER_JSON)
+    assert may_replace(BOTH_JSON, LETTER_JSON)
+    assert not may_replace(json.dumps(json.loads(BOTH_JSON), separators=(",", ":")), LETTER_JSON)
+    assert not may_replace(BOTH_JSON, LETTER_JSON.replace(": ", ":"))
+    assert not may_replace(json.dumps(json.loads(BOTH_JSON)[1:]), "[]")
+    assert not may_replace("[1]", LETTER_JSON)

@@ -28,7 +28,7 @@ def test_a_run_in_progress_is_waited_out_and_the_setting_comes_back_exactly(clou
         ("POST", (200, {"success": True, "result": {}})),
         ("POST", (200, {"success": False})),
         ("POST", HANG_UP),
-        ("GET", (200, {"success": True, "result": {"maintenance_config": {}}})),
+        ("GET", (200, {"success": True, "result": {}})),
         ("GET", (200, b"<html>")),
         ("GET", (500, {})),
     ],
@@ -57,5 +57,5 @@ def test_the_url_follows_from_the_catalogs():
         "R2_CATALOG_URI": "https://catalog.example/acc/bkt/",
     }
     assert Compaction("ns.t")._url == (
-        "https://api.cloudflare.com/client/v4/accounts/acc/r2-catalog/bkt/namespaces/ns/tables/t/maintenance-configs"
+        "https://api.cloudflare.com/client/v4/accounts/acc/basin-catalog/bkt/namespaces/ns/tables/t/maintenance-configs"
     )

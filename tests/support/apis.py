@@ -19,10 +19,11 @@ class Api(Server):
 
 
 class Cloudflare(Api):
-    ROUTE = "/client/v4/accounts/account/r2-catalog/bucket"
+    ROUTE = "/client/v4/accounts/account/basin-catalog/bucket"
 
     def __init__(self):
         self.compaction = {"state": "enabled", "target_size_mb": "256"}
+        self.of_catalog = None
         self.running_for = 0
         """How many more GETs show a compaction at work."""
 
@@ -35,16 +36,24 @@ class Cloudflare(Api):
 
         if request.token not in (TOKEN, READ_ONLY_TOKEN):
             return failure(401)
+        if (request.method, request.path) == ("GET", f"{self.ROUTE}/maintenance-configs"):
+            return self._found(self.of_catalog)
         if request.path != f"{self.ROUTE}/namespaces/default/tables/comments/maintenance-configs":
             return failure(404)
         if request.method == "POST":
             if request.token == READ_ONLY_TOKEN:
                 return failure(403)
-            self.compaction |= json.loads(request.body)["compaction"]
+            self.compaction = (self.compaction or {}) | json.loads(request.body)["compaction"]
             return 200, {"success": True, "errors": [], "result": {"compaction": self.compaction}}
         self.running_for -= 1
-        status = self.compaction | {"next_eligible_reason": "running" if self.running_for >= 0 else "interval"}
-        return 200, {"success": True, "errors": [], "result": {"maintenance_config": {"compaction": status}}}
+        if self.compaction is None:
+            return self._found(None)
+        idle = "disabled" if self.compaction["state"] == "disabled" else None
+        return self._found(self.compaction | {"next_eligible_reason": "running" if self.running_for >= 0 else idle})
+
+    def _found(self, compaction):
+        config = {"compaction": compaction} if compaction else {}
+        return 200, {"success": True, "errors": [], "result": {"maintenance_config": config}}
 
 
 class GitHub(Api):

@@ -39,7 +39,8 @@ def standard_row(file, number):
 
 def standard_source(comment_id):
     attachments = [LETTER, WITHHELD] if comment_id.endswith("-02") else []
-    return source(comment_id, attachments, subtype=f"Subtype {comment_id}", duplicateComments=0, title="Read title")
+    title = "Read title" if comment_id.endswith(("0", "2", "7")) else "Held title"
+    return source(comment_id, attachments, subtype=f"Subtype {comment_id}", duplicateComments=0, title=title)
 
 
 def filled(before):

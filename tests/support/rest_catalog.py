@@ -1,6 +1,7 @@
 """An Iceberg REST catalog: an HTTP front on pyiceberg's SQLite catalog, with commits under a mutex."""
 
 import json
+import math
 import threading
 
 from pyiceberg.catalog.sql import SqlCatalog
@@ -12,8 +13,8 @@ from tests.support.http_server import Server
 TOKEN, READ_ONLY_TOKEN = "catalog-token-0123456789", "read-only-token-0123456789"
 
 
-def error(status, message="error"):
-    return status, {"error": {"message": message, "type": "Exception", "code": status}}
+def error(status, message="error", kind="Exception"):
+    return status, {"error": {"message": message, "type": kind, "code": status}}
 
 
 class RestFront(Server):
@@ -46,7 +47,9 @@ class RestFront(Server):
                 tables = self.catalog.list_tables(namespace)
                 return 200, {"identifiers": [{"namespace": [space], "name": name} for space, name in tables]}
             case "GET" | "HEAD", ["namespaces", namespace, "tables", name]:
-                return self.on_loads.pop(0) if self.on_loads else self._load((namespace, name))
+                return (
+                    self.on_loads.pop(0) if self.on_loads and request.method == "GET" else self._load((namespace, name))
+                )
             case "POST", ["namespaces", namespace, "tables", name]:
                 if request.token == READ_ONLY_TOKEN:
                     return error(403, "forbidden")
@@ -67,6 +70,12 @@ class RestFront(Server):
         with self._mutex:
             try:
                 table = self.catalog.load_table(identifier)
+                for update in stated["updates"]:  # As Java's and Rust's catalogs do.
+                    if (
+                        update.get("snapshot", {}).get("timestamp-ms", math.inf)
+                        < table.metadata.last_updated_ms - 60_000
+                    ):
+                        return error(400, "the snapshot is older than the table's last update")
                 return 200, _described(self.catalog.commit_table(table, request.requirements, request.updates))
             except CommitFailedException as conflict:
                 return error(409, str(conflict))

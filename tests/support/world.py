@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from pyiceberg.table.snapshots import Snapshot
+from pyiceberg.expressions import AlwaysTrue
+from pyiceberg.io.pyarrow import ArrowScan, _dataframe_to_data_files
 
 from fill_assets.journal.journal import Journal
 from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
@@ -21,13 +22,11 @@ from fill_assets.record.profile import load_profile
 from fill_assets.record.scope import Scope
 from fill_assets.review.audit import audit
 from fill_assets.sandbox.aged_table import SCHEMA, delete_rows
-from fill_assets.write.change import Change, propose
-from fill_assets.write.sink import Sink
 from fill_assets.write.sweep import sweep
 from fill_assets.write.undo import undo
 from fill_assets.write.writing import Options, write
 from resources.archive import Archive
-from resources.catalog.client import Answer, Catalog
+from resources.catalog.client import Catalog
 from resources.catalog.positions import from_indices
 from resources.catalog.rows import read_rows
 from resources.lock import Lock
@@ -172,17 +171,19 @@ class World:
         delete_rows(self.catalog, found)
 
     def compact(self, paths=None):
-        """Rewrite files (all, by default) as one, applying their deletes and shuffling their rows."""
-        state = self.catalog.load()
-        paths = paths or list(state.data_files)
-        batches = [r.batch for p in paths for r in read_rows(state, state.data_files[p], state.live(p))]
-        backwards = [batch.take(list(reversed(range(batch.num_rows)))) for batch in reversed(batches)]
-        with Sink(state) as sink:
-            outputs = sink.write(backwards, state.schema)
-            change = Change([output.entry(beside=state.data_files[paths[0]]) for output in outputs], set(paths))
-            attempt = propose(sink, state, change, "compaction", {})
-        attempt.snapshot["summary"]["operation"] = "replace"
-        assert self.catalog.commit(state, Snapshot.model_validate(attempt.snapshot)) is Answer.ACCEPTED
+        """Rewrite files (all, by default) as one with pyiceberg, applying their deletes and shuffling their rows."""
+        table = self.table
+        tasks = [task for task in table.scan().plan_files() if not paths or task.file.file_path in paths]
+        rows = ArrowScan(table.metadata, table.io, table.schema(), AlwaysTrue()).to_table(tasks)
+        backwards = rows.take(pa.array(reversed(range(rows.num_rows)), pa.int64()))
+        with table.transaction() as change, change.update_snapshot().overwrite() as snapshot:
+            for task in tasks:
+                snapshot.delete_data_file(task.file)
+            for file in _dataframe_to_data_files(table.metadata, backwards, table.io) if rows.num_rows else ():
+                snapshot.append_data_file(file)
+
+    def roll_back(self, snapshot_id):
+        self.table.manage_snapshots().rollback_to_snapshot(snapshot_id).commit()
 
     def expire(self):
         """Keep only the current snapshot, and delete the files that only the others used, as R2 does."""

@@ -4,6 +4,8 @@ runs:
   using: composite
   steps:
     - uses: astral-sh/setup-uv@v6
+      with:
+        python-version: "3.11"
     - shell: bash
       run: |
         uv sync --locked --no-dev

@@ -1,0 +1,1 @@
+"""Internal: Parquet files, with no knowledge of Iceberg."""
