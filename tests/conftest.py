@@ -105,6 +105,13 @@ def lake(tmp_path, front, minio):
 
 
 @pytest.fixture
+def rest(tmp_path):
+    """As `lake`, on the local disk: quicker, for tests in which storage plays no part."""
+    with RestFront(tmp_path / "front", str(tmp_path / "warehouse"), {}) as server:
+        yield LakeWorld(tmp_path, server)
+
+
+@pytest.fixture
 def instance():
     with dg.DagsterInstance.ephemeral() as ephemeral:
         yield ephemeral

@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,11 +17,13 @@ def importing() -> Iterator[None]:
         os._exit(3)
 
     previous = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    modules = len(sys.modules)
     gc.disable()  # Collecting among the objects of an import frees nothing, and takes a third of its time.
     try:
         yield
     finally:
-        gc.freeze()
+        if len(sys.modules) > modules:
+            gc.freeze()
         gc.enable()
         for number, handler in previous.items():
             signal.signal(number, handler)

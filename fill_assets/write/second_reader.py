@@ -36,8 +36,8 @@ def require_carried(
     columns: Collection[str] | None = None,
 ) -> None:
     """The `outputs` hold the rows of `source` at `positions`: the same but for each column's `changed` positions."""
-    names = [name for name in _converted(state, source) if columns is None or name in columns]
-    if not (names and outputs):
+    names = [name for name in _converted(state, source) if columns is None or name in columns] if outputs else []
+    if not names:
         return
     expected, at = f"the cells of {source.file_path} carried as they were", to_indices(positions)
     try:

@@ -223,7 +223,7 @@ class _Run:
         else:
             raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row. Run `write` again.")
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
-        recovery.require_no_committed_failure(self.work, state)
+        recovery.require_no_committed_failure(self.work, self.catalog.load())
 
     @contextmanager
     def _before_the_commit(self, line: Line) -> Iterator[None]:

@@ -41,6 +41,17 @@ def test_an_answer_that_cannot_be_confirmed_is_never_success(cloudflare, method,
         Compaction(TABLE).restore(Setting("disabled", "256"))
 
 
+@pytest.mark.parametrize("of_catalog", [None, {"state": "enabled"}])
+def test_a_table_with_no_setting_of_its_own_follows_the_catalogs(cloudflare, of_catalog):
+    cloudflare.compaction, cloudflare.of_catalog = None, of_catalog
+    compaction = Compaction(TABLE)
+    saved = compaction.setting()
+    compaction.turn_off(print)
+    assert compaction.setting().state == "disabled"
+    compaction.restore(saved)
+    assert cloudflare.compaction == of_catalog
+
+
 def test_waiting_ends_and_a_read_only_token_is_named(cloudflare):
     cloudflare.running_for, os.environ["FILL_WAIT_MINUTES"] = 99, "0"
     with pytest.raises(FillError, match="Gave up waiting"):

@@ -50,7 +50,7 @@ def test_prepare_pilot_fill_and_undo(lake, staged, cloudflare, github, cli, tmp_
 
     prepared = actions.dispatch(operation="prepare", **staged)
     assert prepared.results == ALL_WELL | {"commit": "skipped"}, prepared.log
-    assert lake.rows() == lake.before
+    assert (lake.rows(), cloudflare.requests) == (lake.before, [])
     assert all(words in prepared.summary for words in ("to fill", "subtype", "snapshot_usable", "passed"))
 
     def while_committing(apply):

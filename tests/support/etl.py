@@ -8,13 +8,18 @@ import duckdb
 from tests.support.rest_catalog import TOKEN
 
 
-def connect(catalog_url, minio=None, **config):
-    """A connection with the REST catalog attached as `lake`."""
+def with_extensions(**config):
     offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     db = duckdb.connect(config={**offline, **config})
     for name in ("httpfs", "avro", "iceberg"):
         [path] = Path(str(files(f"duckdb_extension_{name}"))).rglob("*.duckdb_extension")
         db.load_extension(str(path))
+    return db
+
+
+def connect(catalog_url, minio=None, **config):
+    """A connection with the REST catalog attached as `lake`."""
+    db = with_extensions(**config)
     if minio:
         key, secret = minio.properties["s3.access-key-id"], minio.properties["s3.secret-access-key"]
         db.execute(

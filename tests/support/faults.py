@@ -6,9 +6,12 @@ import os
 import signal
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from pathlib import Path
 from unittest.mock import patch
 
 import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
 
 from fill_assets.journal import recovery
 from fill_assets.journal.journal import Journal
@@ -68,6 +71,25 @@ def crash_before_sending():
 
 def crash_after_landing():
     return patch.object(recovery, "record_landed", crash)
+
+
+def crashed(when, step):
+    with when(), pytest.raises(Crash):
+        step()
+
+
+def flip(path, at=None):
+    """Change one bit of a file, by default in its first page."""
+    content = bytearray(Path(path).read_bytes())
+    content[30 if at is None else at] ^= 1
+    Path(path).write_bytes(content)
+
+
+def flip_a_value(path, column):
+    """Change a bit near the end of a column's first page, which is past its header."""
+    group = pq.read_metadata(path).row_group(0)
+    [chunk] = [c for c in map(group.column, range(group.num_columns)) if c.path_in_schema == column]
+    flip(path, chunk.data_page_offset + (0 if chunk.has_dictionary_page else chunk.total_compressed_size) - 3)
 
 
 def start(world, command, boundary=None, signal_number=signal.SIGKILL, **options):

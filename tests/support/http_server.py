@@ -41,6 +41,9 @@ class Request:
 class Server:
     """Subclasses define `answer(request)`, returning (status, body[, headers]) or HANG_UP."""
 
+    def sent(self):
+        """Called when an answer has been written whole."""
+
     def __enter__(self):
         owner = self
         self.requests = []
@@ -64,6 +67,7 @@ class Server:
                     self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(b"" if self.command == "HEAD" else body)
+                owner.sent()
 
             def read_body(self):
                 if self.headers.get("Transfer-Encoding") != "chunked":

@@ -2,14 +2,18 @@
 
 import copy
 import os
+import secrets
 import shutil
 from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyiceberg.expressions import AlwaysTrue
 from pyiceberg.io.pyarrow import ArrowScan, _dataframe_to_data_files
+from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
+from pyiceberg.typedef import Record
 
 from fill_assets.journal.journal import Journal
 from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
@@ -89,12 +93,16 @@ class World:
             self.append(rows)
         return self
 
-    def standard(self, files=3, rows=12):
+    def standard(self, files=3, rows=12, **options):
         """Files of rows that all have something to fill, with their comments read."""
         tables = [[comments.standard_row(file, number) for number in range(rows)] for file in range(files)]
         self.before = comments.in_order(row for table in tables for row in table)
-        ids = [row["comment_id"] for row in self.before]
-        return self.create(*tables).publish({comments.key(i): comments.standard_source(i) for i in ids}).read()
+        return self.create(*tables, **options).read_for(self.before)
+
+    def read_for(self, rows):
+        """Publish and read the standard comment of each row."""
+        ids = [row["comment_id"] for row in rows]
+        return self.publish({comments.key(i): comments.standard_source(i) for i in ids}).read()
 
     def after(self, docket=None, rows=None):
         """The standard rows, or these, once the docket (by default everything) is filled."""
@@ -161,6 +169,29 @@ class World:
     def append(self, rows):
         table = self.table
         table.append(pa.Table.from_pylist(rows, table.schema().as_arrow()))
+
+    def add_file(self, rows, **options):
+        """Add Arrow rows as pyarrow stores them, with field ids and no bounds. pyiceberg's writer would alter some."""
+        table = self.table
+        path = f"{table.location()}/{secrets.token_hex(4)}.parquet"
+        schema = pa.schema(table.schema().as_arrow().field(name) for name in rows.column_names)
+        pq.write_table(rows.cast(schema), path, store_schema=False, store_decimal_as_integer=True, **options)
+        return self.register(path)
+
+    def register(self, path, partition=()):
+        table = self.table
+        file = DataFile.from_args(
+            content=DataFileContent.DATA,
+            file_path=str(path),
+            file_format=FileFormat.PARQUET,
+            partition=Record(*partition),
+            record_count=pq.read_metadata(path).num_rows,
+            file_size_in_bytes=os.path.getsize(path),
+        )
+        file.spec_id = table.spec().spec_id
+        with table.transaction() as change, change.update_snapshot().fast_append() as snapshot:
+            snapshot.append_data_file(file)
+        return self
 
     def delete(self, *ids):
         state, found = self.catalog.load(), {}

@@ -10,12 +10,8 @@ from fill_assets.write.writing import MoreBatches
 from resources.errors import Refused
 from tests.support import faults
 from tests.support.comments import row
+from tests.support.faults import crashed
 from tests.support.world import BOTH_WAYS
-
-
-def crashed(when, step):
-    with when(), pytest.raises(faults.Crash):
-        step()
 
 
 def corrupt(path):

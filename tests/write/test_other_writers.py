@@ -40,50 +40,50 @@ def test_deletes_and_an_update_between_build_and_commit_stand(lake, docket):
 
 @BOTH_WAYS
 @pytest.mark.parametrize("built_first", [True, False])
-def test_a_file_whose_rows_were_all_deleted_stays_empty(lake, docket, built_first):
-    lake.standard().prepare(docket)
+def test_a_file_whose_rows_were_all_deleted_stays_empty(rest, docket, built_first):
+    rest.standard().prepare(docket)
     if built_first:
-        lake.write(build_only=True)
+        rest.write(build_only=True)
     ids = [f"c0-{number:02d}" for number in range(12)]
-    lake.delete(*ids)
+    rest.delete(*ids)
 
-    lake.write()
+    rest.write()
 
-    assert lake.rows() == without(lake.after(docket), *ids)
-    assert lake.journal.batches()[0].last.rows_changed == 0
+    assert rest.rows() == without(rest.after(docket), *ids)
+    assert rest.journal.batches()[0].last.rows_changed == 0
 
 
 @BOTH_WAYS
-def test_a_compacted_file_makes_its_batch_stale_and_the_others_go_on(lake, docket):
-    lake.standard().prepare(docket)
-    lake.write(build_only=True)
-    first = lake.journal.batches()[0].last
-    lake.delete("c0-03")
-    lake.compact(first.files)
+def test_a_compacted_file_makes_its_batch_stale_and_the_others_go_on(rest, docket):
+    rest.standard().prepare(docket)
+    rest.write(build_only=True)
+    first = rest.journal.batches()[0].last
+    rest.delete("c0-03")
+    rest.compact(first.files)
 
     with pytest.raises(Stale, match="prepare"):
-        lake.write()
+        rest.write()
 
-    assert lake.states() == ["stale", "verified", "verified"]
-    assert lake.stored().isdisjoint(first.new_files)
-    lake.prepare(docket)
-    lake.write()
-    assert lake.rows() == without(lake.after(docket), "c0-03")
+    assert rest.states() == ["stale", "verified", "verified"]
+    assert rest.stored().isdisjoint(first.new_files)
+    rest.prepare(docket)
+    rest.write()
+    assert rest.rows() == without(rest.after(docket), "c0-03")
 
 
 @BOTH_WAYS
-def test_a_conflict_is_retried_only_after_holding_the_batch_again(lake, docket):
-    lake.standard(files=1).prepare(docket)
+def test_a_conflict_is_retried_only_after_holding_the_batch_again(rest, docket):
+    rest.standard(files=1).prepare(docket)
 
     def lose_the_race(apply):
-        lake.delete("c0-02")
+        rest.delete("c0-02")
         return apply()
 
-    lake.front.on_commits = [lose_the_race]
-    lake.write()
+    rest.front.on_commits = [lose_the_race]
+    rest.write()
 
-    assert lake.rows() == without(lake.after(docket), "c0-02")
-    assert [line.state for line in lake.journal.lines()] == [
+    assert rest.rows() == without(rest.after(docket), "c0-02")
+    assert [line.state for line in rest.journal.lines()] == [
         "built",
         "pending",
         "abandoned",
@@ -110,17 +110,17 @@ def test_two_fills_started_at_once_equal_one(lake, docket):
 
 @BOTH_WAYS
 @pytest.mark.parametrize("when", ["afterwards", "during-the-commit", "after-expiry"])
-def test_a_second_copy_of_a_built_journal_commits_and_deletes_nothing(lake, docket, when):
-    lake.standard().prepare(docket)
-    lake.write(build_only=True)
-    other = lake.elsewhere()
+def test_a_second_copy_of_a_built_journal_commits_and_deletes_nothing(rest, docket, when):
+    rest.standard().prepare(docket)
+    rest.write(build_only=True)
+    other = rest.elsewhere()
     if when == "during-the-commit":
-        lake.front.on_commits = [lambda apply: (lake.write(), apply())[1]]
+        rest.front.on_commits = [lambda apply: (rest.write(), apply())[1]]
     else:
-        lake.write()
+        rest.write()
     if when == "after-expiry":
-        lake.expire()
-    stored = lake.stored()
+        rest.expire()
+    stored = rest.stored()
 
     if when == "after-expiry":
         with pytest.raises(Stale):
@@ -129,9 +129,9 @@ def test_a_second_copy_of_a_built_journal_commits_and_deletes_nothing(lake, dock
     else:
         other.write()
         assert other.states() == ["verified"] * 3
-        assert len(lake.commits()) == 3
-    assert lake.stored() >= stored
-    assert lake.rows() == lake.after(docket)
+        assert len(rest.commits()) == 3
+    assert rest.stored() >= stored
+    assert rest.rows() == rest.after(docket)
 
 
 def test_a_failure_in_one_copy_spares_the_files_that_another_may_be_committing(world):
@@ -159,18 +159,18 @@ def test_strict_stops_at_a_foreign_commit_but_not_at_its_own(world):
     assert world.rows() == in_order([*world.after(), row("new")])
 
 
-def test_a_changed_schema_is_refused_even_when_it_comes_with_the_commit(lake):
-    lake.standard(files=1).prepare()
-    snapshot = lake.snapshot_id
+def test_a_changed_schema_is_refused_even_when_it_comes_with_the_commit(rest):
+    rest.standard(files=1).prepare()
+    snapshot = rest.snapshot_id
 
     def add_a_column(apply):
-        lake.table.update_schema().add_column("extra", StringType()).commit()
+        rest.table.update_schema().add_column("extra", StringType()).commit()
         return apply()
 
-    lake.front.on_commits = [add_a_column]
+    rest.front.on_commits = [add_a_column]
     with pytest.raises(Refused, match="changed schema"):
-        lake.write()
-    assert lake.snapshot_id == snapshot
+        rest.write()
+    assert rest.snapshot_id == snapshot
 
 
 def test_a_rebuilt_table_is_refused_and_its_old_journals_block_nothing(world, capsys):

@@ -24,64 +24,64 @@ from tests.support.world import BOTH_WAYS, TABLE
 LOST_ANSWERS = pytest.mark.parametrize("answer", [error(504), error(524), HANG_UP], ids=["504", "524", "hang-up"])
 
 
-def start_over(lake):
-    lake.owner.drop_table(TABLE)
-    lake.create(lake.before)
+def start_over(rest):
+    rest.owner.drop_table(TABLE)
+    rest.create(rest.before)
 
 
 @BOTH_WAYS
-def test_sigkill_at_every_boundary_of_a_batch(lake, docket):
-    lake.standard(files=1)
+def test_sigkill_at_every_boundary_of_a_batch(rest, docket):
+    rest.standard(files=1)
     seen = set()
     for boundary in itertools.count():
-        lake.prepare(docket)
-        process = faults.start(lake, "write", boundary)
+        rest.prepare(docket)
+        process = faults.start(rest, "write", boundary)
         process.join()
         if process.exitcode == 0:
             break
         assert process.exitcode == -signal.SIGKILL
-        rows = lake.rows()
-        assert rows in (lake.before, lake.after(docket))
-        seen.add((*lake.states(), rows == lake.before))
+        rows = rest.rows()
+        assert rows in (rest.before, rest.after(docket))
+        seen.add((*rest.states(), rows == rest.before))
 
-        lake.write()
-        lake.sweep(delete=True)
-        assert lake.rows() == lake.after(docket)
-        assert (lake.states(), len(lake.commits())) == (["verified"], 1)
-        start_over(lake)
+        rest.write()
+        rest.sweep(delete=True)
+        assert rest.rows() == rest.after(docket)
+        assert (rest.states(), len(rest.commits())) == (["verified"], 1)
+        start_over(rest)
     assert seen == {(True,), ("built", True), ("pending", True), ("pending", False), ("verified", False)}
 
 
 @BOTH_WAYS
-def test_sigkill_at_every_boundary_of_an_undo(lake, docket):
-    lake.standard(files=1)
+def test_sigkill_at_every_boundary_of_an_undo(rest, docket):
+    rest.standard(files=1)
     seen = set()
     for boundary in itertools.count():
-        lake.prepare(docket)
-        lake.write()
-        expected = lake.snapshot_id
-        process = faults.start(lake, "undo", boundary, batch=0, expected=expected)
+        rest.prepare(docket)
+        rest.write()
+        expected = rest.snapshot_id
+        process = faults.start(rest, "undo", boundary, batch=0, expected=expected)
         process.join()
         if process.exitcode == 0:
             break
         assert process.exitcode == -signal.SIGKILL
-        rows = lake.rows()
-        assert rows in (lake.before, lake.after(docket))
-        seen.add((lake.journal.lines()[-1].state, rows == lake.before))
+        rows = rest.rows()
+        assert rows in (rest.before, rest.after(docket))
+        seen.add((rest.journal.lines()[-1].state, rows == rest.before))
 
-        lake.undo(0, expected=expected)
-        assert lake.rows() == lake.before
-        assert (lake.states(), len(lake.commits())) == (["undone"], 2)
-        start_over(lake)
+        rest.undo(0, expected=expected)
+        assert rest.rows() == rest.before
+        assert (rest.states(), len(rest.commits())) == (["undone"], 2)
+        start_over(rest)
     assert seen == {("verified", False), ("pending", False), ("pending", True), ("undone", True)}
 
 
 @LOST_ANSWERS
 @pytest.mark.parametrize("when", ["applied", "not-applied", "applied-after-we-looked"])
-def test_a_commit_whose_answer_is_lost_lands_once_and_no_file_is_deleted(lake, answer, when):
-    lake.standard(files=1).prepare()
+def test_a_commit_whose_answer_is_lost_lands_once_and_no_file_is_deleted(rest, answer, when):
+    rest.standard(files=1).prepare()
     delayed = []
-    lake.front.on_commits = {
+    rest.front.on_commits = {
         "applied": [lambda apply: (apply(), answer)[1]],
         "not-applied": [lambda apply: answer],
         "applied-after-we-looked": [
@@ -91,32 +91,32 @@ def test_a_commit_whose_answer_is_lost_lands_once_and_no_file_is_deleted(lake, a
     }[when]
 
     with patch.object(Store, "delete") as delete:
-        [verdicts] = lake.write().values()
+        [verdicts] = rest.write().values()
 
     delete.assert_not_called()
     assert [(v.name, v.passed) for v in verdicts] == [("snapshot", True), ("count", True), ("digest", True)]
-    assert [line.state for line in lake.journal.lines()] == ["built", "pending", "verified"]
-    assert sum(request.method == "POST" for request in lake.front.requests) == (1 if when == "applied" else 2)
-    assert len(lake.commits()) == 1
-    assert lake.rows() == lake.after()
+    assert [line.state for line in rest.journal.lines()] == ["built", "pending", "verified"]
+    assert sum(request.method == "POST" for request in rest.front.requests) == (1 if when == "applied" else 2)
+    assert len(rest.commits()) == 1
+    assert rest.rows() == rest.after()
 
 
-def test_a_catalog_that_never_answers_leaves_the_batch_pending_until_it_lands(lake):
-    lake.standard(files=1).prepare()
+def test_a_catalog_that_never_answers_leaves_the_batch_pending_until_it_lands(rest):
+    rest.standard(files=1).prepare()
     delayed = []
-    lake.front.on_commits = [lambda apply: (delayed.append(apply), error(504))[1]] * 3
+    rest.front.on_commits = [lambda apply: (delayed.append(apply), error(504))[1]] * 3
     with pytest.raises(Unfinished, match="may yet land"):
-        lake.write()
-    first = lake.journal
+        rest.write()
+    first = rest.journal
 
-    lake.prepare()
+    rest.prepare()
     assert first.batches()[0].state == "pending", "prepare never commits"
-    assert lake.sweep(delete=True) == {}
+    assert rest.sweep(delete=True) == {}
     delayed[0]()
-    assert lake.prepare().rows_to_fill == 0
+    assert rest.prepare().rows_to_fill == 0
 
     assert first.batches()[0].state == "verified"
-    assert lake.rows() == lake.after()
+    assert rest.rows() == rest.after()
 
 
 def test_write_resends_an_earlier_prepares_pending_snapshot(world):
@@ -133,34 +133,34 @@ def test_write_resends_an_earlier_prepares_pending_snapshot(world):
     assert world.rows() == world.after()
 
 
-def test_a_commit_that_times_out_is_found_in_the_history(lake):
-    lake.standard(files=1).prepare()
+def test_a_commit_that_times_out_is_found_in_the_history(rest):
+    rest.standard(files=1).prepare()
     os.environ["FILL_HTTP_TIMEOUT"] = "2"
     released = threading.Event()
-    lake.front.on_commits = [lambda apply: (apply(), released.wait(60))[0]]
-    lake.write()
+    rest.front.on_commits = [lambda apply: (apply(), released.wait(60))[0]]
+    rest.write()
     released.set()
-    assert (lake.states(), len(lake.commits())) == (["verified"], 1)
+    assert (rest.states(), len(rest.commits())) == (["verified"], 1)
 
 
-def test_429_is_waited_out_on_loads_and_commits(lake):
-    lake.standard(files=1).prepare()
-    lake.front.on_loads = [error(429), error(503)]
-    lake.front.on_commits = [lambda apply: error(429)]
-    lake.write()
-    assert lake.rows() == lake.after()
+def test_429_is_waited_out_on_loads_and_commits(rest):
+    rest.standard(files=1).prepare()
+    rest.front.on_loads = [error(429), error(503)]
+    rest.front.on_commits = [lambda apply: error(429)]
+    rest.write()
+    assert rest.rows() == rest.after()
 
 
-def test_a_pending_batch_that_lost_its_place_is_abandoned_and_tried_again(lake):
-    lake.standard(files=1).prepare()
+def test_a_pending_batch_that_lost_its_place_is_abandoned_and_tried_again(rest):
+    rest.standard(files=1).prepare()
     with faults.crash_before_sending(), pytest.raises(faults.Crash):
-        lake.write()
-    lake.merge(row("new"))
+        rest.write()
+    rest.merge(row("new"))
 
-    lake.write()
+    rest.write()
 
-    assert [line.state for line in lake.journal.lines()][1:4] == ["pending", "abandoned", "built"]
-    assert lake.rows() == in_order([*lake.after(), row("new")])
+    assert [line.state for line in rest.journal.lines()][1:4] == ["pending", "abandoned", "built"]
+    assert rest.rows() == in_order([*rest.after(), row("new")])
 
 
 @BOTH_WAYS
@@ -265,12 +265,12 @@ def test_vended_credentials_that_expire_mid_batch_are_renewed(lake, minio):
     assert lake.rows() == lake.after()
 
 
-def test_a_read_only_token_can_prepare_and_is_named_when_write_is_refused(lake, cli):
-    lake.standard(files=1)
+def test_a_read_only_token_can_prepare_and_is_named_when_write_is_refused(rest, cli):
+    rest.standard(files=1)
     os.environ["R2_CATALOG_TOKEN"] = READ_ONLY_TOKEN
-    assert cli("prepare", "--workdir", lake.work.root)[0] == 0
-    code, output = cli("write", "--workdir", lake.work.root)
-    assert (code, "read-only" in output, lake.states(), lake.rows()) == (1, True, ["built"], lake.before)
+    assert cli("prepare", "--workdir", rest.work.root)[0] == 0
+    code, output = cli("write", "--workdir", rest.work.root)
+    assert (code, "read-only" in output, rest.states(), rest.rows()) == (1, True, ["built"], rest.before)
 
 
 def test_a_new_file_that_vanished_after_the_build_is_never_committed(world):

@@ -13,17 +13,10 @@ from pyiceberg.types import LongType
 from fill_assets.sandbox.aged_table import ADDED_LATER, SCHEMA
 from fill_assets.write import sink
 from resources.errors import Unfinished
-from tests.support import comments
 from tests.support.comments import filled, in_order, standard_row
 from tests.support.world import BOTH_WAYS
 
 ROWS = [standard_row(0, number) for number in range(12)]
-
-
-def read_for(world, rows=ROWS):
-    return world.publish(
-        {comments.key(r["comment_id"]): comments.standard_source(r["comment_id"]) for r in rows}
-    ).read()
 
 
 def fill_audit_and_undo(world, docket, expected):
@@ -39,14 +32,14 @@ def fill_audit_and_undo(world, docket, expected):
 
 
 @BOTH_WAYS
-def test_files_that_predate_a_column_and_columns_that_swapped_names(lake, docket):
+def test_files_that_predate_a_column_and_columns_that_swapped_names(rest, docket):
     old = pa.schema(field for field in SCHEMA if field.name not in ADDED_LATER)
     swapped = [r | {"title": r["category"], "category": r["title"]} for r in ROWS]
-    read_for(lake).create(swapped, schema=old)
-    lake.table.update_schema().union_by_name(SCHEMA).commit()
+    rest.read_for(ROWS).create(swapped, schema=old)
+    rest.table.update_schema().union_by_name(SCHEMA).commit()
     for name, new in (("title", "was_title"), ("category", "title"), ("was_title", "category")):
-        lake.table.update_schema().rename_column(name, new).commit()
-    fill_audit_and_undo(lake, docket, lake.after(docket, ROWS))
+        rest.table.update_schema().rename_column(name, new).commit()
+    fill_audit_and_undo(rest, docket, rest.after(docket, ROWS))
 
 
 @BOTH_WAYS
@@ -54,29 +47,29 @@ def test_files_that_predate_a_column_and_columns_that_swapped_names(lake, docket
 def test_duplicate_comments_of_another_type(world, docket, kind):
     index = SCHEMA.get_field_index("duplicate_comments")
     if kind == "string":
-        read_for(world).create(ROWS, schema=SCHEMA.set(index, pa.field("duplicate_comments", pa.string())))
+        world.read_for(ROWS).create(ROWS, schema=SCHEMA.set(index, pa.field("duplicate_comments", pa.string())))
     else:
-        read_for(world).create(ROWS).table.update_schema().update_column("duplicate_comments", LongType()).commit()
+        world.read_for(ROWS).create(ROWS).table.update_schema().update_column("duplicate_comments", LongType()).commit()
     zero = "0" if kind == "string" else 0
     expected = [r | {"duplicate_comments": zero} if r["subtype"] else r for r in world.after(docket, ROWS)]
     fill_audit_and_undo(world, docket, expected)
 
 
 @BOTH_WAYS
-def test_rows_stay_in_their_partitions_across_two_specs(lake, docket):
+def test_rows_stay_in_their_partitions_across_two_specs(rest, docket):
     rows = [standard_row(file, n) | {"agency_code": agency} for file, agency in enumerate("AB") for n in range(12)]
     later = [standard_row(2, n) | {"agency_code": None} for n in range(12)]
-    read_for(lake, rows + later).create(rows[:12])
-    lake.table.update_spec().add_field("agency_code", IdentityTransform()).commit()
-    lake.append(rows[12:] + later)
-    lake.prepare(docket)
-    lake.write()
+    rest.read_for(rows + later).create(rows[:12])
+    rest.table.update_spec().add_field("agency_code", IdentityTransform()).commit()
+    rest.append(rows[12:] + later)
+    rest.prepare(docket)
+    rest.write()
 
-    assert lake.rows() == lake.after(docket, rows + later)
-    assert in_order(lake.table.scan(EqualTo("agency_code", "B")).to_arrow().to_pylist()) == lake.after(
+    assert rest.rows() == rest.after(docket, rows + later)
+    assert in_order(rest.table.scan(EqualTo("agency_code", "B")).to_arrow().to_pylist()) == rest.after(
         docket, rows[12:]
     )
-    assert {(file.spec_id, *file.partition._data) for file in lake.catalog.load().data_files.values()} == {
+    assert {(file.spec_id, *file.partition._data) for file in rest.catalog.load().data_files.values()} == {
         (0,),
         (1, "B"),
         (1, None),
@@ -84,14 +77,14 @@ def test_rows_stay_in_their_partitions_across_two_specs(lake, docket):
 
 
 @BOTH_WAYS
-def test_existing_deletes_are_applied_and_dropped_only_when_no_file_needs_them(lake, docket):
-    lake.standard(files=2).delete("c0-02", "c0-05", "c1-05")
-    left = [r for r in lake.before if r["comment_id"] not in ("c0-02", "c0-05", "c1-05")]
-    lake.prepare(docket)
-    lake.write()
-    assert lake.rows() == lake.after(docket, left)
-    assert len(lake.catalog.load().position_deletes) == (4 if docket else 0)
-    assert lake.sql("SELECT count(*) AS n FROM TABLE") == [{"n": 21}]
+def test_existing_deletes_are_applied_and_dropped_only_when_no_file_needs_them(rest, docket):
+    rest.standard(files=2).delete("c0-02", "c0-05", "c1-05")
+    left = [r for r in rest.before if r["comment_id"] not in ("c0-02", "c0-05", "c1-05")]
+    rest.prepare(docket)
+    rest.write()
+    assert rest.rows() == rest.after(docket, left)
+    assert len(rest.catalog.load().position_deletes) == (4 if docket else 0)
+    assert rest.sql("SELECT count(*) AS n FROM TABLE") == [{"n": 21}]
 
 
 @BOTH_WAYS
@@ -108,20 +101,20 @@ def test_columns_of_any_other_type_are_carried_untouched(world, docket):
     }
     schema = pa.schema([*SCHEMA, *((name, kind) for name, (kind, _) in extras.items())])
     rows = [r | {name: value if n % 2 else None for name, (_, value) in extras.items()} for n, r in enumerate(ROWS)]
-    read_for(world).create(rows, schema=schema)
+    world.read_for(ROWS).create(rows, schema=schema)
     fill_audit_and_undo(world, docket, world.after(docket, rows))
 
 
 def test_an_imported_file_without_field_ids_is_read_by_the_name_mapping(world):
     pq.write_table(pa.Table.from_pylist(ROWS, SCHEMA), world.root / "imported.parquet")
-    read_for(world).create().table.add_files([str(world.root / "imported.parquet")])
+    world.read_for(ROWS).create().table.add_files([str(world.root / "imported.parquet")])
     fill_audit_and_undo(world, None, world.after(None, ROWS))
 
 
 def test_a_very_long_value_is_not_hidden_by_the_new_files_bounds(world, monkeypatch):
     monkeypatch.setattr(sink, "ROW_GROUP_BYTES", 2000)
     long = ROWS[-1] | {"comment": "z" * 20_000}
-    read_for(world).create([*ROWS[:-1], long]).prepare()
+    world.read_for(ROWS).create([*ROWS[:-1], long]).prepare()
     world.write()
     assert world.table.scan(EqualTo("comment", long["comment"])).to_arrow().to_pylist() == [filled(long)]
 

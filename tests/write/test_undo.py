@@ -41,70 +41,70 @@ def test_one_of_three_batches_is_undone_and_duckdb_goes_on_writing(lake, docket,
 
 @BOTH_WAYS
 @AGEING
-def test_undo_from_the_artifact_never_brings_back_a_row_the_etl_deleted(lake, docket, since):
-    lake.standard().prepare(docket)
-    lake.delete("c0-03")
-    lake.write(build_only=True)
-    lake.delete("c0-07")
-    lake.write()
+def test_undo_from_the_artifact_never_brings_back_a_row_the_etl_deleted(rest, docket, since):
+    rest.standard().prepare(docket)
+    rest.delete("c0-03")
+    rest.write(build_only=True)
+    rest.delete("c0-07")
+    rest.write()
     for step in since:
-        getattr(lake, step)()
-    runner = lake.elsewhere()
+        getattr(rest, step)()
+    runner = rest.elsewhere()
     for path in runner.work.fill.glob("*.parquet"):
         path.unlink()
 
     runner.undo(0)
 
-    assert lake.rows() == [r for r in with_file_restored(lake, docket, 0) if r["comment_id"] not in ("c0-03", "c0-07")]
+    assert rest.rows() == [r for r in with_file_restored(rest, docket, 0) if r["comment_id"] not in ("c0-03", "c0-07")]
 
 
 @BOTH_WAYS
 @AGEING
 @pytest.mark.parametrize("change", ["updated", "deleted"])
-def test_undo_is_refused_whole_when_a_row_has_changed_since(lake, docket, since, change):
-    lake.standard(files=1).prepare(docket)
-    lake.write()
+def test_undo_is_refused_whole_when_a_row_has_changed_since(rest, docket, since, change):
+    rest.standard(files=1).prepare(docket)
+    rest.write()
     if change == "updated":
-        lake.sql("UPDATE TABLE SET text_content = 'extracted' WHERE comment_id = 'c0-07'")
+        rest.sql("UPDATE TABLE SET text_content = 'extracted' WHERE comment_id = 'c0-07'")
     else:
-        lake.delete("c0-07")
+        rest.delete("c0-07")
     for step in since:
-        getattr(lake, step)()
-    snapshot = lake.snapshot_id
+        getattr(rest, step)()
+    snapshot = rest.snapshot_id
     with pytest.raises(Refused, match=r"1 rows .*: c0-07\."):
-        lake.undo(0)
-    assert (lake.snapshot_id, lake.states()) == (snapshot, ["verified"])
+        rest.undo(0)
+    assert (rest.snapshot_id, rest.states()) == (snapshot, ["verified"])
 
 
-def test_undo_after_a_later_prepare_asks_for_the_prepare_only_when_it_must(lake):
-    pilot = lake.standard(files=1).prepare("PILOT").prepare_id
-    lake.write()
-    full = lake.prepare().prepare_id
-    lake.write()
-    lake.prepare()
+def test_undo_after_a_later_prepare_asks_for_the_prepare_only_when_it_must(rest):
+    pilot = rest.standard(files=1).prepare("PILOT").prepare_id
+    rest.write()
+    full = rest.prepare().prepare_id
+    rest.write()
+    rest.prepare()
 
     with pytest.raises(Refused, match="Name one with --prepare"):
-        lake.undo(0)
-    assert [verdict.passed for verdict in lake.audit()] == [True, True]
-    lake.undo(0, pilot)
-    assert lake.rows() == in_order(r if r["docket_id"] == "PILOT" else filled(r) for r in lake.before)
-    assert lake.undo(0)[0].prepare_id == full
-    assert lake.rows() == lake.before
+        rest.undo(0)
+    assert [verdict.passed for verdict in rest.audit()] == [True, True]
+    rest.undo(0, pilot)
+    assert rest.rows() == in_order(r if r["docket_id"] == "PILOT" else filled(r) for r in rest.before)
+    assert rest.undo(0)[0].prepare_id == full
+    assert rest.rows() == rest.before
 
 
-def test_undo_is_refused_off_the_expected_snapshot_at_the_start_and_at_the_commit(lake):
-    lake.standard(files=1).prepare()
-    lake.write()
+def test_undo_is_refused_off_the_expected_snapshot_at_the_start_and_at_the_commit(rest):
+    rest.standard(files=1).prepare()
+    rest.write()
     with pytest.raises(Refused, match="expected 123"):
-        lake.undo(0, expected=123)
+        rest.undo(0, expected=123)
 
-    lake.front.on_commits = [lambda apply: (lake.merge(row("new")), apply())[1]]
+    rest.front.on_commits = [lambda apply: (rest.merge(row("new")), apply())[1]]
     with pytest.raises(Refused, match="Nothing was undone"):
-        lake.undo(0)
+        rest.undo(0)
 
-    assert (lake.rows(), lake.states()) == (in_order([*lake.after(), row("new")]), ["verified"])
-    lake.undo(0)
-    assert lake.rows() == in_order([*lake.before, row("new")])
+    assert (rest.rows(), rest.states()) == (in_order([*rest.after(), row("new")]), ["verified"])
+    rest.undo(0)
+    assert rest.rows() == in_order([*rest.before, row("new")])
 
 
 @AGEING

@@ -23,30 +23,30 @@ def commit_damaged(world, sabotage):
 
 @BOTH_WAYS
 @EVERY_SABOTAGE
-def test_a_sabotaged_writer_is_stopped_before_the_commit(lake, docket, sabotage):
-    lake.standard(files=1).prepare(docket)
-    stored = lake.stored()
+def test_a_sabotaged_writer_is_stopped_before_the_commit(rest, docket, sabotage):
+    rest.standard(files=1).prepare(docket)
+    stored = rest.stored()
     with faults.sabotaged(sabotage), pytest.raises(CheckFailed, match="Nothing was committed"):
-        lake.write()
-    assert (lake.rows(), lake.stored(), lake.states()) == (lake.before, stored, ["failed"])
-    assert not lake.journal.batches()[0].last.committed
+        rest.write()
+    assert (rest.rows(), rest.stored(), rest.states()) == (rest.before, stored, ["failed"])
+    assert not rest.journal.batches()[0].last.committed
 
 
 @BOTH_WAYS
 @EVERY_SABOTAGE
-def test_a_damaged_commit_is_found_blocks_everything_and_is_undone_whole(lake, docket, sabotage):
-    lake.standard(files=2).prepare(docket)
-    commit_damaged(lake, sabotage)
+def test_a_damaged_commit_is_found_blocks_everything_and_is_undone_whole(rest, docket, sabotage):
+    rest.standard(files=2).prepare(docket)
+    commit_damaged(rest, sabotage)
 
-    for command in (lake.write, lake.prepare):
+    for command in (rest.write, rest.prepare):
         with pytest.raises(Refused, match="committed and failed"):
             command()
-    assert (lake.states(), lake.journal.batches()[0].last.committed) == (["failed"], True)
-    assert [verdict.passed for verdict in lake.audit()] == [False]
+    assert (rest.states(), rest.journal.batches()[0].last.committed) == (["failed"], True)
+    assert [verdict.passed for verdict in rest.audit()] == [False]
 
-    lake.undo(0)
-    assert lake.rows() == lake.before
-    assert lake.prepare(docket).rows_to_fill == (4 if docket else 24)
+    rest.undo(0)
+    assert rest.rows() == rest.before
+    assert rest.prepare(docket).rows_to_fill == (4 if docket else 24)
 
 
 def test_a_damaged_commit_is_found_even_when_its_parent_has_expired(world):
