@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from botocore import UNSIGNED
 from botocore.config import Config
 
-from fill_assets.record.columns import MAPPED, REFERENCE_ATTRIBUTES
+from fill_assets.comments.record.columns import MAPPED, REFERENCE_ATTRIBUTES
 
 _THREADS, _CHUNK = 64, 20_000
 

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from pyiceberg.catalog import Catalog as IcebergCatalog
 
 from benchmarks import comments
-from fill_assets.read.chunks import PART, Chunk, chunks_of
-from fill_assets.sandbox.aged_table import SCHEMA
+from fill_assets.comments.read.chunks import PART, Chunk, chunks_of
+from fill_assets.comments.sandbox.aged_table import SCHEMA
 from resources.parquet import stored
 from resources.workdir import WorkDir
 from resources.workers import in_order

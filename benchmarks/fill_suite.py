@@ -8,9 +8,9 @@ from pathlib import Path
 from benchmarks import comments
 from benchmarks.dataset import Dataset, create_table
 from benchmarks.measure import PRODUCT, Bench, Measured, module, size_of
-from fill_assets.journal.journal import Journal
-from fill_assets.prepare.receipt import require_current
-from fill_assets.sandbox.aged_table import SCHEMA
+from fill_assets.comments.sandbox.aged_table import SCHEMA
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.prepare.receipt import require_current
 from resources.workdir import WorkDir
 from tests.support import etl
 from tests.support.rest_catalog import TOKEN, RestFront

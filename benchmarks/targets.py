@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from benchmarks.measure import Measured
-from fill_assets.read.chunks import CHUNK_KEYS
+from fill_assets.comments.read.chunks import CHUNK_KEYS
 
 TENTH, LONG_BODIES, TINY = ", a tenth", ", long bodies", ", upsert's size"
 

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyiceberg.catalog import load_catalog
 
-from fill_assets.record.columns import FILL_COLUMNS, ID
+from fill_assets.comments.record.columns import FILL_COLUMNS, ID
 
 if __name__ == "__main__":
     url, token, name, plan = sys.argv[1:]

@@ -5,13 +5,13 @@ from typing import Any
 
 import dagster as dg
 
-from fill_assets import graph
-from fill_assets.attributes.assets import comment_attributes
-from fill_assets.prepare.assets import comments_table, fill, fill_checks
-from fill_assets.read.assets import manifest_chunks, read_parts
-from fill_assets.review.assets import audit_batches, batch_audit
-from fill_assets.stage.assets import staged_reads
-from fill_assets.write.assets import batch_commits, settle_batches, undo_batch
+from fill_assets.assets import graph
+from fill_assets.assets.attributes import comment_attributes
+from fill_assets.assets.prepare import comments_table, fill, fill_checks
+from fill_assets.assets.read import manifest_chunks, read_parts
+from fill_assets.assets.review import audit_batches, batch_audit
+from fill_assets.assets.stage import staged_reads
+from fill_assets.assets.write import batch_commits, settle_batches, undo_batch
 from resources.archive import Archive
 from resources.bucket import Bucket
 from resources.catalog.client import Catalog

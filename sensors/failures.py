@@ -2,8 +2,8 @@
 
 import dagster as dg
 
-from fill_assets.journal.exchange import push
-from fill_assets.stage.transfer import fetched_prefix, prefix_of
+from fill_assets.comments.runner.exchange import push
+from fill_assets.comments.stage.transfer import fetched_prefix, prefix_of
 from resources.bucket import Bucket
 from resources.settings import variable
 from resources.workdir import WorkDir

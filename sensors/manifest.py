@@ -4,12 +4,12 @@ from pathlib import Path
 
 import dagster as dg
 
-from fill_assets import graph
+from fill_assets.assets import graph
+from fill_assets.comments.read.chunks import chunks_of, last_shape
+from fill_assets.comments.read.plan import plan_path
+from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.definitions import JOBS
-from fill_assets.read.chunks import chunks_of, last_shape
-from fill_assets.read.plan import plan_path
-from fill_assets.record.scope import Scope
-from fill_assets.record.shapes import CURRENT_SHAPE
 from resources.settings import variable
 from resources.workdir import WorkDir
 

@@ -2,7 +2,7 @@
 
 import dagster as dg
 
-from fill_assets.partitions import on_disk
+from fill_assets.assets.partitions import on_disk
 from resources.workdir import WorkDir
 
 

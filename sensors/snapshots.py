@@ -2,11 +2,11 @@
 
 import dagster as dg
 
-from fill_assets import graph
-from fill_assets.journal.journal import Journal
-from fill_assets.journal.outcome import PREPARE_NOTE, note
-from fill_assets.prepare import checks, receipt
-from fill_assets.prepare.assets import comments_table
+from fill_assets.assets import graph
+from fill_assets.assets.prepare import comments_table
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import PREPARE_NOTE, note
+from fill_assets.engine.prepare import checks, receipt
 from resources.catalog.client import Catalog
 from resources.errors import FillError
 from resources.workdir import WorkDir

@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.comments.read.chunks import chunks_of, plan_files
+from fill_assets.comments.stage import copies, staging
 from fill_assets.definitions import Settings, build_definitions
-from fill_assets.prepare.receipt import Receipt
-from fill_assets.read.chunks import chunks_of, plan_files
-from fill_assets.stage import copies, staging
-from fill_assets.write import change
+from fill_assets.engine.prepare.receipt import Receipt
+from fill_assets.engine.write import change
 from resources.files import read_record, write_record
 from tests.support import faults
 from tests.support.comments import key, standard_source

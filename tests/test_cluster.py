@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from distributed import Client, LocalCluster
 
-from fill_assets.read import chunks
+from fill_assets.comments.read import chunks
 from resources.archive import Archive
 from resources.catalog.store import Store
 from tests.support import comments

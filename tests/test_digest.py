@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.digest import digest_cells, fingerprint
+from fill_assets.engine.digest import digest_cells, fingerprint
 
 
 def digest(*cells):

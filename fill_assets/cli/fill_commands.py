@@ -4,10 +4,10 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from fill_assets import options
 from fill_assets.cli import flags
-from fill_assets.record.scope import Scope
-from fill_assets.record.shapes import CURRENT_SHAPE
+from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.shapes import CURRENT_SHAPE
+from fill_assets.engine import options
 from resources.lock import Lock
 from resources.settings import Settings
 

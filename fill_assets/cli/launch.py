@@ -11,18 +11,18 @@ from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
 
-from fill_assets import graph, partitions
+from fill_assets.assets import graph, partitions
+from fill_assets.assets.write import WriteConfig
 from fill_assets.cli.dagster_home import dagster_home
+from fill_assets.comments.read.chunks import DamagedPart, chunks_of, require_shape
+from fill_assets.comments.read.reader import shard_of
+from fill_assets.comments.record.profile import load_profile
+from fill_assets.comments.record.scope import Scope, as_segment
+from fill_assets.comments.record.shapes import require_known
+from fill_assets.comments.stage.staging import READS
 from fill_assets.definitions import build_definitions
-from fill_assets.read.chunks import DamagedPart, chunks_of, require_shape
-from fill_assets.read.reader import shard_of
-from fill_assets.record.profile import load_profile
-from fill_assets.record.scope import Scope, as_segment
-from fill_assets.record.shapes import require_known
-from fill_assets.stage.staging import READS
-from fill_assets.verdict import CheckFailed
-from fill_assets.write.assets import WriteConfig
-from fill_assets.write.hold import Stale
+from fill_assets.engine.verdict import CheckFailed
+from fill_assets.engine.write.hold import Stale
 from resources.errors import Refused, first_line
 from resources.reporter import Reporter
 from resources.settings import Settings

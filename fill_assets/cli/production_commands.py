@@ -25,7 +25,7 @@ class LockAction(StrEnum):
 @app.command()
 def upload_staged(out: Annotated[str, Option(metavar="D", help="The folder that `stage` wrote.")]) -> None:
     """Put a staged read in the data bucket, and read it back."""
-    from fill_assets.stage.transfer import upload_staged
+    from fill_assets.comments.stage.transfer import upload_staged
     from resources.bucket import Bucket
 
     staged = upload_staged(Bucket(), Path(out).expanduser())
@@ -39,7 +39,7 @@ def fetch(
     workdir: flags.Workdir = None,
 ) -> None:
     """Download a staged read to W/reads.parquet."""
-    from fill_assets.stage.transfer import fetch
+    from fill_assets.comments.stage.transfer import fetch
     from resources.bucket import Bucket
 
     Reporter().say(f"Fetched {fetch(Bucket(), Settings(workdir).work(), key, sha256)}")
@@ -52,8 +52,8 @@ def journals(
     push: Annotated[bool, Option("--push", help="Push instead of pulling.")] = False,
 ) -> None:
     """Pull every journal and pre-image from the data bucket, or push them."""
-    from fill_assets.journal import exchange
-    from fill_assets.stage.transfer import prefix_of
+    from fill_assets.comments.runner import exchange
+    from fill_assets.comments.stage.transfer import prefix_of
     from resources.bucket import Bucket
 
     grown = (exchange.push if push else exchange.pull)(Bucket(), Settings(workdir).work(), prefix_of(prefix))

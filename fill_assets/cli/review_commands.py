@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from fill_assets import options
 from fill_assets.cli import flags
+from fill_assets.engine import options
 from resources.errors import Refused
 from resources.reporter import Reporter
 from resources.settings import Settings
@@ -20,8 +20,8 @@ def status(
     workdir: flags.Workdir = None, as_json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False
 ) -> None:
     """Say where the fill stands, and the next command to run."""
-    from fill_assets.journal.journal import all_batches
-    from fill_assets.review.status import status
+    from fill_assets.engine.journal.journal import all_batches
+    from fill_assets.engine.review.status import status
 
     settings, state = Settings(workdir), None
     if any(batch.commit for _, batch in all_batches(settings.work())):
@@ -55,7 +55,7 @@ def sweep(
     table: flags.Table = None,
 ) -> None:
     """List, or delete, the files that a crash orphaned."""
-    from fill_assets.write.sweep import sweep
+    from fill_assets.engine.write.sweep import sweep
     from resources.catalog.client import Catalog
 
     settings = Settings(workdir, None, catalog, table)
@@ -69,7 +69,7 @@ def sweep(
 @app.command()
 def report(workdir: flags.Workdir = None, catalog: flags.Catalog = None, table: flags.Table = None) -> None:
     """Write W/report.html: the fill, for a person to review."""
-    from fill_assets.review.report import write_report
+    from fill_assets.engine.review.report import write_report
     from resources.catalog.client import Catalog
 
     settings = Settings(workdir, None, catalog, table)
@@ -85,8 +85,8 @@ def doctor(
     table: flags.Table = None,
 ) -> None:
     """Check all that a real run needs, changing nothing."""
-    from fill_assets.record.profile import load_profile
-    from fill_assets.review.doctor import examine
+    from fill_assets.cli.doctor import examine
+    from fill_assets.comments.record.profile import load_profile
 
     settings, to_fix = Settings(workdir, archive, catalog, table), []
     for finding in examine(settings, load_profile(profile, settings.work().profiles)):

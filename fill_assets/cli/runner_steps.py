@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from fill_assets.cli.launch import Launcher
-from fill_assets.journal import exchange, recovery
-from fill_assets.journal.journal import Journal, all_batches
-from fill_assets.prepare import receipt, summary
-from fill_assets.review.report import write_report
-from fill_assets.runner import paused_compaction
-from fill_assets.runner.inputs import read_inputs, staging_prefix
-from fill_assets.runner.job_summary import add_to_summary
-from fill_assets.sections import Section
-from fill_assets.stage import transfer
-from fill_assets.write.hold import Stale
-from fill_assets.write.writing import MoreBatches
+from fill_assets.comments.runner import exchange, paused_compaction
+from fill_assets.comments.runner.inputs import read_inputs, staging_prefix
+from fill_assets.comments.runner.job_summary import add_to_summary
+from fill_assets.comments.stage import transfer
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.journal import Journal, all_batches
+from fill_assets.engine.prepare import receipt, summary
+from fill_assets.engine.review.report import write_report
+from fill_assets.engine.sections import Section
+from fill_assets.engine.write.hold import Stale
+from fill_assets.engine.write.writing import MoreBatches
 from resources.bucket import Bucket
 from resources.catalog.client import Catalog
 from resources.errors import FillError

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from fill_assets import options
 from fill_assets.cli import flags
-from fill_assets.record.columns import FILL_COLUMNS
-from fill_assets.record.scope import Scope
-from fill_assets.record.shapes import CURRENT_SHAPE
+from fill_assets.comments.record.columns import FILL_COLUMNS
+from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.shapes import CURRENT_SHAPE
+from fill_assets.engine import options
 from resources.errors import UsageError
 from resources.reporter import Reporter
 from resources.settings import Settings
@@ -26,8 +26,8 @@ def demo(
     archive: RealObjects = None,
 ) -> None:
     """Build a sandbox, fill it, and show the NULLs before and after."""
-    from fill_assets.review.coverage import nulls
-    from fill_assets.sections import Section, as_text
+    from fill_assets.engine.review.coverage import nulls
+    from fill_assets.engine.sections import Section, as_text
     from resources.catalog.client import Catalog
 
     settings = Settings(workdir or tempfile.mkdtemp(prefix="fill-demo-"))
@@ -52,7 +52,7 @@ def sandbox(
     ] = None,
 ) -> None:
     """Build a manifest and a local table as an older ETL would have left it."""
-    from fill_assets.sandbox.sandbox import build_sandbox
+    from fill_assets.comments.sandbox.sandbox import build_sandbox
     from resources.archive import Archive
 
     if archive and comments:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.attributes import table
+from fill_assets.comments.attributes import table
 from resources.archive import Archive
 from tests.support.comments import key, source
 from tests.support.world import sample

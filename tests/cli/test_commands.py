@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.record.columns import FILL_COLUMNS
-from fill_assets.review.coverage import nulls
+from fill_assets.comments.record.columns import FILL_COLUMNS
+from fill_assets.engine.review.coverage import nulls
 from resources.catalog.client import Catalog
 from resources.settings import Settings
 from tests.support.comments import key

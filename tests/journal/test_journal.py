@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fill_assets.journal.journal import Journal
-from fill_assets.journal.states import IllegalLine, Line, fold
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.states import IllegalLine, Line, fold
 from resources.errors import Refused
 from resources.workdir import WorkDir
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fill_assets.sandbox.aged_table import SCHEMA
+from fill_assets.comments.sandbox.aged_table import SCHEMA
 from resources.errors import Refused
 from tests.support.comments import LETTER, LETTER_JSON, key, row, source
 

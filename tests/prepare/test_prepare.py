@@ -7,8 +7,8 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import Record
 
-from fill_assets.prepare import table_rows
-from fill_assets.prepare.batches import SourceFile, batches_left
+from fill_assets.engine.prepare import table_rows
+from fill_assets.engine.prepare.batches import SourceFile, batches_left
 from resources.catalog.manifests import write_snapshot
 from resources.catalog.new_file import new_location
 from resources.errors import Refused

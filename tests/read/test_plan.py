@@ -4,9 +4,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.read import chunks
-from fill_assets.read.plan import plan
-from fill_assets.record.scope import Scope
+from fill_assets.comments.read import chunks
+from fill_assets.comments.read.plan import plan
+from fill_assets.comments.record.scope import Scope
 from resources.errors import Refused
 from tests.support.comments import key, source
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.read import chunks, reader
-from fill_assets.read.plan import plan
-from fill_assets.record.scope import Scope
+from fill_assets.comments.read import chunks, reader
+from fill_assets.comments.read.plan import plan
+from fill_assets.comments.record.scope import Scope
 from resources.archive import Archive
 from resources.errors import Refused, Unfinished
 from tests.support.comments import BOTH_JSON, LETTER, LETTER_JSON, WITHHELD, key, source

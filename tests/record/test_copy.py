@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from fill_assets.record.copy import Unreadable, to_copy, to_table
-from fill_assets.record.shapes import may_replace
+from fill_assets.comments.record.copy import Unreadable, to_copy, to_table
+from fill_assets.comments.record.shapes import may_replace
 from tests.support.comments import BOTH_JSON, LETTER, LETTER_JSON, WITHHELD, source
 
 

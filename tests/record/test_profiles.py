@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.record.profile import load_profile
+from fill_assets.comments.record.profile import load_profile
 from resources.errors import Refused
 from tests.support.comments import in_order, key, row, source
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fill_assets.attributes.exclusions import load_exclusions
-from fill_assets.record.profile import load_profile
+from fill_assets.comments.attributes.exclusions import load_exclusions
+from fill_assets.comments.record.profile import load_profile
 from resources.settings import load_env_file, variable
 
 

@@ -7,10 +7,10 @@ from unittest.mock import patch
 import pytest
 from pyiceberg.types import StringType
 
-from fill_assets.record.profile import BUILT_IN, load_profile
-from fill_assets.stage.staging import stage
-from fill_assets.stage.transfer import upload_staged
-from fill_assets.write import change
+from fill_assets.comments.record.profile import BUILT_IN, load_profile
+from fill_assets.comments.stage.staging import stage
+from fill_assets.comments.stage.transfer import upload_staged
+from fill_assets.engine.write import change
 from resources.bucket import Bucket
 from resources.reporter import Reporter
 from tests.support.actions import WORKFLOW, Actions

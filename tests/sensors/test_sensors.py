@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.read.chunks import chunks_of
+from fill_assets.comments.read.chunks import chunks_of
 from resources.bucket import Bucket
 from sensors.definitions import defs
 from sensors.failures import push_journals_on_failure

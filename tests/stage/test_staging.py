@@ -3,7 +3,7 @@ import json
 
 import pyarrow.parquet as pq
 
-from fill_assets.record.columns import FILL_COLUMNS
+from fill_assets.comments.record.columns import FILL_COLUMNS
 from tests.support.comments import key, source
 
 

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.journal import recovery
-from fill_assets.journal.journal import Journal
-from fill_assets.write import apply, building, change, undo, verify
-from fill_assets.write.undo import undo as undo_batch
-from fill_assets.write.writing import Options, write
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.write import apply, building, change, undo, verify
+from fill_assets.engine.write.undo import undo as undo_batch
+from fill_assets.engine.write.writing import Options, write
 from resources.catalog.client import Catalog
 from resources.catalog.store import Store
 from resources.lock import Lock
@@ -95,7 +95,9 @@ def flip_a_value(path, column):
 def start(world, command, boundary=None, signal_number=signal.SIGKILL, **options):
     """Run `write` or `undo` in a process of its own, which signals itself at a boundary."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fill_assets.write.writing", "fill_assets.write.undo", "pyiceberg.catalog.sql"])
+    context.set_forkserver_preload(
+        ["fill_assets.engine.write.writing", "fill_assets.engine.write.undo", "pyiceberg.catalog.sql"]
+    )
     arguments = (dict(os.environ), world.work, world.catalog, command, boundary, signal_number, options)
     process = context.Process(target=_child, args=arguments)
     process.start()

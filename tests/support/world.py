@@ -15,20 +15,20 @@ from pyiceberg.io.pyarrow import ArrowScan, _dataframe_to_data_files
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.typedef import Record
 
-from fill_assets.journal.journal import Journal
-from fill_assets.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
-from fill_assets.prepare import receipt
-from fill_assets.prepare.preparing import prepare
-from fill_assets.read.chunks import chunks_of
-from fill_assets.read.plan import plan
-from fill_assets.read.reader import Limits, read_missing
-from fill_assets.record.profile import load_profile
-from fill_assets.record.scope import Scope
-from fill_assets.review.audit import audit
-from fill_assets.sandbox.aged_table import SCHEMA, delete_rows
-from fill_assets.write.sweep import sweep
-from fill_assets.write.undo import undo
-from fill_assets.write.writing import Options, write
+from fill_assets.comments.read.chunks import chunks_of
+from fill_assets.comments.read.plan import plan
+from fill_assets.comments.read.reader import Limits, read_missing
+from fill_assets.comments.record.profile import load_profile
+from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.sandbox.aged_table import SCHEMA, delete_rows
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
+from fill_assets.engine.prepare import receipt
+from fill_assets.engine.prepare.preparing import prepare
+from fill_assets.engine.review.audit import audit
+from fill_assets.engine.write.sweep import sweep
+from fill_assets.engine.write.undo import undo
+from fill_assets.engine.write.writing import Options, write
 from resources.archive import Archive
 from resources.catalog.client import Catalog
 from resources.catalog.positions import from_indices

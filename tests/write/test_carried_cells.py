@@ -11,7 +11,7 @@ from pyiceberg.expressions import EqualTo
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import DoubleType, StringType
 
-from fill_assets.sandbox.aged_table import SCHEMA
+from fill_assets.comments.sandbox.aged_table import SCHEMA
 from resources.errors import Refused
 from tests.support import readers
 from tests.support.any_type import PRIMITIVES, random_type, random_value

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from fill_assets.review.status import status
-from fill_assets.write.hold import Stale
-from fill_assets.write.writing import MoreBatches
+from fill_assets.engine.review.status import status
+from fill_assets.engine.write.hold import Stale
+from fill_assets.engine.write.writing import MoreBatches
 from resources.errors import Refused
 from tests.support import faults
 from tests.support.comments import row

@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, event, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
-from fill_assets.journal.journal import Journal
-from fill_assets.write.hold import Stale
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.write.hold import Stale
 from resources.errors import Refused, Unfinished
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront

@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 from pyiceberg.types import StringType
 
-from fill_assets.write import writing
-from fill_assets.write.hold import Stale
+from fill_assets.engine.write import writing
+from fill_assets.engine.write.hold import Stale
 from resources.errors import Refused
 from tests.support import faults
 from tests.support.comments import in_order, row

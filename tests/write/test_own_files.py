@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.read.chunks import chunks_of
-from fill_assets.sandbox.aged_table import SCHEMA
-from fill_assets.stage import staging
-from fill_assets.write.hold import Stale
+from fill_assets.comments.read.chunks import chunks_of
+from fill_assets.comments.sandbox.aged_table import SCHEMA
+from fill_assets.comments.stage import staging
+from fill_assets.engine.write.hold import Stale
 from resources.errors import Refused
 from tests.support import faults
 from tests.support.comments import in_order, row

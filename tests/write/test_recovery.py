@@ -11,7 +11,7 @@ import psutil
 import pytest
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from fill_assets.write import fragment
+from fill_assets.engine.write import fragment
 from resources.catalog.store import Store
 from resources.errors import Refused, StorageError, Unfinished
 from tests.support import faults

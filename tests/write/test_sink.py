@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.write import sink as sink_module
-from fill_assets.write import verify
-from fill_assets.write.sink import Sink
+from fill_assets.engine.write import sink as sink_module
+from fill_assets.engine.write import verify
+from fill_assets.engine.write.sink import Sink
 from resources.catalog import rows as rows_module
 from resources.catalog.store import Store
 from resources.errors import Refused, StorageError

@@ -10,8 +10,8 @@ from pyiceberg.expressions import EqualTo
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import LongType
 
-from fill_assets.sandbox.aged_table import ADDED_LATER, SCHEMA
-from fill_assets.write import sink
+from fill_assets.comments.sandbox.aged_table import ADDED_LATER, SCHEMA
+from fill_assets.engine.write import sink
 from resources.errors import Unfinished
 from tests.support.comments import filled, in_order, standard_row
 from tests.support.world import BOTH_WAYS

@@ -52,7 +52,7 @@ def test_an_audit_that_cannot_read_does_not_condemn_the_batch(world, cli):
 def test_an_error_of_duckdbs_is_no_verdict_on_the_batch(world):
     world.standard(files=1).prepare()
     world.write()
-    with patch("fill_assets.duck_rows.scan", side_effect=duckdb.OutOfMemoryException("no room")):
+    with patch("fill_assets.engine.duck_rows.scan", side_effect=duckdb.OutOfMemoryException("no room")):
         [verdict] = world.audit()
     assert (verdict.passed, verdict.conclusive, "Undo" in str(verdict)) == (False, False, False)
 

@@ -6,9 +6,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.prepare import preparing
-from fill_assets.verdict import CheckFailed
-from fill_assets.write import change
+from fill_assets.engine.prepare import preparing
+from fill_assets.engine.verdict import CheckFailed
+from fill_assets.engine.write import change
 from resources.errors import Refused
 from tests.support import faults
 from tests.support.world import BOTH_WAYS

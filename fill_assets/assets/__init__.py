@@ -1,0 +1,1 @@
+"""Internal: the Dagster assets, checks, jobs and resources. They wire the steps together and hold no rule."""

@@ -1,0 +1,88 @@
+"""Checks all that a real run needs, changing nothing. Each check calls the code that the run itself would."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from fill_assets.comments.record.profile import Profile
+from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.typed import require_columns
+from fill_assets.engine import options
+from resources.archive import ROOT, Archive
+from resources.bucket import Bucket
+from resources.catalog.client import Catalog
+from resources.compaction import Compaction
+from resources.errors import FillError, Refused, plain_os_errors
+from resources.github import GitHub, require_writers
+from resources.lock import Lock
+from resources.settings import Settings, variable
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    sound: bool
+    detail: str
+
+
+def examine(settings: Settings, profile: Profile) -> Iterator[Finding]:
+    work = settings.work()
+    load = cache(lambda: Catalog.from_settings(settings).load())
+
+    def archive() -> str:
+        source = Archive.from_settings(settings)
+        if not (agencies := source.folders(ROOT)):
+            raise Refused(f"{source.location} has no agency under {ROOT}/. Check --archive or FILL_ARCHIVE.")
+        return f"{source.location} lists {len(agencies)} agencies."
+
+    def catalog() -> str:
+        return f"{load().name} is at snapshot {load().snapshot_id}."
+
+    def table_format() -> str:
+        load().require_writable(profile.columns)
+        return f"Iceberg v2, {load().row_count:,} rows in {len(load().data_files)} Parquet files."
+
+    def columns() -> str:
+        require_columns(load(), profile, Scope())
+        return f"The table has the {len(profile.columns)} columns of the profile {profile.name}."
+
+    def bucket() -> str:
+        return f"{Bucket().name} can be listed, and holds {len(Bucket().keys('staging/'))} objects under staging/."
+
+    def compaction() -> str:
+        return f"Compaction is {Compaction(settings.table_name()).setting().state}."
+
+    def disk() -> str:
+        if (free := work.free_bytes() / 2**30) < options.MIN_FREE_GB:
+            raise Refused(f"{work.root} has {free:.1f} GB free, expected {options.MIN_FREE_GB:g} or more. Free some.")
+        return f"{free:.0f} GB are free in {work.root}."
+
+    def lock() -> str:
+        try:
+            return f"Held by {Lock(work).holder()}."
+        except Refused:
+            if not variable("GITHUB_TOKEN"):
+                raise
+        github = GitHub()
+        require_writers(writers := github.writers(), github.repository)
+        return f"Not held; `lock acquire` would stop {len(writers)} workflows of {github.repository}."
+
+    reached = _finding(catalog)
+    yield from (_finding(archive), reached)
+    for check in (table_format, columns):
+        yield _finding(check) if reached.sound else Finding(_subject(check), False, "Fix the catalog first.")
+    for check in (bucket, compaction):
+        yield Finding(_subject(check), True, "A sandbox needs none.") if work.sandbox() else _finding(check)
+    yield from (_finding(disk), _finding(lock))
+
+
+def _subject(check: Callable[[], str]) -> str:
+    return check.__name__.replace("_", " ")
+
+
+def _finding(check: Callable[[], str]) -> Finding:
+    try:
+        with plain_os_errors():
+            return Finding(_subject(check), True, check())
+    except FillError as error:
+        return Finding(_subject(check), False, str(error))

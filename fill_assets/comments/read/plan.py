@@ -1,0 +1,179 @@
+"""Cuts a manifest's comment keys into chunks."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from duckdb import DuckDBPyConnection
+from duckdb import Error as DuckDBError
+
+from fill_assets.comments.read import chunks
+from fill_assets.comments.record.scope import Scope
+from fill_assets.engine.verdict import Verdict
+from resources import duck
+from resources.archive import ROOT, Archive
+from resources.errors import Refused, first_line
+from resources.files import sha256_of, whole_file
+from resources.formats import Format
+from resources.parquet import stored
+from resources.workdir import WorkDir, scratch_folder
+
+PLAN_SCHEMA = pa.schema([("key", pa.string()), ("agency", pa.string()), ("chunk", pa.int32())])
+
+_PASS_MANIFEST = "Pass the ETL's manifest.parquet with --manifest."
+_MANIFEST = Format(1, _PASS_MANIFEST)
+_FOLDER, _SUFFIX = "/comments/", ".json"
+_KEYS_IN_SCOPE = f"""
+    SELECT key FROM read_parquet($manifest, hive_partitioning = false)
+    WHERE contains(key, '{_FOLDER}') AND ($kind = 'all' OR split_part(key, '/', if($kind = 'agency', 2, 3)) = $value)
+"""
+_COMMENT_KEYS = f"{_KEYS_IN_SCOPE} AND ends_with(key, '{_SUFFIX}')"
+_MARKERS = f"{_KEYS_IN_SCOPE} AND ends_with(key, '_UNAVAILABLE')"
+_UNSAFE_KEY = r"""
+    starts_with(key, '/') OR contains('/' || key, '/../') OR contains(key, '..\') OR contains(key, chr(0))
+    OR split_part(key, '/', 2) IN ('', '.') OR strlen(split_part(key, '/', 2)) > 60 OR strlen(key) > 1024
+"""
+
+
+@dataclass(frozen=True)
+class Planned:
+    path: Path
+    new_keys: int
+    manifest_keys: int
+    markers: int
+    """The `_UNAVAILABLE` markers: comments that the archive could not fetch."""
+    planned_once: Verdict
+
+
+def is_comment_key(key: str) -> bool:
+    return _FOLDER in key and key.endswith(_SUFFIX)
+
+
+def plan(work: WorkDir, archive: Archive, manifest: Path | None, shape: str, scope: Scope) -> Planned:
+    """Plan the keys that no earlier plan of this shape holds."""
+    with work.exclusive(work.plans), scratch_folder(work.plans / ".work") as scratch, duck.connect(scratch) as db:
+        if manifest is None:
+            manifest = work.manifest if work.sandbox() else list_archive(archive, scope, scratch / "listing.parquet")
+        query: dict[str, object] = {"manifest": duck.literally([manifest]), "kind": scope.kind, "value": scope.value}
+        manifest_keys = _count_keys(db, manifest, query, scope)
+        path = plan_path(work, manifest, shape, scope)
+        new_keys = 0 if path.exists() else _write_plan(db, query, chunks.plan_files(work, shape), path)
+        chunks.set_last_shape(work, shape)
+        [(markers,)] = db.execute(f"SELECT count(*) FROM ({_MARKERS})", query).fetchall()
+        return Planned(path, new_keys, manifest_keys, markers, _planned_once(db, query, chunks.plan_files(work, shape)))
+
+
+def list_archive(archive: Archive, scope: Scope, target: Path, on_count: Callable[[int], object] = int) -> Path:
+    """Write a manifest from the archive's own listing, telling `on_count` how many keys it has so far."""
+    prefixes = [f"{ROOT}/{scope.value}" if scope.kind == "agency" else ROOT]
+    if scope.kind == "docket":
+        prefixes = [f"{folder}/{scope.value}" for folder in archive.folders(ROOT)]
+    schema = pa.schema([("key", pa.string())])
+    count = 0
+    with stored.writer(target, schema, _MANIFEST) as out:
+        for prefix in prefixes:
+            for keys in archive.keys(prefix):
+                out.write_table(pa.table([keys], schema))
+                on_count(count := count + len(keys))
+    return target
+
+
+def plan_path(work: WorkDir, manifest: Path, shape: str, scope: Scope) -> Path:
+    """A narrowed plan has a name of its own, so that the whole manifest can still be planned after it."""
+    digest = sha256_of(manifest)
+    if scope.value:
+        digest = hashlib.sha256(f"{digest} {scope.key}".encode()).hexdigest()
+    return work.plans / f"{digest[:16]}-{shape}.parquet"
+
+
+def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object], scope: Scope) -> int:
+    with stored.opened(manifest, _MANIFEST) as file:
+        schema = file.schema_arrow
+    if "key" not in schema.names or "string" not in str(schema.field("key").type):
+        raise Refused(f"{manifest} has no string column `key` (it has {', '.join(schema.names)}). {_PASS_MANIFEST}")
+    try:
+        [(count, unsafe)] = db.execute(
+            f"SELECT count(*), min(key) FILTER ({_UNSAFE_KEY}) FROM ({_COMMENT_KEYS})", query
+        ).fetchall()
+    except DuckDBError as error:
+        raise Refused(f"{manifest} is damaged ({first_line(error)}). {_PASS_MANIFEST}") from None
+    if unsafe is not None:
+        raise Refused(
+            f"The key {unsafe[:200]!r} is unsafe: it would escape the work directory or is too long to store. "
+            "Remove it from the manifest."
+        )
+    if not count:
+        where = f" of {scope.kind} {scope.value}" if scope.value else ""
+        raise Refused(f"The manifest or listing has no comment key{where}. Check the spelling, manifest and archive.")
+    return int(count)
+
+
+def _write_plan(db: DuckDBPyConnection, query: dict[str, object], earlier: list[Path], path: Path) -> int:
+    keys = _COMMENT_KEYS
+    if earlier:
+        keys = f"FROM ({keys}) ANTI JOIN read_parquet($earlier, hive_partitioning = false) USING (key)"
+        query = {**query, "earlier": duck.literally(earlier)}
+    ordered = db.execute(f"SELECT key, split_part(key, '/', 2) AS agency FROM ({keys}) ORDER BY agency, key", query)
+    count = 0
+    with whole_file(path) as scratch, stored.writer(scratch, PLAN_SCHEMA, chunks.PLAN) as out:
+        for chunk in _cut(_distinct(ordered.to_arrow_reader(100_000))):
+            out.write_table(chunk)
+            count += chunk.num_rows
+    return count
+
+
+def _distinct(ordered: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
+    """Drop repeated keys, which sorting has put side by side."""
+    last = pa.array([""])
+    for batch in ordered:
+        before = pa.concat_arrays([last, batch["key"]])
+        last = before[-1:]
+        yield pa.table(batch).filter(pc.not_equal(batch["key"], before[:-1]))
+
+
+def _cut(ordered: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    agency, number, held = None, 0, PLAN_SCHEMA.empty_table().drop_columns("chunk")
+
+    def numbered(keys: pa.Table) -> pa.Table:
+        return keys.append_column("chunk", pa.repeat(pa.scalar(number, pa.int32()), keys.num_rows))
+
+    for table in ordered:
+        start = 0
+        for run in pc.value_counts(table["agency"]).to_pylist():
+            if run["values"] != agency:
+                if held.num_rows:
+                    yield numbered(held)
+                agency, number, held = run["values"], 0, held[:0]
+            held = pa.concat_tables([held, table.slice(start, run["counts"])])
+            start += run["counts"]
+            while held.num_rows >= chunks.CHUNK_KEYS:
+                yield numbered(held[: chunks.CHUNK_KEYS])
+                number, held = number + 1, held[chunks.CHUNK_KEYS :]
+    if held.num_rows:
+        yield numbered(held)
+
+
+def _planned_once(db: DuckDBPyConnection, query: dict[str, object], plans: list[Path]) -> Verdict:
+    for identity in ("hash(key)", "key"):  # Hashes are far quicker, but two keys with one would look like a repeat.
+        [(missing, repeated)] = db.execute(
+            f"""
+            SELECT count(*) FILTER (planned = 0), count(*) FILTER (planned > 1) FROM (
+                SELECT count(*) FILTER (in_plan) AS planned FROM (
+                    SELECT key, false AS in_plan FROM ({_COMMENT_KEYS})
+                    UNION ALL SELECT key, true FROM read_parquet($plans, hive_partitioning = false)
+                ) GROUP BY {identity}
+            )""",
+            {**query, "plans": duck.literally(plans)},
+        ).fetchall()
+        if not repeated:
+            break
+    return Verdict(
+        "planned_once",
+        missing == repeated == 0,
+        "each comment key in exactly one chunk",
+        f"{missing} keys in none and {repeated} in several",
+        "Remove the plan files that were added or changed by hand, and plan again.",
+    )

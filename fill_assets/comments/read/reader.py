@@ -1,0 +1,96 @@
+"""Reads the missing chunks on every core, or on a cluster, and stops cleanly at a limit."""
+
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
+from fill_assets.comments.read.part import Made, make_part, order_for
+from fill_assets.engine.verdict import Verdict
+from resources import workers
+from resources.archive import Archive, TransportError
+from resources.errors import Unfinished, UsageError
+from resources.reporter import Reporter
+from resources.workdir import WorkDir
+
+_MOST_FAILURES_IN_A_ROW = 10
+"""After this many chunks fail one after another the archive is down, and trying the rest would take hours."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_rss_mb: int
+    min_free_gb: float
+
+    def reached(self, work: WorkDir) -> str | None:
+        if (rss := workers.largest_rss() >> 20) > self.max_rss_mb:
+            return f"A process holds {rss} MB of memory, past --max-rss-mb {self.max_rss_mb}"
+        if (free := work.free_bytes() / 2**30) < self.min_free_gb:
+            return f"The disk has {free:.1f} GB free, less than --min-free-gb {self.min_free_gb:g}"
+        return None
+
+
+def shard_of(chunks: list[Chunk], shard: int, shards: int) -> list[Chunk]:
+    """A chunk's shard depends on the chunk alone, so machines agree even if one has planned more."""
+    if not 0 <= shard < shards:
+        raise UsageError(f"--shard {shard} is out of range for --shards {shards}. Shards are numbered from 0.")
+    return [chunk for chunk in chunks if (zlib.crc32(chunk.agency.encode()) + chunk.number) % shards == shard]
+
+
+def read_missing(
+    work: WorkDir, archive: Archive, chunks: list[Chunk], limits: Limits, scheduler: str | None, reporter: Reporter
+) -> Iterator[tuple[Chunk, Made]]:
+    """Yield each chunk once its part is stored; raise Unfinished at the end if any is left."""
+    waiting = deque(chunk for chunk in chunks if not chunk.part.exists())
+    if not waiting:
+        return
+    keys, left = sum(chunk.size for chunk in waiting), len(waiting)
+    planned = chunks_of(work)
+    running: dict[Future[Made], Chunk] = {}
+    stop = failure = None
+    failures_in_a_row = 0
+    with _pool(keys, scheduler) as pool, reporter.progress("read", keys, "keys") as advance:
+        while True:
+            while waiting and len(running) <= pool.width and not (stop := stop or limits.reached(work)):
+                chunk = waiting.popleft()
+                others = [other for other in planned if other.agency == chunk.agency and other.shape != chunk.shape]
+                running[pool.executor.submit(make_part, archive, order_for(chunk, others))] = chunk
+            if not running:
+                break
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                chunk = running.pop(future)
+                try:
+                    made = future.result()
+                except TransportError as error:
+                    failure, failures_in_a_row = str(error), failures_in_a_row + 1
+                    if failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                        stop = f"{failures_in_a_row} chunks in a row failed. {failure}"
+                    continue
+                chunk.store(made.part, made.unreadable)
+                left, failures_in_a_row = left - 1, 0
+                advance(chunk.size)
+                yield chunk, made
+    if left:
+        raise Unfinished(f"{stop or failure}. {left} chunks are left; run `fill-comment-fields read` again.")
+
+
+def keys_accounted(chunks: list[Chunk]) -> Verdict:
+    """Every key of a read chunk is either a row of its part or listed as unreadable."""
+    read = [chunk for chunk in chunks if chunk.part.exists()]
+    wrong = [chunk for chunk in read if chunk.rows() + len(chunk.unreadable()) != chunk.size]
+    return Verdict(
+        "keys_accounted",
+        not wrong,
+        "rows + unreadable = keys in every part",
+        f"{len(wrong)} of {len(read)} parts that differ" + (f", such as {wrong[0].part}" if wrong else ""),
+        "Delete those parts and run `read` again.",
+    )
+
+
+def _pool(keys: int, scheduler: str | None) -> AbstractContextManager[workers.Pool]:
+    if scheduler:
+        return workers.cluster(scheduler)
+    return workers.processes() if keys > CHUNK_KEYS else workers.threads(2)

@@ -1,0 +1,69 @@
+"""The workflow's inputs. They arrive as JSON in one variable, so no shell ever sees them."""
+
+import json
+from dataclasses import dataclass
+
+from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.stage.transfer import digest_of, prefix_of
+from fill_assets.engine import options
+from fill_assets.engine.journal.recovery import Clear
+from resources.errors import UsageError
+from resources.settings import required
+
+_NEEDED = {
+    "prepare": ["reads_sha256"],
+    "pilot": ["reads_sha256", "pilot_docket"],
+    "fill": ["reads_sha256"],
+    "undo": ["undo_batch", "expected_snapshot"],
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    operation: str
+    prefix: str
+    reads_sha256: str
+    profile: str
+    scope: Scope
+    undo_batch: int
+    expected_snapshot: int
+    max_batches: int | None
+    clear_failure: Clear | None
+    accept_drift: bool
+
+
+def _stated() -> dict[str, str]:
+    inputs = json.loads(required("FILL_INPUTS", "a step of the workflow"))
+    return {name: str(value).strip() for name, value in inputs.items() if value is not None and str(value).strip()}
+
+
+def staging_prefix() -> str:
+    """For the steps that must run even when another input is wrong."""
+    return prefix_of(_stated().get("staging_key", ""))
+
+
+def read_inputs() -> Inputs:
+    stated = _stated()
+    operation = stated.get("operation", "")
+    if operation not in _NEEDED:
+        raise UsageError(f"The operation is {operation!r}. Choose one of {', '.join(_NEEDED)}.")
+    if missing := [name for name in _NEEDED[operation] if name not in stated]:
+        raise UsageError(f"The operation {operation} needs {' and '.join(missing)}. Dispatch it again with them.")
+
+    def whole(name: str, least: int) -> int | None:
+        if name in stated and not (stated[name].isdecimal() and int(stated[name]) >= least):
+            raise UsageError(f"{name} is {stated[name]!r}, expected a whole number from {least}. Dispatch again.")
+        return int(stated[name]) if name in stated else None
+
+    return Inputs(
+        operation=operation,
+        prefix=staging_prefix(),
+        reads_sha256="" if operation == "undo" else digest_of(stated["reads_sha256"]),
+        profile=stated.get("profile", options.PROFILE),
+        scope=Scope.of(stated["pilot_docket"] if operation == "pilot" else None, None),
+        undo_batch=whole("undo_batch", 0) or 0,
+        expected_snapshot=whole("expected_snapshot", 1) or 0,
+        max_batches=whole("max_batches", 1),
+        clear_failure=Clear(whole("undo_batch", 0)) if stated.get("clear_failure", "").lower() == "true" else None,
+        accept_drift=stated.get("accept_drift", "").lower() == "true",
+    )

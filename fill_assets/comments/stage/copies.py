@@ -1,0 +1,130 @@
+"""The copies that a fill draws on, in a profile's columns: from the parts, or from a staged read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from fill_assets.comments.read.chunks import Chunk, read_part
+from fill_assets.comments.record import columns as c
+from fill_assets.comments.record.copy import OTHER_ATTRIBUTES, PART_SCHEMA
+from fill_assets.comments.record.profile import Profile, unknown_attribute
+from fill_assets.engine.verdict import Verdict
+from resources.errors import Refused
+from resources.files import sha256_of
+from resources.formats import Format
+from resources.parquet import stored
+
+IDENTITY = ("key", c.ID, c.DATE)
+PROFILE_NOTE = "profile"
+SHAPE_NOTE = "shape"
+_PARTS_IN_A_UNIT = 8
+_RESTAGE = "Run `stage` or `fetch` again."
+STAGED = Format(1, _RESTAGE)
+
+Unit = Callable[[Sequence[str]], pa.Table]
+"""Loads the named columns of a run of copies small enough to hold in memory."""
+
+
+@dataclass(frozen=True)
+class Copies:
+    source: str
+    sha256: str | None
+    count: int
+    units: list[Unit]
+    shape: str | None
+
+
+def staged_schema(profile: Profile) -> pa.Schema:
+    """A column that is not built in holds its attribute's JSON text: only the table can say what type it needs."""
+    return pa.schema(
+        pa.field(name, pa.string()) if name in profile.attributes else PART_SCHEMA.field(name)
+        for name in (*IDENTITY, *profile.columns)
+    )
+
+
+def part_column(attribute: str) -> str:
+    """The column of a part that holds an attribute."""
+    return next((column for column, name in c.MAPPED.items() if name == attribute), OTHER_ATTRIBUTES)
+
+
+def from_parts(chunks: list[Chunk], profile: Profile) -> Copies:
+    def load(group: list[Chunk], columns: Sequence[str]) -> pa.Table:
+        return pa.concat_tables(_project(chunk, profile, columns) for chunk in group)
+
+    for column, attribute in profile.attributes.items():
+        if attribute not in c.ATTRIBUTE_TYPES:
+            values = (load([chunk], [column])[column] for chunk in chunks)
+            if all(stated.null_count == len(stated) for stated in values):
+                sample = read_part(chunks[0].part, [OTHER_ATTRIBUTES])[OTHER_ATTRIBUTES].to_pylist()
+                raise unknown_attribute(attribute, set(chain.from_iterable(map(msgspec.json.decode, sample))))
+    groups = [chunks[start : start + _PARTS_IN_A_UNIT] for start in range(0, len(chunks), _PARTS_IN_A_UNIT)]
+    units: list[Unit] = [partial(load, group) for group in groups]
+    return Copies("parts", None, sum(chunk.rows() for chunk in chunks), units, chunks[0].shape)
+
+
+def from_staged(path: Path, profile: Profile) -> Copies:
+    with stored.opened(path, STAGED) as file:
+        footer, names, shape = file.metadata, file.schema_arrow.names, stored.note(file, SHAPE_NOTE)
+    staged = staged_profile(path)
+    if staged and not staged.same_columns(profile):
+        raise Refused(
+            f"{path} was staged for the profile {staged.name} ({', '.join(staged.columns)}), which is not the "
+            f"profile {profile.name}. Give the profile it was staged for, or stage again."
+        )
+    schema = staged_schema(profile)
+    if missing := [name for name in schema.names if name not in names]:
+        raise Refused(f"{path} lacks {', '.join(missing)}, which the profile {profile.name} needs. {_RESTAGE}")
+    sha256 = sha256_of(path)
+    if digest_file(path).exists():
+        digest_matches(path, sha256).require()
+
+    def load(group: int, columns: Sequence[str]) -> pa.Table:
+        with stored.opened(path, STAGED, metadata=footer) as file:
+            table = file.read_row_group(group, columns, use_threads=False)
+            return table.select(columns).cast(pa.schema(map(schema.field, columns)))
+
+    units: list[Unit] = [partial(load, group) for group in range(footer.num_row_groups)]
+    return Copies(str(path), sha256, footer.num_rows, units, shape)
+
+
+def staged_profile(path: Path) -> Profile | None:
+    with stored.opened(path, STAGED) as file:
+        stated = stored.note(file, PROFILE_NOTE)
+    try:
+        return msgspec.json.decode(stated, type=Profile) if stated else None
+    except msgspec.DecodeError as error:
+        raise STAGED.damaged(path, str(error)) from None
+
+
+def digest_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.sha256")
+
+
+def digest_matches(path: Path, sha256: str) -> Verdict:
+    recorded = digest_file(path).read_text("utf-8-sig", "replace").strip()[:64].lower()
+    return Verdict.compare("digest", recorded, sha256, f"{path} changed after it was staged. {_RESTAGE}")
+
+
+def _project(chunk: Chunk, profile: Profile, columns: Sequence[str]) -> pa.Table:
+    sources = {name: part_column(profile.attributes[name]) if name in profile.attributes else name for name in columns}
+    part = read_part(chunk.part, list(dict.fromkeys(sources.values())))
+    others = []
+    if OTHER_ATTRIBUTES in sources.values():
+        decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+        others = [decode(text) for text in part[OTHER_ATTRIBUTES].to_pylist()]
+
+    def values(name: str) -> pa.Array:
+        if name not in profile.attributes:
+            return part[name]
+        if sources[name] == OTHER_ATTRIBUTES:
+            stated = [attributes.get(profile.attributes[name]) for attributes in others]
+        else:
+            stated = part[sources[name]].to_pylist()
+        return pa.array([None if value is None else msgspec.json.encode(value) for value in stated], pa.string())
+
+    return pa.table({name: values(name) for name in columns})

@@ -1,0 +1,141 @@
+"""Writes the staged read, and checks it against the parts with two engines."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+import pyarrow as pa
+
+from fill_assets.comments.read.chunks import Chunk, read_chunks
+from fill_assets.comments.read.reader import keys_accounted
+from fill_assets.comments.record.copy import OTHER_ATTRIBUTES
+from fill_assets.comments.record.profile import Profile
+from fill_assets.comments.stage import copies
+from fill_assets.engine.digest import MODULUS, digest_cells, fingerprint
+from fill_assets.engine.verdict import Verdict
+from resources import duck
+from resources.files import now, sha256_of, whole_file, write_bytes, write_record
+from resources.formats import Format
+from resources.parquet import stored
+from resources.reporter import Reporter
+from resources.workdir import WorkDir
+from resources.workers import in_order
+
+READS = "reads.parquet"
+_NO_FILE_KEPT = "No new file was kept. Stage again; if this recurs, delete the parts and read them again."
+
+
+@dataclass(frozen=True)
+class Staging:
+    """staging.json"""
+
+    FORMAT: ClassVar[Format] = Format(1, "Run `stage` again.")
+
+    sha256: str
+    rows: int
+    bytes: int
+    profile: str
+    columns: tuple[str, ...]
+    shape: str
+    parts: int
+    unreadable: int
+    staged_at: str
+
+
+def stage(work: WorkDir, out: Path, profile: Profile, reporter: Reporter) -> tuple[Staging, list[Verdict]]:
+    chunks = read_chunks(work)
+    source = copies.from_parts(chunks, profile)
+    path, record = out / READS, out / "staging.json"
+    keys_accounted(chunks).require()
+    schema = copies.staged_schema(profile)
+    with whole_file(path) as scratch:
+        notes = {copies.PROFILE_NOTE: msgspec.json.encode(profile).decode(), copies.SHAPE_NOTE: chunks[0].shape}
+        with stored.writer(scratch, schema, copies.STAGED, notes) as writer:
+            by_arrow = _tally(source, schema.names, reporter, "stage", writer.write_table)
+        verdicts = [_nothing_private(scratch, profile)]
+        verdicts[0].require()
+        staged = copies.from_staged(scratch, profile)
+        found = (_tally(staged, schema.names, reporter, "check"), _duckdb_agrees(scratch, chunks, profile, work))
+        verdicts.append(
+            Verdict(
+                "agrees_with_parts",
+                found == (by_arrow, True),
+                f"the {source.count:,} copies of the parts, by Arrow and by DuckDB",
+                f"{staged.count:,} copies; the same by Arrow: {found[0] == by_arrow}, by DuckDB: {found[1]}",
+                _NO_FILE_KEPT,
+            )
+        )
+        verdicts[1].require()
+        sha256 = sha256_of(scratch)
+        verdicts.append(Verdict.compare("digest", staged.sha256, sha256, _NO_FILE_KEPT))
+        verdicts[2].require()
+    write_bytes(copies.digest_file(path), f"{sha256}  {READS}\n".encode())
+    staging = Staging(
+        sha256=sha256,
+        rows=staged.count,
+        bytes=path.stat().st_size,
+        profile=profile.name,
+        columns=profile.columns,
+        shape=chunks[0].shape,
+        parts=len(chunks),
+        unreadable=sum(chunk.size for chunk in chunks) - source.count,
+        staged_at=now(),
+    )
+    write_record(record, staging)
+    return staging, verdicts
+
+
+def require_public(path: Path) -> None:
+    """Refuse to publish a file that `stage` did not write, or that has a column it would not."""
+    _nothing_private(path, copies.staged_profile(path) or Profile("none", ())).require()
+
+
+def _nothing_private(path: Path, profile: Profile) -> Verdict:
+    with stored.opened(path, copies.STAGED) as file:
+        found = file.schema_arrow.names
+    expected = ", ".join((*copies.IDENTITY, *profile.columns))
+    return Verdict.compare("no_private_column", expected, ", ".join(found), "It must not be published. Stage again.")
+
+
+def _tally(
+    source: copies.Copies, columns: list[str], reporter: Reporter, step: str, keep: Callable[[pa.Table], object] = len
+) -> tuple[int, int]:
+    """Count and fingerprint the copies, handing each run of them to `keep`."""
+
+    def load(unit: copies.Unit) -> tuple[pa.Table, int]:
+        table = unit(columns)
+        return table, sum(fingerprint(digest_cells(enumerate(b.columns), b.num_rows)) for b in table.to_batches())
+
+    rows = total = 0
+    with reporter.progress(step, source.count, "copies") as advance:
+        for table, mark in in_order(load, source.units):
+            if table.num_rows:
+                keep(table)
+            rows, total = rows + table.num_rows, (total + mark) % MODULUS
+            advance(table.num_rows)
+    return rows, total
+
+
+def _duckdb_agrees(path: Path, chunks: list[Chunk], profile: Profile, work: WorkDir) -> bool:
+    """Project the parts again in SQL, sharing no code with the writer."""
+    in_parts, in_file = [], []
+    for column in (*copies.IDENTITY, *profile.columns):
+        attribute, name = profile.attributes.get(column), duck.quoted(column)
+        in_file.append(f"json({name})" if attribute else name)
+        if attribute is None:
+            in_parts.append(name)
+        elif (holder := copies.part_column(attribute)) == OTHER_ATTRIBUTES:
+            in_parts.append(f"json_extract({holder}, '$.{attribute}')")
+        else:
+            in_parts.append(f"to_json({holder})")
+    with duck.connect(work.root) as db:
+        parts, staged = (
+            db.execute(
+                f"SELECT count(*), sum(hash({', '.join(cells)})) FROM read_parquet(?, hive_partitioning = false)",
+                [duck.literally(files)],
+            ).fetchall()
+            for cells, files in ((in_parts, [chunk.part for chunk in chunks]), (in_file, [path]))
+        )
+    return parts == staged

@@ -1,0 +1,95 @@
+"""Checks a commit that is in the table: its place in the history, its counts and its rows."""
+
+import json
+
+from pyiceberg.table.snapshots import Snapshot
+from pyroaring import BitMap
+
+from fill_assets.engine.digest import MODULUS, fingerprint
+from fill_assets.engine.journal.build import Build, Edit
+from fill_assets.engine.journal.difference import file_digests, net_fingerprint, only_in
+from fill_assets.engine.journal.outcome import NET_NOTE, UNREAD_NOTE, note
+from fill_assets.engine.journal.states import Attempt
+from fill_assets.engine.verdict import Verdict
+from resources.catalog.positions import ranks
+from resources.catalog.state import TableState
+from resources.workers import in_order
+
+_UNDO_IT = "Undo the batch before anything else."
+_OTHER_ROWS = "other rows"
+
+
+def files_as_sent(before: TableState, after: TableState, attempt: Attempt) -> Verdict:
+    """The snapshot is the one child of the checked one, and adds and removes exactly what was sent."""
+    had, has = ({e.data_file.file_path: e.data_file.record_count for e in s.live_entries} for s in (before, after))
+    expected = {path: rows for path, rows in had.items() if path not in attempt.removed} | attempt.added
+    stray = sorted(path for path in expected.keys() | has.keys() if expected.get(path) != has.get(path))
+    children = [
+        s.snapshot_id for s in after.history() if s.parent_snapshot_id == attempt.snapshot["parent-snapshot-id"]
+    ]
+    return Verdict(
+        "snapshot",
+        not stray and children == [after.snapshot_id],
+        f"the one child of {attempt.snapshot['parent-snapshot-id']}, with only the batch's files added and removed",
+        f"children {children}, and {len(stray)} other files" + (f", such as {stray[0]}" if stray else ""),
+        _UNDO_IT,
+    )
+
+
+def rows_balance(before: TableState, after: TableState, net_rows: int) -> Verdict:
+    return Verdict.compare("count", f"{before.row_count + net_rows:,} rows", f"{after.row_count:,} rows", _UNDO_IT)
+
+
+def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> Verdict:
+    """For an undo: read every row that it touched, and compare them with what its own summary says."""
+    _, expected, version = map(int, [*str(note(snapshot, NET_NOTE)).split(), "1"][:3])
+    unread = json.loads(note(snapshot, UNREAD_NOTE) or "[]")
+    return rows_found(None if net_fingerprint(before, after, unread, version) == expected else _OTHER_ROWS)
+
+
+def rows_as_built(before: TableState | None, after: TableState, build: Build) -> Verdict:
+    """The new files hold the rows that they should, and took the place of exactly the rows that they came from."""
+    placed = _in_place(before, after, build) if before else _old_rows_gone(after, build)
+    sound = placed and all(in_order(lambda edit: holds_its_rows(after, build, edit), build.edits))
+    return rows_found(None if sound else _OTHER_ROWS)
+
+
+def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
+    digests = (file_digests(state, output.entry(), version=build.version) for output in edit.outputs)
+    return sum(map(fingerprint, digests)) % MODULUS == edit.fingerprint
+
+
+def _in_place(before: TableState, after: TableState, build: Build) -> bool:
+    went, came = {}, {}
+    for edit in build.edits:
+        live = before.live(edit.source)
+        went[edit.source] = live & edit.written_positions()
+        for output, sources in edit.sources_of_outputs():
+            came[output.path] = BitMap(range(output.rows)) - ranks(sources, sources - live)
+    expected = [{path: rows for path, rows in side.items() if rows} for side in (went, came)]
+    return [only_in(before, after), only_in(after, before)] == expected
+
+
+def _old_rows_gone(after: TableState, build: Build) -> bool:
+    """All that can be told once the commit's parent has expired."""
+    return all(file.path in after.data_files for file in build.new_files) and not any(
+        after.live(edit.source) & edit.written_positions() for edit in build.edits
+    )
+
+
+def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:
+    """For each source file, the planned rows that the commit did not change because they had been deleted."""
+    superseded = {}
+    for edit in build.edits:
+        positions = edit.planned_positions() - edit.written_positions()
+        for output, sources in edit.sources_of_outputs():
+            carried = BitMap(range(output.rows)) - after.live(output.path)
+            positions |= BitMap(sources[index] for index in carried if index < len(sources))
+        if positions := positions & edit.planned_positions():
+            superseded[edit.source] = positions
+    return superseded
+
+
+def rows_found(fault: str | None) -> Verdict:
+    expected = "rows that equal the pre-image with the planned change"
+    return Verdict.compare("digest", expected, fault or expected, _UNDO_IT)

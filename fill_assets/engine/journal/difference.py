@@ -1,0 +1,34 @@
+"""The rows that one snapshot shows and another does not, found by position and read as digests."""
+
+from collections.abc import Collection, Iterator
+
+from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
+
+from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_rows, fingerprint, joined
+from resources.catalog.rows import read_rows
+from resources.catalog.state import TableState
+from resources.workers import in_order
+
+
+def only_in(state: TableState, other: TableState) -> dict[str, BitMap]:
+    """For each data file, the positions live in `state` and not in `other`."""
+    differences = ((path, state.live(path) - other.live(path)) for path in state.data_files)
+    return {path: positions for path, positions in differences if positions}
+
+
+def file_digests(state: TableState, file: DataFile, positions: BitMap | None = None, version: int = VERSION) -> Digests:
+    return joined(digest_rows(rows.batch, version) for rows in read_rows(state, file, positions))
+
+
+def digests_at(state: TableState, positions: dict[str, BitMap], version: int = VERSION) -> Iterator[Digests]:
+    return in_order(lambda path: file_digests(state, state.data_files[path], positions[path], version), positions)
+
+
+def net_fingerprint(before: TableState, after: TableState, unread: Collection[str], version: int) -> int:
+    """The fingerprint of the rows that came, less that of the rows that went. Rows that only moved cancel."""
+    came = digests_at(after, only_in(after, before), version)
+    went = digests_at(
+        before, {path: rows for path, rows in only_in(before, after).items() if path not in unread}, version
+    )
+    return (sum(map(fingerprint, came)) - sum(map(fingerprint, went))) % MODULUS

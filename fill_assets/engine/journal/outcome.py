@@ -1,0 +1,92 @@
+"""What became of a commit, judged from the table's metadata alone. No I/O."""
+
+from dataclasses import replace
+from enum import Enum
+
+from pyiceberg.table.snapshots import Snapshot
+
+from fill_assets.engine.journal.journal import following
+from fill_assets.engine.journal.states import Attempt, Batch, Line, advance
+from resources.catalog.state import TableState
+
+PREPARE_NOTE = "fill-comment-fields.prepare"
+BATCH_NOTE = "fill-comment-fields.batch"
+TOKEN_NOTE = "fill-comment-fields.build"
+UNDO_NOTE = "fill-comment-fields.undo"
+"""The build that the snapshot undoes."""
+NET_NOTE = "fill-comment-fields.net"
+"""For an undo: the rows it is meant to add, net, their net fingerprint, and the version of its digests."""
+UNREAD_NOTE = "fill-comment-fields.unread"
+"""For an undo: a JSON list of the unreadable files that it removes, whose rows are in no fingerprint."""
+
+
+class NotLanded(Enum):
+    OPEN = "it may yet land"
+    LOST = "it can no longer land"
+    UNTOLD = "the history cannot tell"
+
+
+def note(snapshot: Snapshot, name: str) -> str | None:
+    return snapshot.summary.additional_properties.get(name) if snapshot.summary else None
+
+
+def landed(state: TableState, token: str | None, name: str = TOKEN_NOTE) -> Snapshot | None:
+    """The snapshot that committed a build, whichever copy of the journal sent it."""
+    return next((snapshot for snapshot in known_history(state) if token and note(snapshot, name) == token), None)
+
+
+def known_history(state: TableState) -> list[Snapshot]:
+    """The kept snapshots that led to this one.
+
+    Snapshots are expired one by one, so a kept one may be cut off from the head by a gap. Such a one is in the
+    history unless the unbroken chain from the head reaches back past it, which means that it was rolled back.
+    """
+    history = list(state.history())
+    oldest = (history[-1].sequence_number or 0) if history else 0
+    cut_off = [snapshot for snapshot in state.table.snapshots() if (snapshot.sequence_number or 0) < oldest]
+    return [*history, *cut_off]
+
+
+def is_rolled_back(state: TableState, commit: Line) -> bool:
+    """The snapshot that a line recorded is no longer an ancestor of the table's, and has not merely expired."""
+    history = list(state.history())
+    if any(snapshot.snapshot_id == commit.snapshot_after for snapshot in history):
+        return False
+    ours = state.table.snapshot_by_id(commit.snapshot_after or 0)
+    sequence = (ours.sequence_number if ours else commit.sequence_after) or -1
+    return not history or any(
+        commit.snapshot_before in (snapshot.snapshot_id, snapshot.parent_snapshot_id)
+        or (snapshot.sequence_number or 0) <= sequence
+        for snapshot in history
+    )
+
+
+def rollback_of_undo(state: TableState, batch: Batch) -> Line | None:
+    """The line that would record it, if the batch's undo was rolled back and the batch itself was not."""
+    if batch.commit and batch.state == "undone" and is_rolled_back(state, batch.last):
+        return None if is_rolled_back(state, batch.commit) else following(batch.last, "abandoned", reason="rolled back")
+    return None
+
+
+def as_of(state: TableState, batch: Batch) -> Batch:
+    """A batch as the table has it now, which a rollback can make other than the journal says."""
+    if batch.commit and is_rolled_back(state, batch.commit):
+        return replace(batch, rolled_back="commit")
+    return advance(batch, line) if (line := rollback_of_undo(state, batch)) else batch
+
+
+def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:
+    if snapshot := landed(state, attempt.token):
+        return snapshot
+    ours = Snapshot.model_validate(attempt.snapshot)
+    metadata = state.table.metadata
+    if metadata.snapshot_by_id(ours.snapshot_id):
+        return NotLanded.UNTOLD
+    if metadata.next_sequence_number() <= (ours.sequence_number or 0):
+        unmoved = state.snapshot_id == ours.parent_snapshot_id and metadata.current_schema_id == ours.schema_id
+        return NotLanded.OPEN if unmoved else NotLanded.LOST
+    took_our_place = any(
+        other.parent_snapshot_id == ours.parent_snapshot_id or other.sequence_number == ours.sequence_number
+        for other in metadata.snapshots
+    )
+    return NotLanded.LOST if took_our_place else NotLanded.UNTOLD

@@ -1,0 +1,100 @@
+"""Cuts a prepare into numbered batches of whole data files, around what its journal already holds."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING
+
+from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.receipt import FILES, FILES_FORMAT, FILL, PREPARE_AGAIN, Prepared
+from resources.errors import Refused
+from resources.parquet import stored
+
+if TYPE_CHECKING:
+    from resources.catalog.state import TableState
+
+_REPLACE_FROM = 0.25
+
+
+def is_replaced_whole(changed: int, live: int) -> bool:
+    """Below this share, position deletes write far less; above it, they would slow every reader."""
+    return changed >= _REPLACE_FROM * live
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    path: str
+    rows: int
+    bytes: int
+    changes: int
+    sequence: int | None = None
+
+    def is_entry(self, rows: int, size: int, sequence: int) -> bool:
+        return (self.rows, self.bytes) == (rows, size) and self.sequence in (None, sequence)
+
+    @property
+    def bytes_to_write(self) -> int:
+        """An estimate: the old rows' size, before the new values."""
+        return self.bytes if is_replaced_whole(self.changes, self.rows) else self.bytes * self.changes // self.rows
+
+
+@dataclass(frozen=True)
+class BatchPlan:
+    number: int
+    files: tuple[SourceFile, ...]
+    checks_as_rows_pass: tuple[str, ...] = ("as_prepared", "digest")
+    checks_of_whole_batch: tuple[str, ...] = ("count",)
+
+    @property
+    def paths(self) -> list[str]:
+        return [file.path for file in self.files]
+
+    @property
+    def changes(self) -> int:
+        return sum(file.changes for file in self.files)
+
+    @property
+    def bytes_to_write(self) -> int:
+        return sum(file.bytes_to_write for file in self.files)
+
+
+def source_files(prepared: Prepared, state: "TableState | None" = None) -> list[SourceFile]:
+    """The data files that have a row to change, in table order.
+
+    Version 1 did not list sequence numbers, so they are taken from its snapshot, for as long as `state` keeps it.
+    """
+    with stored.opened(prepared.folder / FILES, FILES_FORMAT) as file:
+        listed = {row["path"]: row for row in file.read().to_pylist()}
+        read = state.at(prepared.receipt.snapshot) if state and "sequence" not in file.schema_arrow.names else None
+        sequences = read.sequence_numbers if read else {path: row.get("sequence") for path, row in listed.items()}
+        changes = FillFile(prepared.folder / FILL).rows_by_file()
+        return [SourceFile(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p]) for p, rows in changes.items()]
+
+
+def batches_left(files: list[SourceFile], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:
+    """The batches with work left, by number. With no budget, all files not yet in a batch make one."""
+    by_path = {file.path: file for file in files}
+    if unknown := [path for batch in journaled.values() for path in batch.last.files if path not in by_path]:
+        raise Refused(f"The journal names {unknown[0]}, which its prepare does not: one is damaged. {PREPARE_AGAIN}")
+    plans = [
+        BatchPlan(batch.number, tuple(by_path[path] for path in batch.last.files))
+        for batch in journaled.values()
+        if batch.has_work
+    ]
+    taken = {path for batch in journaled.values() for path in batch.last.files}
+    free_numbers = (number for number in count() if number not in journaled)
+    plans += [BatchPlan(next(free_numbers), tuple(group)) for group in _packed(files, taken, budget) if group]
+    return sorted(plans, key=lambda plan: plan.number)
+
+
+def _packed(files: list[SourceFile], taken: set[str], budget: int | None) -> Iterator[list[SourceFile]]:
+    """A group ends at a taken file, so that batches done out of order leave the others' numbers as they were."""
+    group: list[SourceFile] = []
+    for file in files:
+        if budget is not None and (file.path in taken or sum(f.bytes for f in group) + file.bytes > budget):
+            yield group
+            group = []
+        if file.path not in taken:
+            group.append(file)
+    yield group

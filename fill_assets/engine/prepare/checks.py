@@ -1,0 +1,80 @@
+"""Whether a prepare can still be written: its digest, its counts, and its table."""
+
+from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, PREPARE_AGAIN, Prepared, Receipt
+from fill_assets.engine.sections import differing_parts
+from fill_assets.engine.verdict import Verdict
+from resources.catalog.state import TableState
+from resources.files import sha256_of
+from resources.parquet import stored
+
+_FEWEST_COMPARED = 20
+
+
+def digest_matches(prepared: Prepared) -> Verdict:
+    path = prepared.folder / FILL
+    found = sha256_of(path) if path.exists() else "no file"
+    return Verdict.compare("digest", prepared.receipt.fill_sha256, found, f"{path} has changed. {PREPARE_AGAIN}")
+
+
+def counts_add_up(prepared: Prepared) -> Verdict:
+    """The receipt against fill.parquet's own footer."""
+    receipt = prepared.receipt
+    rows, cells = FillFile(prepared.folder / FILL).census(receipt.columns)
+    stated = {c: receipt.cells_by_column.get(c, 0) + receipt.replaced_by_column.get(c, 0) for c in receipt.columns}
+    matched = receipt.catalog_rows - receipt.unread - receipt.other_version_only
+    return Verdict(
+        "counts_add_up",
+        rows == receipt.rows_to_fill <= matched and cells == stated,
+        f"{receipt.rows_to_fill:,} rows and {sum(stated.values()):,} values, among {matched:,} matched rows",
+        f"{rows:,} rows and {sum(cells.values()):,} values",
+        PREPARE_AGAIN,
+    )
+
+
+def no_drift(prepared: Prepared) -> Verdict:
+    """Where most of the values that a column holds differ from the source's, the new ones are suspect too."""
+    receipt, expected = prepared.receipt, "values that mostly agree with those that the table holds"
+    for name, compared in receipt.held_compared_by_column.items():
+        if (
+            compared >= _FEWEST_COMPARED
+            and 2 * (differing := receipt.held_mismatches_by_column.get(name, 0)) > compared
+        ):
+            example = next(
+                e for e in stored.read(prepared.folder / DRIFT, DRIFT_FORMAT).to_pylist() if e["column"] == name
+            )
+            held, read = differing_parts(example["held"], example["read"])
+            found = (
+                f"that {differing:,} of {compared:,} compared cells of {name} differ; "
+                f"for {example['row']} the table holds {held} and the source states {read}"
+            )
+            remedy = f"{example['hint'] or 'Check the source.'} To fill all the same, write with --accept-drift."
+            return Verdict("no_drift", False, expected, found, remedy)
+    most = sum(receipt.held_compared_by_column.values())
+    found = f"{sum(receipt.held_mismatches_by_column.values()):,} of {most:,} compared cells differ"
+    return Verdict("no_drift", True, expected, found, "")
+
+
+def same_table(receipt: Receipt, state: TableState) -> Verdict:
+    found = expected = "the table and schema that prepare read"
+    if state.uuid != receipt.table_uuid:
+        found = f"a table that was rebuilt or is another one (UUID {state.uuid}, was {receipt.table_uuid})"
+    elif state.schema.schema_id != receipt.schema_id:
+        found = f"a changed schema (id {state.schema.schema_id}, was {receipt.schema_id})"
+    return Verdict.compare("snapshot_usable", expected, found, PREPARE_AGAIN)
+
+
+def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: TableState) -> Verdict:
+    """Positions stay valid for as long as their files are in the table, whatever else is committed."""
+    if not (verdict := same_table(prepared.receipt, state)).passed:
+        return verdict
+    sent = {path for batch in journaled.values() if batch.commit or batch.unsettled for path in batch.last.files}
+    files_left = FillFile(prepared.folder / FILL).rows_by_file().keys() - sent
+    present = sum(path in state.data_files for path in files_left)
+    return Verdict.compare(
+        "snapshot_usable",
+        f"{len(files_left)} files to change, all in the table",
+        f"{len(files_left)} files to change, {'all' if present == len(files_left) else present} in the table",
+        f"The others were compacted or rewritten. {PREPARE_AGAIN}",
+    )

@@ -1,0 +1,201 @@
+"""What undoing a commit means in rows: those that go, where they are now, and those that come back."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
+
+from fill_assets.comments.record.columns import ID
+from fill_assets.engine.digest import MODULUS, VERSION, Digests, fingerprint, joined
+from fill_assets.engine.journal.build import load_build, read_preimage
+from fill_assets.engine.journal.difference import digests_at, file_digests, only_in
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.states import Line
+from fill_assets.engine.prepare.matching import column_bit
+from resources.catalog.positions import Indices, from_indices, from_text, to_indices
+from resources.catalog.projection import field_id
+from resources.catalog.rows import read_rows
+from resources.catalog.state import TableState
+from resources.catalog.store import UNREADABLE
+from resources.errors import Refused
+from resources.workers import in_order
+
+_ROWS_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Returning:
+    """Rows to write back, in the partition of the file they are read from."""
+
+    beside: DataFile
+    rows: Callable[[], Iterator[pa.RecordBatch]]
+    digests: Digests
+    positions: BitMap
+    restored: Collection[str] = ()
+    """The columns in which they differ from the file's."""
+
+
+@dataclass(frozen=True)
+class Reversal:
+    going: dict[str, BitMap]
+    """By position in the table as it is now."""
+    going_digests: Digests
+    returning: list[Returning]
+    unread: Collection[str] = ()
+    """Files of the commit that cannot be read. Their rows go by position alone, and have no digests."""
+    version: int = VERSION
+    """Of the digests."""
+
+    @property
+    def net_rows(self) -> int:
+        return sum(len(rows.digests) for rows in self.returning) - sum(map(len, self.going.values()))
+
+    @property
+    def net_fingerprint(self) -> int:
+        return (sum(fingerprint(rows.digests) for rows in self.returning) - fingerprint(self.going_digests)) % MODULUS
+
+
+def reverse(state: TableState, journal: Journal, commit: Line) -> Reversal:
+    before, after = state.at(commit.snapshot_before), state.at(commit.snapshot_after)
+    if before and after:
+        return _from_snapshots(state, before, after, commit)
+    if commit.state != "verified":
+        raise Refused(
+            f"Batch {commit.batch} was never verified, and snapshot {commit.snapshot_before}, which holds its rows "
+            "as they were, has expired. Repair the rows by hand, then run `write --clear-failure`."
+        )
+    return _from_preimage(state, journal, commit)
+
+
+def partners(left: Digests, right: Digests) -> Indices:
+    """For each of `left`, the index of an equal element of `right`, or -1. Equal elements are matched by count."""
+    left_order, right_order = np.argsort(left, kind="stable"), np.argsort(right, kind="stable")
+    ordered, others = left[left_order], right[right_order]
+    place = np.searchsorted(others, ordered) + np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    found = place < np.searchsorted(others, ordered, side="right")
+    result = np.full(len(left), -1)
+    result[left_order[found]] = right_order[place[found]]
+    return result
+
+
+def _from_snapshots(state: TableState, before: TableState, after: TableState, commit: Line) -> Reversal:
+    """The commit's own difference, on every column: right for a damaged commit too."""
+    went, (came, unread, came_digests) = only_in(before, after), _readable(after, only_in(after, before))
+    for path, positions in unread.items():
+        if state.live(path) != positions:
+            raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
+    went_digests = joined(digests_at(before, went))
+    lost, new = partners(went_digests, came_digests) < 0, partners(came_digests, went_digests) < 0
+    ids = [
+        rows.batch[ID]
+        for path, positions, _ in _chosen(came, new)
+        for rows in read_rows(after, after.data_files[path], positions, [ID])
+    ]
+    found = _locate(state, pa.chunked_array(ids, pa.large_string()), came_digests[new], commit, unread)
+
+    def old_rows(path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
+        return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
+
+    returning = [
+        Returning(before.data_files[path], partial(old_rows, path, positions), went_digests[indices], positions)
+        for path, positions, indices in _chosen(went, lost)
+    ]
+    going = {path: positions for path, (positions, _) in found.items()} | unread
+    return Reversal(going, came_digests[new], returning, list(unread))
+
+
+def _readable(state: TableState, rows: dict[str, BitMap]) -> tuple[dict[str, BitMap], dict[str, BitMap], Digests]:
+    """Split rows into those of readable files and the others, and digest the first."""
+
+    def attempt(path: str) -> Digests | None:
+        try:
+            return file_digests(state, state.data_files[path], rows[path])
+        except UNREADABLE:
+            return None
+
+    read = {path: found for path, found in zip(rows, in_order(attempt, rows), strict=True) if found is not None}
+    return {path: rows[path] for path in read}, {p: rows[p] for p in rows if p not in read}, joined(read.values())
+
+
+def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversal:
+    """For a sound commit whose snapshots have expired: blank what it filled, and put back what it replaced."""
+    build, pieces = load_build(journal, commit.build), []
+    for edit in build.edits:
+        piece = read_preimage(journal, build, edit)
+        if superseded := commit.superseded_positions.get(edit.source):
+            piece = piece.filter(~np.isin(piece["_pos"].to_numpy(), to_indices(from_text(superseded))))
+        pieces.append(piece)
+    preimage = pa.concat_tables(pieces)
+    before, after, filled = (preimage[name].to_numpy() for name in ("digest_before", "digest_after", "filled"))
+    replaced = preimage["replaced"].combine_chunks()
+    found = _locate(state, preimage[ID], after, commit, version=build.version)
+
+    def unfilled(path: str) -> Iterator[pa.RecordBatch]:
+        positions, indices = found[path]
+        for _, batch in read_rows(state, state.data_files[path], positions):
+            here, indices = indices[: batch.num_rows], indices[batch.num_rows :]
+            columns = dict(zip(map(field_id, batch.schema), batch.columns, strict=True))
+            for bit, field in enumerate(build.field_ids):
+                if field in columns:
+                    was = replaced.take(here) if field == build.replaced_field_id else None
+                    columns[field] = pc.if_else(filled[here] & column_bit(bit) != 0, was, columns[field])
+            yield pa.record_batch(list(columns.values()), batch.schema)
+
+    names = [field.name for field in state.schema.fields if field.field_id in build.field_ids]
+    returning = [
+        Returning(state.data_files[p], partial(unfilled, p), before[i], at, names) for p, (at, i) in found.items()
+    ]
+    return Reversal(
+        {path: positions for path, (positions, _) in found.items()}, after, returning, version=build.version
+    )
+
+
+def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterator[tuple[str, BitMap, Indices]]:
+    """Split a mask over several files' rows: each file's chosen positions, and their indices in the mask."""
+    start = 0
+    for path, of_file in positions.items():
+        here = np.flatnonzero(mask[start : start + len(of_file)])
+        if len(here):
+            yield path, from_indices(to_indices(of_file)[here]), here + start
+        start += len(of_file)
+
+
+def _locate(
+    state: TableState,
+    ids: pa.ChunkedArray,
+    digests: Digests,
+    commit: Line,
+    unread: Collection[str] = (),
+    version: int = VERSION,
+) -> dict[str, tuple[BitMap, Indices]]:
+    """Find each row as it was written, wherever it is now: by file, the positions and which row each one is."""
+    found, missing = {}, np.arange(len(digests))
+    wanted = pl.Series(ids).hash().to_numpy()
+    for path in sorted(state.data_files.keys() - unread, key=lambda path: (path not in commit.new_files, path)):
+        if not len(missing):
+            break
+        file = state.data_files[path]
+        scanned = [(at, pl.Series(b[ID]).hash().to_numpy()) for at, b in read_rows(state, file, state.live(path), [ID])]
+        if not scanned:
+            continue
+        positions, hashes = map(np.concatenate, zip(*scanned, strict=True))
+        positions = positions[pl.Series(hashes).is_in(pl.Series(wanted[missing]).implode()).to_numpy()]
+        matched = partners(file_digests(state, file, from_indices(positions), version), digests[missing])
+        if (matched >= 0).any():
+            found[path] = from_indices(positions[matched >= 0]), missing[matched[matched >= 0]]
+            missing = np.delete(missing, matched[matched >= 0])
+    if len(missing):
+        named = ", ".join(map(str, ids.take(missing[:_ROWS_NAMED]).to_pylist()))
+        raise Refused(
+            f"{len(missing):,} rows of batch {commit.batch} have been changed or deleted since it wrote them: "
+            f"{named}{', ...' * (len(missing) > _ROWS_NAMED)}. Nothing was undone. If a later batch changed them, "
+            "undo that one first; otherwise repair by hand."
+        )
+    return found

@@ -1,0 +1,142 @@
+"""Undo: restores one batch as a new commit, through the same sink and commit as the fill."""
+
+import json
+import secrets
+
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.difference import file_digests
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import BATCH_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE, UNREAD_NOTE
+from fill_assets.engine.journal.states import Batch, Line
+from fill_assets.engine.prepare.batches import is_replaced_whole
+from fill_assets.engine.verdict import Verdict
+from fill_assets.engine.write.change import Change, propose
+from fill_assets.engine.write.commit import Committer, files_intact
+from fill_assets.engine.write.reversal import Returning, Reversal, reverse
+from fill_assets.engine.write.second_reader import require_carried
+from fill_assets.engine.write.sink import Sink
+from fill_assets.engine.write.verify import require_read_back
+from resources.catalog.client import Catalog
+from resources.catalog.new_file import NewFile
+from resources.catalog.rows import read_rows
+from resources.catalog.state import TableState
+from resources.errors import Refused
+from resources.files import now
+from resources.lock import Lock
+from resources.reporter import Reporter
+from resources.workdir import WorkDir
+
+
+def undo(
+    work: WorkDir, catalog: Catalog, lock: Lock, number: int, expected: int, prepare_id: str | None, reporter: Reporter
+) -> tuple[Journal, Batch]:
+    """The table's ref is never moved back: DuckDB would then fail its next write."""
+    lock.holder()
+    committer = Committer(catalog, lock, reporter.say)
+    with work.exclusive(work.fill):
+        state = catalog.load()
+        recovery.settle_all(work, state, reporter)
+        journal, batch = _find(work, state, number, expected, prepare_id)
+        if batch.state == "undone":
+            return journal, batch
+        _require_at(state, expected)
+        if batch.pending_undo:
+            verdicts = committer.resend(journal, batch.pending_undo, state)
+        else:
+            pending, intact = _pending(state, journal, batch)
+            verdicts = committer.commit(journal, pending, state, intact)
+        if verdicts is None:
+            _require_at(catalog.load(), expected)
+            raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
+        for verdict in verdicts:
+            verdict.require()
+        return journal, journal.batches()[number]
+
+
+def _find(
+    work: WorkDir, state: TableState, number: int, expected: int, prepare_id: str | None
+) -> tuple[Journal, Batch]:
+    named = [
+        (journal, batch)
+        for journal, batch in recovery.batches_now(work, state)
+        if batch.number == number and batch.commit and prepare_id in (None, journal.prepare_id)
+    ]
+    this_very_undo = [
+        pair for pair in named if pair[1].standing == "undone" and pair[1].last.snapshot_before == expected
+    ]
+    found = this_very_undo or [pair for pair in named if pair[1].can_be_undone]
+    if len(found) > 1:
+        ids = ", ".join(journal.prepare_id for journal, _ in found)
+        raise Refused(f"Several prepares have committed a batch {number}: {ids}. Name one with --prepare.")
+    if not found:
+        why = "is already undone" if named else "is not committed in any journal here"
+        if any(batch.rolled_back for _, batch in named):
+            why = "was rolled back out of the table's history, so there is nothing to undo"
+        of = f" of prepare {prepare_id}" if prepare_id else ""
+        raise Refused(f"Batch {number}{of} {why}. See `fill-comment-fields status`, or pull the journals.")
+    return found[0]
+
+
+def _require_at(state: TableState, expected: int) -> None:
+    if state.snapshot_id != expected:
+        raise Refused(
+            f"{state.name} is at snapshot {state.snapshot_id}, expected {expected}. Nothing was undone. "
+            "Review what was committed since, then give the current snapshot."
+        )
+
+
+def _pending(state: TableState, journal: Journal, batch: Batch) -> tuple[Line, Verdict]:
+    assert batch.commit is not None
+    state.require_writable()
+    reversal = reverse(state, journal, batch.commit)
+    notes = {
+        PREPARE_NOTE: journal.prepare_id,
+        BATCH_NOTE: str(batch.number),
+        UNDO_NOTE: str(batch.commit.build),
+        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}",
+        **({UNREAD_NOTE: json.dumps(reversal.unread)} if reversal.unread else {}),
+    }
+    with Sink(state) as sink:
+        attempt = propose(sink, state, _build(sink, state, reversal), secrets.token_hex(8), notes)
+        (intact := files_intact(state, attempt)).require()
+    return Line(
+        batch.number,
+        "pending",
+        batch.last.files,
+        state.snapshot_id,
+        state.uuid,
+        now(),
+        undo=True,
+        build=batch.commit.build,
+        attempt=attempt,
+    ), intact
+
+
+def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
+    change = Change(net_rows=reversal.net_rows)
+    streams = list(reversal.returning)
+    for path, going in reversal.going.items():
+        if is_replaced_whole(len(going), len(state.live(path))):
+            change.removed.add(path)
+            streams.append(_staying(state, path, reversal))
+        else:
+            change.deleted_rows[path] = going
+
+    def write(stream: Returning) -> list[NewFile]:
+        outputs = sink.write(stream.rows(), state.schema)
+        require_read_back(sink, state, outputs, stream.digests, version=reversal.version)
+        require_carried(
+            state, stream.beside, stream.positions, outputs, dict.fromkeys(stream.restored, stream.positions)
+        )
+        return outputs
+
+    for stream, outputs in zip(streams, sink.each(write, streams), strict=True):
+        change.added += [output.entry(beside=stream.beside) for output in outputs]
+    return change
+
+
+def _staying(state: TableState, path: str, reversal: Reversal) -> Returning:
+    """The other rows of a file that is replaced whole."""
+    file, positions = state.data_files[path], state.live(path) - reversal.going[path]
+    digests = file_digests(state, file, positions, reversal.version)
+    return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests, positions)

@@ -1,0 +1,272 @@
+"""Write, start to end: settle what earlier runs left, then build and commit batch after batch."""
+
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.build import Build, PreimageAbsent, build_folder
+from fill_assets.engine.journal.journal import Journal, all_batches, following
+from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, as_of, landed
+from fill_assets.engine.journal.states import Batch, Line
+from fill_assets.engine.options import BATCH_BYTES, WRITERS
+from fill_assets.engine.prepare import checks
+from fill_assets.engine.prepare.batches import BatchPlan, batches_left, source_files
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, require_current
+from fill_assets.engine.verdict import CheckFailed
+from fill_assets.engine.write import building, hold
+from fill_assets.engine.write.change import propose
+from fill_assets.engine.write.commit import Committer, delete_unreferenced, files_intact
+from fill_assets.engine.write.recheck import checked_build
+from fill_assets.engine.write.sink import Sink
+from resources import workers
+from resources.catalog.client import Catalog
+from resources.catalog.state import TableState
+from resources.catalog.store import UNREADABLE
+from resources.errors import FillError, Refused, Unfinished, as_fill_error
+from resources.files import now, write_bytes
+from resources.formats import Damaged
+from resources.lock import Lock
+from resources.reporter import Advance, Reporter
+from resources.workdir import WorkDir
+
+_MOST_LOST_RACES = 10
+
+
+class MoreBatches(Unfinished):
+    """The run did all that it was asked to, and batches remain."""
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_bytes: int | None = BATCH_BYTES
+    """None makes the whole fill one batch."""
+    clear_failure: bool = False
+    build_only: bool = False
+    strict: bool = False
+    max_batches: int | None = None
+    writers: int = WRITERS
+    scheduler: str | None = None
+    accept_drift: bool = False
+    batch: int | None = None
+    """With `prepare`, names the failure to clear."""
+    prepare: str | None = None
+
+
+def write(
+    work: WorkDir,
+    catalog: Catalog,
+    lock: Lock,
+    options: Options,
+    reporter: Reporter,
+    verdicts: recovery.Verdicts | None = None,
+    only: Collection[int] | None = None,
+) -> None:
+    """Write the current prepare's batches, or `only` those named. Raise Unfinished if any of them is left.
+
+    `verdicts` is filled in as the run goes, so that it tells what was checked even if the run then stops.
+    """
+    verdicts = {} if verdicts is None else verdicts
+    if not options.build_only:
+        lock.holder()
+    with work.exclusive(work.fill):
+        clear = recovery.Clear(options.batch, options.prepare) if options.clear_failure else None
+        verdicts |= recovery.settle_all(work, catalog.load(), reporter, clear=clear)
+        recovery.require_no_committed_failure(work, catalog.load())
+        _Run(work, Committer(catalog, lock, reporter.say), require_current(work), options, reporter, verdicts).run(only)
+
+
+class _Run:
+    def __init__(
+        self,
+        work: WorkDir,
+        committer: Committer,
+        prepared: Prepared,
+        options: Options,
+        reporter: Reporter,
+        verdicts: recovery.Verdicts,
+    ) -> None:
+        self.work, self.committer, self.catalog = work, committer, committer.catalog
+        self.prepared, self.receipt = prepared, prepared.receipt
+        self.options, self.reporter, self.verdicts = options, reporter, verdicts
+        self.journal = Journal(work, self.receipt.prepare_id)
+        self.fill = FillFile(prepared.folder / FILL)
+        self.built_here: set[str] = set()
+
+    def run(self, only: Collection[int] | None) -> None:
+        checks.digest_matches(self.prepared).require()
+        state = self._load()
+        self.catalog.require_no_row_digests()
+        self._require_open(state)
+        if not self.options.accept_drift:
+            checks.no_drift(self.prepared).require()
+        resent = 0 if self.options.build_only else self._resend_pending()
+        journaled = self.journal.batches()
+        left = batches_left(source_files(self.prepared, state), journaled, self.options.batch_bytes)
+        left = [plan for plan in left if only is None or plan.number in only]
+        built = {number for number, batch in journaled.items() if batch.state in ("built", "pending")}
+        if self.options.build_only:
+            left = [plan for plan in left if plan.number not in built]
+        plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
+        with self._builders([plan for plan in plans if plan.number not in built]) as builders:
+            for plan in plans:
+                if plan.number in builders:
+                    self._build(plan, builders[plan.number])
+                if not self.options.build_only and self._batch(plan).state == "built":
+                    self._commit(plan)
+                self.reporter.say(describe(self._batch(plan)))
+
+        stale = [
+            n for n, batch in self.journal.batches().items() if batch.state == "stale" and (only is None or n in only)
+        ]
+        if stale:
+            raise hold.Stale(f"{len(stale)} batches are stale: other writers got to their files first. {PREPARE_AGAIN}")
+        if len(left) > len(plans):
+            raise MoreBatches(f"Stopped at --max-batches; {len(left) - len(plans)} batches are left. Run it again.")
+
+    def _batch(self, plan: BatchPlan) -> Batch:
+        return self.journal.batches()[plan.number]
+
+    def _load(self) -> TableState:
+        state = self.catalog.load()
+        checks.same_table(self.receipt, state).require()
+        state.require_writable(self.receipt.columns)
+        if self.options.strict:
+            hold.require_no_foreign_commit(state, self.receipt)
+        return state
+
+    def _require_open(self, state: TableState) -> None:
+        for batch in (as_of(state, batch) for batch in self.journal.batches().values()):
+            if batch.rolled_back:
+                what = "The undo of batch" if batch.rolled_back == "undo" else "Batch"
+                raise Refused(f"{what} {batch.number} was rolled back out of the table's history. {PREPARE_AGAIN}")
+            if batch.state == "undone":
+                raise Refused(f"Batch {batch.number} was undone, which spends this prepare. {PREPARE_AGAIN}")
+            if batch.state == "failed":
+                raise Refused(
+                    f"Batch {batch.number} failed before its commit. {batch.last.reason} "
+                    "Once the cause is fixed, run `write --clear-failure`."
+                )
+
+    def _resend_pending(self) -> int:
+        """Return how many batches of this prepare that committed."""
+        landed_here = 0
+        for journal, batch in all_batches(self.work, self.receipt.table_uuid):
+            if batch.pending_undo:
+                raise Refused(
+                    f"The undo of batch {batch.number} of prepare {journal.prepare_id} is pending. "
+                    "Run the same `undo` again first."
+                )
+            if batch.unsettled:
+                state = self.catalog.load()
+                verdicts = self.committer.resend(journal, batch.unsettled, state, _is_whole(state, journal, batch))
+                self.reporter.say(describe(journal.batches()[batch.number]))
+                self.verdicts[journal.prepare_id, batch.number] = verdicts or []
+                landed_here += verdicts is not None and journal == self.journal
+                recovery.require_no_committed_failure(self.work, self.catalog.load())
+        return landed_here
+
+    @contextmanager
+    def _builders(self, plans: list[BatchPlan]) -> Iterator[dict[int, Callable[[], Build]]]:
+        """For each batch, a call that returns its build: made here and then, or ahead of time on the cluster."""
+        jobs = [building.Job(self.catalog, self.receipt, plan, self.options.writers) for plan in plans]
+        with ExitStack() as stack:
+            advance = stack.enter_context(self.reporter.progress("build", sum(p.changes for p in plans), "rows"))
+            if not (jobs and self.options.scheduler):
+                preimages = self.work.preimages / self.receipt.prepare_id
+                yield {job.plan.number: partial(building.build, job, self.fill, preimages, advance) for job in jobs}
+                return
+            submit = stack.enter_context(workers.cluster(self.options.scheduler)).executor.submit
+            futures = [submit(building.build_elsewhere, job, self.fill.extract(job.plan.paths)) for job in jobs]
+            yield {p.number: partial(self._collect, f, p, advance) for p, f in zip(plans, futures, strict=True)}
+
+    def _collect(self, future: Future[tuple[Build, dict[str, bytes]]], plan: BatchPlan, advance: Advance) -> Build:
+        build, files = future.result()
+        for name, content in files.items():
+            write_bytes(build_folder(self.journal, build.token) / name, content)
+        advance(plan.changes)
+        return build
+
+    def _build(self, plan: BatchPlan, builder: Callable[[], Build]) -> None:
+        line = Line(plan.number, "built", plan.paths, self.receipt.snapshot, self.receipt.table_uuid, now())
+        with self._before_the_commit(line):
+            build = builder()
+            self.built_here.add(build.token)
+            new_files = [file.path for file in build.new_files]
+            self.journal.append(
+                following(line, "built", build=build.token, snapshot_before=build.snapshot, new_files=new_files)
+            )
+
+    def _commit(self, plan: BatchPlan) -> None:
+        for _ in range(_MOST_LOST_RACES):
+            line, state = self._batch(plan).last, self._load()
+            if snapshot := landed(state, line.build):
+                verdicts = recovery.record_landed(self.journal, line, state, snapshot)
+                break
+            attempt, notes = None, {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
+            with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
+                hold.require_uncommitted(state, self.receipt.prepare_id, plan.number)
+                hold.require_present(state, plan.files)
+                build = checked_build(state, self.journal, line.build)
+                attempt = propose(sink, state, hold.hold(state, build), build.token, notes)
+                (intact := files_intact(state, attempt)).require()
+            if attempt is None:
+                return
+            pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt)
+            if (confirmed := self.committer.commit(self.journal, pending, state, intact)) is not None:
+                verdicts = confirmed
+                break
+        else:
+            raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row. Run `write` again.")
+        self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
+        recovery.require_no_committed_failure(self.work, self.catalog.load())
+
+    @contextmanager
+    def _before_the_commit(self, line: Line) -> Iterator[None]:
+        """Journal why a batch got no further, and delete its files. A stale batch lets the run go on."""
+        try:
+            yield
+        except hold.Stale as error:
+            self.journal.append(following(line, "stale", reason=str(error)))
+            self._discard(line)
+        except PreimageAbsent as error:
+            raise PreimageAbsent(f"{error} If it is lost for good, prepare again.") from None
+        except Exception as error:
+            self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
+            self.reporter.say(f"Batch {line.batch} failed before its commit. `write --clear-failure` builds it again.")
+            if isinstance(error, CheckFailed):
+                self.verdicts[self.receipt.prepare_id, line.batch] = [error.verdict]
+            if line.build in self.built_here:  # An earlier run's files may be in another copy's commit right now.
+                self._discard(line)
+            raise
+
+    def _discard(self, line: Line) -> None:
+        try:
+            if line.new_files and len(delete_unreferenced(self.catalog, line.new_files)) == len(line.new_files):
+                shutil.rmtree(build_folder(self.journal, str(line.build)), ignore_errors=True)
+        except FillError as error:
+            self.reporter.say(f"The files of batch {line.batch} are left for `sweep`. {error}")
+
+
+def _is_whole(state: TableState, journal: Journal, batch: Batch) -> bool:
+    try:
+        checked_build(state, journal, batch.last.build)
+    except PreimageAbsent:
+        raise
+    except (Damaged, CheckFailed, *UNREADABLE):
+        return False
+    return True
+
+
+def describe(batch: Batch) -> str:
+    line = batch.last
+    if batch.state == "verified":
+        return (
+            f"Batch {batch.number}: {line.rows_changed:,} rows changed and {line.superseded:,} superseded, "
+            f"verified as snapshot {line.snapshot_after}."
+        )
+    return f"Batch {batch.number}: {batch.state}" + (f" ({line.reason})." if line.reason else ".")
