@@ -1,6 +1,5 @@
-"""The data bucket on R2, through dagster-aws."""
+"""The data bucket on R2."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from resources.errors import Refused, first_line
 from resources.http import retries
-from resources.settings import required, variable
 
 _PART_BYTES = 16 << 20
 """R2 needs every part but the last to be the same size."""
@@ -35,25 +33,15 @@ class Stored:
     etag: str
 
 
+@dataclass(frozen=True)
 class Bucket:
-    @property
-    def name(self) -> str:
-        return variable("R2_BUCKET_NAME") or "spicy-regs"
+    name: str
+    connect: Callable[[], Any]
+    """Gives a boto3 client."""
 
     @cached_property
     def _client(self) -> Any:
-        from dagster_aws.s3 import S3Resource  # Slow to import, and most runs never reach the bucket.
-
-        # R2 has failed on boto3's default checksums, and S3Resource has no field to turn them off.
-        for setting in ("AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"):
-            os.environ[setting] = "when_required"
-        return S3Resource(
-            endpoint_url=required("R2_ENDPOINT", "the data bucket"),
-            aws_access_key_id=required("R2_ACCESS_KEY_ID", "the data bucket"),
-            aws_secret_access_key=required("R2_SECRET_ACCESS_KEY", "the data bucket"),
-            region_name="auto",
-            max_attempts=retries(),
-        ).get_client()
+        return self.connect()
 
     def keys(self, prefix: str) -> list[str]:
         with self._explained(f"list {prefix}"):
@@ -74,10 +62,17 @@ class Bucket:
         with self._explained(f"write {key}"):
             self._client.put_object(Bucket=self.name, Key=key, Body=content, **condition)
 
-    def upload(self, path: Path, key: str) -> None:
+    def upload(self, path: Path, key: str, checksum: str = "") -> None:
         """R2 now and then loses one part of an upload, which only sending the whole file again mends."""
         parts = TransferConfig(multipart_threshold=_PART_BYTES, multipart_chunksize=_PART_BYTES)
-        self._whole(lambda: self._client.upload_file(str(path), self.name, key, Config=parts), f"write {key}")
+        noted = {"Metadata": {"checksum": checksum}} if checksum else None
+        self._whole(lambda: self._client.upload_file(str(path), self.name, key, noted, Config=parts), f"write {key}")
+
+    def checksum(self, key: str) -> str | None:
+        """What `upload` was told of an object. Whatever replaces the object drops it."""
+        with self._explained(f"look up {key}"):
+            found: str | None = self._client.head_object(Bucket=self.name, Key=key)["Metadata"].get("checksum")
+            return found
 
     def download(self, key: str, path: Path) -> None:
         if key not in self.keys(key):

@@ -2,14 +2,14 @@
 
 import glob
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import duckdb
 from duckdb import DuckDBPyConnection
 
-_CONFIG = {
+CONFIG = {
     "memory_limit": "1GB",
     "threads": "4",
     "autoinstall_known_extensions": "false",
@@ -18,15 +18,31 @@ _CONFIG = {
 }
 
 
+Opener = Callable[[], AbstractContextManager[DuckDBPyConnection]]
+"""Opens a connection with CONFIG. Under Dagster it is dagster-duckdb's resource."""
+
+
+def plain() -> DuckDBPyConnection:
+    return duckdb.connect(config=dict(CONFIG))
+
+
 @contextmanager
-def connect(spill_under: Path) -> Iterator[DuckDBPyConnection]:
+def connect(spill_under: Path, opener: Opener = plain) -> Iterator[DuckDBPyConnection]:
     spill_under.mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix=".duckdb-", dir=spill_under) as spill,
-        duckdb.connect(config={**_CONFIG, "temp_directory": spill}) as connection,
+        opener() as connection,
     ):
-        connection.execute("SET enable_progress_bar = false")
+        connection.execute("SET enable_progress_bar = false").execute("SET temp_directory = ?", [spill])
         yield connection
+
+
+def sealed() -> DuckDBPyConnection:
+    """A connection for a user's own SQL. It reaches nothing outside itself, and keeps rows in their order."""
+    closed = {"enable_external_access": "false", "autoload_known_extensions": "false", "temp_directory": ""}
+    connection = duckdb.connect(config={**CONFIG, **closed, "preserve_insertion_order": "true"})
+    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET python_enable_replacements = false")
+    return connection.execute("SET lock_configuration = true")
 
 
 def literally(paths: Iterable[Path]) -> list[str]:

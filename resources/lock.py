@@ -1,6 +1,6 @@
 """The writers' lock, as the commit path sees it: who holds it, or a refusal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from resources.errors import Refused
@@ -27,11 +27,17 @@ class Taken:
 @dataclass(frozen=True)
 class Lock:
     work: WorkDir
+    needed: bool = True
+    stated: str | None = None
+    """The holder, where a Dagster resource has resolved it."""
+
+    def needed_if(self, needed: bool) -> "Lock":
+        return replace(self, needed=needed)
 
     def holder(self) -> str:
-        if self.work.sandbox():
-            return "sandbox"
-        holder = variable(HOLDER_VARIABLE)
+        if self.work.sandbox() or not self.needed:
+            return "nobody, since none is needed"
+        holder = (self.stated or "").strip() or variable(HOLDER_VARIABLE)
         if holder is None:
             raise Refused(
                 f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock. "

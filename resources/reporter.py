@@ -54,3 +54,10 @@ class Reporter:
             bar_format=None if terminal else _PLAIN_LINE,
         ) as bar:
             yield bar.update
+
+
+class Quiet(Reporter):
+    """For a caller that takes the results as data."""
+
+    def say(self, text: str) -> None:
+        pass

@@ -13,7 +13,8 @@ from resources.files import read_typed_text
 from resources.workdir import WorkDir
 
 DEFAULT_ARCHIVE = "s3://mirrulations"
-SANDBOX_TABLE = "default.comments"
+R2 = "R2_CATALOG_URI"
+"""In place of a catalog's name: the catalog that the R2_CATALOG_ variables describe."""
 
 
 def load_env_file() -> None:
@@ -84,7 +85,7 @@ class Settings:
     def catalog_name(self) -> str | None:
         """The catalog's name in pyiceberg's configuration; None means the sandbox's, or else R2."""
         if not self.work().sandbox():
-            return self.catalog or variable("FILL_CATALOG")
+            return None if self.catalog == R2 else self.catalog or variable("FILL_CATALOG")
         if self.catalog:
             raise UsageError(
                 f"{self.work().root} holds a sandbox, which has its own catalog. "
@@ -93,6 +94,6 @@ class Settings:
         return None
 
     def table_name(self) -> str:
-        if self.work().sandbox():
-            return self.table or SANDBOX_TABLE
+        if sandbox := self.work().sandbox():
+            return self.table or sandbox.table
         return self.table or variable("FILL_TABLE") or f"{variable('R2_CATALOG_NAMESPACE') or 'default'}.comments"

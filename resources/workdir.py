@@ -18,10 +18,11 @@ from resources.formats import Format
 class Sandbox:
     """A local catalog and archive. The paths are absolute, as are those in an Iceberg table."""
 
-    FORMAT: ClassVar[Format] = Format(1, "Build a new sandbox in another work directory.")
+    FORMAT: ClassVar[Format] = Format(2, "Build a new sandbox in another work directory.")
 
     root: str
     archive: str
+    table: str = "default.comments"
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,26 @@ class WorkDir:
 
     def sandbox(self) -> Sandbox | None:
         return read_record(self.sandbox_record, Sandbox) if self.sandbox_record.is_file() else None
+
+    @contextmanager
+    def new_sandbox(self) -> Iterator[Path]:
+        """The folder of a sandbox that the block builds. It is removed if the block fails."""
+        root = self.sandbox_record.parent
+        if self.sandbox():
+            raise Refused(f"{self.root} already holds a sandbox. Use it as it is, or name another work directory.")
+        if taken := [path for path in (self.plans, self.fill, self.manifest, root) if path.exists()]:
+            raise Refused(f"{taken[0]} exists, and a sandbox would take over its work. Name another work directory.")
+        if "#" in str(root) or "?" in str(root):
+            raise Refused(
+                f"A local Iceberg table cannot have # or ? in its path ({root}). Name another work directory."
+            )
+        root.mkdir(parents=True)
+        try:
+            yield root
+        except BaseException:
+            shutil.rmtree(root, ignore_errors=True)
+            self.manifest.unlink(missing_ok=True)
+            raise
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free

@@ -34,6 +34,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def busy_threads() -> int:
+    """How many threads may hold a unit of data at once."""
+    return min(cores(), _MOST_THREADS)
+
+
 def largest_rss() -> int:
     """The resident size of the largest among this process and its workers."""
     sizes = [psutil.Process().memory_info().rss]
@@ -48,7 +53,7 @@ def largest_rss() -> int:
 def in_order(function: Callable[[A], B], items: Iterable[A], pool: Pool | None = None) -> Iterator[B]:
     """`map` on a pool (threads by default), never more than the pool's width ahead of the consumer."""
     if pool is None:
-        with threads(min(cores(), _MOST_THREADS)) as own:
+        with threads(busy_threads()) as own:
             yield from in_order(function, items, own)
         return
     ahead: deque[Future[B]] = deque()

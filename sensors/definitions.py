@@ -1,9 +1,19 @@
-"""What the Dagster UI loads: the asset graph with its sensors."""
+"""What the Dagster UI loads: the asset graph with its sensors. `defs` and `build_sensors` are public."""
 
+import dagster as dg
+
+from fill_assets.assets.graph import Graph
 from fill_assets.definitions import build_definitions
 from sensors.failures import push_journals_on_failure
 from sensors.manifest import new_manifest
 from sensors.partitions import partitions_on_disk
 from sensors.snapshots import table_snapshots
 
-defs = build_definitions(sensors=[new_manifest, partitions_on_disk, table_snapshots, push_journals_on_failure])
+
+def build_sensors(*, name: str | None = None, archive: bool = True) -> list[dg.SensorDefinition]:
+    """For `build_definitions` with the same arguments."""
+    makers = [partitions_on_disk, table_snapshots, *[new_manifest, push_journals_on_failure] * archive]
+    return [make(Graph(name, archive)) for make in makers]
+
+
+defs = build_definitions(sensors=build_sensors())

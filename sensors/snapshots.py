@@ -1,24 +1,34 @@
-"""Records each new snapshot of the table, and whether the prepare has survived it."""
+"""Records each new snapshot of the table, and has the UI refreshed when that outdates the prepare."""
 
 import dagster as dg
 
-from fill_assets.assets import graph
-from fill_assets.assets.prepare import comments_table
-from fill_assets.engine.journal.journal import Journal
+from fill_assets.assets.graph import Graph
+from fill_assets.assets.jobs import jobs
+from fill_assets.assets.step import Step
 from fill_assets.engine.journal.outcome import PREPARE_NOTE, note
-from fill_assets.engine.prepare import checks, receipt
-from resources.catalog.client import Catalog
+from fill_assets.engine.prepare import receipt
+from fill_assets.engine.review.status import standing
 from resources.errors import FillError
-from resources.workdir import WorkDir
 
 
-@dg.sensor(minimum_interval_seconds=120, default_status=dg.DefaultSensorStatus.RUNNING)
-def table_snapshots(
-    context: dg.SensorEvaluationContext, work: dg.ResourceParam[WorkDir], catalog: dg.ResourceParam[Catalog]
-) -> dg.SensorResult | dg.SkipReason:
-    """Observes the table, and fails the check snapshot_usable when the current prepare has gone stale."""
-    try:
-        state, prepared = catalog.load(), receipt.current(work)
+def table_snapshots(graph: Graph) -> dg.SensorDefinition:
+    @dg.sensor(
+        name=graph.named("table_snapshots"),
+        job=jobs(graph)["refresh"],
+        minimum_interval_seconds=60,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+        required_resource_keys=graph.resources,
+    )
+    def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult | dg.SkipReason:
+        """Observes the table, and starts the job refresh when the prepare is outdated. Dagster can store only one
+        result of a check outside a run, so the sensor records none itself.
+        """
+        step = Step(graph, context.instance, context.resources)
+        try:
+            state = step.catalog().load()
+            now = standing(step.work, state) if receipt.whole_current(step.work) else None
+        except FillError as error:
+            return dg.SkipReason(str(error))
         cursor = f"{state.uuid} {state.schema.schema_id} {state.snapshot_id}"
         if cursor == context.cursor or state.snapshot is None:
             return dg.SkipReason("The table has no new snapshot.")
@@ -27,14 +37,13 @@ def table_snapshots(
             "operation": state.snapshot.summary.operation.value if state.snapshot.summary else "unknown",
             "committed by": "the fill" if note(state.snapshot, PREPARE_NOTE) else "another writer",
             "dagster/row_count": state.row_count,
+            **({"prepare": f"{now.prepare_id} is {now.outcome}"} if now else {}),
         }
-        events: list[dg.AssetObservation | dg.AssetCheckEvaluation] = []
-        if prepared:
-            verdict = checks.snapshot_usable(prepared, Journal(work, prepared.receipt.prepare_id).batches(), state)
-            facts["prepare"] = f"{prepared.receipt.prepare_id} is {'usable' if verdict.passed else 'stale'}"
-            events.append(graph.check_event("fill", prepared.receipt.scope, verdict))
-    except FillError as error:
-        return dg.SkipReason(str(error))
-    return dg.SensorResult(
-        asset_events=[dg.AssetObservation(comments_table.key, metadata=facts), *events], cursor=cursor
-    )
+        outdated = now and now.outcome in ("stale", "rolled back", "undone")
+        return dg.SensorResult(
+            run_requests=[dg.RunRequest()] if outdated else [],
+            asset_events=[dg.AssetObservation(graph.key(graph.table), metadata=facts)],
+            cursor=cursor,
+        )
+
+    return sensor

@@ -6,6 +6,7 @@ from pathlib import Path
 import dagster as dg
 import pytest
 
+from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.cli.main import main
 from fill_assets.definitions import ASSETS, Settings, build_resources
 from tests.support.apis import Cloudflare, GitHub
@@ -45,7 +46,7 @@ def isolated(tmp_path, monkeypatch):
             del os.environ[name]
     for name in ("FILL_ARCHIVE_ENDPOINT", "R2_MAINTENANCE_URL", "GITHUB_API_URL"):
         os.environ[name] = NOBODY_LISTENS
-    os.environ |= {"FILL_RETRIES": "2", "FILL_POLL_SECONDS": "0.01", "PYICEBERG_HOME": str(tmp_path)}
+    os.environ |= {"FILL_RETRIES": "2", "COLUMNS": "120", "FILL_POLL_SECONDS": "0.01", "PYICEBERG_HOME": str(tmp_path)}
     monkeypatch.chdir(tmp_path)
     yield
     os.environ.clear()
@@ -118,6 +119,14 @@ def instance():
 
 
 @pytest.fixture
+def stored_instance(world, empty_dagster_home):
+    """The work directory's own instance, on SQLite, which the CLI writes to as well."""
+    shutil.copytree(empty_dagster_home, world.work.dagster_home)
+    with dg.DagsterInstance.from_config(str(dagster_home(world.work))) as stored:
+        yield stored
+
+
+@pytest.fixture
 def materialize(world, instance):
     """Run a selection on one partition; return the run and its checks' results by name."""
 
@@ -135,7 +144,8 @@ def materialize(world, instance):
         )
         for check in result.get_asset_check_evaluations():
             assert {"expected", "found", *([] if check.passed else ["do"])} == set(check.metadata)
-        return result, {check.check_name: check.passed for check in result.get_asset_check_evaluations()}
+        evaluations = [check for check in result.get_asset_check_evaluations() if check.partition in (partition, None)]
+        return result, {check.check_name: check.passed for check in evaluations}
 
     return run
 

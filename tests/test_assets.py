@@ -39,7 +39,7 @@ def test_the_graph_is_as_reviewed():
     jobs = sorted(job.name for job in definitions.resolve_all_job_defs() if not job.name.startswith("__"))
     assert {"assets": described, "jobs": jobs} == json.loads(Path(__file__).with_name("graph.json").read_text())
     for node in map(graph.get, graph.get_all_asset_keys()):
-        assert node.description
+        assert (bool(node.description), bool(node.kinds), node.group_name != "default") == (True, True, True)
         assert node.metadata["dagster/column_schema"].columns
 
 
@@ -53,11 +53,11 @@ def test_materializing_each_partition_in_order_fills_the_table(world, instance, 
         ["digest", "agrees_with_parts", "no_private_column"], True
     )
     prepared, checks = materialize(FILL, "all")
-    assert checks == dict.fromkeys(["digest", "counts_add_up", "snapshot_usable", "no_drift"], True)
+    assert checks == dict.fromkeys(["digest", "counts_add_up", "snapshot_usable", "no_drift", "current"], True)
     [batch] = instance.get_dynamic_partitions("batches")
     written, checks = materialize(["batch_commits"], batch)
 
-    assert checks == dict.fromkeys(["snapshot", "count", "digest", "audit"], True)
+    assert checks == dict.fromkeys(["snapshot", "count", "digest", "audit", "current"], True)
     assert world.rows() == world.after()
     [commit] = written.asset_materializations_for_node("batch_commits")
     assert (commit.partition, commit.metadata["snapshot"].text) == (batch, str(world.snapshot_id))
@@ -159,7 +159,7 @@ def test_each_check_of_the_fill_fails(world, materialize, check, spoil):
     world.standard(files=1).prepare()
     spoil(world)
     checks = materialize(dg.AssetSelection.checks_for_assets("fill"), "all", "scopes")[1]
-    assert [name for name, passed in checks.items() if not passed] == [check]
+    assert {name for name, passed in checks.items() if not passed} - {"current"} == {check}
 
 
 def _remove_every_file(state, added, removed, *rest, honest=change.write_snapshot):

@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 from tenacity import retry, stop_after_delay, wait_fixed
 
 from fill_assets.comments.read.chunks import plan_files
-from fill_assets.engine.review.status import status
+from fill_assets.comments.review import status
 from resources.workdir import WorkDir
 from tests.support.http_server import free_port
 from tests.support.minio import wait_for

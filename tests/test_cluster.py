@@ -8,8 +8,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 from fill_assets.comments.read import chunks
+from fill_assets.engine.write.sink import Sink
 from resources.archive import Archive
-from resources.catalog.store import Store
 from tests.support import comments
 
 
@@ -58,7 +58,7 @@ def test_a_killed_worker_loses_nothing_in_a_read_or_a_build(world, cluster, cli,
 
     stored = world.stored()
     world.prepare()
-    died = arm(Store, "upload")
+    died = arm(Sink, "put")
     code, output = cli("write", "--workdir", world.work.root, "--batch-bytes", 1, "--scheduler", address)
     assert (code, died.exists()) == (0, True), output
     assert (world.rows(), len(world.commits())) == (world.after(), 3)

@@ -4,13 +4,14 @@ import pyarrow as pa
 from fill_assets.engine.digest import digest_cells, fingerprint
 
 
-def digest(*cells):
-    return digest_cells([(field, pa.array([value], kind)) for field, value, kind in cells], 1).tolist()[0]
+def digest(*cells, version=2):
+    return digest_cells([(field, pa.array([value], kind)) for field, value, kind in cells], 1, version).tolist()[0]
 
 
 def test_the_stored_digest_is_pinned_to_xxh3():
     assert digest((0, "", pa.string())) == 0x2D06800538D394C2, "XXH3-64's published value for no input and seed 0"
-    assert digest((1, "a", pa.string()), (2, 7, pa.int32())) == 6745796189466686020
+    assert digest((1, "a", pa.string()), (2, 7, pa.int32()), version=1) == 6745796189466686020
+    assert digest((1, "a", pa.string()), (2, 7, pa.int32())) == 0
     assert fingerprint(np.array([1, 2], np.uint64)) == 3631113735813601903
 
 

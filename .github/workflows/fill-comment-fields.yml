@@ -102,6 +102,18 @@ jobs:
           retention-days: 7
           compression-level: 0
           overwrite: true
+      - name: Hand the receipt over
+        if: inputs.operation != 'prepare'
+        uses: actions/upload-artifact@v4
+        with:
+          name: comment-fields-fill-receipt
+          path: |
+            work/fill/*.json
+            work/fill/*.jsonl
+            work/fill/files.parquet
+            work/fill/drift.parquet
+          retention-days: 7
+          overwrite: true
       - name: Wait until no writer is queued or running
         if: inputs.operation != 'prepare'
         run: fill-comment-fields runner wait
@@ -121,10 +133,10 @@ jobs:
     steps:
       - *checkout
       - uses: ./.github/actions/setup
-      - name: Take the build over
+      - name: Take the receipt over
         uses: actions/download-artifact@v4
         with:
-          name: comment-fields-fill-built
+          name: comment-fields-fill-receipt
           path: work/fill
       - name: Pull the journals
         run: fill-comment-fields runner pull

@@ -5,59 +5,59 @@ from typing import Any
 
 import dagster as dg
 
-from fill_assets.assets import graph
+from fill_assets.assets import config
+from fill_assets.assets.graph import BY_SHAPE, Graph
+from fill_assets.assets.read import PARTS
+from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, columns_of, run
 from fill_assets.comments.attributes.exclusions import load_exclusions
 from fill_assets.comments.attributes.row import SCHEMA
 from fill_assets.comments.attributes.table import write_attributes
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.engine.verdict import CheckFailed
-from resources.archive import Archive
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
 
-ASSET = "comment_attributes"
+ATTRIBUTES = "comment_attributes"
 
 
-class AttributesConfig(dg.Config):
-    exclusions: str | None = None
+def attributes_asset(graph: Graph) -> dg.AssetsDefinition:
+    about = "One row per comment with the attributes that the table has no column for, from its newest copy."
+
+    @dg.multi_asset(
+        name=graph.named(ATTRIBUTES),
+        specs=[graph.spec(ATTRIBUTES, about, "archive", BY_SHAPE, columns_of(SCHEMA), PARTS)],
+        check_specs=graph.checks(
+            ATTRIBUTES,
+            BY_SHAPE,
+            one_row_per_comment="Each comment that is neither excluded nor refused has exactly one row.",
+            no_refusals="No comment was left out for an attribute of the wrong type.",
+        ),
+        config_schema=config.ATTRIBUTES,
+        required_resource_keys=graph.resources,
+        can_subset=True,
+    )
+    def asset(context: dg.AssetExecutionContext) -> Any:
+        yield from run(graph, context, _attributes)
+
+    return asset
 
 
-@dg.asset(
-    deps=graph.after("read_parts"),
-    partitions_def=graph.BY_SHAPE,
-    metadata=graph.column_schema(SCHEMA),
-    check_specs=graph.check_specs(
-        ASSET,
-        graph.BY_SHAPE,
-        one_row_per_comment="Each comment that is neither excluded nor refused has exactly one row.",
-        no_refusals="No comment was left out for an attribute of the wrong type.",
-    ),
-)
-@graph.reported
-def comment_attributes(
-    context: dg.AssetExecutionContext,
-    config: AttributesConfig,
-    work: dg.ResourceParam[WorkDir],
-    archive: dg.ResourceParam[Archive],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    """One row per comment with the attributes that the table has no column for, from its newest copy."""
-    reviewed = load_exclusions(Path(config.exclusions).expanduser() if config.exclusions else None)
+def _attributes(step: Step) -> Results:
+    shape = step.partitions[0]
+    reviewed = load_exclusions(Path(step.config["exclusions"]).expanduser() if "exclusions" in step.config else None)
     try:
-        written = write_attributes(work, archive, context.partition_key, reviewed, reporter)
+        written = write_attributes(step.work, step.archive, shape, reviewed, step.reporter)
     except CheckFailed as error:
-        yield graph.check_result(ASSET, error.verdict)
+        yield Checked(ATTRIBUTES, shape, error.verdict)
         raise
     one_each, no_refusals = written.verdicts
-    reporter.say(f"Wrote {written.rows:,} comments to {written.path}; {written.excluded} excluded.")
-    reporter.say(str(no_refusals))
-    facts: dict[str, Any] = {
+    step.reporter.say(f"Wrote {written.rows:,} comments to {written.path}; {written.excluded} excluded.")
+    step.reporter.say(str(no_refusals))
+    facts = {
         "dagster/row_count": written.rows,
         "excluded": written.excluded,
         "path": dg.MetadataValue.path(written.path),
     }
-    yield dg.MaterializeResult(
-        metadata=facts | graph.as_metadata([Section.of("Refusals", map(vars, written.refused[:SAMPLE_ROWS]))])
+    yield Made(
+        ATTRIBUTES, shape, facts | as_metadata([Section.of("Refusals", map(vars, written.refused[:SAMPLE_ROWS]))])
     )
-    yield graph.check_result(ASSET, one_each)
-    yield graph.check_result(ASSET, no_refusals, dg.AssetCheckSeverity.WARN)
+    yield Checked(ATTRIBUTES, shape, one_each)
+    yield Checked(ATTRIBUTES, shape, no_refusals, dg.AssetCheckSeverity.WARN)

@@ -1,121 +1,150 @@
 """`fill`, `fill_files`, `fill_conflicts` and `fill_refusals`, which one prepare makes together, and their checks."""
 
-from pathlib import Path
+from typing import Any
 
 import dagster as dg
-import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fill_assets.assets import graph, partitions
-from fill_assets.comments.record.columns import DATE, FILL_COLUMNS, ID
-from fill_assets.comments.record.copy import PART_SCHEMA
-from fill_assets.comments.record.profile import load_profile
-from fill_assets.comments.record.scope import Scope
-from fill_assets.comments.typed import fill_schema
+from fill_assets.assets import config, view
+from fill_assets.assets.graph import SCOPES, Graph
+from fill_assets.assets.stage import STAGED, last_staged
+from fill_assets.assets.step import (
+    Checked,
+    Made,
+    Results,
+    Step,
+    as_metadata,
+    checked_or_refused,
+    column_schema,
+    columns_of,
+    run,
+    with_totals,
+)
+from fill_assets.assets.view import FILL
 from fill_assets.engine import options
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import checks, receipt, summary
 from fill_assets.engine.prepare.batches import batches_left, source_files
-from fill_assets.engine.prepare.preparing import FILES_SCHEMA, prepare
-from fill_assets.engine.prepare.rules import CONFLICTS_SCHEMA, REFUSALS_SCHEMA
+from fill_assets.engine.prepare.outputs import FILES_SCHEMA
+from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.sections import as_text
-from resources.catalog.client import Catalog
-from resources.errors import Refused
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
+from fill_assets.engine.spec import FILE, POSITION, Scope
+from fill_assets.stated import Stated
+from resources.catalog.state import TableState
+
+_KEY = {"(the key and the version)": "as in the table"}
+_OUTPUTS = {
+    FILL: (
+        "Each row to change: where it is, and its new values.",
+        _KEY | {FILE: "string", POSITION: "long", "(each column to fill)": "as in the table"},
+    ),
+    "fill_files": ("The snapshot's data files, and the batches they will be written in.", columns_of(FILES_SCHEMA)),
+    "fill_conflicts": (
+        "Cells left alone because the copies of their version disagree.",
+        _KEY | {"column": "string", "keys": "list<string>", "values": "list<string>"},
+    ),
+    "fill_refusals": (
+        "Cells left alone because the source's value may not take their place.",
+        _KEY | dict.fromkeys(("column", "value", "reason"), "string"),
+    ),
+}
 
 
-class PrepareConfig(dg.Config):
-    reads: str | None = None
-    profile: str = options.PROFILE
+def table_spec(graph: Graph) -> dg.AssetSpec:
+    about = "The Iceberg table, which other jobs write too. A sensor records each of its snapshots here."
+    return graph.spec(graph.table, about, "table", None, _KEY, kind="iceberg")
 
 
-comments_table = dg.AssetSpec(
-    "comments_table",
-    description="The Iceberg table, which the ETL owns. A sensor records each of its snapshots here.",
-    metadata=graph.column_schema(pa.schema(map(PART_SCHEMA.field, (ID, DATE, *FILL_COLUMNS)))),
-)
+def fill_asset(graph: Graph) -> dg.AssetsDefinition:
+    after = [graph.table, *[STAGED] * graph.archive]
 
-
-def _spec(key: str, schema: pa.Schema, description: str) -> dg.AssetSpec:
-    return dg.AssetSpec(
-        key,
-        description=description,
-        deps=[*graph.after("staged_reads"), comments_table],
-        partitions_def=graph.BY_SCOPE,
-        metadata=graph.column_schema(schema),
+    @dg.multi_asset(
+        name=graph.named(FILL),
+        specs=[
+            graph.spec(key, about, "fill", graph.by(SCOPES), columns, *after)
+            for key, (about, columns) in _OUTPUTS.items()
+        ],
+        config_schema=config.PREPARE,
+        required_resource_keys=graph.resources,
     )
+    def asset(context: dg.AssetExecutionContext) -> Any:
+        yield from run(graph, context, _materialized)
+
+    return asset
 
 
-@dg.multi_asset(
-    specs=[
-        _spec("fill", fill_schema(PART_SCHEMA, FILL_COLUMNS), "Each row to change: where it is, and its new values."),
-        _spec("fill_files", FILES_SCHEMA, "The snapshot's data files, and the batches they will be written in."),
-        _spec("fill_conflicts", CONFLICTS_SCHEMA, "Cells left alone because the copies of their version disagree."),
-        _spec("fill_refusals", REFUSALS_SCHEMA, "Cells left alone because the read value may not take their place."),
-    ]
-)
-@graph.reported
-def fill(
-    context: dg.AssetExecutionContext,
-    config: PrepareConfig,
-    work: dg.ResourceParam[WorkDir],
-    catalog: dg.ResourceParam[Catalog],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    reads = Path(config.reads).expanduser().resolve() if config.reads else None
-    profile = load_profile(config.profile, work.profiles)
-    prepared = prepare(work, catalog, reads, profile, Scope.from_key(context.partition_key), reporter)
-    result = prepared.receipt
-    partitions.set_batches(context.instance, work, partitions.batch_keys_left(work))
+def fill_checks(graph: Graph) -> dg.AssetsDefinition:
+    @dg.multi_asset_check(
+        name=graph.named("fill_checks"),
+        specs=graph.checks(
+            FILL,
+            graph.by(SCOPES),
+            digest="fill.parquet has the SHA-256 that prepare.json states.",
+            counts_add_up="fill.parquet holds the rows and cells that prepare.json states.",
+            no_drift="The source mostly agrees with the values that the table already holds.",
+            snapshot_usable="The table and its schema are the same, and still have every file that is left to change.",
+            current="It is the latest prepare, and neither an undo nor another writer has outdated it.",
+        ),
+        required_resource_keys=graph.resources,
+        can_subset=True,
+    )
+    def check(context: dg.AssetCheckExecutionContext) -> Any:
+        yield from run(graph, context, lambda step: with_totals(step, checked(step)))
+
+    return check
+
+
+def _materialized(step: Step) -> Results:
+    stated = Stated.of(step.config).within(Scope.from_key(step.partitions[0]))
+    if stated.is_archive and "reads" not in step.config:
+        stated = stated.but(**last_staged(step, stated.one("profile")))
+    yield from prepared(step, stated)
+
+
+def prepared(step: Step, stated: Stated) -> Results:
+    catalog = step.catalog(step.settings)
+    made = prepare(step.work, catalog, stated.source(step.work), stated.request(), step.reporter)
+    result = made.receipt
     sections = {
-        "fill": [summary.rows(result), summary.cells(result), summary.changes(prepared)],
-        "fill_conflicts": [summary.conflicts(prepared)],
-        "fill_refusals": [summary.refusals(prepared)],
-        "fill_files": [summary.batches(batches_left(source_files(prepared), {}, options.BATCH_BYTES))],
+        FILL: [summary.rows(result), summary.cells(result), summary.changes(made)],
+        "fill_conflicts": [summary.conflicts(made)],
+        "fill_refusals": [summary.refusals(made)],
+        "fill_files": [summary.batches(batches_left(source_files(made), {}, options.BATCH_BYTES))],
     }
-    reporter.say(f"Prepared {result.prepare_id}: {result.rows_to_fill:,} rows to fill in {result.table}.")
-    reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
+    step.reporter.say(f"Prepared {result.prepare_id}: {result.rows_to_fill:,} rows to fill in {result.table}.")
+    step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
+    step.graph.add_partitions(step.instance, SCOPES, [result.scope])
     for key, of_asset in sections.items():
-        path = prepared.folder / f"{key.removeprefix('fill_')}.parquet"
+        path = made.folder / f"{key.removeprefix('fill_')}.parquet"
         file = pq.ParquetFile(path)
         facts = {
             "prepare": result.prepare_id,
             "snapshot": str(result.snapshot),
-            "profile": result.profile,
+            "source": dg.MetadataValue.text(result.reads),
+            **({"profile": result.profile} if result.profile else {}),
             "dagster/row_count": file.metadata.num_rows,
             "path": dg.MetadataValue.path(path),
         }
-        metadata = facts | graph.as_metadata(of_asset) | graph.column_schema(file.schema_arrow)
-        yield dg.MaterializeResult(asset_key=key, metadata=metadata)
+        yield Made(key, result.scope, as_metadata(of_asset) | facts | column_schema(file.schema_arrow))
+    yield from view.refresh(step, catalog.load())
 
 
-@dg.multi_asset_check(
-    specs=graph.check_specs(
-        "fill",
-        graph.BY_SCOPE,
-        digest="fill.parquet has the SHA-256 that prepare.json states.",
-        counts_add_up="fill.parquet holds the rows and cells that prepare.json states.",
-        no_drift="The source mostly agrees with the values that the table already holds.",
-        snapshot_usable="The table and its schema are the same, and still have every file that is left to change.",
-    )
-)
-@graph.reported
-def fill_checks(
-    context: dg.AssetCheckExecutionContext,
-    work: dg.ResourceParam[WorkDir],
-    catalog: dg.ResourceParam[Catalog],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    prepared = receipt.require_current(work)
-    if prepared.receipt.scope != context.partition_key:
-        raise Refused(f"The current prepare is of the scope {prepared.receipt.scope}. Check that partition instead.")
-    verdicts = [checks.digest_matches(prepared)]
+def checked(step: Step) -> Results:
+    made, state = receipt.require_current(step.work), step.catalog().load()
+    scope = made.receipt.scope
+    wanted = step.partitions or [scope]
+    verdicts = [checks.digest_matches(made)]
     if verdicts[0].passed:
-        journaled = Journal(work, prepared.receipt.prepare_id).batches()
-        verdicts.append(checks.counts_add_up(prepared))
-        verdicts.append(checks.snapshot_usable(prepared, journaled, catalog.load()))
-    yield from graph.results_then_refusal("fill", verdicts)
-    if not (drift := checks.no_drift(prepared)).passed:
-        reporter.say(str(drift))
-    yield graph.check_result("fill", drift)
+        yield from (c for c in view.currency(step, state) if c.asset == FILL and c.partition in wanted)
+        verdicts.append(checks.counts_add_up(made))
+        verdicts.append(checks.snapshot_usable(made, Journal(step.work, made.receipt.prepare_id).batches(), state))
+    if scope in wanted:
+        yield from checked_or_refused(FILL, scope, verdicts)
+        if not (drift := checks.no_drift(made)).passed:
+            step.reporter.say(str(drift))
+        yield Checked(FILL, scope, drift)
+
+
+def usable(step: Step, made: receipt.Prepared, state: TableState) -> Results:
+    verdict = checks.snapshot_usable(made, Journal(step.work, made.receipt.prepare_id).batches(), state)
+    yield Checked(FILL, made.receipt.scope, verdict)

@@ -1,119 +1,115 @@
 """`manifest_chunks` and `read_parts`."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 
-from fill_assets.assets import graph
+from fill_assets.assets import config, view
+from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
+from fill_assets.assets.partitions import on_disk
+from fill_assets.assets.step import Made, Results, Step, as_metadata, checked_or_refused, columns_of, run
 from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import Chunk, chunks_of
 from fill_assets.comments.read.plan import PLAN_SCHEMA, plan
 from fill_assets.comments.record.copy import PART_SCHEMA
-from fill_assets.comments.record.profile import BUILT_IN
 from fill_assets.comments.record.scope import Scope
 from fill_assets.engine import options
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
-from resources.archive import Archive
 from resources.errors import Refused
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
+
+PLAN, PARTS = "manifest_chunks", "read_parts"
 
 
-class PlanConfig(dg.Config):
-    manifest: str | None = None
-    docket: str | None = None
-    agency: str | None = None
+def plan_asset(graph: Graph) -> dg.AssetsDefinition:
+    about = "The manifest's comment keys, cut into chunks per agency. A newer manifest adds only its new keys."
 
-
-class ReadConfig(dg.Config):
-    shard: int = 0
-    shards: int = 1
-    shape: str | None = None
-    max_rss_mb: int = options.MAX_RSS_MB
-    min_free_gb: float = options.MIN_FREE_GB
-    scheduler: str | None = None
-
-
-@dg.asset(
-    partitions_def=graph.BY_SHAPE,
-    metadata=graph.column_schema(PLAN_SCHEMA),
-    check_specs=graph.check_specs(
-        "manifest_chunks", graph.BY_SHAPE, planned_once="Each comment key of the manifest is in exactly one chunk."
-    ),
-)
-@graph.reported
-def manifest_chunks(
-    context: dg.AssetExecutionContext,
-    config: PlanConfig,
-    work: dg.ResourceParam[WorkDir],
-    archive: dg.ResourceParam[Archive],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    """The manifest's comment keys, cut into chunks per agency. A newer manifest adds only its new keys."""
-    manifest = Path(config.manifest).expanduser() if config.manifest else None
-    planned = plan(work, archive, manifest, context.partition_key, Scope.of(config.docket, config.agency))
-    chunks = chunks_of(work, context.partition_key)
-    graph.add_partitions(context.instance, graph.BY_CHUNK, (chunk.name for chunk in chunks))
-    graph.add_partitions(context.instance, graph.BY_PROFILE, BUILT_IN)
-    graph.add_partitions(context.instance, graph.BY_SCOPE, [Scope().key])
-    reporter.say(f"Planned {planned.new_keys:,} new keys; shape {context.partition_key} has {len(chunks):,} chunks.")
-    if planned.markers:
-        reporter.say(f"{planned.markers:,} _UNAVAILABLE markers stand for comments that the archive does not have.")
-    yield dg.MaterializeResult(
-        metadata={
-            "plan": dg.MetadataValue.path(planned.path),
-            "comment keys in the manifest": planned.manifest_keys,
-            "_UNAVAILABLE markers": planned.markers,
-            "newly planned": planned.new_keys,
-            "chunks": len(chunks),
-        }
+    @dg.multi_asset(
+        name=graph.named(PLAN),
+        specs=[graph.spec(PLAN, about, "archive", BY_SHAPE, columns_of(PLAN_SCHEMA))],
+        check_specs=graph.checks(
+            PLAN, BY_SHAPE, planned_once="Each comment key of the manifest is in exactly one chunk."
+        ),
+        config_schema=config.PLAN,
+        required_resource_keys=graph.resources,
+        can_subset=True,
     )
-    yield from graph.results_then_refusal("manifest_chunks", [planned.planned_once])
+    def asset(context: dg.AssetExecutionContext) -> Any:
+        yield from run(graph, context, lambda step: planned(step, step.partitions[0], alone=True))
+
+    return asset
 
 
-@dg.asset(
-    deps=graph.after("manifest_chunks"),
-    partitions_def=graph.BY_CHUNK,
-    backfill_policy=dg.BackfillPolicy.single_run(),
-    metadata=graph.column_schema(PART_SCHEMA),
-    output_required=False,
-    check_specs=graph.check_specs(
-        "read_parts", None, keys_accounted="In every part of the shape, rows + unreadable objects = planned keys."
-    ),
-)
-@graph.reported
-def read_parts(
-    context: dg.AssetExecutionContext,
-    config: ReadConfig,
-    work: dg.ResourceParam[WorkDir],
-    archive: dg.ResourceParam[Archive],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    """What the archive states for each key of a chunk. A chunk that is already read is not read again."""
-    planned = {chunk.name: chunk for chunk in chunks_of(work)}
-    if not planned.keys() & set(context.partition_keys):
-        raise Refused(f"No plan in {work.root} has these chunks. Materialize manifest_chunks first.")
-    chosen = [planned[key] for key in context.partition_keys if key in planned]
-    shapes = {config.shape} if config.shape else {chunk.shape for chunk in chosen}
-    chunks = reader.shard_of([chunk for chunk in chosen if chunk.shape in shapes], config.shard, config.shards)
-    recorded = context.instance.get_materialized_partitions(context.asset_key)
-    yield from (_materialized(chunk, 0) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
+def read_asset(graph: Graph) -> dg.AssetsDefinition:
+    about = "What the archive states for each key of a chunk. A chunk that is already read is not read again."
 
-    limits, fetched = reader.Limits(config.max_rss_mb, config.min_free_gb), 0
-    for chunk, made in reader.read_missing(work, archive, chunks, limits, config.scheduler, reporter):
+    @dg.multi_asset(
+        name=graph.named(PARTS),
+        specs=[graph.spec(PARTS, about, "archive", graph.by(CHUNKS), columns_of(PART_SCHEMA), PLAN)],
+        check_specs=graph.checks(
+            PARTS, None, keys_accounted="In every part, rows + unreadable objects = planned keys."
+        ),
+        backfill_policy=dg.BackfillPolicy.single_run(),
+        config_schema=config.READ,
+        required_resource_keys=graph.resources,
+        can_subset=True,
+    )
+    def asset(context: dg.AssetExecutionContext) -> Any:
+        yield from run(graph, context, lambda step: read(step, step.partitions))
+
+    return asset
+
+
+def planned(step: Step, shape: str, alone: bool = False) -> Results:
+    manifest = Path(step.config["manifest"]).expanduser() if "manifest" in step.config else None
+    made = plan(
+        step.work, step.archive, manifest, shape, Scope.of(step.config.get("docket"), step.config.get("agency"))
+    )
+    chunks = len(chunks_of(step.work, shape))
+    for partitions, keys in on_disk(step.work).items():
+        step.graph.add_partitions(step.instance, partitions, keys)
+    step.reporter.say(f"Planned {made.new_keys:,} new keys; shape {shape} has {chunks:,} chunks.")
+    if made.markers:
+        step.reporter.say(f"{made.markers:,} _UNAVAILABLE markers stand for comments that the archive does not have.")
+    facts = {
+        "plan": dg.MetadataValue.path(made.path),
+        "comment keys in the manifest": made.manifest_keys,
+        "_UNAVAILABLE markers": made.markers,
+        "newly planned": made.new_keys,
+        "chunks": chunks,
+    }
+    yield Made(PLAN, shape, facts | ({"what is left": view.say_what_is_left(step)} if alone else {}))
+    yield from checked_or_refused(PLAN, shape, [made.planned_once])
+
+
+def read(step: Step, keys: Sequence[str]) -> Results:
+    work, stated = step.work, step.config
+    known = {chunk.name: chunk for chunk in chunks_of(work)}
+    if not (chosen := [known[key] for key in keys if key in known]):
+        raise Refused(f"No plan in {work.root} has these chunks. Run `plan` first.")
+    shapes = {stated["shape"]} if "shape" in stated else {chunk.shape for chunk in chosen}
+    chunks = reader.shard_of([c for c in chosen if c.shape in shapes], stated.get("shard", 0), stated.get("shards", 1))
+    recorded = step.instance.get_materialized_partitions(step.graph.key(PARTS))
+    yield from (_made(chunk, 0) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
+
+    limits = reader.Limits(stated.get("max_rss_mb", options.MAX_RSS_MB), stated.get("min_free_gb", options.MIN_FREE_GB))
+    fetched = 0
+    for chunk, made in reader.read_missing(work, step.archive, chunks, limits, stated.get("scheduler"), step.reporter):
         fetched += made.fetched
-        yield _materialized(chunk, made.fetched)
-    of_shapes = [chunk for chunk in planned.values() if chunk.shape in shapes]
+        yield _made(chunk, made.fetched)
+
+    of_shapes = [chunk for chunk in known.values() if chunk.shape in shapes]
     unreadable = sum(len(chunk.unreadable()) for chunk in of_shapes)
-    reporter.say(
+    step.reporter.say(
         f"Fetched {fetched:,} objects; {sum(chunk.part.exists() for chunk in of_shapes):,} of {len(of_shapes):,} "
         "chunks are read." + (f" {unreadable:,} objects are unreadable: see {work.unreadable}." if unreadable else "")
     )
-    yield from graph.results_then_refusal("read_parts", [reader.keys_accounted(of_shapes)])
+    yield from checked_or_refused(PARTS, None, [reader.keys_accounted(of_shapes)])
 
 
-def _materialized(chunk: Chunk, fetched: int) -> dg.AssetMaterialization:
+def _made(chunk: Chunk, fetched: int) -> Made:
     unreadable = chunk.unreadable()
     sample = Section.of("unreadable objects", map(vars, unreadable[:SAMPLE_ROWS]))
     counts = {"keys": chunk.size, "fetched": fetched, "rows": chunk.rows(), "unreadable": len(unreadable)}
-    return dg.AssetMaterialization("read_parts", partition=chunk.name, metadata=counts | graph.as_metadata([sample]))
+    return Made(PARTS, chunk.name, counts | as_metadata([sample]))

@@ -2,18 +2,21 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import dagster as dg
 
-from fill_assets.assets import graph
+from fill_assets.assets import config
+from fill_assets.assets.graph import PROFILES, Graph
+from fill_assets.assets.read import PARTS
+from fill_assets.assets.step import Checked, Made, Results, Step, checked_or_refused, column_schema, columns_of, run
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
-from fill_assets.comments.stage.staging import READS, stage
+from fill_assets.comments.stage.staging import READS, covers_the_parts, stage
 from fill_assets.engine.verdict import CheckFailed
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
 
+STAGED = "staged_reads"
 _CHECKS = {
     "digest": "The file has the SHA-256 recorded beside it.",
     "agrees_with_parts": "Arrow and DuckDB each find the same copies in the file as in the parts.",
@@ -21,34 +24,48 @@ _CHECKS = {
 }
 
 
-class StageConfig(dg.Config):
-    out: str | None = None
-    profile: str | None = None
+def stage_asset(graph: Graph) -> dg.AssetsDefinition:
+    about = "One row per copy with only a profile's columns: all that a runner needs, and safe in a public bucket."
+
+    @dg.multi_asset(
+        name=graph.named(STAGED),
+        specs=[
+            graph.spec(STAGED, about, "archive", graph.by(PROFILES), columns_of(staged_schema(BUILT_IN["all"])), PARTS)
+        ],
+        check_specs=graph.checks(STAGED, graph.by(PROFILES), **_CHECKS),
+        config_schema=config.STAGE,
+        required_resource_keys=graph.resources,
+        can_subset=True,
+    )
+    def asset(context: dg.AssetExecutionContext) -> Any:
+        yield from run(graph, context, lambda step: staged(step, step.partitions[0]))
+
+    return asset
 
 
-@dg.asset(
-    deps=graph.after("read_parts"),
-    partitions_def=graph.BY_PROFILE,
-    metadata=graph.column_schema(staged_schema(BUILT_IN["all"])),
-    check_specs=graph.check_specs("staged_reads", graph.BY_PROFILE, **_CHECKS),
-)
-@graph.reported
-def staged_reads(
-    context: dg.AssetExecutionContext,
-    config: StageConfig,
-    work: dg.ResourceParam[WorkDir],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    """One row per copy with only a profile's columns: all that a runner needs, and safe in a public bucket."""
-    profile = load_profile(config.profile or unquote(context.partition_key), work.profiles)
-    out = Path(config.out).expanduser() if config.out else work.staged(context.partition_key)
+def staged(step: Step, partition: str) -> Results:
+    named = step.config.get("profile") or unquote(partition)
+    profile = load_profile(named, step.work.profiles)
+    out = Path(step.config["out"]).expanduser() if "out" in step.config else step.work.staged(partition)
     try:
-        staging, verdicts = stage(work, out, profile, reporter)
+        staging, verdicts = stage(step.work, out, profile, step.reporter, step.second_engine)
     except CheckFailed as error:
         if error.verdict.name in _CHECKS:
-            yield graph.check_result("staged_reads", error.verdict)
+            yield Checked(STAGED, partition, error.verdict)
         raise
-    reporter.say(f"Staged {staging.rows:,} copies in {out / READS}, sha256 {staging.sha256}.")
-    facts = {**asdict(staging), "columns": ", ".join(staging.columns), "path": dg.MetadataValue.path(out / READS)}
-    yield dg.MaterializeResult(metadata=facts | graph.column_schema(staged_schema(profile)))
-    yield from graph.results_then_refusal("staged_reads", verdicts)
+    step.reporter.say(f"Staged {staging.rows:,} copies in {out / READS}, sha256 {staging.sha256}.")
+    facts = {**asdict(staging), "columns": ", ".join(staging.columns), "profile": named}
+    facts["path"] = dg.MetadataValue.path((out / READS).resolve())
+    yield Made(STAGED, partition, facts | column_schema(staged_schema(profile)))
+    yield from checked_or_refused(STAGED, partition, verdicts)
+
+
+def last_staged(step: Step, profile: str | None) -> dict[str, str]:
+    """The flags for the newest staged read in this instance, of any profile or of this one, if it is not outdated."""
+    for record in step.instance.fetch_materializations(step.graph.key(STAGED), 20).records:
+        assert record.asset_materialization is not None
+        found = {"reads": "path", "profile": "profile"}
+        flags = {flag: str(record.asset_materialization.metadata[name].value) for flag, name in found.items()}
+        if profile in (None, flags["profile"]):
+            return flags if covers_the_parts(step.work, Path(flags["reads"])) else {}
+    return {}

@@ -1,162 +1,147 @@
-"""`batch_commits`, and the ops that settle and undo batches."""
+"""`batch_commits` and its checks, and the steps that write, settle and undo batches."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
 
 import dagster as dg
 
-from fill_assets.assets import graph
+from fill_assets.assets import config, view
+from fill_assets.assets.graph import BATCHES, Graph
 from fill_assets.assets.partitions import batch_key, parse_batch_key
-from fill_assets.engine import options
+from fill_assets.assets.step import Checked, Made, Results, Step, run, with_totals
+from fill_assets.assets.view import COMMITS, FILL
+from fill_assets.comments.runner.exchange import kept_in
+from fill_assets.engine import filling
+from fill_assets.engine.journal.build import COPIED
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.recovery import Verdicts
+from fill_assets.engine.journal.recovery import Verdicts, batches_now, check_again
 from fill_assets.engine.journal.states import Batch
-from fill_assets.engine.prepare.receipt import require_current
+from fill_assets.engine.prepare.receipt import remembered, require_current
 from fill_assets.engine.write.undo import undo
 from fill_assets.engine.write.writing import Options, write
-from resources.catalog.client import Catalog
-from resources.errors import Refused, UsageError
-from resources.lock import Lock
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
+from resources.errors import FillError, Refused, UsageError
 
-ASSET = "batch_commits"
 CHECKS = {
     "snapshot": "The commit is the one child of the checked snapshot, with exactly the batch's files.",
     "count": "The commit adds as many live rows as it removes, and changes as many as were planned.",
-    "digest": "The new rows equal the old ones with the plan applied, on every column.",
+    "digest": "The new rows equal the old ones with the changes applied, on every column.",
+    view.CURRENT: "The batch has been neither undone nor rolled back, and its prepare is not outdated.",
 }
 _JOURNAL_COLUMNS = {
     "batch": "int",
     "state": "string",
     "files": "list<string>",
-    "snapshot_before": "long",
-    "snapshot_after": "long",
-    "rows_changed": "long",
-    "superseded": "long",
+    **dict.fromkeys(("snapshot_before", "snapshot_after", "rows_changed", "superseded"), "long"),
 }
 
 
-class WriteConfig(dg.Config):
-    batch_bytes: int = options.BATCH_BYTES
-    by_file: bool = True
-    clear_failure: bool = False
-    build_only: bool = False
-    strict: bool = False
-    max_batches: int | None = None
-    writers: int = options.WRITERS
-    scheduler: str | None = None
-    every_batch: bool = False
-    accept_drift: bool = False
-    batch: int | None = None
-    prepare: str | None = None
+def commits_asset(graph: Graph) -> dg.AssetsDefinition:
+    about = "Commits to the table: one batch of a prepare, built, verified and committed as one snapshot."
 
-    def as_options(self) -> Options:
-        stated = self.model_dump(exclude={"by_file", "every_batch"})
-        return Options(**{**stated, "batch_bytes": self.batch_bytes if self.by_file else None})
+    @dg.multi_asset(
+        name=graph.named(COMMITS),
+        specs=[
+            graph.spec(COMMITS, about, "table", graph.by(BATCHES), _JOURNAL_COLUMNS, FILL, "fill_files", kind="iceberg")
+        ],
+        check_specs=graph.checks(COMMITS, graph.by(BATCHES), **CHECKS),
+        can_subset=True,
+        backfill_policy=dg.BackfillPolicy.single_run(),
+        config_schema=config.WRITE,
+        required_resource_keys=graph.resources,
+        pool=graph.commits,
+    )
+    def asset(context: dg.AssetExecutionContext) -> Any:
+        body = _materialized if context.selected_asset_keys else lambda step: with_totals(step, _checked_again(step))
+        yield from run(graph, context, body)
 
-
-class UndoConfig(dg.Config):
-    batch: int
-    expected_snapshot: str
-    """Text, because the UI would round a 19-digit number."""
-    prepare: str | None = None
+    return asset
 
 
-@dg.multi_asset(
-    name=ASSET,
-    specs=[
-        dg.AssetSpec(
-            ASSET,
-            description="One batch of a prepare, built, verified and committed as one snapshot of the table.",
-            deps=graph.after("fill", "fill_files"),
-            partitions_def=graph.BY_BATCH,
-            skippable=True,
-            metadata={"dagster/column_schema": dg.TableSchema.from_name_type_dict(_JOURNAL_COLUMNS)},
-        )
-    ],
-    check_specs=graph.check_specs(ASSET, graph.BY_BATCH, **CHECKS),
-    can_subset=True,
-    backfill_policy=dg.BackfillPolicy.single_run(),
-)
-@graph.reported
-def batch_commits(
-    context: dg.AssetExecutionContext,
-    config: WriteConfig,
-    work: dg.ResourceParam[WorkDir],
-    catalog: dg.ResourceParam[Catalog],
-    lock: dg.ResourceParam[Lock],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    if not context.selected_asset_keys:
-        raise Refused("These checks are made by the commit itself. To check a committed batch again, run `audit`.")
-    journal = Journal(work, require_current(work).receipt.prepare_id)
-    numbers = [n for prepare_id, n in map(parse_batch_key, context.partition_keys) if prepare_id == journal.prepare_id]
+def _materialized(step: Step) -> Results:
+    journal = Journal(step.work, require_current(step.work).receipt.prepare_id)
+    numbers = [n for prepare_id, n in map(parse_batch_key, step.partitions) if prepare_id == journal.prepare_id]
     if not numbers:
         raise Refused(f"These batches are of an earlier prepare. Choose those of {journal.prepare_id}.")
-    verdicts: Verdicts = {}
-    try:
-        write(work, catalog, lock, config.as_options(), reporter, verdicts, None if config.every_batch else numbers)
-    finally:  # Events are slow to store, so they wait until the commits, and the need for the lock, are over.
-        batches = journal.batches()
-        chosen = {batch_key(journal.prepare_id, n): batches[n] for n in numbers if n in batches}
-        if [batch.state for batch in chosen.values()] == ["verified"] * len(context.partition_keys):
-            for key, batch in chosen.items():
-                context.add_asset_metadata(_facts(batch), ASSET, key)
-            yield dg.MaterializeResult(asset_key=ASSET)
-        else:  # A result would count for every partition of the run.
-            yield from (_event(journal, batch) for batch in chosen.values())
-        for key, batch in chosen.items():
-            for verdict in verdicts.get((journal.prepare_id, batch.number), ()):
-                yield graph.check_event(ASSET, key, verdict if verdict.name in CHECKS else verdict.named("digest"))
-    if unknown := [number for number in numbers if number not in batches and not config.every_batch]:
+    yield from written(step, None if step.config["every_batch"] else numbers)
+    if unknown := [n for n in numbers if n not in journal.batches() and not step.config["every_batch"]]:
         raise Refused(f"With this batch_bytes the prepare has no batch {unknown[0]}. Its files are in the others.")
 
 
-def _event(journal: Journal, batch: Batch) -> dg.AssetMaterialization | dg.AssetObservation:
-    kind = dg.AssetMaterialization if batch.state == "verified" else dg.AssetObservation
-    return kind(ASSET, partition=batch_key(journal.prepare_id, batch.number), metadata=_facts(batch))
+def _checked_again(step: Step) -> Results:
+    state, chosen = step.catalog().load(), set(map(parse_batch_key, step.partitions))
+    latest, keys = require_current(step.work).receipt.prepare_id, set(step.partitions)
+    for journal, batch in batches_now(step.work, state):
+        if (journal.prepare_id, batch.number) in chosen or (not chosen and journal.prepare_id == latest):
+            keys.add(key := batch_key(journal.prepare_id, batch.number))
+            yield from (Checked(COMMITS, key, verdict) for verdict in check_again(journal, batch, state))
+    yield from (c for c in view.currency(step, state) if c.asset == COMMITS and c.partition in keys)
 
 
-def _facts(batch: Batch) -> dict[str, str | int]:
+def options_of(step: Step) -> Options:
+    stated = {field.name: step.config[field.name] for field in fields(Options) if field.name in step.config}
+    if prefix := step.config.get("staging_prefix"):
+        stated["kept_elsewhere"] = kept_in(step.resource("bucket").get(), step.work, prefix)
+    return Options(**(stated if step.config["by_file"] else stated | {"batch_bytes": None}))
+
+
+def written(step: Step, only: Collection[int] | None = None) -> Results:
+    """Events are slow to store, so they wait until the commits, and the need for the lock, are over."""
+    options, verdicts, catalog = options_of(step), Verdicts(), step.catalog(remembered(step.settings))
+    try:
+        write(step.work, catalog, step.lock, options, step.reporter, verdicts, only)
+        if not any(verdicts.values()) and not options.build_only:
+            step.reporter.say("No batch is left to write.")
+    finally:
+        with suppress(FillError):  # What stopped the write may stop this too, and is the error to report.
+            if only:
+                prepare_id = require_current(step.work).receipt.prepare_id
+                verdicts = {(prepare_id, number): [] for number in only} | verdicts
+            yield from _recorded(step, verdicts, every=bool(only))
+            yield from view.refresh(step, catalog.load(), options.batch_bytes)
+
+
+def settled(step: Step) -> Results:
+    catalog = step.catalog()
+    yield from _recorded(step, filling.settle(step.work, catalog, step.reporter, options_of(step).clear))
+    yield from view.refresh(step, catalog.load())
+
+
+def undone(step: Step) -> Results:
+    if not (expected := step.config["expected_snapshot"].strip()).isdecimal():
+        raise UsageError(f"expected_snapshot is {expected!r}. Give the table's current snapshot id.")
+    catalog, number, prepare_id = step.catalog(), step.config["batch"], step.config.get("prepare")
+    journal, batch = undo(step.work, catalog, step.lock, number, int(expected), prepare_id, step.reporter)
+    step.reporter.say(
+        f"Batch {batch.number} of {journal.prepare_id} is undone, as snapshot {batch.last.snapshot_after}."
+    )
+    yield _made(journal, batch)
+    yield from view.refresh(step, catalog.load())
+
+
+def _recorded(step: Step, verdicts: Verdicts, every: bool = False) -> Results:
+    journals = {prepare_id: Journal(step.work, prepare_id).batches() for prepare_id, _ in verdicts}
+    chosen = set(map(parse_batch_key, step.partitions)) if every else set()
+    for (prepare_id, number), of_batch in verdicts.items():
+        if (batch := journals[prepare_id].get(number)) and (of_batch or (prepare_id, number) in chosen):
+            step.graph.add_partitions(step.instance, BATCHES, [key := batch_key(prepare_id, number)])
+            yield _made(Journal(step.work, prepare_id), batch)
+            yield from (Checked(COMMITS, key, v if v.name in CHECKS else v.named("digest")) for v in of_batch)
+
+
+def _made(journal: Journal, batch: Batch) -> Made:
     line = batch.last
     facts = {
         "state": batch.state,
-        "reason": line.reason,
+        "reason": line.reason and dg.MetadataValue.text(line.reason),
         "snapshot": line.snapshot_after and str(line.snapshot_after),
         "parent snapshot": str(line.snapshot_before),
         "rows changed": line.rows_changed,
         "rows superseded": line.superseded,
         "source files": len(line.files),
+        "source files whose chunks were copied": sum(way == COPIED for way in line.ways.values()),
         "new files": len(line.new_files),
     }
-    return {name: value for name, value in facts.items() if value is not None}
-
-
-@dg.op(out={})
-@graph.reported
-def settle_batches(
-    config: WriteConfig,
-    work: dg.ResourceParam[WorkDir],
-    catalog: dg.ResourceParam[Catalog],
-    lock: dg.ResourceParam[Lock],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    """A write with no batch left to select: it still settles, clears and reports what the journals hold."""
-    write(work, catalog, lock, config.as_options(), reporter)
-    reporter.say("No batch is left to write.")
-    yield from ()
-
-
-@dg.op(out={})
-@graph.reported
-def undo_batch(
-    config: UndoConfig,
-    work: dg.ResourceParam[WorkDir],
-    catalog: dg.ResourceParam[Catalog],
-    lock: dg.ResourceParam[Lock],
-    reporter: dg.ResourceParam[Reporter],
-) -> graph.Events:
-    """Restores one batch's rows as a new commit."""
-    if not config.expected_snapshot.strip().isdecimal():
-        raise UsageError(f"expected_snapshot is {config.expected_snapshot!r}. Give the table's current snapshot id.")
-    journal, batch = undo(work, catalog, lock, config.batch, int(config.expected_snapshot), config.prepare, reporter)
-    reporter.say(f"Batch {batch.number} of {journal.prepare_id} is undone, as snapshot {batch.last.snapshot_after}.")
-    yield _event(journal, batch)
+    stated = {name: value for name, value in facts.items() if value is not None}
+    return Made(COMMITS, batch_key(journal.prepare_id, batch.number), stated, batch.state == "verified")

@@ -5,8 +5,12 @@ from pathlib import Path
 from resources.files import write_bytes
 from resources.workdir import WorkDir
 
+_QUIET = b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+_ONE_COMMIT_AT_A_TIME = b"concurrency:\n  pools:\n    default_limit: 1\n    granularity: run\n"
+
 
 def dagster_home(work: WorkDir) -> Path:
-    if not (settings := work.dagster_home / "dagster.yaml").exists():
-        write_bytes(settings, b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n")
+    """Settings that someone has edited are left as they are."""
+    if not (settings := work.dagster_home / "dagster.yaml").exists() or settings.read_bytes() == _QUIET:
+        write_bytes(settings, _QUIET + _ONE_COMMIT_AT_A_TIME)
     return work.dagster_home

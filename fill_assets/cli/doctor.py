@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from fill_assets.assets.resources import data_bucket
+from fill_assets.comments.record.columns import ID
 from fill_assets.comments.record.profile import Profile
-from fill_assets.comments.record.scope import Scope
-from fill_assets.comments.typed import require_columns
+from fill_assets.comments.source import fill_spec
 from fill_assets.engine import options
+from fill_assets.engine.spec import Request
 from resources.archive import ROOT, Archive
-from resources.bucket import Bucket
 from resources.catalog.client import Catalog
 from resources.compaction import Compaction
 from resources.errors import FillError, Refused, plain_os_errors
@@ -27,7 +28,8 @@ class Finding:
 
 def examine(settings: Settings, profile: Profile) -> Iterator[Finding]:
     work = settings.work()
-    load = cache(lambda: Catalog.from_settings(settings).load())
+    table = Catalog.from_settings(settings)
+    load = cache(table.load)
 
     def archive() -> str:
         source = Archive.from_settings(settings)
@@ -39,15 +41,18 @@ def examine(settings: Settings, profile: Profile) -> Iterator[Finding]:
         return f"{load().name} is at snapshot {load().snapshot_id}."
 
     def table_format() -> str:
-        load().require_writable(profile.columns)
+        load().require_writable()
         return f"Iceberg v2, {load().row_count:,} rows in {len(load().data_files)} Parquet files."
 
     def columns() -> str:
-        require_columns(load(), profile, Scope())
+        fill_spec(load(), Request(), profile)
         return f"The table has the {len(profile.columns)} columns of the profile {profile.name}."
 
     def bucket() -> str:
-        return f"{Bucket().name} can be listed, and holds {len(Bucket().keys('staging/'))} objects under staging/."
+        return (
+            f"{data_bucket().name} can be listed, "
+            f"and holds {len(data_bucket().keys('staging/'))} objects under staging/."
+        )
 
     def compaction() -> str:
         return f"Compaction is {Compaction(settings.table_name()).setting().state}."
@@ -61,19 +66,28 @@ def examine(settings: Settings, profile: Profile) -> Iterator[Finding]:
         try:
             return f"Held by {Lock(work).holder()}."
         except Refused:
-            if not variable("GITHUB_TOKEN"):
+            if not (table.is_shared_r2 and variable("GITHUB_TOKEN")):
                 raise
         github = GitHub()
         require_writers(writers := github.writers(), github.repository)
         return f"Not held; `lock acquire` would stop {len(writers)} workflows of {github.repository}."
 
     reached = _finding(catalog)
-    yield from (_finding(archive), reached)
-    for check in (table_format, columns):
+    of_comments = ID in load().arrow_schema.names if reached.sound else table.table.endswith(".comments")
+    yield from [_finding(archive)] if of_comments else []
+    yield reached
+    for check in (table_format, *[columns] * of_comments):
         yield _finding(check) if reached.sound else Finding(_subject(check), False, "Fix the catalog first.")
-    for check in (bucket, compaction):
-        yield Finding(_subject(check), True, "A sandbox needs none.") if work.sandbox() else _finding(check)
-    yield from (_finding(disk), _finding(lock))
+    needs_lock = table.is_shared_r2 or (of_comments and not work.sandbox())
+    yield from map(
+        _finding,
+        (
+            *[bucket] * (table.is_shared_r2 and of_comments),
+            *[compaction] * table.is_shared_r2,
+            disk,
+            *[lock] * needs_lock,
+        ),
+    )
 
 
 def _subject(check: Callable[[], str]) -> str:

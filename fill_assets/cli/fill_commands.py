@@ -5,10 +5,8 @@ from typing import Annotated
 from typer import Option, Typer
 
 from fill_assets.cli import flags
-from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine import options
-from resources.lock import Lock
 from resources.settings import Settings
 
 app = Typer()
@@ -17,22 +15,41 @@ app = Typer()
 @app.command()
 def run(
     workdir: flags.Workdir = None,
-    manifest: flags.Manifest = None,
-    shape: flags.Shape = CURRENT_SHAPE,
-    profile: flags.Profile = options.PROFILE,
-    docket: flags.Docket = None,
-    agency: flags.Agency = None,
+    table: flags.Table = None,
+    catalog: flags.Catalog = None,
+    values: flags.From = None,
+    expressions: flags.Set = None,
+    key: flags.Key = None,
+    version: flags.Version = None,
+    columns: flags.Columns = None,
+    overwrite: flags.Overwrite = None,
+    where: flags.Where = None,
     batch_bytes: flags.BatchBytes = options.BATCH_BYTES,
     accept_drift: flags.AcceptDrift = False,
+    manifest: flags.Manifest = None,
+    shape: flags.Shape = CURRENT_SHAPE,
+    profile: flags.Profile = None,
+    docket: flags.Docket = None,
+    agency: flags.Agency = None,
     archive: flags.Archive = None,
-    catalog: flags.Catalog = None,
-    table: flags.Table = None,
 ) -> None:
-    """Plan, read, stage, prepare and write."""
-    settings, scope = Settings(workdir, archive, catalog, table), Scope.of(docket, agency)
-    Lock(settings.work()).holder()
-    with flags.launcher(settings) as launch:
-        launch.run(manifest, shape, profile, scope, batch_bytes=batch_bytes, accept_drift=accept_drift)
+    """Prepare and write. With neither --from nor --set, first plan, read and stage the archive."""
+    with flags.launcher(Settings(workdir, archive, catalog, table)) as launch:
+        launch.run(
+            **flags.source(values, expressions),
+            key=key,
+            version=version,
+            columns=columns,
+            overwrite=overwrite,
+            where=where,
+            batch_bytes=batch_bytes,
+            accept_drift=accept_drift,
+            manifest=manifest,
+            shape=shape,
+            profile=profile,
+            docket=docket,
+            agency=agency,
+        )
 
 
 @app.command()
@@ -68,26 +85,44 @@ def read(
 def stage(
     out: Annotated[str, Option(metavar="D", help="The folder for reads.parquet.")],
     workdir: flags.Workdir = None,
-    profile: flags.Profile = options.PROFILE,
+    profile: flags.Profile = None,
 ) -> None:
     """Write the one file that a runner needs of the read."""
     with flags.launcher(Settings(workdir)) as launch:
-        launch.stage(out, profile)
+        launch.stage(out, profile or options.PROFILE)
 
 
 @app.command()
 def prepare(
     workdir: flags.Workdir = None,
-    reads: Annotated[str | None, Option(metavar="F", help="A staged read. Default: the parts.")] = None,
-    profile: flags.Profile = options.PROFILE,
+    table: flags.Table = None,
+    catalog: flags.Catalog = None,
+    values: flags.From = None,
+    expressions: flags.Set = None,
+    key: flags.Key = None,
+    version: flags.Version = None,
+    columns: flags.Columns = None,
+    overwrite: flags.Overwrite = None,
+    where: flags.Where = None,
+    reads: Annotated[str | None, Option(metavar="F", help="A staged read of the archive. Default: the parts.")] = None,
+    profile: flags.Profile = None,
     docket: flags.Docket = None,
     agency: flags.Agency = None,
-    catalog: flags.Catalog = None,
-    table: flags.Table = None,
 ) -> None:
     """Work out which cells to fill. The table is only read."""
     with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
-        launch.prepare(Scope.of(docket, agency), reads=reads, profile=profile)
+        launch.prepare(
+            **flags.source(values, expressions),
+            key=key,
+            version=version,
+            columns=columns,
+            overwrite=overwrite,
+            where=where,
+            reads=reads,
+            profile=profile,
+            docket=docket,
+            agency=agency,
+        )
 
 
 @app.command()

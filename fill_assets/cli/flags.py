@@ -1,8 +1,10 @@
 """The flags that several commands share, and the way from them to a launcher."""
 
-from typing import TYPE_CHECKING, Annotated
+import re
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 from fill_assets.cli.startup import importing
 from resources.settings import Settings
@@ -12,16 +14,54 @@ if TYPE_CHECKING:
 
 Workdir = Annotated[str | None, Option(metavar="W", help="The work directory. Default: FILL_WORKDIR.")]
 Archive = Annotated[str | None, Option(help="A folder holding raw-data/, or s3://bucket. Default: FILL_ARCHIVE.")]
-Catalog = Annotated[str | None, Option(help="A catalog in pyiceberg's configuration. Default: FILL_CATALOG, or R2.")]
-Table = Annotated[str | None, Option(help="The table, as namespace.name. Default: FILL_TABLE, or default.comments.")]
-Manifest = Annotated[str | None, Option(help="The ETL's manifest.parquet. Default: the sandbox's, or a listing.")]
+Catalog = Annotated[
+    str | None, Option(help="A catalog in pyiceberg's configuration. Default: the prepare's, or FILL_CATALOG.")
+]
+Table = Annotated[str | None, Option(help="The table, as namespace.name. Default: the prepare's, or FILL_TABLE.")]
+Manifest = Annotated[
+    str | None, Option(help="The ETL's manifest: Parquet, CSV or a key a line. Default: the sandbox's, or a listing.")
+]
 Shape = Annotated[str, Option(help="The record shape of attachments_json.")]
-Profile = Annotated[str, Option(help="The columns to fill: all, attachments, or a TOML file.")]
+Profile = Annotated[str | None, Option(help="The archive's columns: all (the default), attachments, or a TOML file.")]
 Docket = Annotated[str | None, Option(help="Cover this docket only.")]
 Agency = Annotated[str | None, Option(help="Cover this agency only.")]
 Scheduler = Annotated[str | None, Option(metavar="URL", help="Do the work on this Dask scheduler's cluster.")]
 AcceptDrift = Annotated[bool, Option("--accept-drift", help="Write although the check no_drift failed.")]
-BatchBytes = Annotated[int, Option(min=1, help="The most bytes of data files in one batch.")]
+From = Annotated[
+    str | None,
+    Option("--from", metavar="PATH", help="Take the values from a Parquet, CSV, TSV or JSON Lines file, or a folder."),
+]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar='"COLUMN = EXPRESSION"', help="Compute the values. Repeatable.")
+]
+Key = Annotated[
+    list[str] | None, Option(metavar="A[,B]", help="What identifies a row. Default: the identifier fields.")
+]
+Version = Annotated[list[str] | None, Option(metavar="A[,B]", help="More columns that must be equal.")]
+Columns = Annotated[
+    list[str] | None, Option(metavar="A[,B]", help="The columns to fill. Default: all of the source's.")
+]
+Overwrite = Annotated[list[str] | None, Option(metavar="A[,B]", help="In these columns, replace a value that differs.")]
+Where = Annotated[list[str] | None, Option(metavar="COLUMN=VALUE", help="Cover these rows only. Repeatable.")]
+
+
+def _size(stated: str | int) -> int:
+    from pydantic import ByteSize, TypeAdapter
+
+    with suppress(ValueError):
+        if (size := TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=\d)\s*([kmgt])$", r"\1B", str(stated)))) > 0:
+            return int(size)
+    raise BadParameter("Give a size such as 500000, 60MB or 1GiB.")
+
+
+BatchBytes = Annotated[
+    int, Option(parser=_size, metavar="SIZE", help="The most bytes of data files in one batch, such as 60MB.")
+]
+
+
+def source(values: str | None, expressions: list[str] | None) -> dict[str, Any]:
+    """These two are named by Python's own words."""
+    return {"from": values, "set": expressions}
 
 
 def launcher(settings: Settings) -> "Launcher":

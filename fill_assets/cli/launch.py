@@ -1,7 +1,7 @@
 """Runs the Dagster jobs in this process, recording them in the work directory's Dagster instance."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
@@ -11,23 +11,22 @@ from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
 
-from fill_assets.assets import graph, partitions
-from fill_assets.assets.write import WriteConfig
+from fill_assets.assets.graph import CHUNKS, PROFILES, SCOPES, Graph
+from fill_assets.assets.instance import fail_dead_runs, process_tags
+from fill_assets.assets.step import Stopped
 from fill_assets.cli.dagster_home import dagster_home
-from fill_assets.comments.read.chunks import DamagedPart, chunks_of, require_shape
+from fill_assets.comments.read.chunks import chunks_of, require_shape
 from fill_assets.comments.read.reader import shard_of
 from fill_assets.comments.record.profile import load_profile
-from fill_assets.comments.record.scope import Scope, as_segment
-from fill_assets.comments.record.shapes import require_known
-from fill_assets.comments.stage.staging import READS
+from fill_assets.comments.record.shapes import CURRENT_SHAPE, require_known
+from fill_assets.comments.stage.copies import PARTS
 from fill_assets.definitions import build_definitions
-from fill_assets.engine.verdict import CheckFailed
-from fill_assets.engine.write.hold import Stale
+from fill_assets.engine.spec import as_segment
+from fill_assets.stated import Stated
 from resources.errors import Refused, first_line
-from resources.reporter import Reporter
 from resources.settings import Settings
 
-_MOST_PREPARES = 3
+_GRAPH = Graph()
 _DATABASE_ERRORS = (sqlite3.DatabaseError, DatabaseError)
 _OUTPUT_STAYS_ON_THE_TERMINAL = {
     "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
@@ -69,36 +68,35 @@ class Launcher:
             ) from None
 
     def plan(self, shape: str, **config: Any) -> None:
-        self._launch("plan", "manifest_chunks", config, graph.BY_SHAPE, [require_known(shape)])
+        self._launch("plan", "manifest_chunks", config, {"dagster/partition": require_known(shape)})
 
     def read(self, shard: int = 0, shards: int = 1, **config: Any) -> None:
         shape = require_shape(self.work)
         chunks = chunks_of(self.work, shape)
-        graph.add_partitions(self._instance, graph.BY_CHUNK, (chunk.name for chunk in chunks))
+        _GRAPH.add_partitions(self._instance, CHUNKS, (chunk.name for chunk in chunks))
         own = shard_of(chunks, shard, shards)
         keys = [chunk.name for chunk in [chunk for chunk in own if not chunk.part.exists()] or own or chunks]
-        self._launch(
-            "read", "read_parts", {"shard": shard, "shards": shards, "shape": shape, **config}, graph.BY_CHUNK, keys
-        )
+        config |= {"shard": shard, "shards": shards, "shape": shape}
+        self._launch("read", "read_parts", config, _GRAPH.covering(self._instance, CHUNKS, keys))
 
     def stage(self, out: str | None, profile: str) -> None:
         key = as_segment(load_profile(profile, self.work.profiles).name)
-        self._launch("stage", "staged_reads", {"out": out, "profile": profile}, graph.BY_PROFILE, [key])
+        self._launch(
+            "stage", "staged_reads", {"out": out, "profile": profile}, _GRAPH.covering(self._instance, PROFILES, [key])
+        )
 
-    def prepare(self, scope: Scope, **config: Any) -> None:
-        self._launch("prepare", "fill", config, graph.BY_SCOPE, [scope.key])
+    def prepare(self, **config: Any) -> None:
+        tags = _GRAPH.covering(self._instance, SCOPES, [Stated.of(config).scope.key])
+        self._launch("prepare", "fill", config | {"reads": config.get("reads") or PARTS}, tags)
 
-    def write(self, **stated: Any) -> None:
-        config = WriteConfig(**stated)
-        try:
-            left = partitions.batch_keys_left(self.work, config.as_options().batch_bytes)
-        except Refused:  # The job refuses too, once it has settled and cleared what would block the next prepare.
-            left = []
-        partitions.set_batches(self._instance, self.work, left)
-        if not (keys := left if config.build_only else left[: config.max_batches]):
-            self._launch("settle", "settle_batches", stated)
-        else:
-            self._launch("write", "batch_commits", {**stated, "every_batch": True}, graph.BY_BATCH, keys)
+    def write(self, **config: Any) -> None:
+        self._launch("commit_every_batch", "commit_batches", config)
+
+    def run(self, shape: str = CURRENT_SHAPE, **config: Any) -> None:
+        self._launch("prepare_and_commit", "fill_table", config | {"shape": require_known(shape)})
+
+    def settle(self, **config: Any) -> None:
+        self._launch("settle", "settle_batches", config)
 
     def undo(self, batch: int, expected_snapshot: int, prepare: str | None) -> None:
         config = {"batch": batch, "expected_snapshot": str(expected_snapshot), "prepare": prepare}
@@ -108,8 +106,12 @@ class Launcher:
         self._launch("audit", "audit_batches", {"prepare": prepare})
 
     def attributes(self, exclusions: str | None) -> None:
-        config = {"exclusions": exclusions}
-        self._launch("attributes", "comment_attributes", config, graph.BY_SHAPE, [require_shape(self.work)])
+        self._launch(
+            "attributes",
+            "comment_attributes",
+            {"exclusions": exclusions},
+            {"dagster/partition": require_shape(self.work)},
+        )
 
     def check_results(self) -> Iterator[dict[str, object]]:
         """Every check result in the instance, oldest first."""
@@ -124,52 +126,17 @@ class Launcher:
                     "found": check.metadata["found"].value,
                 }
 
-    def run(self, manifest: str | None, shape: str, profile: str, scope: Scope, **write: Any) -> None:
-        narrowed = {scope.kind: scope.value} if scope.value else {}
-        self.plan(shape, manifest=manifest, **narrowed)
-        self.read()
-        try:
-            self.stage(None, profile)
-        except DamagedPart as error:
-            Reporter().say(str(error))
-            self.read()
-            self.stage(None, profile)
-        reads = self.work.staged(as_segment(load_profile(profile, self.work.profiles).name)) / READS
-        for prepares_left in reversed(range(_MOST_PREPARES)):
-            try:
-                self.prepare(scope, reads=str(reads), profile=profile)
-                self.write(**write)
-                return
-            except (Stale, CheckFailed) as error:
-                overtaken = isinstance(error, Stale) or error.verdict.name == "snapshot_usable"
-                if not (overtaken and prepares_left):
-                    raise
-                Reporter().say("Other writers changed the table's files. Preparing again.")
-
-    def _launch(
-        self,
-        job: str,
-        op: str,
-        config: dict[str, Any],
-        by: dg.PartitionsDefinition[Any] | None = None,
-        keys: Sequence[str] = (),
-    ) -> None:
-        """Run a job over the smallest range of partitions that covers `keys`."""
-        tags = graph.covering(self._instance, by, keys) if isinstance(by, dg.DynamicPartitionsDefinition) else {}
+    def _launch(self, job: str, op: str, config: dict[str, Any], tags: dict[str, str] | None = None) -> None:
         stated = {name: value for name, value in config.items() if value is not None}
         run_config = {
             "ops": {op: {"config": stated}} if stated else {},
             "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
         }
+        fail_dead_runs(self._instance)
+        tags = (tags or {}) | process_tags()
         try:
-            self._definitions.resolve_job_def(job).execute_in_process(
-                run_config, self._instance, keys[0] if len(keys) == 1 else None, tags=tags if len(keys) > 1 else {}
-            )
-        except graph.Stopped as stopped:
+            self._definitions.resolve_job_def(job).execute_in_process(run_config, self._instance, tags=tags)
+        except Stopped as stopped:
             raise stopped.error from None
-        except dg.DagsterResourceFunctionError as error:
-            if isinstance(error.user_exception, graph.Stopped):
-                raise error.user_exception.error from None
-            raise
         except dg.DagsterExecutionInterruptedError:
             raise KeyboardInterrupt from None

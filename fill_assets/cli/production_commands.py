@@ -25,10 +25,10 @@ class LockAction(StrEnum):
 @app.command()
 def upload_staged(out: Annotated[str, Option(metavar="D", help="The folder that `stage` wrote.")]) -> None:
     """Put a staged read in the data bucket, and read it back."""
+    from fill_assets.assets.resources import data_bucket
     from fill_assets.comments.stage.transfer import upload_staged
-    from resources.bucket import Bucket
 
-    staged = upload_staged(Bucket(), Path(out).expanduser())
+    staged = upload_staged(data_bucket(), Path(out).expanduser())
     Reporter().say(f"staging_key: {staged.key}\nreads_sha256: {staged.sha256}")
 
 
@@ -39,10 +39,10 @@ def fetch(
     workdir: flags.Workdir = None,
 ) -> None:
     """Download a staged read to W/reads.parquet."""
+    from fill_assets.assets.resources import data_bucket
     from fill_assets.comments.stage.transfer import fetch
-    from resources.bucket import Bucket
 
-    Reporter().say(f"Fetched {fetch(Bucket(), Settings(workdir).work(), key, sha256)}")
+    Reporter().say(f"Fetched {fetch(data_bucket(), Settings(workdir).work(), key, sha256)}")
 
 
 @app.command()
@@ -52,11 +52,11 @@ def journals(
     push: Annotated[bool, Option("--push", help="Push instead of pulling.")] = False,
 ) -> None:
     """Pull every journal and pre-image from the data bucket, or push them."""
+    from fill_assets.assets.resources import data_bucket
     from fill_assets.comments.runner import exchange
     from fill_assets.comments.stage.transfer import prefix_of
-    from resources.bucket import Bucket
 
-    grown = (exchange.push if push else exchange.pull)(Bucket(), Settings(workdir).work(), prefix_of(prefix))
+    grown = (exchange.push if push else exchange.pull)(data_bucket(), Settings(workdir).work(), prefix_of(prefix))
     Reporter().say(f"{'Pushed' if push else 'Pulled'} {grown} journals with new lines.")
 
 

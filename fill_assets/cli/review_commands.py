@@ -1,35 +1,90 @@
 """The commands that look at a fill, or clean up after one."""
 
 import json
+import sys
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 from fill_assets.cli import flags
 from fill_assets.engine import options
-from resources.errors import Refused
-from resources.reporter import Reporter
+from resources.errors import FillError, Refused
+from resources.reporter import Reporter, printable
 from resources.settings import Settings
+
+if TYPE_CHECKING:
+    from resources.catalog.state import TableState
 
 app = Typer()
 
 
 @app.command()
 def status(
-    workdir: flags.Workdir = None, as_json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False
+    workdir: flags.Workdir = None,
+    as_json: Annotated[bool, Option("--json", help="Print it as JSON.")] = False,
+    catalog: flags.Catalog = None,
+    table: flags.Table = None,
 ) -> None:
     """Say where the fill stands, and the next command to run."""
-    from fill_assets.engine.journal.journal import all_batches
-    from fill_assets.engine.review.status import status
+    from fill_assets.comments.review import status
+    from fill_assets.engine.journal.journal import journals
+    from fill_assets.engine.prepare.receipt import remembered
 
-    settings, state = Settings(workdir), None
-    if any(batch.commit for _, batch in all_batches(settings.work())):
-        from resources.catalog.client import Catalog
-
-        state = Catalog.from_settings(settings).load()
+    settings, state = remembered(Settings(workdir, None, catalog, table)), None
+    if not settings.work().root.is_dir():
+        print(f"There is no folder {settings.work().root} yet.", file=sys.stderr)
+    if journals(settings.work()):
+        try:
+            state = _load(settings)
+        except FillError as error:
+            print(printable(f"The table was not looked at, so this may be out of date. {error}"), file=sys.stderr)
     found = status(settings.work(), state)
     Reporter().say(json.dumps(asdict(found), indent=2) if as_json else str(found))
+
+
+@app.command()
+def diff(
+    workdir: flags.Workdir = None,
+    where: flags.Where = None,
+    docket: flags.Docket = None,
+    agency: flags.Agency = None,
+    column: Annotated[list[str] | None, Option(metavar="C", help="List this column only. Repeatable.")] = None,
+    out: Annotated[str | None, Option(metavar="F", help="Write a .csv or .parquet file.")] = None,
+) -> None:
+    """List every planned change, one line a cell."""
+    from fill_assets.engine.prepare.receipt import require_current
+    from fill_assets.engine.review import diff
+    from fill_assets.stated import Stated
+
+    settings = Settings(workdir)
+    request = Stated.of({"where": where, "docket": docket, "agency": agency, "columns": column}).request()
+    changes = diff.diff(require_current(settings.work()), request, lambda: _load(settings))
+    if out:
+        Reporter().say(f"Wrote {diff.save(*changes, Path(out).expanduser()):,} changes to {out}.")
+        return
+    for lines in diff.as_lines(*changes):
+        Reporter().say(lines)
+
+
+@app.command()
+def explain(
+    keys: Annotated[list[str], Argument(metavar="KEY...", help="A value for each column of the key.")],
+    workdir: flags.Workdir = None,
+) -> None:
+    """For one key: its rows and copies, and what the fill does to each cell or why it leaves it."""
+    from fill_assets.explaining import explained
+
+    settings = Settings(workdir)
+    Reporter().say(explained(settings.work(), _load(settings), keys))
+
+
+def _load(settings: Settings) -> "TableState":
+    from fill_assets.engine.prepare.receipt import remembered
+    from resources.catalog.client import Catalog
+
+    return Catalog.from_settings(remembered(settings)).load()
 
 
 @app.command()
@@ -55,10 +110,12 @@ def sweep(
     table: flags.Table = None,
 ) -> None:
     """List, or delete, the files that a crash orphaned."""
+    from fill_assets.engine.prepare.receipt import remembered
     from fill_assets.engine.write.sweep import sweep
     from resources.catalog.client import Catalog
 
     settings = Settings(workdir, None, catalog, table)
+    settings = settings if catalog or table else remembered(settings)
     orphans = sweep(settings.work(), Catalog.from_settings(settings), older_than, delete)
     outcome = "deleted" if delete else "found" + "; pass --delete to remove them" * bool(orphans)
     Reporter().say(
@@ -69,17 +126,16 @@ def sweep(
 @app.command()
 def report(workdir: flags.Workdir = None, catalog: flags.Catalog = None, table: flags.Table = None) -> None:
     """Write W/report.html: the fill, for a person to review."""
-    from fill_assets.engine.review.report import write_report
-    from resources.catalog.client import Catalog
+    from fill_assets.explaining import write_report
 
     settings = Settings(workdir, None, catalog, table)
-    Reporter().say(f"Wrote {write_report(settings.work(), Catalog.from_settings(settings).load())}")
+    Reporter().say(f"Wrote {write_report(settings.work(), _load(settings))}")
 
 
 @app.command()
 def doctor(
     workdir: flags.Workdir = None,
-    profile: flags.Profile = options.PROFILE,
+    profile: flags.Profile = None,
     archive: flags.Archive = None,
     catalog: flags.Catalog = None,
     table: flags.Table = None,
@@ -89,7 +145,7 @@ def doctor(
     from fill_assets.comments.record.profile import load_profile
 
     settings, to_fix = Settings(workdir, archive, catalog, table), []
-    for finding in examine(settings, load_profile(profile, settings.work().profiles)):
+    for finding in examine(settings, load_profile(profile or options.PROFILE, settings.work().profiles)):
         Reporter().say(f"{'ok' if finding.sound else 'FIX':4}{finding.subject:14}{finding.detail}")
         to_fix += [] if finding.sound else [finding.subject]
     if to_fix:

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from fill_assets.assets.resources import data_bucket
 from fill_assets.cli.launch import Launcher
 from fill_assets.comments.runner import exchange, paused_compaction
-from fill_assets.comments.runner.inputs import read_inputs, staging_prefix
+from fill_assets.comments.runner.inputs import is_undo, read_inputs, staging_prefix
 from fill_assets.comments.runner.job_summary import add_to_summary
 from fill_assets.comments.stage import transfer
-from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.prepare import receipt, summary
-from fill_assets.engine.review.report import write_report
 from fill_assets.engine.sections import Section
 from fill_assets.engine.write.hold import Stale
 from fill_assets.engine.write.writing import MoreBatches
-from resources.bucket import Bucket
+from fill_assets.explaining import write_report
 from resources.catalog.client import Catalog
 from resources.errors import FillError
 from resources.github import GitHub, require_writers
@@ -30,24 +29,24 @@ def fetch() -> None:
     inputs, work = read_inputs(), _settings.work()
     required("R2_CATALOG_URI", "the workflow")
     if inputs.operation != "undo":
-        transfer.fetch(Bucket(), work, inputs.prefix, inputs.reads_sha256)
+        transfer.fetch(data_bucket(), work, inputs.prefix, inputs.reads_sha256)
     pull()
 
 
 def pull() -> None:
-    _say(f"Pulled {exchange.pull(Bucket(), _settings.work(), staging_prefix())} journals.")
+    _say(f"Pulled {exchange.pull(data_bucket(), _settings.work(), staging_prefix(), is_undo())} journals.")
 
 
 def push() -> None:
-    _say(f"Pushed {exchange.push(Bucket(), _settings.work(), staging_prefix())} journals.")
+    _say(f"Pushed {exchange.push(data_bucket(), _settings.work(), staging_prefix())} journals.")
 
 
 def pause_compaction() -> None:
-    paused_compaction.pause(Bucket(), _settings.table_name(), _say)
+    paused_compaction.pause(data_bucket(), _settings.table_name(), _say)
 
 
 def restore_compaction() -> None:
-    paused_compaction.resume(Bucket(), _settings.table_name(), _say)
+    paused_compaction.resume(data_bucket(), _settings.table_name(), _say)
 
 
 def build() -> None:
@@ -56,11 +55,8 @@ def build() -> None:
         return
     with _summarized("Prepare and build") as launch:
         if inputs.clear_failure:
-            with work.exclusive(work.fill):
-                recovery.settle_all(
-                    work, Catalog.from_settings(_settings).load(), Reporter(), clear=inputs.clear_failure
-                )
-        launch.prepare(inputs.scope, reads=str(work.fetched_reads), profile=inputs.profile)
+            launch.settle(clear_failure=True, batch=inputs.clear_failure.batch)
+        launch.prepare(docket=inputs.scope.value or None, reads=str(work.fetched_reads), profile=inputs.profile)
         prepared = receipt.require_current(work)
         add_to_summary("Counts", [summary.rows(prepared.receipt), summary.cells(prepared.receipt)])
         if inputs.operation != "prepare":
@@ -86,7 +82,7 @@ def commit() -> None:
             return
         built = sum(batch.has_work for batch in Journal(work, str(prepare_id)).batches().values())
         try:
-            launch.write(max_batches=built, accept_drift=inputs.accept_drift)
+            launch.write(max_batches=built or None, accept_drift=inputs.accept_drift, staging_prefix=inputs.prefix)
         except MoreBatches as more:
             add_to_summary("Work left", [Section.of("Dispatch `fill` again", [{"note": more}])])
 
@@ -104,10 +100,12 @@ def review() -> None:
     ]
     add_to_summary("Journals", [Section.of("Batches", lines)])
     if (prepared := receipt.current(work)) and (prepared.folder / receipt.FILL).exists():
-        _say(f"Wrote {write_report(work, Catalog.from_settings(_settings).load())}")
-        if any(batch.can_be_undone for batch in Journal(work, prepared.receipt.prepare_id).batches().values()):
-            with _summarized("Audit") as launch:
-                launch.audit(prepared.receipt.prepare_id)
+        try:
+            if any(batch.can_be_undone for batch in Journal(work, prepared.receipt.prepare_id).batches().values()):
+                with _summarized("Audit") as launch:
+                    launch.audit(prepared.receipt.prepare_id)
+        finally:
+            _say(f"Wrote {write_report(work, Catalog.from_settings(_settings).load())}")
 
 
 @contextmanager

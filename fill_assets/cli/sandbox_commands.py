@@ -2,14 +2,13 @@
 
 import shlex
 import tempfile
-from typing import Annotated
+from enum import StrEnum
+from typing import Annotated, Any
 
 from typer import Option, Typer
 
 from fill_assets.cli import flags
 from fill_assets.comments.record.columns import FILL_COLUMNS
-from fill_assets.comments.record.scope import Scope
-from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine import options
 from resources.errors import UsageError
 from resources.reporter import Reporter
@@ -20,27 +19,47 @@ app = Typer()
 RealObjects = Annotated[str | None, Option(metavar="DIR", help="Build from the objects under DIR/raw-data/.")]
 
 
+class Example(StrEnum):
+    comments = "comments"
+    orders = "orders"
+
+
+Which = Annotated[Example, Option(help="The comments table and its archive, or a table of orders and a CSV file.")]
+
+
 @app.command()
 def demo(
     workdir: Annotated[str | None, Option(metavar="W", help="Default: a new temporary folder.")] = None,
     archive: RealObjects = None,
+    example: Which = Example.comments,
 ) -> None:
     """Build a sandbox, fill it, and show the NULLs before and after."""
+    from fill_assets import orders
     from fill_assets.engine.review.coverage import nulls
     from fill_assets.engine.sections import Section, as_text
     from resources.catalog.client import Catalog
 
     settings = Settings(workdir or tempfile.mkdtemp(prefix="fill-demo-"))
-    if archive or not settings.work().sandbox():
-        sandbox(str(settings.workdir), archive)
+    held, root = settings.work().sandbox(), settings.work().root
+    if archive or not held or (held.table == orders.TABLE) != (example is Example.orders):
+        sandbox(str(root), archive, example=example)
+    columns: tuple[str, ...] = FILL_COLUMNS
+    runs: list[dict[str, Any]] = [{}]
+    if example is Example.orders:
+        columns = ("channel", "email_lower")
+        runs = [
+            {"key": "order_id", **source}
+            for source in ({"from": str(root / orders.CHANNELS)}, {"set": "email_lower = lower(email)"})
+        ]
     catalog = Catalog.from_settings(settings)
-    before = nulls(catalog.load(), FILL_COLUMNS)
+    before = nulls(catalog.load(), columns)
     with flags.launcher(settings) as launch:
-        launch.run(None, CURRENT_SHAPE, options.PROFILE, Scope())
-    after = nulls(catalog.load(), FILL_COLUMNS)
-    rows = ({"column": name, "before": before[name], "after": after[name]} for name in FILL_COLUMNS)
+        for config in runs:
+            launch.run(**config)
+    after = nulls(catalog.load(), columns)
+    rows = ({"column": name, "before": before[name], "after": after[name]} for name in columns)
     Reporter().say(as_text([Section.of("NULLs per column", rows)]))
-    Reporter().say(f"To look around: fill-comment-fields ui --workdir {shlex.quote(str(settings.work().root))}")
+    Reporter().say(f"To look around: fill-comment-fields ui --workdir {shlex.quote(str(root))}")
 
 
 @app.command()
@@ -50,16 +69,24 @@ def sandbox(
     comments: Annotated[
         int | None, Option(min=1, help=f"Invent this many. Default: {options.SANDBOX_COMMENTS}.")
     ] = None,
+    example: Which = Example.comments,
 ) -> None:
-    """Build a manifest and a local table as an older ETL would have left it."""
+    """Build a local table to practise on, with values for it. It needs no account and no server."""
     from fill_assets.comments.sandbox.sandbox import build_sandbox
+    from fill_assets.orders import build_orders
     from resources.archive import Archive
 
-    if archive and comments:
-        raise UsageError("Both --archive and --comments are given. Give one.")
+    given = {"--archive": archive, "--comments": comments, "--example orders": example is Example.orders}
+    if len(both := [flag for flag, value in given.items() if value]) > 1:
+        raise UsageError(f"Both {both[0]} and {both[1]} are given. Give one.")
     settings = Settings(workdir, archive)
-    source = Archive.from_settings(settings) if archive else None
-    state = build_sandbox(settings.work(), source, comments or options.SANDBOX_COMMENTS).load()
+    source, work = Archive.from_settings(settings) if archive else None, settings.work()
+    catalog = (
+        build_orders(work)
+        if example is Example.orders
+        else build_sandbox(work, source, comments or options.SANDBOX_COMMENTS)
+    )
+    state = catalog.load()
     Reporter().say(
-        f"Built a sandbox in {settings.work().root}: {state.row_count:,} rows in {len(state.data_files)} files."
+        f"Built a sandbox in {work.root}: {state.name} has {state.row_count:,} rows in {len(state.data_files)} files."
     )

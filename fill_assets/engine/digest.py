@@ -1,13 +1,14 @@
 """Row digests. They are stored, so their definition is part of the pre-image format.
 
-A row's digest is the sum, modulo 2**64, of XXH3-64 over each non-NULL cell, seeded with the cell's field id.
+A row's digest is the sum, modulo 2**64, of a hash of each non-NULL cell, seeded with the cell's field id:
+XXH3-64 for text and bytes, and SplitMix64 for numbers.
 NULL adds nothing, so it differs from "" and a column added later changes no digest until it is filled.
 As a sum, the digest that a row must have after a fill follows from the plan alone, without applying it.
 """
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -19,8 +20,9 @@ from resources.catalog.projection import children, field_id, parts, plain
 
 Digests = npt.NDArray[np.uint64]
 MODULUS = 2**64
+_GOLDEN = 0x9E3779B97F4A7C15
 VERSION = 2
-"""Version 1 spelled nested values, decimals and UUIDs as JSON. Its digests are still read from old pre-images."""
+"""Version 1 hashed every cell as text. Its digests are still read from old pre-images."""
 
 
 def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int, version: int = VERSION) -> Digests:
@@ -29,7 +31,7 @@ def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int, version: int 
     for seed, values in cells:
         if values.null_count == rows:
             continue
-        if pa.types.is_integer(values.type):
+        if pa.types.is_integer(values.type) and version == 1:
             values = values.dictionary_encode()
         if pa.types.is_dictionary(values.type):
             hashes = np.append(_hashes(values.dictionary, seed, version), np.uint64(0))
@@ -42,8 +44,24 @@ def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int, version: int 
 def _hashes(values: pa.Array, seed: int, version: int) -> Digests:
     if version > 1 and pa.types.is_nested(values.type):
         return np.asarray(_mixed(_members(values) + np.uint64(seed + 1)) * np.asarray(values.is_valid()))
+    if version > 1 and (bits := _bits(values)) is not None:
+        return np.asarray(
+            _mixed(_mixed(bits) + np.uint64(_GOLDEN * (seed + 1) % MODULUS)) * np.asarray(values.is_valid())
+        )
     cells = pl.Series("cell", _hashable(values, version)).to_frame()
     return cells.select(_xxh3(seed)).to_series().to_numpy()
+
+
+def _bits(values: pa.Array) -> Digests | None:
+    """A number, a truth value or a time as 64 bits that survive type promotion."""
+    kind = values.type
+    if pa.types.is_floating(kind):
+        values = values.cast(pa.float64()).view(pa.int64())
+    elif pa.types.is_temporal(kind):
+        values = values.view(pa.int32() if kind.bit_width == 32 else pa.int64())
+    elif not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+        return None
+    return np.asarray(values.cast(pa.int64()).fill_null(0)).view(np.uint64)
 
 
 def _members(values: pa.Array) -> Digests:
@@ -74,11 +92,29 @@ def fingerprint(digests: Digests) -> int:
     return int(_mixed(digests).sum(dtype=np.uint64))
 
 
+def plain_sum(digests: Digests) -> int:
+    """Unlike a fingerprint, what this gains when cells change follows from those cells alone."""
+    return int(digests.sum(dtype=np.uint64))
+
+
 def _mixed(digests: Digests) -> Digests:
     """SplitMix64's finalizer."""
     mixed = (digests ^ (digests >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))
+
+
+def placed(digests: Digests) -> Digests:
+    """Digests that also depend on where each row stands."""
+    return digests + _mixed(np.arange(1, len(digests) + 1, dtype=np.uint64))
+
+
+def digest_together(columns: Sequence[pa.Array], rows: int, seed: int = 0) -> Digests:
+    """A digest of several cells that is not a sum, for matching rows in memory."""
+    total = np.full(rows, seed, np.uint64)
+    for values in columns:
+        total = _mixed(total + digest_cells([(seed, values)], rows) + np.uint64(1))
+    return total
 
 
 def joined(pieces: Iterable[Digests]) -> Digests:

@@ -42,8 +42,7 @@ class Scan:
 
 def scan(state: TableState, file: DataFile, local: Path) -> Scan:
     """Columns are named by their place, since a file's own names may clash with DuckDB's or differ only in case."""
-    mapping = state.table.name_mapping()
-    stored = with_ids(pq.read_schema(local), mapping.root if mapping else None)
+    stored = with_ids(pq.read_schema(local), state.name_mapping)
     places, constants = by_id(stored), partition_values(state, file)
     cells, parameters = [], dict[str, object](file=duck.literally([local]))
     for field in state.schema.fields:

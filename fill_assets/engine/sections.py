@@ -1,5 +1,7 @@
 """A small titled table of results. The terminal, the Dagster UI and the report each show the same ones."""
 
+import shutil
+import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
@@ -47,6 +49,16 @@ def as_text(sections: Iterable[Section]) -> str:
 
 
 def _table(section: Section) -> str:
+    """No wider than the terminal: the widest columns of text give way, and their cells wrap."""
     rows = [[f"{value:,}" if isinstance(value, int) else value for value in row.values()] for row in section.rows]
     alignment = ["right" if isinstance(value, int) else "left" for value in section.rows[0].values()]
-    return tabulate(rows, list(section.rows[0]), disable_numparse=True, colalign=alignment)
+    names = list(section.rows[0])
+    widths = [max(len(name) + 2, *(len(row[index]) for row in rows)) for index, name in enumerate(names)]
+    room, texts = (
+        shutil.get_terminal_size((120, 24)).columns - 2 * len(names),
+        [i for i, a in enumerate(alignment) if a == "left"],
+    )
+    while sum(widths) > room and (loose := [i for i in texts if widths[i] > len(names[i]) + 2]):
+        widths[max(loose, key=widths.__getitem__)] -= 1
+    wrapped = [["\n".join(textwrap.wrap(cell, width)) for cell, width in zip(row, widths, strict=True)] for row in rows]
+    return tabulate(wrapped, names, disable_numparse=True, colalign=alignment)

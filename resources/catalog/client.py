@@ -1,6 +1,8 @@
 """Connects to a catalog, loads the table, and sends one conditional commit."""
 
+import difflib
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,9 +32,10 @@ from resources.catalog.state import Immutables, TableState
 from resources.catalog.store import Store
 from resources.errors import FillError, Refused, first_line
 from resources.http import with_back_off
-from resources.settings import Settings, required, variable
+from resources.settings import R2, Settings, required, variable
 
 _ROW_DIGESTS = "etl_receipts"
+_GIVEN = "the program's own"
 
 
 class _RestCatalog(RestCatalog):
@@ -44,11 +47,13 @@ class _RestCatalog(RestCatalog):
 
 @dataclass
 class Catalog:
-    """One table of one catalog. It holds no secret until it connects, so it can be sent to a worker."""
+    """One table of one catalog. It is sent to a worker without its secrets, which the worker has of its own."""
 
     table: str
     name: str | None = None
     sandbox_root: str | None = None
+    r2: dict[str, str | None] = field(default_factory=dict, repr=False, compare=False)
+    """Values for the R2_CATALOG_ variables, where a Dagster resource has resolved them."""
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
     _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
 
@@ -56,6 +61,27 @@ class Catalog:
     def from_settings(cls, settings: Settings) -> "Catalog":
         sandbox = settings.work().sandbox()
         return cls(settings.table_name(), settings.catalog_name(), sandbox.root if sandbox else None)
+
+    @classmethod
+    def of(cls, table: Table) -> "Catalog":
+        """The catalog through which a program has loaded a table."""
+        secrecy.learn(table.catalog.properties)
+        return cls(".".join(table.name()), _GIVEN, _client=table.catalog)
+
+    @property
+    def label(self) -> str | None:
+        """What a receipt remembers it by. None says nothing: later commands then go by their own settings."""
+        return None if self.sandbox_root or self.name == _GIVEN else self.name or R2
+
+    @property
+    def is_shared_r2(self) -> bool:
+        """It is the catalog of the R2_CATALOG_ variables, whose other writers expect the lock to be taken."""
+        uri = (self._r2("R2_CATALOG_URI") or "").rstrip("/")
+        given = self._client and str(self._client.properties.get("uri")).rstrip("/")
+        return bool(uri) and (self.label == R2 or (self.name == _GIVEN and given == uri))
+
+    def _r2(self, name: str) -> str | None:
+        return (self.r2.get(name) or "").strip() or variable(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.table, self.name, self.sandbox_root)
@@ -125,8 +151,19 @@ class Catalog:
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError):
-            return f"The catalog has no table {self.table}. Name it as namespace.table with --table or FILL_TABLE."
+            return (
+                f"The catalog has no table {self.table}. {self._other_tables()}Name it "
+                f"as namespace.table with --table or FILL_TABLE."
+            )
         return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
+
+    def _other_tables(self) -> str:
+        with suppress(Exception):  # A token may be allowed one table and no listing.
+            client = self.client()
+            names = [".".join(table) for space in client.list_namespaces()[:20] for table in client.list_tables(space)]
+            if close := difflib.get_close_matches(self.table, names, cutoff=0.4):
+                return f"The nearest names are {', '.join(close)}. "
+        return ""
 
     def _configuration(self) -> tuple[str, dict[str, Any]]:
         if self.sandbox_root:
@@ -138,12 +175,12 @@ class Catalog:
             if (configured := Config().get_catalog_config(self.name)) is None:
                 raise Refused(f"pyiceberg's configuration has no catalog {self.name!r}. Add it to .pyiceberg.yaml.")
             return self.name, {name: v.strip() if isinstance(v, str) else v for name, v in configured.items()}
-        if uri_of_r2 := variable("R2_CATALOG_URI"):
+        if uri_of_r2 := self._r2("R2_CATALOG_URI"):
             return "r2", {
                 "type": "rest",
                 "uri": uri_of_r2,
-                "warehouse": required("R2_CATALOG_WAREHOUSE", "the R2 catalog"),
-                "token": required("R2_CATALOG_TOKEN", "the R2 catalog"),
+                "warehouse": self._r2("R2_CATALOG_WAREHOUSE") or required("R2_CATALOG_WAREHOUSE", "the R2 catalog"),
+                "token": self._r2("R2_CATALOG_TOKEN") or required("R2_CATALOG_TOKEN", "the R2 catalog"),
                 "s3.region": "auto",
                 "s3.connect-timeout": "30",
                 "s3.request-timeout": "120",

@@ -3,8 +3,8 @@
 import posixpath
 import re
 import secrets
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
 
 import pyarrow.parquet as pq
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
@@ -62,6 +62,27 @@ class NewFile(Metrics):
         for column in schema.fields:
             add_column(file, column, footer, first, schema, properties)
             first += len(list(leaves(column)))
+        return file
+
+    @classmethod
+    def spliced(
+        cls,
+        state: TableState,
+        path: str,
+        size: int,
+        tag: str | None,
+        footer: pq.FileMetaData,
+        source: DataFile,
+        encoded: Mapping[str, int],
+    ) -> "NewFile":
+        """A file whose columns are the source's, but for the `encoded` ones, each given with its first chunk."""
+        file = cls(path, footer.num_rows, size, split_offsets(footer), tag)
+        copied = {leaf.field_id for f in state.schema.fields if f.name not in encoded for leaf, _ in leaves(f)}
+        for name in (field.name for field in fields(Metrics)):
+            getattr(file, name).update({key: n for key, n in (getattr(source, name) or {}).items() if key in copied})
+        for column in state.schema.fields:
+            if column.name in encoded:
+                add_column(file, column, footer, encoded[column.name], state.schema, state.table.properties)
         return file
 
     def entry(self, beside: DataFile | None = None, content: DataFileContent = DataFileContent.DATA) -> DataFile:

@@ -10,6 +10,12 @@ from pyroaring import BitMap
 Indices = npt.NDArray[np.int64]
 
 
+def every(count: int) -> BitMap:
+    positions = BitMap()
+    positions.add_range(0, count)
+    return positions
+
+
 def to_indices(positions: BitMap) -> Indices:
     return np.frombuffer(positions.to_array(), np.uint32).astype(np.int64)
 

@@ -4,9 +4,12 @@ pyiceberg's own projection is not used: it reads a NULL list of structs as an em
 """
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
-from pyiceberg.table.name_mapping import MappedField
+
+if TYPE_CHECKING:
+    from pyiceberg.table.name_mapping import MappedField
 
 FIELD_ID = b"PARQUET:field_id"
 
@@ -31,7 +34,12 @@ def children(kind: pa.DataType) -> list[pa.Field]:
     return [kind.value_field] if is_list(kind) else list(kind) if pa.types.is_struct(kind) else []
 
 
-def with_ids(stored: pa.Schema, mapping: Sequence[MappedField] | None) -> pa.Schema:
+def every_id(field: pa.Field) -> list[int | None]:
+    """The ids of a field and of all the fields inside it, depth first."""
+    return [field_id(field), *(inner for child in children(field.type) for inner in every_id(child))]
+
+
+def with_ids(stored: pa.Schema, mapping: Sequence["MappedField"] | None) -> pa.Schema:
     """A file's schema, with ids from the table's name mapping if it has none of its own."""
     if by_id(stored):
         return stored
@@ -40,7 +48,7 @@ def with_ids(stored: pa.Schema, mapping: Sequence[MappedField] | None) -> pa.Sch
     return pa.schema(_mapped(field, field.name, mapping) for field in stored)
 
 
-def _mapped(field: pa.Field, name: str, mapping: Sequence[MappedField]) -> pa.Field:
+def _mapped(field: pa.Field, name: str, mapping: Sequence["MappedField"]) -> pa.Field:
     found = next((entry for entry in mapping if name in entry.names and entry.field_id is not None), None)
     if found is None:
         return field

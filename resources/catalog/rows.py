@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,11 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.transforms import IdentityTransform
 from pyroaring import BitMap
 
+from resources.catalog.mirror import Mirror
 from resources.catalog.positions import Indices, to_indices
 from resources.catalog.projection import by_id, children, conform, field_id, with_ids
 from resources.catalog.state import TableState
+from resources.catalog.store import blamed_on
 from resources.errors import Refused, first_line
 
 SLICE_BYTES = 16 << 20
@@ -24,6 +25,8 @@ SLICE_BYTES = 16 << 20
 _FIRST_SLICE_ROWS = 256
 _MOST_SLICE_ROWS = 1 << 17
 _READ_BUFFER = 2 << 20
+_PADDING = 100
+"""pyarrow reads this far past a chunk of the oldest writers."""
 
 
 class Rows(NamedTuple):
@@ -40,31 +43,31 @@ def read_rows(
     file: DataFile,
     positions: BitMap | None = None,
     columns: Collection[str] | None = None,
-    local: Path | None = None,
 ) -> Iterator[Rows]:
-    """The rows at `positions` (all by default, deleted or not), in file order, from storage or a `local` copy."""
+    """The rows at `positions` (all by default, deleted or not), in file order."""
     wanted = np.arange(file.record_count) if positions is None else to_indices(positions)
     if len(wanted):
-        with opened(state, file, local) as stored:
+        with opened(state, file) as stored:
             yield from stored.rows(wanted, columns)
 
 
 @contextmanager
-def opened(state: TableState, file: DataFile, local: Path | None = None) -> Iterator["StoredFile"]:
-    with state.store.decoding(file.file_path, file.file_size_in_bytes, local) as source:
-        yield StoredFile(state, file, source)
+def opened(state: TableState, file: DataFile, counted: bool = True) -> Iterator["StoredFile"]:
+    with state.store.decoding(file.file_path, file.file_size_in_bytes) as (mirror, source):
+        stored = StoredFile(state, file, mirror, source)
+        if counted and (rows := sum(group.num_rows for group in stored.groups)) != file.record_count:
+            raise ValueError(f"it holds {rows} rows, expected {file.record_count}")
+        yield stored
 
 
 class StoredFile:
     """A data file, open for reading. Its columns are resolved by field id."""
 
-    def __init__(self, state: TableState, file: DataFile, source: object) -> None:
+    def __init__(self, state: TableState, file: DataFile, mirror: Mirror, source: object) -> None:
         self._state, self._file, self._source = state, file, source
+        self.mirror = mirror
         self.footer = pq.read_metadata(source)
-        if (rows := sum(group.num_rows for group in self.groups)) != file.record_count:
-            raise ValueError(f"it holds {rows} rows, expected {file.record_count}")
-        mapping = state.table.name_mapping()
-        self.schema = with_ids(self._reader().schema_arrow, mapping.root if mapping else None)
+        self.schema = with_ids(self._reader().schema_arrow, state.name_mapping)
         self.places = by_id(self.schema)
         """For each field id, which of the file's columns has it."""
 
@@ -134,6 +137,9 @@ class StoredFile:
         """
         leaves = [leaf for place in places for leaf in self.leaves[place]]
         reader = self._reader(self._repetitive(places) if sparse else ()).reader
+        edges = np.searchsorted(wanted, np.cumsum([0, *(group.num_rows for group in self.groups)]))
+        needed = (group for group, count in zip(self.groups, np.diff(edges), strict=True) if count)
+        self.mirror.fetch(chunk_span(group.column(leaf), _PADDING) for group in needed for leaf in leaves)
         end, rows = 0, _FIRST_SLICE_ROWS
         for index, group in enumerate(self.groups):
             start, end = end, end + group.num_rows
@@ -145,7 +151,7 @@ class StoredFile:
                 continue
             stored_bytes = sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
             most = max(1, min(_MOST_SLICE_ROWS, SLICE_BYTES * group.num_rows // max(1, stored_bytes)))
-            for batch in reader.iter_batches(min(rows, most), [index], leaves, use_threads=False):
+            for batch in self._undamaged(reader.iter_batches(min(rows, most), [index], leaves, use_threads=False)):
                 yield start, batch
                 start += batch.num_rows
                 if start > wanted[high - 1]:
@@ -155,15 +161,25 @@ class StoredFile:
             if start <= wanted[high - 1]:
                 raise ValueError(f"row group {index} holds fewer rows than it states")
 
+    def _undamaged(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        """The caller may be writing a file meanwhile, and would take this file's error for that one's."""
+        with blamed_on(self._file.file_path):
+            yield from batches
+
     def _repetitive(self, places: list[int]) -> list[int]:
         """The chunks that are all dictionary indices, whose values need not be spelled out for rows not wanted."""
         flat = (self.leaves[place][0] for place in places if not pa.types.is_nested(self.schema.field(place).type))
         return [leaf for leaf in flat if all(_is_all_indices(group, leaf) for group in self.groups)]
 
 
+def chunk_span(chunk: pq.ColumnChunkMetaData, padding: int = 0) -> range:
+    start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+    return range(start, start + chunk.total_compressed_size + padding)
+
+
 def partition_values(state: TableState, file: DataFile) -> dict[int | None, object]:
     """By field id, the values that a file's identity partitions give to columns that it lacks."""
-    spec = state.table.specs().get(getattr(file, "spec_id", -1))
+    spec = state.specs.get(getattr(file, "spec_id", -1))
     fields = enumerate(spec.fields if spec else ())
     return {f.source_id: file.partition[index] for index, f in fields if isinstance(f.transform, IdentityTransform)}
 

@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEntry, ManifestFile
+from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import Table
+from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
 from pyroaring import BitMap
 
-from resources.catalog.positions import from_indices
+from resources.catalog.positions import every, from_indices
 from resources.catalog.store import Store
 from resources.errors import Refused
 from resources.workers import in_order, threads
@@ -55,6 +57,15 @@ class TableState:
     def arrow_schema(self) -> pa.Schema:
         """Each field, nested ones too, carries its id."""
         return self.schema.as_arrow()
+
+    @cached_property
+    def name_mapping(self) -> list[MappedField] | None:
+        mapping = self.table.name_mapping()
+        return mapping.root if mapping else None
+
+    @cached_property
+    def specs(self) -> dict[int, PartitionSpec]:
+        return self.table.specs()
 
     def in_schema(self, schema_id: int | None) -> "TableState":
         return replace(self, schema_id=schema_id)
@@ -128,7 +139,7 @@ class TableState:
     def live(self, path: str) -> BitMap:
         """The positions of a data file that this snapshot shows: none, if the file is not in it."""
         file = self.data_files.get(path)
-        return BitMap(range(file.record_count)) - self._deleted.get(path, BitMap()) if file else BitMap()
+        return every(file.record_count) - self._deleted.get(path, BitMap()) if file else BitMap()
 
     @cached_property
     def row_count(self) -> int:
@@ -181,7 +192,8 @@ class TableState:
 
 
 def read_deletes(store: Store, path: str, size: int) -> dict[str, BitMap]:
-    with store.decoding(path, size) as source:
+    with store.decoding(path, size) as (mirror, source):
+        mirror.fetch([range(size)])
         file = pq.ParquetFile(source, read_dictionary=["file_path"], pre_buffer=False, page_checksum_verification=True)
         deletes: dict[str, BitMap] = {}
         for batch in file.iter_batches(columns=["file_path", "pos"], use_threads=False):

@@ -1,8 +1,7 @@
 """The table's files in storage, with retries and with vended credentials renewed along the way."""
 
-import io
-import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -10,22 +9,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 import xxhash
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from tenacity import RetryCallState, Retrying, stop_after_attempt, wait_exponential
 
+from resources.catalog.mirror import Mirror, local_disk
 from resources.errors import Refused, StorageError, first_line
 from resources.http import retries
-from resources.workers import in_order, threads
 
 T = TypeVar("T")
 
 _LOOKS_FOR_A_FILE = 3
 """Storage has been known to answer 404 for a file that it has."""
-_RANGE_BYTES = 16 << 20
-_RANGES_AHEAD = 4
 _HASHED_BYTES = 1 << 20
 
 
@@ -74,22 +72,25 @@ class Store:
             remedy = "The token is read-only or lacks storage rights" if denied else "Check storage and free space"
             raise StorageError(f"Cannot {what} ({first_line(error)}). {remedy}.") from None
 
-    def open(self, path: str, size: int) -> "_RenewingFile":
-        return _RenewingFile(self, path, size)
+    @contextmanager
+    def decoding(self, path: str, size: int) -> Iterator[tuple[Mirror, pa.NativeFile]]:
+        """A Parquet file with its footer fetched, for a block whose errors mean that it is damaged."""
+        with self.mirror(path, size) as mirror:
+            mirror.fetch_footer()
+            with blamed_on(path), self.retrying(lambda: pa.OSFile(str(mirror.path)), f"read {path}") as source:
+                yield mirror, source
 
     @contextmanager
-    def decoding(self, path: str, size: int, local: Path | None = None) -> Iterator[Any]:
-        """A file, or its `local` copy, open for a block whose errors mean that it is damaged."""
-        local = local or self.on_disk(path)
-        try:
-            with (
-                self.retrying(lambda: pa.OSFile(str(local)), f"read {path}")
-                if local
-                else self.open(path, size) as source
-            ):
-                yield source
-        except (ValueError, OSError, pa.ArrowException) as error:
-            raise DamagedFile(f"Cannot decode {path} ({first_line(error)}). Repair that file first.") from None
+    def creating(self, path: str) -> Iterator[IO[bytes]]:
+        """A file to write, which is at `path` once the block ends. A local table's is written in place."""
+        here = self.on_disk(path)
+        with local_disk(here and here.parent):
+            if here:
+                here.parent.mkdir(parents=True, exist_ok=True)
+            with here.open("wb") if here else tempfile.TemporaryFile() as file:
+                yield file
+                if not here:
+                    self.upload(file, path)
 
     def upload(self, source: IO[bytes], path: str) -> None:
         """Send a whole file again on failure: R2 now and then loses one part of a multipart upload."""
@@ -134,25 +135,34 @@ class Store:
         return Path(place) if scheme == "file" else None
 
     @contextmanager
-    def local(self, path: str, size: int) -> Iterator[Path]:
-        """The whole file on this machine's disk: itself, or a copy fetched in large ranges, several at a time."""
+    def mirror(self, path: str, size: int) -> Iterator[Mirror]:
         if here := self.on_disk(path):
             self.retrying(here.stat, f"read {path}")
-            yield here
+            yield Mirror(here, size, None)
             return
-        with tempfile.NamedTemporaryFile(prefix="fill-", suffix=".parquet") as copy:
+        handles: list[Any] = []
 
-            def fetch(start: int) -> None:
-                with self.open(path, size) as source:
-                    source.seek(start)
-                    content = source.read(min(_RANGE_BYTES, size - start))
-                with local_disk():
-                    if os.pwrite(copy.fileno(), content, start) != len(content):
-                        raise OSError("No space left on device")
+        def read(start: int, length: int) -> pa.Buffer:
+            def attempt() -> pa.Buffer:
+                io = self.io
+                handle = next((h for h, of in handles if of is io), None) or io.new_input(path).open()
+                handles[:] = [(handle, io)]
+                return handle.read_at(length, start)  # type: ignore[union-attr]
 
-            with threads(_RANGES_AHEAD) as pool:
-                list(in_order(fetch, range(0, size, _RANGE_BYTES), pool))
-            yield Path(copy.name)
+            return self.retrying(attempt, f"read {path}")
+
+        with local_disk():
+            copy = tempfile.NamedTemporaryFile(prefix="fill-", suffix=".parquet")  # noqa: SIM115
+            copy.truncate(size)
+        with copy:
+            yield Mirror(Path(copy.name), size, read)
+
+    @contextmanager
+    def local(self, path: str, size: int) -> Iterator[Path]:
+        """The whole file on this machine's disk."""
+        with self.mirror(path, size) as mirror:
+            mirror.fetch([range(size)])
+            yield mirror.path
 
     def listing(self, folder: str) -> dict[str, pyarrow.fs.FileInfo]:
         """Every file under `folder`, by its location."""
@@ -163,57 +173,18 @@ class Store:
         return {folder + info.path.removeprefix(path): info for info in found if info.is_file}
 
 
-def hash_of(file: Any) -> str:
-    """XXH3-128 of what is left to read of a file."""
-    found, buffer = xxhash.xxh3_128(), memoryview(bytearray(_HASHED_BYTES))
-    while count := file.readinto(buffer):
-        found.update(buffer[:count])
-    return found.hexdigest()
-
-
 @contextmanager
-def local_disk() -> Iterator[None]:
-    """For a block that writes to the temporary folder."""
+def blamed_on(path: str) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write to {tempfile.gettempdir()} ({first_line(error)}). Free space there, or set TMPDIR."
-        ) from None
+    except (ValueError, OSError, pa.ArrowException) as error:
+        raise DamagedFile(f"Cannot decode {path} ({first_line(error)}). Repair that file first.") from None
 
 
-class _RenewingFile(io.RawIOBase):
-    """A file open for reading that outlives the credentials it was opened with."""
-
-    def __init__(self, store: Store, path: str, size: int) -> None:
-        self._store, self._path, self._size = store, path, size
-        self._position = 0
-        self._handle: Any = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        def read_range() -> bytes:
-            handle, self._handle = self._handle or self._store.io.new_input(self._path).open(), None
-            content: bytes = handle.read_at(self._size - self._position if size < 0 else size, self._position)  # type: ignore[union-attr]
-            self._handle = handle
-            return content
-
-        content = self._store.retrying(read_range, f"read {self._path}")
-        self._position += len(content)
-        return content
-
-    def close(self) -> None:
-        self._handle = None
-        super().close()
+def hash_of(file: Any, length: int = sys.maxsize) -> str:
+    """XXH3-128 of the next `length` bytes of a file, or of all that is left."""
+    found, buffer = xxhash.xxh3_128(), memoryview(np.empty(min(length, _HASHED_BYTES), np.uint8).data)
+    while length and (count := file.readinto(buffer[:length])):
+        found.update(buffer[:count])
+        length -= count
+    return found.hexdigest()

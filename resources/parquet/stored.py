@@ -25,8 +25,12 @@ def writer(
         store_schema=False,
         **options,
     )
-    out.add_key_value_metadata({VERSION_KEY: str(kind.version), **(notes or {})})
+    out.add_key_value_metadata(stamp(kind) | (notes or {}))
     return out
+
+
+def stamp(kind: Format) -> dict[str, str]:
+    return {VERSION_KEY: str(kind.version)}
 
 
 def write(target: Path | pa.NativeFile, table: pa.Table, kind: Format) -> None:
@@ -62,6 +66,17 @@ def read(path: Path, kind: Format, columns: list[str] | None = None) -> pa.Table
 def footer(path: Path, kind: Format) -> pq.FileMetaData:
     with opened(path, kind) as file:
         return file.metadata
+
+
+def bounds(footer: pq.FileMetaData, groups: list[int], name: str | None) -> tuple[Any, Any] | None:
+    """The least and the greatest value of a flat text or integer column in these row groups, if the footer tells."""
+    place = next((n for n in range(footer.num_columns) if footer.schema.column(n).path == name), None)
+    if place is None or footer.schema.column(place).logical_type.type not in ("STRING", "INT", "NONE"):
+        return None
+    stated = [footer.row_group(index).column(place).statistics for index in groups]
+    if not all(each is not None and each.has_min_max for each in stated):
+        return None
+    return min(each.min for each in stated), max(each.max for each in stated)
 
 
 def note(file: pq.ParquetFile, name: str) -> str | None:

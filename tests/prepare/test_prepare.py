@@ -7,10 +7,10 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import Record
 
-from fill_assets.engine.prepare import table_rows
 from fill_assets.engine.prepare.batches import SourceFile, batches_left
 from resources.catalog.manifests import write_snapshot
 from resources.catalog.new_file import new_location
+from resources.catalog.rows import StoredFile
 from resources.errors import Refused
 from tests.support.comments import DATE, LETTER, LETTER_JSON, key, row, source
 
@@ -29,10 +29,10 @@ def test_the_outputs_name_each_change_conflict_and_refusal(world):
             key("b"): source("b", [LETTER]),
         }
     ).read()
-    with patch.object(table_rows, "read_rows", wraps=table_rows.read_rows) as reads:
+    with patch.object(StoredFile, "rows", autospec=True, side_effect=StoredFile.rows) as reads:
         receipt = world.prepare()
 
-    assert all("comment" not in call.args[3] for call in reads.call_args_list), "the body is never read"
+    assert {"comment" in call.args[2] for call in reads.call_args_list} == {False}, "the body is never read"
     [file] = stored(world, "files.parquet")
     first = {name: value for name, value in stored(world, "fill.parquet")[0].items() if value is not None}
     assert first == {
@@ -52,7 +52,15 @@ def test_the_outputs_name_each_change_conflict_and_refusal(world):
             "values": ["Two", "One"],
         }
     ]
-    assert stored(world, "refusals.parquet") == [{"comment_id": "b", "modify_date": DATE, "column": "attachments_json"}]
+    assert stored(world, "refusals.parquet") == [
+        {
+            "comment_id": "b",
+            "modify_date": DATE,
+            "column": "attachments_json",
+            "value": LETTER_JSON,
+            "reason": "the held list is not this one in an earlier shape",
+        }
+    ]
     assert receipt.held_mismatches_by_column == {"title": 2, "attachments_json": 1}
     assert (receipt.duplicate_ids, receipt.conflicted_versions_by_column) == (1, {"subtype": 1})
     assert receipt.prepare_id.startswith(f"{world.snapshot_id}-{receipt.fill_sha256[:12]}-")

@@ -1,5 +1,7 @@
 import os
 
+import pyarrow as pa
+
 from resources.workdir import WorkDir
 
 
@@ -26,7 +28,21 @@ def test_each_problem_is_named_with_its_remedy(world, cli, monkeypatch):
     monkeypatch.setattr(WorkDir, "free_bytes", lambda work: 1)
     code, output = cli("doctor", "--workdir", world.work.root)
 
-    assert (code, findings(output)) == (1, dict.fromkeys(SUBJECTS, "FIX") | {"catalog": "ok"})
-    for remedy in ("no raw-data/", "format v1", "no column subtype", "R2_ENDPOINT is not set", "lock acquire"):
+    assert (code, findings(output)) == (
+        1,
+        {s: "FIX" for s in SUBJECTS if s not in ("bucket", "compaction")} | {"catalog": "ok"},
+    )
+    for remedy in ("no raw-data/", "format v1", "no column subtype", "lock acquire"):
         assert remedy in output
     assert findings(cli("doctor", "--workdir", world.work.root, "--table", "no.table")[1])["catalog"] == "FIX"
+
+
+def test_any_other_table_is_spared_the_checks_of_the_archive_r2_and_github(world, cli):
+    world.owner.create_table("default.orders", pa.schema([("order_id", pa.int64())]))
+    del os.environ["SPICY_REGS_CATALOG_LOCK"]
+    code, output = cli("doctor", "--workdir", world.work.root, "--table", "default.orders")
+    assert (code, findings(output)) == (0, dict.fromkeys(["catalog", "table format", "disk"], "ok")), output
+
+
+def test_r2s_missing_settings_are_named(rest, cli):
+    assert "R2_ENDPOINT is not set" in cli("doctor", "--workdir", rest.standard(files=1).work.root)[1]

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from resources.errors import Unfinished
-from tests.support.comments import key, row, source
+from tests.support.comments import LETTER, LETTER_JSON, WITHHELD, key, row, source
 
 HOSTILE = "</td><script>alert(1)</script>"
 
@@ -19,22 +19,50 @@ def coverage_of(page, column):
     return re.search(rf"<th>{column}</th>.*?title=\"([\d.]+)% before, ([\d.]+)% after", page).groups()
 
 
-def test_the_forecast_comes_true_and_survives_a_later_prepare(world, cli):
-    world.standard().prepare("PILOT")
-    forecast = report(world, cli)
-    assert ("This is a forecast" in forecast, coverage_of(forecast, "subtype")) == (True, ("0.0", "16.7"))
+def outcome_of(page):
+    return html.unescape(re.search(r'<p class="outcome[^>]*>(.*?)</p>', page)[1])
 
+
+def test_the_forecast_comes_true_within_its_scope_and_survives_a_later_prepare(world, cli):
+    def reported():
+        page = report(world, cli)
+        assert "6 rows (docket=PILOT)" in page
+        return outcome_of(page).partition(":")[0], *coverage_of(page, "subtype")
+
+    world.standard().prepare("PILOT")
+    assert reported() == ("Forecast", "0.0", "100.0")
     with pytest.raises(Unfinished):
         world.write(max_batches=1)
-    assert coverage_of(report(world, cli), "subtype") == ("0.0", "16.7")
+    assert reported() == ("Partly written", "0.0", "100.0")
     world.write()
+    assert reported() == ("Written", "0.0", "100.0")
+    world.audit()
+    assert reported() == ("Written and audited", "0.0", "100.0")
     world.prepare("PILOT")
-    written = report(world, cli)
-    assert ("This is a forecast" in written, coverage_of(written, "subtype")) == (False, ("0.0", "16.7"))
-    assert written.count("<td>verified</td>") == 3
-
+    assert reported() == ("Nothing to fill", "0.0", "100.0")
+    assert report(world, cli).count(">verified</td>") == 3
     world.expire()
-    assert coverage_of(report(world, cli), "subtype") == ("16.7", "16.7")
+    assert reported() == ("Nothing to fill", "100.0", "100.0")
+
+
+def test_an_undone_or_stale_prepare_forecasts_nothing(world, cli):
+    world.standard(files=2).prepare()
+    world.write()
+    world.undo(0)
+    page = report(world, cli)
+    assert (outcome_of(page)[:6], coverage_of(page, "subtype")) == ("Undone", ("0.0", "50.0"))
+    world.prepare()
+    world.compact()
+    page = report(world, cli)
+    assert (outcome_of(page)[:5], coverage_of(page, "subtype")) == ("Stale", ("0.0", "50.0"))
+
+
+def test_a_replaced_list_shows_the_part_that_differs(world, cli):
+    long = LETTER | {"title": "x" * 300}
+    world.create([row("a", attachments_json=LETTER_JSON.replace("Letter", "x" * 300))])
+    world.publish({key("a"): source("a", [long, WITHHELD])}).read().prepare(profile="attachments")
+    before, after = re.findall(r'data-name="(?:before|after)">(.*?)<', report(world, cli))
+    assert ("Study" in before, "Study" in after) == (False, True)
 
 
 def test_the_page_is_self_contained_small_and_keeps_text_as_text(world, cli):
@@ -50,4 +78,4 @@ def test_the_page_is_self_contained_small_and_keeps_text_as_text(world, cli):
     assert not re.search(r"\b(src|href)=|url\(", page)
     assert len(page) < 300_000
     assert page.count("other (370)") == 2
-    assert all(f"<td>{reason}</td>" in page for reason in ("empty", "not JSON"))
+    assert all(f">{reason}</td>" in page for reason in ("empty", "not JSON"))

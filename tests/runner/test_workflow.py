@@ -7,11 +7,11 @@ from unittest.mock import patch
 import pytest
 from pyiceberg.types import StringType
 
+from fill_assets.assets.resources import data_bucket
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.staging import stage
 from fill_assets.comments.stage.transfer import upload_staged
 from fill_assets.engine.write import change
-from resources.bucket import Bucket
 from resources.reporter import Reporter
 from tests.support.actions import WORKFLOW, Actions
 from tests.support.apis import GITHUB_TOKEN
@@ -27,19 +27,19 @@ AS_FOUND = {"state": "enabled", "target_size_mb": "256"}
 def staged(lake, bucket, cloudflare, github):
     """The inputs that name an uploaded read of the standard comments."""
     stage(lake.standard(files=2).work, lake.root / "staged", BUILT_IN["all"], Reporter())
-    uploaded = upload_staged(Bucket(), lake.root / "staged")
+    uploaded = upload_staged(data_bucket(), lake.root / "staged")
     return {"staging_key": uploaded.key, "reads_sha256": f" {uploaded.sha256.upper()} "}
 
 
 def pushed_states():
-    keys = [key for key in Bucket().keys("staging/") if "/journals/" in key]
-    return sorted([json.loads(line)["state"] for line in Bucket().get(key).content.splitlines()] for key in keys)
+    keys = [key for key in data_bucket().keys("staging/") if "/journals/" in key]
+    return sorted([json.loads(line)["state"] for line in data_bucket().get(key).content.splitlines()] for key in keys)
 
 
 def assert_no_secret(root, runs):
     texts = [(run.log + run.summary).encode() for run in runs]
     texts += [path.read_bytes() for path in root.rglob("*") if path.is_file()]
-    texts += [Bucket().get(key).content for key in Bucket().keys("")]
+    texts += [data_bucket().get(key).content for key in data_bucket().keys("")]
     assert any(b"ASSET_MATERIALIZATION" in text for text in texts), "Dagster's event log is among what is searched"
     for secret in (TOKEN, GITHUB_TOKEN, ACCESS_KEY, SECRET_KEY, os.environ["R2_CATALOG_TOKEN"]):
         assert not any(secret.encode() in text for text in texts), secret
@@ -56,7 +56,7 @@ def test_prepare_pilot_fill_and_undo(lake, staged, cloudflare, github, cli, tmp_
     def while_committing(apply):
         assert (cloudflare.compaction["state"], github.runs) == ("disabled", {"etl-new-pipeline.yml": []})
         assert pushed_states() == [["built"]]
-        assert any(key.endswith("build.json") for key in Bucket().keys("staging/")), "the pre-images have left"
+        assert any(key.endswith("build.json") for key in data_bucket().keys("staging/")), "the pre-images have left"
         return apply()
 
     github.runs, lake.front.on_commits = {"etl-new-pipeline.yml": ["pending", "in_progress"]}, [while_committing]
@@ -91,7 +91,7 @@ def test_a_toml_profile_is_filled_through_the_workflow(lake, bucket, cloudflare,
     lake.table.update_schema().add_column("tracking_nbr", StringType()).commit()
     (toml := tmp_path / "tracking.toml").write_text('[columns]\ntracking_nbr = "trackingNbr"')
     stage(lake.work, lake.root / "staged", load_profile(str(toml)), Reporter())
-    uploaded = upload_staged(Bucket(), lake.root / "staged")
+    uploaded = upload_staged(data_bucket(), lake.root / "staged")
 
     run = Actions(tmp_path / "actions", cli).dispatch(
         operation="fill", profile=str(toml), staging_key=uploaded.key, reads_sha256=uploaded.sha256
@@ -130,7 +130,7 @@ def test_a_failure_at_any_step_leaves_compaction_restored_and_the_journals_pushe
     built = NAMED_STEPS.index(step) > NAMED_STEPS.index(("build", "Prepare and build"))
     assert committed == (NAMED_STEPS.index(step) > NAMED_STEPS.index(("commit", "Commit")))
     assert pushed_states() == ([["built", "pending", "verified"]] if committed else [["built"]] if built else [])
-    assert not [key for key in Bucket().keys("") if "compaction" in key]
+    assert not [key for key in data_bucket().keys("") if "compaction" in key]
 
 
 def test_the_next_run_makes_good_a_runner_that_vanished_after_its_commit(lake, staged, cloudflare, cli, tmp_path):

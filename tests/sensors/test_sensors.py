@@ -1,16 +1,25 @@
 import os
+import subprocess
+from unittest.mock import patch
 
 import dagster as dg
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.assets.instance import process_tags
+from fill_assets.assets.resources import data_bucket
 from fill_assets.comments.read.chunks import chunks_of
-from resources.bucket import Bucket
+from fill_assets.definitions import Settings, build_resources
+from resources.workdir import WorkDir
 from sensors.definitions import defs
-from sensors.failures import push_journals_on_failure
-from tests.support import faults
+from tests.support import faults, shown
 from tests.support.comments import key, row, source
+
+
+@pytest.fixture
+def instance(stored_instance):
+    return stored_instance
 
 
 @pytest.fixture
@@ -62,18 +71,52 @@ def test_plans_and_prepares_on_disk_appear_as_partitions_in_a_fresh_instance(wor
     assert not tick("partitions_on_disk").dynamic_partitions_requests
 
 
-def test_a_new_snapshot_is_observed_and_flags_a_prepare_gone_stale(world, tick):
+def test_snapshots_are_observed_tick_after_tick_and_a_stale_prepare_is_flagged(world, instance, tick):
+    def tick_and_store():
+        found = tick("table_snapshots")
+        for event in found.asset_events:
+            instance.report_runless_asset_event(event)
+        for _ in found.run_requests:
+            assert defs.resolve_job_def("refresh").execute_in_process(instance=instance).success
+        return [event.metadata["prepare"].text.partition(" is ")[2] for event in found.asset_events]
+
     assert "no table" in tick("table_snapshots").skip_message
     world.standard().prepare()
-    world.append([row("new")])
-    observation, check = tick("table_snapshots").asset_events
-    assert (observation.metadata["snapshot"].text, check.passed) == (str(world.snapshot_id), True)
-    assert not tick("table_snapshots").asset_events
+    for name in ("one", "two"):
+        world.append([row(name)])
+        assert (tick_and_store(), tick_and_store()) == (["forecast"], [])
+    for _ in range(2):
+        world.compact()
+        assert tick_and_store() == ["stale"]
+        assert shown.checks(instance, "fill", "all") == {"current": False, "snapshot_usable": False}
+    assert len(instance.fetch_observations(dg.AssetKey("comments_table"), 9).records) == 4
 
-    world.compact()
-    observation, check = tick("table_snapshots").asset_events
-    assert (check.check_name, check.partition, check.passed) == ("snapshot_usable", "all", False)
-    assert observation.metadata["prepare"].text.endswith("is stale")
+
+def test_a_read_that_stopped_with_work_left_is_resumed_but_never_doubled(world, instance, tick):
+    def follow(request):
+        job = defs.resolve_job_def(request.job_name)
+        return job.execute_in_process(request.run_config, instance, tags=request.tags, raise_on_error=False).success
+
+    pq.write_table(pa.table({"key": [key(1)]}), world.publish({key(1): source("1")}).work.manifest)
+    assert follow(*tick("new_manifest").run_requests)
+    [first] = tick("new_manifest").run_requests
+    with patch.object(WorkDir, "free_bytes", return_value=0):
+        assert not follow(first)
+
+    at_work = instance.create_run_for_job(defs.resolve_job_def("refresh"), tags=first.tags)
+    assert tick("new_manifest").skip_message == "A read is at work."
+    instance.report_run_failed(at_work)
+    [second] = tick("new_manifest").run_requests
+    assert (second.run_key != first.run_key, follow(second)) == (True, True)
+    assert tick("new_manifest").skip_message == "The manifest is planned and read."
+
+
+def test_the_run_of_a_killed_command_is_closed(world, instance, tick):
+    with subprocess.Popen(["true"]) as gone, patch.object(os, "getpid", return_value=gone.pid):
+        tags = process_tags()
+    runs = [instance.create_run_for_job(defs.resolve_job_def("refresh"), tags=t) for t in (tags, process_tags())]
+    tick("partitions_on_disk")
+    assert [instance.get_run_by_id(run.run_id).is_failure for run in runs] == [True, False]
 
 
 def test_a_failed_run_pushes_the_journals(world, instance, bucket, materialize):
@@ -81,15 +124,17 @@ def test_a_failed_run_pushes_the_journals(world, instance, bucket, materialize):
     with faults.sabotaged("drops-a-row"):
         failed, _ = materialize(["batch_commits"], f"{prepare_id}:0", "batches")
     os.environ["FILL_STAGING_PREFIX"] = "staging/p"
-    resources = {"work": world.work, "bucket": Bucket()}
+    resources = build_resources(Settings(world.work.root))
     context = dg.build_run_status_sensor_context(
         "push_journals_on_failure", failed.get_run_failure_event(), instance, failed.dagster_run, resources=resources
     )
-    push_journals_on_failure(context.for_run_failure())
+    defs.resolve_sensor_def("push_journals_on_failure")(context.for_run_failure())
     assert (
-        Bucket().get(f"staging/p/journals/{world.journal.path.name}").content == world.journal.path.read_bytes() != b""
+        data_bucket().get(f"staging/p/journals/{world.journal.path.name}").content
+        == world.journal.path.read_bytes()
+        != b""
     )
 
 
 def test_no_sensor_can_start_a_write():
-    assert {target.job_name for sensor in defs.sensors for target in sensor.targets} == {"plan", "read"}
+    assert {target.job_name for sensor in defs.sensors for target in sensor.targets} == {"plan", "read", "refresh"}

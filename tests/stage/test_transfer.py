@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from resources.bucket import Bucket
+from fill_assets.assets.resources import data_bucket
 from resources.errors import Refused, Unfinished
 from resources.files import sha256_of
 from tests.support.minio import FaultyProxy, s3_error
@@ -63,9 +63,9 @@ def test_uploads_suit_r2(bucket, minio, tmp_path):
         minio, lambda r: r.method == "POST" and "uploadId" in r.query and failures and failures.pop()
     ) as proxy:
         os.environ["R2_ENDPOINT"] = proxy.url
-        Bucket().upload(path, "large")
+        data_bucket().upload(path, "large")
         parts = [r for r in proxy.requests if r.method == "PUT"]
-        assert Bucket().get("large").content == path.read_bytes()
+        assert data_bucket().get("large").content == path.read_bytes()
 
     assert sorted(len(part.body) >> 20 for part in parts) == [1, 1, 16, 16, 16, 16], "equal parts, and the whole again"
     assert all("/auto/s3/" in part.headers["Authorization"] for part in parts)
@@ -84,7 +84,7 @@ def test_journals_go_both_ways_and_never_lose_a_line(world, bucket, cli):
     ahead = world.journal.path.read_bytes()
     with world.journal.path.open("ab") as torn:
         torn.write(b'{"batch": 1, "sta')
-    Bucket().put("staging/p/preimage/notes.txt", b"not ours")
+    data_bucket().put("staging/p/preimage/notes.txt", b"not ours")
 
     assert [journals(world, "--push")[0], journals(behind, "--push")[0], journals(bare)[0]] == [0, 0, 0]
     assert (bare.work.fill / world.journal.path.name).read_bytes() == ahead
@@ -95,14 +95,14 @@ def test_journals_go_both_ways_and_never_lose_a_line(world, bucket, cli):
     for push in ((), ("--push",)):
         code, output = journals(behind, *push)
         assert (code, "has diverged" in output, behind.journal.path.read_bytes()) == (1, True, ours)
-    assert Bucket().get(f"staging/p/journals/{world.journal.path.name}").content == ahead
+    assert data_bucket().get(f"staging/p/journals/{world.journal.path.name}").content == ahead
 
 
 def test_a_push_that_races_another_overwrites_nothing(bucket):
-    Bucket().put("k", b"1")
-    seen = Bucket().get("k")
-    Bucket().put("k", b"2", seen)
+    data_bucket().put("k", b"1")
+    seen = data_bucket().get("k")
+    data_bucket().put("k", b"2", seen)
     for replacing in (None, seen):
         with pytest.raises(Refused, match="nothing was overwritten"):
-            Bucket().put("k", b"3", replacing)
-    assert Bucket().get("k").content == b"2"
+            data_bucket().put("k", b"3", replacing)
+    assert data_bucket().get("k").content == b"2"

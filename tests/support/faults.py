@@ -15,18 +15,20 @@ import pytest
 
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.write import apply, building, change, undo, verify
+from fill_assets.engine.write import apply, building, change, copying, verify
+from fill_assets.engine.write.sink import Sink
 from fill_assets.engine.write.undo import undo as undo_batch
 from fill_assets.engine.write.writing import Options, write
 from resources.catalog.client import Catalog
 from resources.catalog.store import Store
 from resources.lock import Lock
+from resources.parquet.compact import NotUnderstood
 from resources.reporter import Reporter
 
 STEPS = [
     (Store, "upload"),
-    (verify, "require_read_back"),
-    (undo, "require_read_back"),
+    (Sink, "put"),
+    (verify, "require_rows"),
     (building, "write_record"),
     (change, "write_snapshot"),
     (Journal, "append"),
@@ -131,13 +133,22 @@ SABOTAGES = {
 
 
 def sabotaged(name):
-    honest = apply.apply
-    return patch.object(apply, "apply", lambda *args: SABOTAGES[name](honest(*args)))
+    """The row writer, which alone sees every column, made to go wrong."""
+    stack, honest = row_writer(), apply.apply
+    stack.enter_context(patch.object(apply, "apply", lambda *args: SABOTAGES[name](honest(*args))))
+    return stack
+
+
+def row_writer():
+    stack = ExitStack()
+    stack.enter_context(patch.object(copying, "copy_file", side_effect=NotUnderstood("a test says so")))
+    return stack
 
 
 def unverified():
     """Switch off every check before the commit."""
     stack = ExitStack()
-    stack.enter_context(patch.object(verify, "require_read_back"))
+    stack.enter_context(patch.object(verify, "require_rows"))
+    stack.enter_context(patch.object(copying, "Verdict"))
     stack.enter_context(patch.object(change, "Verdict"))
     return stack

@@ -18,7 +18,6 @@ from pyiceberg.typedef import Record
 from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
-from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.sandbox.aged_table import SCHEMA, delete_rows
 from fill_assets.engine.journal.journal import Journal
@@ -29,6 +28,7 @@ from fill_assets.engine.review.audit import audit
 from fill_assets.engine.write.sweep import sweep
 from fill_assets.engine.write.undo import undo
 from fill_assets.engine.write.writing import Options, write
+from fill_assets.stated import Stated
 from resources.archive import Archive
 from resources.catalog.client import Catalog
 from resources.catalog.positions import from_indices
@@ -118,9 +118,10 @@ class World:
         list(read_missing(self.work, archive or self.archive, chunks, limits, scheduler, Reporter()))
         return self
 
-    def prepare(self, docket=None, profile="all", reads=None, agency=None):
-        scope = Scope.of(docket, agency)
-        return prepare(self.work, self.catalog, reads, load_profile(str(profile)), scope, Reporter()).receipt
+    def prepare(self, docket=None, values=None, **flags):
+        """From the parts, unless the flags name another source."""
+        stated = Stated.of({"docket": docket, "from": values, **flags})
+        return prepare(self.work, self.catalog, stated.source(self.work), stated.request(), Reporter()).receipt
 
     def write(self, **options):
         """One file a batch, unless told otherwise."""
@@ -193,10 +194,10 @@ class World:
             snapshot.append_data_file(file)
         return self
 
-    def delete(self, *ids):
+    def delete(self, *ids, key="comment_id"):
         state, found = self.catalog.load(), {}
         for path, file in state.data_files.items():
-            for at, batch in read_rows(state, file, state.live(path), ["comment_id"]):
+            for at, batch in read_rows(state, file, state.live(path), [key]):
                 if hits := [p for p, i in zip(at, batch[0].to_pylist(), strict=True) if i in ids]:
                     found[path] = from_indices([*found.get(path, ()), *hits])
         delete_rows(self.catalog, found)

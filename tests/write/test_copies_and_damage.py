@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fill_assets.engine.review.status import status
+from fill_assets.comments.review import status
 from fill_assets.engine.write.hold import Stale
 from fill_assets.engine.write.writing import MoreBatches
 from resources.errors import Refused

@@ -200,6 +200,7 @@ def test_a_full_disk_commits_nothing_and_blocks_until_cleared(world):
         return open("/dev/full", "w+b", buffering=0) if next(writes) == 2 else honest()
 
     with (
+        faults.row_writer(),
         patch.object(fragment.tempfile, "TemporaryFile", third_file_hits_a_full_disk),
         pytest.raises(StorageError, match=os.strerror(errno.ENOSPC)),
     ):

@@ -13,6 +13,7 @@ from fill_assets.engine.write.sink import Sink
 from resources.catalog import rows as rows_module
 from resources.catalog.store import Store
 from resources.errors import Refused, StorageError
+from tests.support import faults
 from tests.support.comments import row
 
 
@@ -80,7 +81,11 @@ def test_a_late_refusal_leaves_no_file_and_no_snapshot(world, monkeypatch):
             raise Refused("the last row is wrong")
         return honest(expectation, aligned)
 
-    with patch.object(verify.Expectation, "add", refuse_the_last_row), pytest.raises(Refused, match="the last row"):
+    with (
+        faults.row_writer(),
+        patch.object(verify.Expectation, "add", refuse_the_last_row),
+        pytest.raises(Refused, match="the last row"),
+    ):
         world.write(batch_bytes=None)
 
     assert most_files[0] >= 5

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -13,6 +14,7 @@ from pyiceberg.types import LongType
 from fill_assets.comments.sandbox.aged_table import ADDED_LATER, SCHEMA
 from fill_assets.engine.write import sink
 from resources.errors import Unfinished
+from tests.support import faults
 from tests.support.comments import filled, in_order, standard_row
 from tests.support.world import BOTH_WAYS
 
@@ -83,7 +85,9 @@ def test_existing_deletes_are_applied_and_dropped_only_when_no_file_needs_them(r
     rest.prepare(docket)
     rest.write()
     assert rest.rows() == rest.after(docket, left)
-    assert len(rest.catalog.load().position_deletes) == (4 if docket else 0)
+    state = rest.catalog.load()
+    assert len(state.position_deletes) == (4 if docket else 2)
+    assert {path for named in state.position_deletes.values() for path in named} <= state.data_files.keys()
     assert rest.sql("SELECT count(*) AS n FROM TABLE") == [{"n": 21}]
 
 
@@ -115,15 +119,18 @@ def test_a_very_long_value_is_not_hidden_by_the_new_files_bounds(world, monkeypa
     monkeypatch.setattr(sink, "ROW_GROUP_BYTES", 2000)
     long = ROWS[-1] | {"comment": "z" * 20_000}
     world.read_for(ROWS).create([*ROWS[:-1], long]).prepare()
-    world.write()
+    with faults.row_writer():
+        world.write()
     assert world.table.scan(EqualTo("comment", long["comment"])).to_arrow().to_pylist() == [filled(long)]
 
 
-def test_rows_keep_their_order_and_the_table_its_settings(world, monkeypatch):
+@pytest.mark.parametrize("way", [nullcontext, faults.row_writer])
+def test_rows_keep_their_order_and_the_table_its_settings(world, monkeypatch, way):
     monkeypatch.setattr(sink, "MOST_FILE_ROWS", 5)
     world.standard(files=1).prepare()
     before = world.table.metadata
-    world.write(build_only=True)
+    with way():
+        world.write(build_only=True)
     world.delete("c0-06", "c0-10")
     world.write()
 

@@ -61,11 +61,11 @@ def test_undo_from_the_artifact_never_brings_back_a_row_the_etl_deleted(rest, do
 @BOTH_WAYS
 @AGEING
 @pytest.mark.parametrize("change", ["updated", "deleted"])
-def test_undo_is_refused_whole_when_a_row_has_changed_since(rest, docket, since, change):
+def test_undo_is_refused_whole_when_a_filled_cell_or_its_row_has_changed_since(rest, docket, since, change):
     rest.standard(files=1).prepare(docket)
     rest.write()
     if change == "updated":
-        rest.sql("UPDATE TABLE SET text_content = 'extracted' WHERE comment_id = 'c0-07'")
+        rest.sql("UPDATE TABLE SET subtype = 'corrected' WHERE comment_id = 'c0-07'")
     else:
         rest.delete("c0-07")
     for step in since:

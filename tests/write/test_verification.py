@@ -99,18 +99,19 @@ def test_wrong_position_deletes_are_stopped_before_the_commit(world, docket):
     ("column", "value"),
     [("comment_id", "other"), ("modify_date", None), ("title", "Read title"), ("_held_attachments_json", "[]")],
 )
-def test_a_plan_that_does_not_match_its_rows_changes_nothing(world, column, value):
-    honest = preparing._write_decisions
+@BOTH_WAYS
+def test_a_plan_that_does_not_match_its_rows_changes_nothing(world, docket, column, value):
+    honest = preparing.write_outputs
 
-    def misplan(candidates, table, profile, out, reporter):
-        counts = honest(candidates, table, profile, out, reporter)
+    def misplan(decisions, table, values, out):
+        counts = honest(decisions, table, values, out)
         plan = pq.read_table(out / "fill.parquet")
         wrong = pa.array([value] * plan.num_rows, pa.string())
         pq.write_table(plan.set_column(plan.schema.get_field_index(column), column, wrong), out / "fill.parquet")
         return counts
 
-    with patch.object(preparing, "_write_decisions", misplan):
-        world.standard(files=1).prepare()
+    with patch.object(preparing, "write_outputs", misplan):
+        world.standard(files=1).prepare(docket)
     with pytest.raises(CheckFailed, match="as_prepared"):
         world.write()
     assert world.rows() == world.before

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import pyarrow as pa
 
-from fill_assets.comments.record.scope import as_segment
+from fill_assets.engine.spec import as_segment
 from resources.errors import Refused
 from resources.files import decode_record, encode_record, read_record, write_bytes, write_record
 from resources.formats import Damaged, Format

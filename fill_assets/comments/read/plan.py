@@ -12,6 +12,7 @@ from duckdb import Error as DuckDBError
 
 from fill_assets.comments.read import chunks
 from fill_assets.comments.record.scope import Scope
+from fill_assets.engine.sources.text_files import read_column
 from fill_assets.engine.verdict import Verdict
 from resources import duck
 from resources.archive import ROOT, Archive
@@ -25,6 +26,7 @@ PLAN_SCHEMA = pa.schema([("key", pa.string()), ("agency", pa.string()), ("chunk"
 
 _PASS_MANIFEST = "Pass the ETL's manifest.parquet with --manifest."
 _MANIFEST = Format(1, _PASS_MANIFEST)
+_TEXT = (".csv", ".tsv", ".txt", "")
 _FOLDER, _SUFFIX = "/comments/", ".json"
 _KEYS_IN_SCOPE = f"""
     SELECT key FROM read_parquet($manifest, hive_partitioning = false)
@@ -57,8 +59,9 @@ def plan(work: WorkDir, archive: Archive, manifest: Path | None, shape: str, sco
     with work.exclusive(work.plans), scratch_folder(work.plans / ".work") as scratch, duck.connect(scratch) as db:
         if manifest is None:
             manifest = work.manifest if work.sandbox() else list_archive(archive, scope, scratch / "listing.parquet")
-        query: dict[str, object] = {"manifest": duck.literally([manifest]), "kind": scope.kind, "value": scope.value}
-        manifest_keys = _count_keys(db, manifest, query, scope)
+        listing = _from_text(manifest, scratch / "keys.parquet") if manifest.suffix.lower() in _TEXT else manifest
+        query: dict[str, object] = {"manifest": duck.literally([listing]), "kind": scope.kind, "value": scope.value}
+        manifest_keys = _count_keys(db, listing, query, scope)
         path = plan_path(work, manifest, shape, scope)
         new_keys = 0 if path.exists() else _write_plan(db, query, chunks.plan_files(work, shape), path)
         chunks.set_last_shape(work, shape)
@@ -78,6 +81,17 @@ def list_archive(archive: Archive, scope: Scope, target: Path, on_count: Callabl
             for keys in archive.keys(prefix):
                 out.write_table(pa.table([keys], schema))
                 on_count(count := count + len(keys))
+    return target
+
+
+def _from_text(manifest: Path, target: Path) -> Path:
+    """A CSV file with a column `key`, or one key a line."""
+    if not manifest.is_file():
+        raise Refused(f"There is no file {manifest}. {_PASS_MANIFEST}")
+    schema = pa.schema([("key", pa.string())])
+    with stored.writer(target, schema, _MANIFEST) as out:
+        for keys in read_column(manifest, "key"):
+            out.write_table(pa.table([pc.utf8_trim_whitespace(keys)], ["key"]).cast(schema))
     return target
 
 

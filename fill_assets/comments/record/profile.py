@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fill_assets.comments.record import columns as c
+from fill_assets.engine.spec import MOST_COLUMNS
 from resources.errors import Refused
 from resources.files import read_typed_text
 
-MOST_COLUMNS = 60
-"""A row's NULLs are held as the bits of one 64-bit integer."""
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 
 

@@ -1,7 +1,9 @@
 """Journals and pre-images to and from the bucket. A journal is only replaced by a longer one that begins with it."""
 
 import re
+from pathlib import Path
 
+from fill_assets.engine.journal.build import RECORD, KeptElsewhere, preimage_hash
 from fill_assets.engine.journal.journal import PREFIX, SUFFIX, journals, whole_lines
 from resources.bucket import Bucket
 from resources.errors import Refused
@@ -12,11 +14,11 @@ _JOURNAL_NAME = re.compile(rf"{PREFIX}[\w-]+{SUFFIX}")
 _PREIMAGE_NAME = re.compile(r"[\w-]+/\w+/\w+\.(parquet|json)")
 
 
-def pull(bucket: Bucket, work: WorkDir, prefix: str) -> int:
-    """Return how many journals grew."""
+def pull(bucket: Bucket, work: WorkDir, prefix: str, preimages: bool = True) -> int:
+    """Return how many journals grew. The builds' records always come; only an undo needs their pre-images."""
     with work.exclusive(work.fill):
         for name in _names(bucket, f"{prefix}/preimage/", _PREIMAGE_NAME):
-            if not (work.preimages / name).exists():
+            if (preimages or name.endswith(RECORD)) and not (work.preimages / name).exists():
                 with whole_file(work.preimages / name) as scratch:
                     bucket.download(f"{prefix}/preimage/{name}", scratch)
         grown, diverged = 0, []
@@ -41,7 +43,7 @@ def push(bucket: Bucket, work: WorkDir, prefix: str) -> int:
                 for path in sorted(work.preimages.glob(f"{journal.prepare_id}/{token}/*")):
                     name = path.relative_to(work.preimages).as_posix()
                     if _PREIMAGE_NAME.fullmatch(name) and name not in there:
-                        bucket.upload(path, f"{prefix}/preimage/{name}")
+                        bucket.upload(path, f"{prefix}/preimage/{name}", preimage_hash(path))
         grown, diverged = 0, []
         for journal in journals(work):
             key = f"{prefix}/journals/{journal.path.name}"
@@ -54,6 +56,25 @@ def push(bucket: Bucket, work: WorkDir, prefix: str) -> int:
                 diverged.append(journal.path.name)
     _require_none(diverged, prefix)
     return grown
+
+
+def kept_in(bucket: Bucket, work: WorkDir, prefix: str) -> KeptElsewhere:
+    """Lets a commit confirm a pre-image without downloading it.
+
+    One whose hash the bucket does not bear out is fetched.
+    """
+    there = set(_names(bucket, f"{prefix}/preimage/", _PREIMAGE_NAME))
+
+    def kept(path: Path, checksum: str) -> bool:
+        if (name := path.relative_to(work.preimages).as_posix()) not in there:
+            return False
+        if bucket.checksum(f"{prefix}/preimage/{name}") == checksum:
+            return True
+        with whole_file(path) as scratch:
+            bucket.download(f"{prefix}/preimage/{name}", scratch)
+        return False
+
+    return kept
 
 
 def _names(bucket: Bucket, folder: str, pattern: re.Pattern[str]) -> list[str]:

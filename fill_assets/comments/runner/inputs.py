@@ -42,6 +42,10 @@ def staging_prefix() -> str:
     return prefix_of(_stated().get("staging_key", ""))
 
 
+def is_undo() -> bool:
+    return _stated().get("operation") == "undo"
+
+
 def read_inputs() -> Inputs:
     stated = _stated()
     operation = stated.get("operation", "")

@@ -1,7 +1,5 @@
 """Builds a sandbox: a manifest, a SQLite catalog and a local table, with no server and no account."""
 
-import shutil
-
 import pyarrow.parquet as pq
 
 from fill_assets.comments.read.plan import is_comment_key, list_archive
@@ -12,7 +10,6 @@ from resources.archive import Archive
 from resources.catalog.client import Catalog
 from resources.errors import Refused
 from resources.files import write_record
-from resources.settings import SANDBOX_TABLE
 from resources.workdir import Sandbox, WorkDir
 
 MOST_COMMENTS = 200_000
@@ -21,30 +18,18 @@ MOST_COMMENTS = 200_000
 
 def build_sandbox(work: WorkDir, archive: Archive | None, comments: int) -> Catalog:
     """From the objects of `archive`, or else from a synthetic archive of that many comments."""
-    root = work.sandbox_record.parent
-    if work.sandbox():
-        raise Refused(f"{work.root} already holds a sandbox. Use it as it is, or name another work directory.")
-    if taken := [path for path in (work.plans, work.fill, work.manifest, root) if path.exists()]:
-        raise Refused(f"{taken[0]} exists, and a sandbox would take over its work. Name another work directory.")
-    if "#" in str(root) or "?" in str(root):
-        raise Refused(f"A local Iceberg table cannot have # or ? in its path ({root}). Name another work directory.")
-    root.mkdir(parents=True)
-    try:
+    with work.new_sandbox() as root:
         if archive is None:
             _require_small(comments)
             write_archive(root / "archive", comments)
         source = archive or Archive(str(root / "archive"))
         listing = list_archive(source, Scope(), root / "listing.parquet", _require_small if archive else int)
         manifest = pq.read_table(listing, partitioning=None).sort_by("key")
-        catalog = Catalog(SANDBOX_TABLE, sandbox_root=str(root))
+        catalog = Catalog(Sandbox.table, sandbox_root=str(root))
         build_table(catalog, source, list(filter(is_comment_key, manifest["key"].to_pylist())))
         pq.write_table(manifest, work.manifest)
         listing.unlink()
         write_record(work.sandbox_record, Sandbox(str(root), source.location))
-    except BaseException:
-        shutil.rmtree(root, ignore_errors=True)
-        work.manifest.unlink(missing_ok=True)
-        raise
     return catalog
 
 

@@ -13,6 +13,8 @@ from fill_assets.comments.read.chunks import Chunk, read_part
 from fill_assets.comments.record import columns as c
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES, PART_SCHEMA
 from fill_assets.comments.record.profile import Profile, unknown_attribute
+from fill_assets.engine.cells import single
+from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
 from resources.errors import Refused
 from resources.files import sha256_of
@@ -20,14 +22,13 @@ from resources.formats import Format
 from resources.parquet import stored
 
 IDENTITY = ("key", c.ID, c.DATE)
+PARTS = "parts"
+"""In place of a staged read's path: the parts themselves."""
 PROFILE_NOTE = "profile"
 SHAPE_NOTE = "shape"
 _PARTS_IN_A_UNIT = 8
 _RESTAGE = "Run `stage` or `fetch` again."
 STAGED = Format(1, _RESTAGE)
-
-Unit = Callable[[Sequence[str]], pa.Table]
-"""Loads the named columns of a run of copies small enough to hold in memory."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ def from_parts(chunks: list[Chunk], profile: Profile) -> Copies:
                 sample = read_part(chunks[0].part, [OTHER_ATTRIBUTES])[OTHER_ATTRIBUTES].to_pylist()
                 raise unknown_attribute(attribute, set(chain.from_iterable(map(msgspec.json.decode, sample))))
     groups = [chunks[start : start + _PARTS_IN_A_UNIT] for start in range(0, len(chunks), _PARTS_IN_A_UNIT)]
-    units: list[Unit] = [partial(load, group) for group in groups]
-    return Copies("parts", None, sum(chunk.rows() for chunk in chunks), units, chunks[0].shape)
+    units = [_unit(sum(chunk.rows() for chunk in group), partial(load, group)) for group in groups]
+    return Copies(PARTS, None, sum(unit.rows for unit in units), units, chunks[0].shape)
 
 
 def from_staged(path: Path, profile: Profile) -> Copies:
@@ -84,12 +85,18 @@ def from_staged(path: Path, profile: Profile) -> Copies:
         digest_matches(path, sha256).require()
 
     def load(group: int, columns: Sequence[str]) -> pa.Table:
-        with stored.opened(path, STAGED, metadata=footer) as file:
-            table = file.read_row_group(group, columns, use_threads=False)
-            return table.select(columns).cast(pa.schema(map(schema.field, columns)))
+        with stored.opened(path, STAGED, metadata=footer, binary_type=pa.large_binary()) as file:
+            return file.read_row_group(group, columns, use_threads=False).select(columns)
 
-    units: list[Unit] = [partial(load, group) for group in range(footer.num_row_groups)]
+    units = [
+        _unit(footer.row_group(group).num_rows, partial(load, group), stored.bounds(footer, [group], c.ID))
+        for group in range(footer.num_row_groups)
+    ]
     return Copies(str(path), sha256, footer.num_rows, units, shape)
+
+
+def _unit(rows: int, load: Callable[[Sequence[str]], pa.Table], bounds: tuple[str, str] | None = None) -> Unit:
+    return Unit(rows, load, lambda indices: single(load(["key"])["key"].take(indices)).cast(pa.large_string()), bounds)
 
 
 def staged_profile(path: Path) -> Profile | None:

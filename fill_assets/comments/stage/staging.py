@@ -8,22 +8,23 @@ from typing import ClassVar
 import msgspec
 import pyarrow as pa
 
-from fill_assets.comments.read.chunks import Chunk, read_chunks
+from fill_assets.comments.read.chunks import Chunk, chunks_of, last_shape, read_chunks
 from fill_assets.comments.read.reader import keys_accounted
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES
 from fill_assets.comments.record.profile import Profile
 from fill_assets.comments.stage import copies
 from fill_assets.engine.digest import MODULUS, digest_cells, fingerprint
+from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
 from resources import duck
-from resources.files import now, sha256_of, whole_file, write_bytes, write_record
+from resources.files import now, read_record, sha256_of, whole_file, write_bytes, write_record
 from resources.formats import Format
 from resources.parquet import stored
 from resources.reporter import Reporter
 from resources.workdir import WorkDir
 from resources.workers import in_order
 
-READS = "reads.parquet"
+READS, _RECORD = "reads.parquet", "staging.json"
 _NO_FILE_KEPT = "No new file was kept. Stage again; if this recurs, delete the parts and read them again."
 
 
@@ -44,10 +45,12 @@ class Staging:
     staged_at: str
 
 
-def stage(work: WorkDir, out: Path, profile: Profile, reporter: Reporter) -> tuple[Staging, list[Verdict]]:
+def stage(
+    work: WorkDir, out: Path, profile: Profile, reporter: Reporter, opener: duck.Opener = duck.plain
+) -> tuple[Staging, list[Verdict]]:
     chunks = read_chunks(work)
     source = copies.from_parts(chunks, profile)
-    path, record = out / READS, out / "staging.json"
+    path, record = out / READS, out / _RECORD
     keys_accounted(chunks).require()
     schema = copies.staged_schema(profile)
     with whole_file(path) as scratch:
@@ -57,7 +60,10 @@ def stage(work: WorkDir, out: Path, profile: Profile, reporter: Reporter) -> tup
         verdicts = [_nothing_private(scratch, profile)]
         verdicts[0].require()
         staged = copies.from_staged(scratch, profile)
-        found = (_tally(staged, schema.names, reporter, "check"), _duckdb_agrees(scratch, chunks, profile, work))
+        found = (
+            _tally(staged, schema.names, reporter, "check"),
+            _duckdb_agrees(scratch, chunks, profile, work, opener),
+        )
         verdicts.append(
             Verdict(
                 "agrees_with_parts",
@@ -87,6 +93,14 @@ def stage(work: WorkDir, out: Path, profile: Profile, reporter: Reporter) -> tup
     return staging, verdicts
 
 
+def covers_the_parts(work: WorkDir, path: Path) -> bool:
+    """No chunk has been planned since this read was staged: its copies could be the ones that disagree."""
+    if not (path.is_file() and path.with_name(_RECORD).is_file()):
+        return False
+    staging = read_record(path.with_name(_RECORD), Staging)
+    return (staging.shape, staging.parts) == (last_shape(work), len(chunks_of(work, staging.shape)))
+
+
 def require_public(path: Path) -> None:
     """Refuse to publish a file that `stage` did not write, or that has a column it would not."""
     _nothing_private(path, copies.staged_profile(path) or Profile("none", ())).require()
@@ -104,8 +118,8 @@ def _tally(
 ) -> tuple[int, int]:
     """Count and fingerprint the copies, handing each run of them to `keep`."""
 
-    def load(unit: copies.Unit) -> tuple[pa.Table, int]:
-        table = unit(columns)
+    def load(unit: Unit) -> tuple[pa.Table, int]:
+        table = unit.load(columns)
         return table, sum(fingerprint(digest_cells(enumerate(b.columns), b.num_rows)) for b in table.to_batches())
 
     rows = total = 0
@@ -118,7 +132,7 @@ def _tally(
     return rows, total
 
 
-def _duckdb_agrees(path: Path, chunks: list[Chunk], profile: Profile, work: WorkDir) -> bool:
+def _duckdb_agrees(path: Path, chunks: list[Chunk], profile: Profile, work: WorkDir, opener: duck.Opener) -> bool:
     """Project the parts again in SQL, sharing no code with the writer."""
     in_parts, in_file = [], []
     for column in (*copies.IDENTITY, *profile.columns):
@@ -130,7 +144,7 @@ def _duckdb_agrees(path: Path, chunks: list[Chunk], profile: Profile, work: Work
             in_parts.append(f"json_extract({holder}, '$.{attribute}')")
         else:
             in_parts.append(f"to_json({holder})")
-    with duck.connect(work.root) as db:
+    with duck.connect(work.root, opener) as db:
         parts, staged = (
             db.execute(
                 f"SELECT count(*), sum(hash({', '.join(cells)})) FROM read_parquet(?, hive_partitioning = false)",

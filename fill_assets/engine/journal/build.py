@@ -1,15 +1,14 @@
 """The record of a built batch, kept in `fill/preimage/<prepare>/<build>/` beside its pre-images."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-import pyarrow as pa
 from pyroaring import BitMap
 
-from fill_assets.comments.record.columns import DATE, ID
 from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.spec import FillSpec
 from resources.catalog.new_file import NewFile
 from resources.catalog.positions import from_text
 from resources.catalog.store import hash_of
@@ -18,20 +17,13 @@ from resources.formats import Damaged, Format
 from resources.parquet import stored
 
 RECORD = "build.json"
-PREIMAGE_SCHEMA = pa.schema(
-    [
-        (ID, pa.large_string()),
-        (DATE, pa.large_string()),
-        ("_pos", pa.int64()),
-        ("digest_before", pa.uint64()),
-        ("digest_after", pa.uint64()),
-        ("filled", pa.uint64()),
-        ("replaced", pa.large_string()),
-    ]
-)
-"""One row per changed row. Bit n of `filled` says that the build's nth column got a value."""
+COPIED = "copied"
 _FETCH = "Pull it with `fill-comment-fields journals`, or copy fill/preimage/ from the run's artifact."
 PREIMAGE = Format(2, _FETCH)
+
+
+KeptElsewhere = Callable[[Path, str], bool]
+"""Says whether a pre-image that is not on this machine is stored elsewhere, with this hash."""
 
 
 class PreimageAbsent(Damaged):
@@ -50,10 +42,16 @@ class Edit:
     planned: str
     outputs: list[NewFile]
     fingerprint: int
-    """Of the rows that `outputs` must hold, worked out from the source and the plan."""
-    preimage: str
+    """Of the rows that `outputs` must hold, worked out from the source and the changes. Only of their `encoded`
+    columns, where the others are copied."""
+    preimage: str = ""
     preimage_hash: str | None = None
     """XXH3-128 of that file. Builds of version 1 have none."""
+    way: str = ""
+    encoded: list[int] = field(default_factory=list)
+    """The field ids of the columns that were not copied whole."""
+    copied_hash: str | None = None
+    """Of the source's chunks of all other columns."""
 
     def written_positions(self) -> BitMap:
         return from_text(self.written)
@@ -76,10 +74,13 @@ class Build:
     token: str
     snapshot: int
     field_ids: list[int]
-    """The profile's columns, in the order of the bits of `filled`."""
-    replaced_field_id: int | None
-    """The column that `replaced` is of."""
+    """Of the columns to fill. In version 1, bit n of a pre-image's `filled` stands for the nth."""
     edits: list[Edit]
+    spec: FillSpec | None = None
+    """The names that its pre-images use. Version 1 has none."""
+    identity_ids: list[int] = field(default_factory=list)
+    replaced_field_id: int | None = None
+    """In version 1, the column that a pre-image's `replaced` is of."""
     version: int = 1
     """Of its pre-images and digests."""
 
@@ -99,8 +100,16 @@ def load_build(journal: Journal, token: str | None) -> Build:
     return read_record(path, Build)
 
 
-def read_preimage(journal: Journal, build: Build, edit: Edit, columns: list[str] | None = None) -> pa.Table:
-    return stored.read(build_folder(journal, build.token) / edit.preimage, PREIMAGE, columns)
+def preimage_path(journal: Journal, build: Build, edit: Edit) -> Path:
+    """A pre-image that is here, and whole."""
+    path = build_folder(journal, build.token) / edit.preimage
+    if not path.exists():
+        raise PreimageAbsent(f"The batch's pre-image {path} is not here. {_FETCH}")
+    if edit.preimage_hash is None:
+        stored.read(path, PREIMAGE)
+    elif preimage_hash(path) != edit.preimage_hash:
+        raise PREIMAGE.damaged(path, "it does not match its checksum")
+    return path
 
 
 def preimage_hash(path: Path) -> str:
@@ -108,13 +117,9 @@ def preimage_hash(path: Path) -> str:
         return hash_of(file)
 
 
-def require_preimages(journal: Journal, build: Build) -> None:
-    """Without its pre-images whole, a batch could be neither checked nor undone."""
+def require_preimages(journal: Journal, build: Build, kept_elsewhere: KeptElsewhere | None = None) -> None:
+    """Without its pre-images whole, a batch could not be undone."""
     for edit in build.edits:
         path = build_folder(journal, build.token) / edit.preimage
-        if not path.exists():
-            raise PreimageAbsent(f"The batch's pre-image {path} is not here. {_FETCH}")
-        if edit.preimage_hash is None:
-            read_preimage(journal, build, edit)
-        elif preimage_hash(path) != edit.preimage_hash:
-            raise PREIMAGE.damaged(path, "it does not match its checksum")
+        if path.exists() or not (kept_elsewhere and kept_elsewhere(path, str(edit.preimage_hash))):
+            preimage_path(journal, build, edit)

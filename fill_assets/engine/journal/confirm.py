@@ -2,16 +2,19 @@
 
 import json
 
+import numpy as np
 from pyiceberg.table.snapshots import Snapshot
 from pyroaring import BitMap
 
-from fill_assets.engine.digest import MODULUS, fingerprint
-from fill_assets.engine.journal.build import Build, Edit
+from fill_assets.engine.digest import MODULUS, VERSION, digest_rows, fingerprint, joined, placed, plain_sum
+from fill_assets.engine.journal.build import COPIED, Build, Edit
+from fill_assets.engine.journal.chunks import chunks_of, copied_hash
 from fill_assets.engine.journal.difference import file_digests, net_fingerprint, only_in
-from fill_assets.engine.journal.outcome import NET_NOTE, UNREAD_NOTE, note
+from fill_assets.engine.journal.outcome import CELLS_NOTE, NET_NOTE, UNREAD_NOTE, note
 from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.verdict import Verdict
-from resources.catalog.positions import ranks
+from resources.catalog.positions import every, from_indices, ranks, to_indices
+from resources.catalog.rows import opened
 from resources.catalog.state import TableState
 from resources.workers import in_order
 
@@ -42,6 +45,8 @@ def rows_balance(before: TableState, after: TableState, net_rows: int) -> Verdic
 
 def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> Verdict:
     """For an undo: read every row that it touched, and compare them with what its own summary says."""
+    if (cells := note(snapshot, CELLS_NOTE)) is not None:
+        return rows_found(None if net_fingerprint(before, after, (), VERSION, plain_sum) == int(cells) else _OTHER_ROWS)
     _, expected, version = map(int, [*str(note(snapshot, NET_NOTE)).split(), "1"][:3])
     unread = json.loads(note(snapshot, UNREAD_NOTE) or "[]")
     return rows_found(None if net_fingerprint(before, after, unread, version) == expected else _OTHER_ROWS)
@@ -49,12 +54,19 @@ def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> 
 
 def rows_as_built(before: TableState | None, after: TableState, build: Build) -> Verdict:
     """The new files hold the rows that they should, and took the place of exactly the rows that they came from."""
-    placed = _in_place(before, after, build) if before else _old_rows_gone(after, build)
-    sound = placed and all(in_order(lambda edit: holds_its_rows(after, build, edit), build.edits))
+    in_place = _in_place(before, after, build) if before else _old_rows_gone(after, build)
+    sound = in_place and all(in_order(lambda edit: holds_its_rows(after, build, edit), build.edits))
     return rows_found(None if sound else _OTHER_ROWS)
 
 
 def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
+    if edit.way == COPIED:
+        with opened(state, edit.outputs[0].entry()) as file:
+            places = [(key, group) for key in file.places if key for group in range(len(file.groups))]
+            names = [field.name for field in state.schema.fields if field.field_id in edit.encoded]
+            found = joined(digest_rows(rows.batch) for rows in file.rows(np.arange(edit.outputs[0].rows), names))
+            hashed = copied_hash(chunks_of(file, places), edit.encoded)
+        return (hashed, fingerprint(placed(found))) == (edit.copied_hash, edit.fingerprint)
     digests = (file_digests(state, output.entry(), version=build.version) for output in edit.outputs)
     return sum(map(fingerprint, digests)) % MODULUS == edit.fingerprint
 
@@ -65,7 +77,7 @@ def _in_place(before: TableState, after: TableState, build: Build) -> bool:
         live = before.live(edit.source)
         went[edit.source] = live & edit.written_positions()
         for output, sources in edit.sources_of_outputs():
-            came[output.path] = BitMap(range(output.rows)) - ranks(sources, sources - live)
+            came[output.path] = every(output.rows) - ranks(sources, sources - live)
     expected = [{path: rows for path, rows in side.items() if rows} for side in (went, came)]
     return [only_in(before, after), only_in(after, before)] == expected
 
@@ -83,8 +95,10 @@ def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:
     for edit in build.edits:
         positions = edit.planned_positions() - edit.written_positions()
         for output, sources in edit.sources_of_outputs():
-            carried = BitMap(range(output.rows)) - after.live(output.path)
-            positions |= BitMap(sources[index] for index in carried if index < len(sources))
+            carried = every(output.rows) - after.live(output.path)
+            positions |= (
+                from_indices(to_indices(sources)[to_indices(carried & every(len(sources)))]) if carried else carried
+            )
         if positions := positions & edit.planned_positions():
             superseded[edit.source] = positions
     return superseded

@@ -1,6 +1,6 @@
 """The rows that one snapshot shows and another does not, found by position and read as digests."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
@@ -25,10 +25,16 @@ def digests_at(state: TableState, positions: dict[str, BitMap], version: int = V
     return in_order(lambda path: file_digests(state, state.data_files[path], positions[path], version), positions)
 
 
-def net_fingerprint(before: TableState, after: TableState, unread: Collection[str], version: int) -> int:
+def net_fingerprint(
+    before: TableState,
+    after: TableState,
+    unread: Collection[str],
+    version: int,
+    total: Callable[[Digests], int] = fingerprint,
+) -> int:
     """The fingerprint of the rows that came, less that of the rows that went. Rows that only moved cancel."""
     came = digests_at(after, only_in(after, before), version)
     went = digests_at(
         before, {path: rows for path, rows in only_in(before, after).items() if path not in unread}, version
     )
-    return (sum(map(fingerprint, came)) - sum(map(fingerprint, went))) % MODULUS
+    return (sum(map(total, came)) - sum(map(total, went))) % MODULUS

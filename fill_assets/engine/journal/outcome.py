@@ -15,7 +15,10 @@ TOKEN_NOTE = "fill-comment-fields.build"
 UNDO_NOTE = "fill-comment-fields.undo"
 """The build that the snapshot undoes."""
 NET_NOTE = "fill-comment-fields.net"
-"""For an undo: the rows it is meant to add, net, their net fingerprint, and the version of its digests."""
+"""For an undo of whole rows: the rows it is meant to add, net, their net fingerprint, and the version of its digests.
+"""
+CELLS_NOTE = "fill-comment-fields.cells"
+"""For an undo that changes only cells: what the plain sum of the rows' digests is meant to gain."""
 UNREAD_NOTE = "fill-comment-fields.unread"
 """For an undo: a JSON list of the unreadable files that it removes, whose rows are in no fingerprint."""
 

@@ -47,14 +47,27 @@ def record_landed(
     `intact` is the verdict on its files just before this process sent it and saw it accepted. With that, the
     commit's metadata is enough; any other commit has its rows read.
     """
+    verdicts, counts = check_landed(journal, line, state, snapshot, intact)
+    facts = _landing(line, snapshot) | counts
+    if failure := next((verdict for verdict in verdicts if not verdict.passed), None):
+        journal.append(following(line, "failed", reason=str(failure), **facts))
+    else:
+        journal.append(following(line, "undone" if line.undo else "verified", **facts))
+    return verdicts
+
+
+def check_landed(
+    journal: Journal, line: Line, state: TableState, snapshot: Snapshot, intact: Verdict | None = None
+) -> tuple[list[Verdict], dict[str, object]]:
+    """The verdicts on a commit, and its counts for the journal."""
     state = state.in_schema(snapshot.schema_id)
     before, after = state.at(snapshot.parent_snapshot_id), state.at(snapshot.snapshot_id)
     assert after is not None
     attempt = line.attempt if line.attempt and line.attempt.snapshot["snapshot-id"] == snapshot.snapshot_id else None
     build = None if line.undo else load_build(journal, line.build)
-    verdicts, facts = [], _landing(line, snapshot)
+    verdicts, counts = [], {}
     try:
-        facts |= _counts(after, build) if build else {}
+        counts = _counts(after, build) if build else {}
         if before:
             verdicts += [confirm.files_as_sent(before, after, attempt)] if attempt else []
             verdicts.append(confirm.rows_balance(before, after, int((note(snapshot, NET_NOTE) or "0").split()[0])))
@@ -66,11 +79,19 @@ def record_landed(
             verdicts.append(confirm.rows_as_noted(before, after, snapshot))
     except UNREADABLE as error:
         verdicts.append(confirm.rows_found(str(error)))
-    if failure := next((verdict for verdict in verdicts if not verdict.passed), None):
-        journal.append(following(line, "failed", reason=str(failure), **facts))
-    else:
-        journal.append(following(line, "undone" if line.undo else "verified", **facts))
-    return verdicts
+    return verdicts, counts
+
+
+def check_again(journal: Journal, batch: Batch, state: TableState) -> list[Verdict]:
+    """The verdicts on a committed batch, made anew. There are none once its snapshot has expired."""
+    if not (batch.commit and (snapshot := landed(state, batch.commit.build))):
+        return []
+    sent = (
+        line
+        for line in journal.lines()
+        if line.attempt and line.attempt.snapshot["snapshot-id"] == snapshot.snapshot_id
+    )
+    return check_landed(journal, next(sent, batch.commit), state, snapshot)[0]
 
 
 def _landing(line: Line, snapshot: Snapshot) -> dict[str, object]:

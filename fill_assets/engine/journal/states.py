@@ -53,6 +53,8 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
     build: str | None = None
     new_files: list[str] = []
+    ways: dict[str, str] = {}
+    """For each file, `copied`, or why its rows were written anew."""
     rows_changed: int | None = None
     superseded: int | None = None
     superseded_positions: dict[str, str] = {}

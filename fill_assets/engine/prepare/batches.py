@@ -41,10 +41,10 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class BatchPlan:
+    """Every check judges one file as its rows pass, but for `count`, which needs the whole batch."""
+
     number: int
     files: tuple[SourceFile, ...]
-    checks_as_rows_pass: tuple[str, ...] = ("as_prepared", "digest")
-    checks_of_whole_batch: tuple[str, ...] = ("count",)
 
     @property
     def paths(self) -> list[str]:
@@ -62,13 +62,15 @@ class BatchPlan:
 def source_files(prepared: Prepared, state: "TableState | None" = None) -> list[SourceFile]:
     """The data files that have a row to change, in table order.
 
-    Version 1 did not list sequence numbers, so they are taken from its snapshot, for as long as `state` keeps it.
+    Version 1 listed neither the changes nor the sequence numbers, which its snapshot has while `state` keeps it.
     """
     with stored.opened(prepared.folder / FILES, FILES_FORMAT) as file:
         listed = {row["path"]: row for row in file.read().to_pylist()}
         read = state.at(prepared.receipt.snapshot) if state and "sequence" not in file.schema_arrow.names else None
         sequences = read.sequence_numbers if read else {path: row.get("sequence") for path, row in listed.items()}
-        changes = FillFile(prepared.folder / FILL).rows_by_file()
+        changes = {path: row["changes"] for path, row in listed.items() if row.get("changes")}
+        if "changes" not in file.schema_arrow.names:
+            changes = FillFile(prepared.folder / FILL).rows_by_file()
         return [SourceFile(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p]) for p, rows in changes.items()]
 
 
@@ -91,10 +93,12 @@ def batches_left(files: list[SourceFile], journaled: dict[int, Batch], budget: i
 def _packed(files: list[SourceFile], taken: set[str], budget: int | None) -> Iterator[list[SourceFile]]:
     """A group ends at a taken file, so that batches done out of order leave the others' numbers as they were."""
     group: list[SourceFile] = []
+    size = 0
     for file in files:
-        if budget is not None and (file.path in taken or sum(f.bytes for f in group) + file.bytes > budget):
+        if budget is not None and (file.path in taken or size + file.bytes > budget):
             yield group
-            group = []
+            group, size = [], 0
         if file.path not in taken:
             group.append(file)
+            size += file.bytes
     yield group

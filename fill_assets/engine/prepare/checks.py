@@ -1,13 +1,18 @@
 """Whether a prepare can still be written: its digest, its counts, and its table."""
 
+from typing import TYPE_CHECKING
+
 from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.prepare.batches import source_files
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, PREPARE_AGAIN, Prepared, Receipt
 from fill_assets.engine.sections import differing_parts
 from fill_assets.engine.verdict import Verdict
-from resources.catalog.state import TableState
 from resources.files import sha256_of
 from resources.parquet import stored
+
+if TYPE_CHECKING:
+    from resources.catalog.state import TableState
 
 _FEWEST_COMPARED = 20
 
@@ -20,8 +25,9 @@ def digest_matches(prepared: Prepared) -> Verdict:
 
 def counts_add_up(prepared: Prepared) -> Verdict:
     """The receipt against fill.parquet's own footer."""
-    receipt = prepared.receipt
-    rows, cells = FillFile(prepared.folder / FILL).census(receipt.columns)
+    receipt, fill = prepared.receipt, FillFile(prepared.folder / FILL)
+    rows = sum(fill.rows_by_file().values())
+    cells = {name: fill.count(name) + receipt.blanked_by_column.get(name, 0) for name in receipt.columns}
     stated = {c: receipt.cells_by_column.get(c, 0) + receipt.replaced_by_column.get(c, 0) for c in receipt.columns}
     matched = receipt.catalog_rows - receipt.unread - receipt.other_version_only
     return Verdict(
@@ -49,14 +55,17 @@ def no_drift(prepared: Prepared) -> Verdict:
                 f"that {differing:,} of {compared:,} compared cells of {name} differ; "
                 f"for {example['row']} the table holds {held} and the source states {read}"
             )
-            remedy = f"{example['hint'] or 'Check the source.'} To fill all the same, write with --accept-drift."
+            remedy = (
+                f"{example['hint'] or 'Check the source.'} To fill only the NULLs all the same, "
+                f"write with --accept-drift."
+            )
             return Verdict("no_drift", False, expected, found, remedy)
     most = sum(receipt.held_compared_by_column.values())
     found = f"{sum(receipt.held_mismatches_by_column.values()):,} of {most:,} compared cells differ"
     return Verdict("no_drift", True, expected, found, "")
 
 
-def same_table(receipt: Receipt, state: TableState) -> Verdict:
+def same_table(receipt: Receipt, state: "TableState") -> Verdict:
     found = expected = "the table and schema that prepare read"
     if state.uuid != receipt.table_uuid:
         found = f"a table that was rebuilt or is another one (UUID {state.uuid}, was {receipt.table_uuid})"
@@ -65,12 +74,12 @@ def same_table(receipt: Receipt, state: TableState) -> Verdict:
     return Verdict.compare("snapshot_usable", expected, found, PREPARE_AGAIN)
 
 
-def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: TableState) -> Verdict:
+def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "TableState") -> Verdict:
     """Positions stay valid for as long as their files are in the table, whatever else is committed."""
     if not (verdict := same_table(prepared.receipt, state)).passed:
         return verdict
     sent = {path for batch in journaled.values() if batch.commit or batch.unsettled for path in batch.last.files}
-    files_left = FillFile(prepared.folder / FILL).rows_by_file().keys() - sent
+    files_left = {file.path for file in source_files(prepared)} - sent
     present = sum(path in state.data_files for path in files_left)
     return Verdict.compare(
         "snapshot_usable",

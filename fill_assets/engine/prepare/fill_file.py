@@ -1,81 +1,122 @@
-"""fill.parquet: rows in table order, in row groups that never span two data files."""
+"""Reads fill.parquet, or a pre-image, which is a part of one. Its row groups never span two data files.
 
-from collections.abc import Iterator, Sequence
+A cell changes where it has a new value or a held one. So a held value alone means that the cell is blanked.
+"""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap
 
+from fill_assets.engine.cells import Mask, is_stated, single
 from fill_assets.engine.prepare.receipt import FILL_FORMAT
+from fill_assets.engine.spec import FILE, HELD, POSITION
 from resources.catalog.positions import from_indices
-from resources.parquet import stored
+from resources.catalog.projection import conform
+from resources.formats import Format
+from resources.parquet import splice, stored
+from resources.parquet.footer import Footer
 
-FILE, POSITION, HELD = "_file", "_pos", "_held_attachments_json"
-ROW_GROUP_ROWS = 1 << 15
+
+def is_changed(changes: pa.RecordBatch | pa.Table, name: str) -> Mask:
+    new = is_stated(changes[name])
+    return new | is_stated(changes[HELD + name]) if HELD + name in changes.column_names else new
+
+
+def held_values(changes: pa.RecordBatch | pa.Table, name: str) -> pa.Array:
+    """What prepare saw in the cells that it changes."""
+    stated = HELD + name in changes.column_names
+    return single(changes[HELD + name]) if stated else pa.nulls(changes.num_rows, changes[name].type)
 
 
 @dataclass(frozen=True)
 class FillFile:
     path: Path
+    format: Format = FILL_FORMAT
+    _mutex: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
     @cached_property
     def _footer(self) -> pq.FileMetaData:
-        return stored.footer(self.path, FILL_FORMAT)
-
-    def _opened(self) -> AbstractContextManager[pq.ParquetFile]:
-        return stored.opened(self.path, FILL_FORMAT, metadata=self._footer)
+        return stored.footer(self.path, self.format)
 
     @cached_property
-    def _groups(self) -> dict[str, dict[int, int]]:
-        """For each data file, its row groups and their sizes."""
-        groups: dict[str, dict[int, int]] = {}
+    def _tree(self) -> Footer:
+        with self.path.open("rb") as file:
+            return Footer.read(file, most_bytes=1 << 30)
+
+    @cached_property
+    def _flat(self) -> dict[str, int]:
+        """The chunk of each flat column, whose statistics count its values."""
+        leaves = map(self._footer.schema.column, range(self._footer.num_columns))
+        return {leaf.path: index for index, leaf in enumerate(leaves) if leaf.path == leaf.name}
+
+    @cached_property
+    def schema(self) -> pa.Schema:
         with self._opened() as file:
-            column = file.schema_arrow.get_field_index(FILE)
-            for index in range(file.num_row_groups):
-                group = file.metadata.row_group(index)
-                groups.setdefault(group.column(column).statistics.min, {})[index] = group.num_rows
+            return file.schema_arrow
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.schema.names)
+
+    def _opened(self) -> AbstractContextManager[pq.ParquetFile]:
+        return stored.opened(
+            self.path, self.format, metadata=self._footer, binary_type=pa.large_binary(), list_type=pa.LargeListType
+        )
+
+    @cached_property
+    def _groups(self) -> dict[str, dict[int, pq.RowGroupMetaData]]:
+        """For each data file, its row groups."""
+        groups: dict[str, dict[int, pq.RowGroupMetaData]] = {}
+        with self._opened():
+            for index in range(self._footer.num_row_groups):
+                group = self._footer.row_group(index)
+                groups.setdefault(group.column(self._flat[FILE]).statistics.min, {})[index] = group
         return groups
 
     def rows_by_file(self) -> dict[str, int]:
-        return {path: sum(groups.values()) for path, groups in self._groups.items()}
+        return {path: sum(group.num_rows for group in groups.values()) for path, groups in self._groups.items()}
 
-    def census(self, columns: Sequence[str]) -> tuple[int, dict[str, int]]:
-        """The number of rows, and of values in each column."""
+    def count(self, name: str, data_file: str | None = None) -> int:
+        """The values in a column, for one data file or for all."""
+        if name not in self.names:
+            return 0
+        paths = self._groups if data_file is None else [data_file]
+        groups = {index: group for path in paths for index, group in self._groups[path].items()}
         with self._opened() as file:
-            groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-            places = {name: file.schema_arrow.get_field_index(name) for name in columns}
-            values = {
-                name: sum(g.column(place).statistics.num_values for g in groups) for name, place in places.items()
-            }
-            return file.metadata.num_rows, values
+            if name in self._flat:
+                return sum(group.column(self._flat[name]).statistics.num_values for group in groups.values())
+            read = (file.read_row_group(index, [name], use_threads=False)[0] for index in groups)
+            return sum(len(cells) - cells.null_count for cells in read)
 
-    def changes(self, data_file: str, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        """The planned changes to one data file, by ascending position."""
+    def changed_columns(self, data_file: str, columns: Sequence[str]) -> list[str]:
+        return [name for name in columns if self.count(name, data_file) or self.count(HELD + name, data_file)]
+
+    def changes(self, data_file: str, types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
+        """The changes to one data file by ascending position: these columns in these types, and what they hold."""
+        wanted = {**types, **{HELD + name: kind for name, kind in types.items() if HELD + name in self.names}}
         with self._opened() as file:
-            columns = columns or [name for name in file.schema_arrow.names if name != FILE]
             for index in self._groups.get(data_file, ()):
-                yield file.read_row_group(index, columns, use_threads=False)
+                read = file.read_row_group(index, [POSITION, *wanted], use_threads=False)
+                cells = {name: conform(single(read[name]), read[name].type, kind) for name, kind in wanted.items()}
+                yield pa.table({POSITION: read[POSITION], **cells})
 
     def positions(self, data_file: str) -> BitMap:
-        return BitMap().union(*(from_indices(t[POSITION].to_numpy()) for t in self.changes(data_file, [POSITION])))
+        return BitMap().union(*(from_indices(t[POSITION].to_numpy()) for t in self.changes(data_file, {})))
 
-    def extract(self, data_files: Sequence[str]) -> bytes:
-        """A fill file of these data files alone, for a worker that cannot see this one."""
-        out = pa.BufferOutputStream()
-        with self._opened() as file, stored.writer(out, file.schema_arrow, FILL_FORMAT) as writer:
-            for data_file in data_files:
-                for index in self._groups[data_file]:
-                    writer.write_table(file.read_row_group(index))
-        return bytes(out.getvalue())
-
-
-def by_file(rows: pa.Table) -> Iterator[pa.Table]:
-    """Split rows that are in table order wherever the data file changes."""
-    start = 0
-    for run in rows[FILE].value_counts().field("counts").to_pylist():
-        yield rows.slice(start, run)
-        start += run
+    def extract(self, data_files: Sequence[str], out: IO[bytes], kind: Format = FILL_FORMAT) -> None:
+        """Copy the row groups of these data files, undecoded, into a file of their own."""
+        with self._mutex:
+            tree = self._tree
+        with self.path.open("rb") as file:
+            writer = splice.Writer(out, tree, tree.columns, notes=stored.stamp(kind))
+            for index in (index for data_file in data_files for index in self._groups[data_file]):
+                writer.add_group([splice.Part(file, tree, index, column) for column in tree.columns])
+            writer.close()

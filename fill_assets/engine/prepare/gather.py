@@ -1,54 +1,121 @@
-"""Carries the values of the matched copies from the read's order into the table's."""
+"""Makes the candidates, in table order: from matched copies, or by computing values from the rows."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 
-from fill_assets.comments.record.columns import ATTACHMENTS, DATE, ID
-from fill_assets.comments.stage.copies import IDENTITY, Copies
-from fill_assets.engine.prepare.matching import SAMPLED, SEVERAL_COPIES, column_bit, list_hashes, stated_bits
+from fill_assets.engine.cells import is_stated, only, pick, single
+from fill_assets.engine.digest import digest_together
+from fill_assets.engine.prepare import candidates as c
+from fill_assets.engine.prepare.matching import identities, match, repeated, replaceable_digests
 from fill_assets.engine.prepare.spill import Spill
-from resources.catalog.positions import Indices
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.sources.values import Computed, Unit, Values
+from resources.catalog.rows import Rows
 from resources.reporter import Reporter
 from resources.workers import in_order
 
-OTHER_LIST = np.uint64(1 << 61)
-"""In a candidate's `bits`: the row holds attachments, and the copy states different ones."""
-BUCKET_ROWS = 400_000
+BUCKET_ROWS = 1 << 18
+_BUCKET_BYTES = 64 << 20
 
 
-def pick(values: pa.Array, indices: Indices, wanted: npt.NDArray[np.bool_]) -> pa.Array:
-    """The values at `indices`, with NULL wherever they are not wanted."""
-    if not wanted.any():
-        return pa.nulls(len(indices), values.type)
-    return values.take(pa.array(indices, mask=~wanted))
+@dataclass(frozen=True)
+class Gathered:
+    ranges: list[Callable[[], pa.Table]]
+    """Each loads the candidates of one range of rows, in any order within it."""
+    counts: Counter[str]
 
 
-def gather(pairs: Spill, copies: Copies, columns: Sequence[str], scratch: Path, reporter: Reporter) -> Spill:
-    """Candidates by range of rows: `row`, `bits`, and those of the copy's values that a rule will look at."""
-    candidates = Spill(scratch / "candidates", "lz4")
+def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) -> Gathered:
+    spill = Spill(scratch / "candidates", "lz4")
+    if isinstance(values.copies, Computed):
+        counts = _compute(table, values, values.copies, spill, scratch, reporter)
+    else:
+        counts = _carry(table, values, values.copies, spill, scratch, reporter)
+    return Gathered([partial(spill.take, bucket) for bucket in spill.buckets()], counts)
 
-    def gather_unit(index: int) -> None:
-        paired = pairs.take(index)
-        assert paired is not None
-        at, row, bits, held = (paired[name].to_numpy() for name in ("at", "row", "bits", "held"))
-        read = copies.units[index]([*IDENTITY, *columns])
-        lists = list_hashes(read)[at]
-        bits = bits | ((held != 0) & (lists != 0) & (held != lists)) * OTHER_LIST
-        useful = np.flatnonzero(bits & (stated_bits(read, columns)[at] | SAMPLED | SEVERAL_COPIES | OTHER_LIST))
-        useful = useful[np.argsort(row[useful])]
-        at, row, bits = at[useful].astype(np.int64), row[useful].astype(np.int64), bits[useful]
-        values = {ID: read[ID].take(at), DATE: read[DATE].take(at)}
-        values["key"] = pick(read["key"], at, bits & SEVERAL_COPIES != 0)
-        for number, name in enumerate(columns):
-            reasons = column_bit(number) | SAMPLED | SEVERAL_COPIES | (OTHER_LIST * np.uint64(name == ATTACHMENTS))
-            values[name] = pick(read[name], at, bits & reasons != 0)
-        candidates.add(pa.table({"_row": row, "_bits": bits, **values}), row // BUCKET_ROWS)
 
-    with reporter.progress("gather", len(pairs.buckets()), "runs of copies") as advance:
-        for _ in in_order(gather_unit, pairs.buckets()):
+def _carry(
+    table: TableRows, values: Values, units: Sequence[Unit], spill: Spill, scratch: Path, reporter: Reporter
+) -> Counter[str]:
+    """Carry the values of the matched copies from the source's order into the table's."""
+    spec, schema = values.spec, table.state.arrow_schema
+    matches = match(table, values, units, scratch, reporter)
+    chosen = matches.pairs.buckets()
+    width = max(
+        (units[i].load(spec.columns).nbytes // units[i].rows for i in chosen[:: 1 + len(chosen) // 3]), default=1
+    )
+    range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // max(1, width)))
+
+    def carry_unit(index: int) -> None:
+        unit = units[index]
+        cells = unit.load([*spec.identity, *spec.columns])
+        keys, stated = identities(unit, cells, spec, schema), c.stated_bits(cells, spec.columns)
+        replacing = [values.typed(name, cells[name], schema.field(name).type) for name in values.replaceable]
+        digests = replaceable_digests([result.values for result in replacing], unit.rows)
+        digests[[at for result in replacing for at in result.reasons]] = 1
+        for paired in matches.pairs.slices(index, 2 * range_rows):
+            at, row, bits = (paired[name].to_numpy() for name in ("at", "row", "bits"))
+            if replacing:
+                held = paired["held"].to_numpy()
+                bits = bits | ((held != 0) & (digests[at] != 0) & (held != digests[at])) * c.MAY_DIFFER
+            useful = np.flatnonzero(bits & (stated[at] | c.SAMPLED | c.SEVERAL_COPIES | c.MAY_DIFFER))
+            useful = useful[np.argsort(row[useful])]
+            at, row, bits = at[useful].astype(np.int64), row[useful].astype(np.int64), bits[useful]
+            picked = {name: pick(cells[name], at, c.looked_at(values, name, bits)) for name in spec.columns}
+            columns = {name: key.take(at) for name, key in keys.items()} | c.typed_columns(values, picked, schema)
+            if (several := bits & c.SEVERAL_COPIES != 0).any():
+                columns[c.ORIGIN] = pick(unit.origins(at[several]), np.cumsum(several) - 1, several)
+            spill.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), row // range_rows)
+
+    with reporter.progress("gather", len(chosen), "runs of copies") as advance:
+        for _ in in_order(carry_unit, chosen):
             advance(1)
-    return candidates
+    return matches.counts
+
+
+def _compute(
+    table: TableRows, values: Values, computed: Computed, spill: Spill, scratch: Path, reporter: Reporter
+) -> Counter[str]:
+    """Each row is its own one copy."""
+    spec, schema, ids = values.spec, table.state.arrow_schema, Spill(scratch / "ids")
+    buckets = np.uint64(1 + table.state.row_count // (16 * BUCKET_ROWS))
+
+    def compute(start: int, rows: Rows, seen: int) -> int:
+        batch, bits = rows.batch, c.row_bits(rows.batch, spec.columns, seen)
+        for name in values.replaceable:
+            bits |= is_stated(batch[name]) * c.MAY_DIFFER
+        if (useful := bits != 0).any():
+            kept, bits, row = batch.filter(useful), bits[useful], rows.positions[useful] + start
+            results = computed.evaluate(kept.select(computed.reads))
+            picked = {name: only(single(results[name]), c.looked_at(values, name, bits)) for name in spec.columns}
+            columns = {name: kept[name] for name in spec.identity} | c.typed_columns(values, picked, schema)
+            spill.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), np.full(len(row), row[0]))
+        if not spec.key:
+            return 0
+        keyed = np.logical_and.reduce([is_stated(batch[name]) for name in spec.key])
+        digests = digest_together([batch[name] for name in spec.key], batch.num_rows)[keyed]
+        ids.scatter({"id": digests}, digests % buckets)
+        return len(keyed) - len(digests)
+
+    def compute_file(index: int) -> Counter[str]:
+        counts = Counter[str]()
+        for stored, positions in table.in_scope(index):
+            for rows in stored.rows(positions, {*spec.identity, *spec.columns, *computed.reads}):
+                counts["null_keys"] += compute(int(table.starts[index]), rows, counts["catalog_rows"])
+                counts["catalog_rows"] += rows.batch.num_rows
+        return counts
+
+    total = Counter[str]()
+    with reporter.progress("compute", len(table.in_reach), "files") as advance:
+        for found in in_order(compute_file, table.in_reach):
+            total += found
+            advance(1)
+    for piece in (piece for bucket in ids.buckets() if (piece := ids.take(bucket))):
+        total["duplicate_ids"] += repeated(piece["id"].to_numpy().copy())
+    return total

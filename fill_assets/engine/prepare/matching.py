@@ -1,122 +1,175 @@
-"""Pairs each row of the table with the copies of its version, a bucket of ids at a time.
+"""Pairs each row of the table with the copies of its version, a bucket of keys at a time.
 
 Only hashes and a bitmask of NULLs are joined. A version has 128 bits of them, they are never stored, and write
-compares the id and date themselves before it changes a row.
+compares the key and the version themselves before it changes a row.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import polars as pl
 import pyarrow as pa
 
-from fill_assets.comments.record.columns import ATTACHMENTS, DATE, ID
-from fill_assets.comments.record.scope import Scope
-from fill_assets.comments.stage.copies import Copies
+from fill_assets.engine.cells import Mask, is_stated, single, spelled
+from fill_assets.engine.digest import digest_cells, digest_together
+from fill_assets.engine.prepare.candidates import SEVERAL_COPIES, Bits, row_bits
 from fill_assets.engine.prepare.spill import Spill
 from fill_assets.engine.prepare.table_rows import TableRows
-from resources.catalog.rows import opened
+from fill_assets.engine.sources.lossless import typed
+from fill_assets.engine.sources.values import Unit, Values
+from fill_assets.engine.spec import FillSpec
+from resources.errors import Refused
 from resources.reporter import Reporter
 from resources.workers import in_order
 
-Bits = npt.NDArray[np.uint64]
-
-SAMPLED = np.uint64(1 << 63)
-"""In a pair's `bits`, above one bit per NULL column: the row's held values are to be compared with the read."""
-SEVERAL_COPIES = np.uint64(1 << 62)
-_SAMPLED_PER_FILE = 1_000
 BUCKET_ROWS = 1_000_000
+_FEW_ROWS = 200_000
+"""With no more rows in scope, copies of other keys are passed over before the join."""
+_MOST_PAIRS_OF_A_KEY = 100_000_000
 
 
 @dataclass(frozen=True)
 class Matches:
     pairs: Spill
-    """By unit of copies: the copy's index there (`at`), `row`, `bits`, and the hash of the `held` attachments."""
+    """By unit of copies: the copy's index there (`at`), `row`, `bits`, and the digest of the `held` values."""
     counts: Counter[str]
 
 
-def column_bit(index: int) -> np.uint64:
-    return np.uint64(1 << index)
+def match(table: TableRows, values: Values, units: Sequence[Unit], scratch: Path, reporter: Reporter) -> Matches:
+    return _Match(table, values, units, scratch).run(reporter)
 
 
-def is_stated(values: pa.Array) -> npt.NDArray[np.bool_]:
-    return np.asarray(values.is_valid())
+def identities(unit: Unit, cells: pa.Table, spec: FillSpec, schema: pa.Schema) -> dict[str, pa.Array]:
+    """The key and the version of a unit's copies, in the table's types."""
+    found = {}
+    for name in spec.identity:
+        found[name], reasons = typed(cells[name], schema.field(name).type)
+        for index, reason in reasons.items():
+            raise Refused(
+                f"The {name} {spelled(cells[name][index : index + 1])[0].as_py()[:80]!r} at "
+                f"{unit.origins(np.array([index]))[0]} cannot take its column's type: {reason}. Correct it."
+            )
+    return found
 
 
-def stated_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
-    """Bit n is set where the nth column has a value. A column that `rows` lacks is taken to have one."""
-    bits, always = np.zeros(rows.num_rows, np.uint64), np.uint64(0)
-    for index, name in enumerate(columns):
-        if name not in rows.column_names or rows[name].null_count == 0:
-            always |= column_bit(index)
-        elif rows[name].null_count < rows.num_rows:
-            bits |= is_stated(rows[name]) * column_bit(index)
-    return bits | always
+def replaceable_digests(columns: Sequence[pa.Array], rows: int) -> Bits:
+    """0 where the columns that could be replaced are all NULL."""
+    return digest_cells(enumerate(columns), rows)
 
 
-def list_hashes(rows: pa.Table) -> Bits:
-    """A hash of each row's attachments; 0 for none."""
-    if ATTACHMENTS not in rows.column_names or rows[ATTACHMENTS].null_count == rows.num_rows:
-        return np.zeros(rows.num_rows, np.uint64)
-    return _hashed(rows[ATTACHMENTS], 0)
+def may_have(unit: Unit, keys: Sequence[Any]) -> bool:
+    """Whether a unit's bounds leave room for any of these ascending values of the key's first column."""
+    if not (keys and unit.bounds and type(unit.bounds[0]) is type(keys[0]) and type(keys[0]) in (str, int)):
+        return bool(keys)
+    return (at := bisect_left(keys, unit.bounds[0])) < len(keys) and keys[at] <= unit.bounds[1]
 
 
-def match(
-    table: TableRows, copies: Copies, columns: Sequence[str], scope: Scope, scratch: Path, reporter: Reporter
-) -> Matches:
-    buckets = np.uint64(1 + max(table.state.row_count, copies.count) // BUCKET_ROWS)
-    of_rows, of_copies, pairs = (Spill(scratch / name) for name in ("rows", "copies", "pairs"))
-    every_column = column_bit(len(columns)) - np.uint64(1)
+class _Match:
+    def __init__(self, table: TableRows, values: Values, units: Sequence[Unit], scratch: Path) -> None:
+        self.table, self.values, self.spec, self.units = table, values, values.spec, units
+        self.copies = sum(unit.rows for unit in units)
+        self.buckets = np.uint64(1 + max(table.state.row_count, self.copies) // BUCKET_ROWS)
+        self.of_rows, self.of_copies, self.pairs = (Spill(scratch / name) for name in ("rows", "copies", "pairs"))
+        self.few: list[tuple[pa.Array, Bits]] | None = [] if table.where else None
+        self.few_rows = 0
 
-    def scan_file(index: int) -> int:
-        with opened(table.state, table.files[index]) as file:
-            full = file.never_null() - {ATTACHMENTS}
-        seen = 0
-        for positions, batch in table.in_scope(index, scope, [ID, DATE, *(set(columns) - full)]):
-            bits = stated_bits(batch, columns) ^ every_column
-            bits[: max(0, _SAMPLED_PER_FILE - seen)] |= SAMPLED
-            seen += batch.num_rows
-            keys = _keys(batch)
-            row = (positions + table.starts[index]).astype(np.uint32)
-            of_rows.scatter({**keys, "row": row, "bits": bits, "held": list_hashes(batch)}, keys["id"] % buckets)
-        return table.files[index].record_count
-
-    def scan_unit(index: int) -> int:
-        keys = _keys(copies.units[index]([ID, DATE]))
-        at = np.arange(len(keys["id"]), dtype=np.uint32)
-        of_copies.scatter({**keys, "unit": np.full(len(at), index, np.uint16), "at": at}, keys["id"] % buckets)
-        return len(at)
-
-    def join(bucket: int) -> Counter[str]:
-        rows, read = pl.DataFrame(of_rows.take(bucket)), of_copies.take(bucket)
-        counts = Counter(catalog_rows=rows.height, duplicate_ids=int((rows["id"].unique_counts() > 1).sum()))
-        if read is None:
-            return counts + Counter(unread=rows.height)
-        of_same_id = rows.join(pl.DataFrame(read), on="id")
-        paired = of_same_id.filter(pl.col("version") == pl.col("version_right"))
-        with_id, with_version = of_same_id["row"].n_unique(), paired["row"].n_unique()
-        found = {name: paired[name].to_numpy() for name in ("at", "row", "bits", "held")}
-        if with_version < paired.height:
-            found["bits"] = found["bits"] | paired["row"].is_duplicated().to_numpy() * SEVERAL_COPIES
-        pairs.scatter(found, paired["unit"].to_numpy())
-        return counts + Counter(unread=rows.height - with_id, other_version_only=with_id - with_version)
-
-    with reporter.progress("match", int(table.starts[-1]) + copies.count, "rows") as advance:
-        for scan, items in ((scan_file, table.files), (scan_unit, copies.units)):
-            for done in in_order(scan, range(len(items))):
+    def run(self, reporter: Reporter) -> Matches:
+        counts, files = Counter(values_unmatched=self.copies), self.table.in_reach
+        total = sum(self.table.files[index].record_count for index in files) + self.copies
+        with reporter.progress("match", total, "rows") as advance:
+            for index, found in zip(files, in_order(self._scan_file, files), strict=True):
+                counts.update(found)
+                advance(self.table.files[index].record_count)
+            firsts = sorted({key for keys, _ in self.few or () for key in keys.drop_null().to_pylist()})
+            ids = (
+                None
+                if self.few is None
+                else pl.Series(np.concatenate([np.empty(0, np.uint64), *(h for _, h in self.few)]))
+            )
+            chosen = [index for index, unit in enumerate(self.units) if ids is None or may_have(unit, firsts)]
+            for done in in_order(lambda index: self._scan_unit(index, ids), chosen):
                 advance(done)
-        return Matches(pairs, sum(in_order(join, of_rows.buckets()), Counter()))
+            for found in in_order(self._join, self.of_rows.buckets()):
+                counts.update(found)
+        return Matches(self.pairs, counts)
+
+    def _hashes(self, cells: pa.RecordBatch | dict[str, pa.Array], rows: int) -> tuple[dict[str, Bits], Mask]:
+        """Those of the key and of the whole version, and where the key has no NULL."""
+        key, version = ([single(cells[name]) for name in names] for names in (self.spec.key, self.spec.identity))
+        hashes = {"id": digest_together(key, rows, 1), "version": digest_together(version, rows, 2)}
+        return hashes, np.logical_and.reduce(list(map(is_stated, key)))
+
+    def _scan_file(self, index: int) -> Counter[str]:
+        counts, replaceable = Counter[str](), self.values.replaceable
+        for stored, positions in self.table.in_scope(index):
+            unsure = set(self.spec.columns) - stored.never_null()
+            for at, batch in stored.rows(positions, {*self.spec.identity, *unsure, *replaceable}):
+                columns, keyed = self._hashes(batch, batch.num_rows)
+                columns["row"] = (at + self.table.starts[index]).astype(np.uint32)
+                columns["bits"] = row_bits(batch, self.spec.columns, counts["catalog_rows"])
+                if replaceable:
+                    columns["held"] = replaceable_digests([batch[name] for name in replaceable], batch.num_rows)
+                self._note_few(batch[self.spec.key[0]], columns["id"])
+                self._scatter(self.of_rows, columns, keyed)
+                unkeyed = batch.num_rows - int(keyed.sum())
+                counts.update(catalog_rows=batch.num_rows, null_keys=unkeyed, unread=unkeyed)
+        return counts
+
+    def _note_few(self, keys: pa.Array, ids: Bits) -> None:
+        self.few_rows += len(ids)
+        if self.few_rows > _FEW_ROWS:
+            self.few = None
+        elif (few := self.few) is not None:
+            few.append((keys, ids))
+
+    def _scan_unit(self, index: int, ids: pl.Series | None) -> int:
+        unit = self.units[index]
+        cells = identities(unit, unit.load(self.spec.identity), self.spec, self.table.state.arrow_schema)
+        columns, wanted = self._hashes(cells, unit.rows)
+        if ids is not None:
+            wanted &= pl.Series(columns["id"]).is_in(ids.implode()).to_numpy()
+        columns |= {"unit": np.full(unit.rows, index, np.uint32), "at": np.arange(unit.rows, dtype=np.uint32)}
+        self._scatter(self.of_copies, columns, wanted)
+        return unit.rows
+
+    def _scatter(self, spill: Spill, columns: dict[str, Any], wanted: Mask) -> None:
+        columns = columns if wanted.all() else {name: cells[wanted] for name, cells in columns.items()}
+        spill.scatter(columns, columns["id"] % self.buckets)
+
+    def _join(self, bucket: int) -> Counter[str]:
+        """One key may be on millions of rows, as when a small file is looked up, so the rows pass in slices."""
+        no_copies = dict.fromkeys(("id", "version"), pl.UInt64) | dict.fromkeys(("unit", "at"), pl.UInt32)
+        read = self.of_copies.take(bucket)
+        copies = pl.DataFrame(schema=no_copies) if read is None else pl.DataFrame(read)
+        copies, most = copies.with_row_index("copy"), int(copies["id"].unique_counts().to_numpy().max(initial=1))
+        counts, used, ids, pairs = Counter[str](), np.zeros(copies.height, bool), [], 0
+        for piece in self.of_rows.slices(bucket, max(1, 4 * BUCKET_ROWS // most)):
+            rows = pl.DataFrame(piece).with_row_index("n")
+            of_same_key = rows.join(copies, on="id")
+            if (pairs := pairs + of_same_key.height) > _MOST_PAIRS_OF_A_KEY and most > 4:
+                raise Refused(
+                    f"A key is on very many rows and has {most:,} copies. Keep one row of values for each key."
+                )
+            paired = of_same_key.filter(pl.col("version") == pl.col("version_right"))
+            found = {name: paired[name].to_numpy() for name in ("at", "row", "bits", "held") if name in paired}
+            with_key, with_version = (np.bincount(frame["n"].to_numpy()) for frame in (of_same_key, paired))
+            found["bits"] = found["bits"] | (with_version[paired["n"].to_numpy()] > 1) * SEVERAL_COPIES
+            self.pairs.scatter(found, paired["unit"].to_numpy())
+            used[paired["copy"].to_numpy()] = True
+            keyed, matched = int(np.count_nonzero(with_key)), int(np.count_nonzero(with_version))
+            counts.update(unread=rows.height - keyed, other_version_only=keyed - matched)
+            ids.append(rows["id"].to_numpy())
+        counts.update(values_unmatched=-int(used.sum()), duplicate_ids=repeated(np.concatenate(ids)))
+        return counts
 
 
-def _keys(rows: pa.Table) -> dict[str, Bits]:
-    ids = pl.Series(rows[ID])
-    return {"id": ids.hash(1).to_numpy(), "version": ids.hash(2).to_numpy() + _hashed(rows[DATE], 3)}
-
-
-def _hashed(values: pa.Array, seed: int) -> Bits:
-    """NULL is 0, and no text is."""
-    return np.asarray((pl.Series(values).hash(seed).to_numpy() | np.uint64(1)) * is_stated(values))
+def repeated(ids: Bits) -> int:
+    """How many of the distinct values occur more than once."""
+    ids.sort()
+    again = ids[1:] == ids[:-1]
+    return int(np.count_nonzero(np.diff(again, prepend=False) & again))

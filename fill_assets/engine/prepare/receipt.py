@@ -1,27 +1,30 @@
 """prepare.json, and where the files of the current and of earlier prepares are."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+from fill_assets.engine import version_1
+from fill_assets.engine.spec import Conditions, FillSpec, Scope
 from resources.errors import Refused
 from resources.files import read_record
 from resources.formats import Damaged, Format
+from resources.settings import Settings
 from resources.workdir import WorkDir
 
 RECEIPT = "prepare.json"
 OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
 FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
 PREPARE_AGAIN = "Run `fill-comment-fields prepare` again."
-FILL_FORMAT, FILES_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
-CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(1, PREPARE_AGAIN)
+FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
+CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
 DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """Counts only. A column whose count is 0 is left out."""
+    """What was asked, and counts. A column whose count is 0 is left out. The defaults are what version 1 meant."""
 
     FORMAT: ClassVar[Format] = Format(2, PREPARE_AGAIN, sealed=True)
 
@@ -53,6 +56,32 @@ class Receipt:
     prepared_at: str
     shape: str | None = None
     held_compared_by_column: dict[str, int] = field(default_factory=dict)
+    blanked_by_column: dict[str, int] = field(default_factory=dict)
+    """Those of the replaced cells that become NULL."""
+    null_keys: int = 0
+    values_unmatched: int | None = None
+    key: tuple[str, ...] = version_1.KEY
+    version: tuple[str, ...] = version_1.VERSION
+    overwrite: tuple[str, ...] = ()
+    where: Conditions | None = None
+    flags: Conditions | None = None
+    catalog: str | None = None
+    """`Catalog.label`."""
+    needs_lock: bool = True
+
+    @property
+    def spec(self) -> FillSpec:
+        where = version_1.where(self.scope) if self.where is None else self.where
+        return FillSpec(self.key, self.version, tuple(self.columns), self.overwrite, where)
+
+    @property
+    def stated_flags(self) -> Conditions:
+        """The flags of `prepare` that would make this prepare again."""
+        return version_1.flags(self.scope, self.reads, self.profile) if self.flags is None else self.flags
+
+    @property
+    def extent(self) -> str:
+        return str(Scope.from_key(self.scope))
 
 
 @dataclass(frozen=True)
@@ -72,6 +101,13 @@ def current(work: WorkDir) -> Prepared | None:
     return Prepared(read_record(path, Receipt), work.fill) if path.exists() else None
 
 
+def whole_current(work: WorkDir) -> Prepared | None:
+    """For a step that can do without the receipt, and must not be stopped by damage to it."""
+    with suppress(Damaged):
+        return current(work)
+    return None
+
+
 def require_current(work: WorkDir) -> Prepared:
     if (prepared := current(work)) is None:
         raise Refused(f"Nothing is prepared in {work.root}. Run `fill-comment-fields prepare` first.")
@@ -85,3 +121,18 @@ def all_prepared(work: WorkDir) -> dict[str, Prepared]:
         with suppress(Damaged):
             found.append(Prepared(read_record(path, Receipt), path.parent))
     return {p.receipt.prepare_id: p for p in sorted(found, key=lambda p: p.receipt.prepared_at)}
+
+
+def remembered(settings: Settings, prepare_id: str | None = None) -> Settings:
+    """The settings of a command that follows a prepare, which takes its catalog and table from the receipt."""
+    work = settings.work()
+    if (prepared := all_prepared(work).get(prepare_id) if prepare_id else whole_current(work)) is None:
+        return settings
+    last = prepared.receipt
+    for flag, stated, kept in (("table", settings.table, last.table), ("catalog", settings.catalog, last.catalog)):
+        if stated and kept and stated != kept:
+            raise Refused(
+                f"--{flag} is {stated}, but prepare {last.prepare_id} was made for {kept}. "
+                "Leave the flag out, or use another work directory."
+            )
+    return replace(settings, table=last.table, catalog=last.catalog or settings.catalog)

@@ -1,153 +1,183 @@
-"""The rules of a fill, applied to the candidates of one range of rows. No I/O but through `held`."""
+"""The rules of a fill, applied to the candidates of one range of rows. No I/O but through `held`.
+
+A cell is filled if `same_version`, `wants_value` and `copies_agree` all hold. Every mask and array here has one
+element for each row of `Matched.rows`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.comments.record.columns import ATTACHMENTS, DATE, ID
-from fill_assets.comments.record.profile import Profile
-from fill_assets.comments.record.shapes import may_replace, shape_of
-from fill_assets.comments.typed import as_column
-from fill_assets.engine.prepare.fill_file import HELD
-from fill_assets.engine.prepare.gather import OTHER_LIST, pick
-from fill_assets.engine.prepare.matching import SAMPLED, SEVERAL_COPIES, column_bit, is_stated
+from fill_assets.engine.cells import Mask, decoded, is_stated, only, pick, row_names, same, single, spelled
+from fill_assets.engine.prepare import candidates as c
+from fill_assets.engine.sources.values import Computed, Values
+from fill_assets.engine.spec import HELD
 from resources.catalog.positions import Indices
 
-Mask = npt.NDArray[np.bool_]
 Held = Callable[[Indices, Sequence[str]], pa.Table]
 
-REFUSALS_SCHEMA = pa.schema([(ID, pa.string()), (DATE, pa.string()), ("column", pa.string())])
-CONFLICTS_SCHEMA = REFUSALS_SCHEMA.append(pa.field("keys", pa.list_(pa.string()))).append(
-    pa.field("values", pa.list_(pa.string()))
-)
-DRIFT_SCHEMA = pa.schema((name, pa.string()) for name in ("column", "row", "held", "read", "hint"))
+
+@dataclass(frozen=True)
+class Matched:
+    """Table rows in order, each with the first copy of its version."""
+
+    rows: pa.Table
+    rivals: pa.Table
+    """Every copy of the rows that have several, in the same order."""
+    schema: pa.Schema
+
+    def flagged(self, bit: np.uint64) -> Mask:
+        return np.asarray(self.rows[c.BITS].to_numpy() & bit != 0)
+
+    def column(self, name: str, of: pa.Table | None = None) -> pa.Array:
+        table = self.rows if of is None else of
+        if name in table.column_names:
+            return single(table[name])
+        return pa.nulls(
+            table.num_rows, self.schema.field(name).type if name in self.schema.names else pa.large_string()
+        )
 
 
 @dataclass
 class Decision:
-    rows: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     changes: dict[str, pa.Array] = field(default_factory=dict)
-    conflicts: list[dict[str, object]] = field(default_factory=list)
-    drift: dict[str, dict[str, object]] = field(default_factory=dict)
+    """The columns of fill.parquet, and the number of each row in the table."""
+    conflicts: dict[str, pa.Table] = field(default_factory=dict)
     refusals: list[pa.Table] = field(default_factory=list)
+    drift: dict[str, dict[str, str | None]] = field(default_factory=dict)
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By the receipt's field, and column."""
 
 
-def decide(candidates: pa.Table, profile: Profile, types: pa.Schema, held: Held) -> Decision:
-    return _Range(candidates, profile, types, held).decide()
+def same_version(candidates: pa.Table, schema: pa.Schema) -> Matched:
+    """A copy's version equals the row's. The join has seen to that, and this brings each row's copies together."""
+    numbers = candidates[c.ROW].to_numpy()
+    order = np.argsort(numbers, kind="stable")
+    rivals = candidates.filter(candidates[c.BITS].to_numpy() & c.SEVERAL_COPIES != 0)
+    if rivals.num_rows:
+        rivals = rivals.sort_by([(c.ROW, "ascending"), (c.ORIGIN, "ascending")])
+    return Matched(candidates.take(order[np.diff(numbers[order], prepend=-1) != 0]), rivals, schema)
 
 
-class _Range:
-    """Every array here has one element per row of the table; `copy` points at that row's first candidate."""
-
-    def __init__(self, candidates: pa.Table, profile: Profile, types: pa.Schema, held: Held) -> None:
-        self.candidates, self.profile, self.types, self.held = candidates, profile, types, held
-        numbers = candidates["_row"].to_numpy()
-        self.order = np.argsort(numbers, kind="stable")
-        self.starts = np.flatnonzero(np.diff(numbers[self.order], prepend=-1))
-        self.copy = self.order[self.starts]
-        self.row, self.bits = numbers[self.copy], candidates["_bits"].to_numpy()[self.copy]
-        self.decision = Decision()
-
-    def decide(self) -> Decision:
-        agreed = self._agreement()
-        written: dict[str, Mask] = {}
-        for index, name in enumerate(self.profile.columns):
-            is_null = self.bits & column_bit(index) != 0
-            written[name] = is_null & agreed[name] & is_stated(self.candidates[name])[self.copy]
-        replaced, held_lists = self._replacements(agreed.get(ATTACHMENTS))
-        self._compare_sample(agreed, replaced)
-        if ATTACHMENTS in written:
-            written[ATTACHMENTS] = written[ATTACHMENTS] | replaced
-
-        changed = np.flatnonzero(np.logical_or.reduce(list(written.values())))
-        changes = {name: self.candidates[name].take(self.copy[changed]) for name in (ID, DATE)}
-        keep = np.zeros(len(changed), bool)
-        for name in self.profile.columns:
-            changes[name] = self._typed(name, changed, written[name][changed])
-            usable = is_stated(changes[name])
-            keep |= usable
-            self._refuse("refused_wrong_type_by_column", name, changed[written[name][changed] & ~usable])
-            self.decision.counts["cells_by_column", name] = int(usable.sum())
-        if ATTACHMENTS in written:
-            changes[HELD] = pick(held_lists, np.cumsum(replaced[changed]) - 1, replaced[changed])
-            self.decision.counts["cells_by_column", ATTACHMENTS] -= len(held_lists)
-            self.decision.counts["replaced_by_column", ATTACHMENTS] = len(held_lists)
-        self.decision.rows = self.row[changed[keep]]
-        self.decision.changes = changes if keep.all() else {name: v.filter(keep) for name, v in changes.items()}
-        return self.decision
-
-    def _agreement(self) -> dict[str, Mask]:
-        """Where all copies of a row's version agree on each column, NULL counting as a value."""
-        agreed = {name: np.ones(len(self.row), bool) for name in self.profile.columns}
-        several = np.flatnonzero(self.bits & SEVERAL_COPIES)
-        sizes = np.diff(self.starts, append=len(self.order))
-        members = self.order[np.repeat(self.bits & SEVERAL_COPIES != 0, sizes)]
-        copies = self.candidates.take(members)
-        firsts = np.cumsum(sizes[several]) - sizes[several]
-        owner = np.repeat(np.arange(len(several)), sizes[several])
-        for name in self.profile.columns:
-            for at in np.unique(owner[_differ(copies[name], copies[name].take(firsts[owner]))]):
-                agreed[name][several[at]] = False
-                rivals = copies.slice(firsts[at], sizes[several[at]]).select(["key", ID, DATE, name]).sort_by("key")
-                self.decision.conflicts.append(
-                    {
-                        ID: rivals[ID][0].as_py(),
-                        DATE: rivals[DATE][0].as_py(),
-                        "column": name,
-                        "keys": rivals["key"].to_pylist(),
-                        "values": rivals[name].cast(pa.string()).to_pylist(),
-                    }
-                )
-        return agreed
-
-    def _replacements(self, agreed: Mask | None) -> tuple[Mask, pa.Array]:
-        """The rows whose list of attachments is replaced, and the lists they hold."""
-        replaced = np.zeros(len(self.row), bool)
-        if agreed is None:
-            return replaced, pa.array([], pa.string())
-        differing = np.flatnonzero(agreed & (self.bits & OTHER_LIST != 0))
-        held = self.held(self.row[differing], [ATTACHMENTS])[ATTACHMENTS].cast(pa.string())
-        read = self.candidates[ATTACHMENTS].take(self.copy[differing])
-        additive = np.fromiter(map(may_replace, read.to_pylist(), held.to_pylist()), bool)
-        replaced[differing[additive]] = True
-        self._refuse("refused_not_additive_by_column", ATTACHMENTS, differing[~additive])
-        return replaced, held.filter(additive)
-
-    def _compare_sample(self, agreed: dict[str, Mask], replaced: Mask) -> None:
-        sample = np.flatnonzero(self.bits & SAMPLED)
-        held = self.held(self.row[sample], self.profile.columns)
-        self.decision.counts["held_rows_sampled", ""] = len(sample)
-        for name in self.profile.columns:
-            compared = agreed[name][sample] & is_stated(held[name]) & ~(replaced[sample] & (name == ATTACHMENTS))
-            read = self._typed(name, sample, compared)
-            mismatches = compared & _differ(held[name].cast(read.type), read)
-            self.decision.counts["held_mismatches_by_column", name] = int(mismatches.sum())
-            self.decision.counts["held_compared_by_column", name] = int(compared.sum())
-            if mismatches.any():
-                at = int(np.argmax(mismatches))
-                was, now = (values[at].cast(pa.string()).as_py() for values in (held[name], read))
-                shape = name == ATTACHMENTS and shape_of(was)
-                hint = f"The held values fit the shape {shape}: plan and read with --shape {shape}." if shape else None
-                row = self.candidates[ID][self.copy[sample[at]]].as_py()
-                self.decision.drift[name] = {"column": name, "row": row, "held": was, "read": now, "hint": hint}
-
-    def _typed(self, name: str, rows: Indices, wanted: Mask) -> pa.Array:
-        values = pick(self.candidates[name], self.copy[rows], wanted)
-        return as_column(values, name, self.profile, self.types.field(name).type)
-
-    def _refuse(self, count: str, name: str, rows: Indices) -> None:
-        if len(rows):
-            versions = self.candidates.select([ID, DATE]).take(self.copy[rows])
-            self.decision.refusals.append(versions.append_column("column", pa.repeat(name, len(rows))))
-            self.decision.counts[count, name] = len(rows)
+def wants_value(matched: Matched, name: str, index: int) -> Mask:
+    """The cell is NULL, and the copies state a value."""
+    stated = is_stated(matched.column(name)) | is_stated(matched.column(c.UNFIT + name))
+    return matched.flagged(c.column_bit(index)) & stated
 
 
-def _differ(left: pa.Array, right: pa.Array) -> Mask:
-    return np.where(is_stated(left), np.asarray(pc.not_equal(left, right).fill_null(True), bool), is_stated(right))
+def copies_agree(matched: Matched, name: str) -> Mask:
+    """All copies of the version agree on the column, NULL counting as a value."""
+    agree, rivals = np.ones(matched.rows.num_rows, bool), matched.rivals
+    if rivals.num_rows:
+        owners = np.searchsorted(matched.rows[c.ROW].to_numpy(), rivals[c.ROW].to_numpy())
+        for column in (name, c.UNFIT + name):
+            agree[owners[~same(matched.column(column, rivals), matched.column(column).take(owners))]] = False
+    return agree
+
+
+def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: Held) -> Decision:
+    matched = same_version(candidates, schema)
+    judge, numbers = _Judge(matched, values, held), matched.rows[c.ROW].to_numpy()
+    changes = {c.ROW: pa.array(numbers), **{name: matched.column(name) for name in values.spec.identity}}
+    changed = np.zeros(len(numbers), bool)
+    for index, name in enumerate(values.spec.columns):
+        agree = copies_agree(matched, name)
+        filled = judge.fitting(name, wants_value(matched, name, index) & agree)
+        replaced, old = judge.replacements(name, agree)
+        judge.list_conflicts(name, ~agree)
+        judge.compare_sample(name, agree & ~replaced)
+        judge.count("cells_by_column", name, filled)
+        changes |= {name: only(matched.column(name), filled | replaced), HELD + name: old}
+        changed |= filled | replaced
+    kept = {name: cells for name, cells in changes.items() if cells is not None and cells.null_count < len(cells)}
+    judge.decision.changes = kept if changed.all() else {name: cells.filter(changed) for name, cells in kept.items()}
+    judge.count("rows_to_fill", "", changed)
+    return judge.decision
+
+
+class _Judge:
+    """What becomes of the cells that are not simply filled: replaced, refused, in conflict, or compared for drift."""
+
+    def __init__(self, matched: Matched, values: Values, held: Held) -> None:
+        self.matched, self.values, self.spec, self.decision = matched, values, values.spec, Decision()
+        self.sampled, self.may_differ = matched.flagged(c.SAMPLED), matched.flagged(c.MAY_DIFFER)
+        numbers = matched.rows[c.ROW].to_numpy()
+        self.sample = held(numbers[self.sampled], self.spec.columns)
+        self.replaceable = held(numbers[self.may_differ], values.replaceable)
+        self.count("held_rows_sampled", "", self.sampled)
+
+    def count(self, name: str, column: str, cells: Mask) -> None:
+        self.decision.counts[name, column] += int(cells.sum())
+
+    def fitting(self, name: str, wanted: Mask) -> Mask:
+        """The wanted cells, less those whose value cannot take the column's type, which are refused."""
+        unfit = wanted & is_stated(text := self.matched.column(c.UNFIT + name))
+        self._refuse("refused_wrong_type_by_column", name, unfit, text, self.matched.column(c.REASON + name))
+        return wanted & ~unfit
+
+    def replacements(self, name: str, agree: Mask) -> tuple[Mask, pa.Array | None]:
+        """The cells whose held value is replaced, and those values."""
+        if name not in self.values.replaceable:
+            return np.zeros(len(agree), bool), None
+        held, new = (
+            pick(self.replaceable[name], np.cumsum(self.may_differ) - 1, self.may_differ),
+            self.matched.column(name),
+        )
+        differs = self.fitting(name, agree & is_stated(held) & ~same(held, new))
+        if name in self.spec.overwrite:
+            blanks = differs & ~is_stated(new) & isinstance(self.values.copies, Computed)
+            replaced, reason = differs & is_stated(new), "the column is required, so it cannot be blanked"
+            if self.matched.schema.field(name).nullable:
+                self.count("blanked_by_column", name, blanks)
+                replaced |= blanks
+            else:
+                self._refuse("refused_wrong_type_by_column", name, blanks, new, pa.repeat(reason, len(new)))
+        else:
+            rule, differs = self.values.rules[name], differs & is_stated(new)
+            replaced = differs.copy()
+            replaced[differs] = list(map(rule.may_replace, *(side.filter(differs).to_pylist() for side in (new, held))))
+            self._refuse(
+                "refused_not_additive_by_column", name, differs & ~replaced, new, pa.repeat(rule.refusal, len(new))
+            )
+        self.count("replaced_by_column", name, replaced)
+        return replaced, only(held, replaced)
+
+    def list_conflicts(self, name: str, disagree: Mask) -> None:
+        if not disagree.any():
+            return
+        rows, rivals = self.matched.rows.filter(disagree), self.matched.rivals
+        rivals = rivals.filter(np.isin(rivals[c.ROW].to_numpy(), rows[c.ROW].to_numpy()))
+        starts = pa.array(np.append(np.searchsorted(rivals[c.ROW].to_numpy(), rows[c.ROW].to_numpy()), rivals.num_rows))
+        stated = pc.coalesce(*(spelled(self.matched.column(n, rivals)) for n in (name, c.UNFIT + name)))
+        lists = [pa.LargeListArray.from_arrays(starts, cells) for cells in (single(rivals[c.ORIGIN]), stated)]
+        self.decision.conflicts[name] = self._listing(name, disagree, dict(zip(("keys", "values"), lists, strict=True)))
+
+    def compare_sample(self, name: str, comparable: Mask) -> None:
+        """Held values that differ from the source's show that it has drifted from whatever wrote them."""
+        if name in self.spec.overwrite or not self.sampled.any():
+            return
+        held, new = single(self.sample[name]), decoded(self.matched.column(name).filter(self.sampled))
+        compared = comparable[self.sampled] & is_stated(held) & (is_stated(new) | self.values.complete)
+        differing = compared & ~same(held, new)
+        self.count("held_compared_by_column", name, compared)
+        self.count("held_mismatches_by_column", name, differing)
+        for at in np.flatnonzero(differing)[:1]:
+            was, now = (spelled(side[at : at + 1])[0].as_py() for side in (held, new))
+            [row] = row_names(self.matched.rows.slice(np.flatnonzero(self.sampled)[at], 1), self.spec.key)
+            hint = self.values.rules[name].hint(was) if name in self.values.rules else None
+            self.decision.drift[name] = {"column": name, "row": row, "held": was, "read": now, "hint": hint}
+
+    def _refuse(self, count: str, name: str, refused: Mask, stated: pa.Array, reasons: pa.Array) -> None:
+        if refused.any():
+            cells = {"value": spelled(stated.filter(refused)), "reason": reasons.filter(refused)}
+            self.decision.refusals.append(self._listing(name, refused, cells))
+            self.count(count, name, refused)
+
+    def _listing(self, name: str, rows: Mask, cells: dict[str, pa.Array]) -> pa.Table:
+        identity = {column: decoded(self.matched.column(column).filter(rows)) for column in self.spec.identity}
+        own = {"column": pa.repeat(name, int(rows.sum())), **cells}
+        return pa.table(identity | {self.spec.own(column): cells for column, cells in own.items()})

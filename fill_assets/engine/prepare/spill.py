@@ -1,12 +1,15 @@
 """Rows sorted into numbered buckets on disk, so that each bucket can be worked on alone."""
 
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+
+_ALL_ROWS = 1 << 62
 
 
 class Spill:
@@ -33,17 +36,28 @@ class Spill:
 
     def scatter(self, columns: dict[str, npt.NDArray[Any]], buckets: npt.NDArray[Any]) -> None:
         """Add rows in any order."""
-        order = np.argsort(buckets.astype(np.uint16), kind="stable")
-        self.add(pa.table({name: values[order] for name, values in columns.items()}), buckets[order].astype(np.int64))
+        narrow = buckets.astype(np.min_scalar_type(buckets.max(initial=0)))  # NumPy sorts 16 bits in linear time.
+        order = np.argsort(narrow, kind="stable")
+        self.add(pa.table({name: values[order] for name, values in columns.items()}), narrow[order].astype(np.int64))
 
     def buckets(self) -> list[int]:
         return sorted(self._sizes)
 
     def take(self, bucket: int) -> pa.Table | None:
+        return next(iter(list(self.slices(bucket, _ALL_ROWS))), None)
+
+    def slices(self, bucket: int, most_rows: int) -> Iterator[pa.Table]:
+        """A bucket that may be too large to hold. A column that some of its rows lack is NULL in them."""
         if bucket not in self._sizes:
-            return None
+            return
         path, options = self._folder / str(bucket), pa.ipc.IpcReadOptions(use_threads=False)
+        pieces, rows = [], 0
         with pa.OSFile(str(path)) as file:
-            pieces = [pa.ipc.open_stream(file.read_buffer(n), options=options).read_all() for n in self._sizes[bucket]]
+            for number, size in enumerate(self._sizes[bucket], 1):
+                pieces.append(pa.ipc.open_stream(file.read_buffer(size), options=options).read_all())
+                rows += pieces[-1].num_rows
+                if rows >= most_rows or number == len(self._sizes[bucket]):
+                    whole, pieces = pa.concat_tables(pieces, promote_options="default"), []
+                    yield from (whole.slice(start, most_rows) for start in range(0, rows, most_rows))
+                    rows = 0
         path.unlink()
-        return pa.concat_tables(pieces)

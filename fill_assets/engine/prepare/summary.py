@@ -4,24 +4,34 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from fill_assets.comments.record.columns import ATTACHMENTS, DATE, ID
+import pyarrow as pa
+
+from fill_assets.engine.cells import row_names, spelled
+from fill_assets.engine.prepare import receipt as files
 from fill_assets.engine.prepare.batches import BatchPlan
-from fill_assets.engine.prepare.fill_file import HELD
-from fill_assets.engine.prepare.receipt import CONFLICTS, FILL, FILL_FORMAT, REFUSALS, Prepared, Receipt
-from fill_assets.engine.sections import SAMPLE_ROWS, Section
+from fill_assets.engine.prepare.fill_file import held_values, is_changed
+from fill_assets.engine.prepare.receipt import Prepared, Receipt
+from fill_assets.engine.sections import SAMPLE_ROWS, Section, differing_parts
+from resources.formats import Format
 from resources.parquet import stored
+
+_LOOKED_AT = 2_000
 
 
 def rows(receipt: Receipt) -> Section:
     counts = {
         "in the table": receipt.table_rows,
-        f"in scope ({receipt.scope})": receipt.catalog_rows,
+        f"in scope ({receipt.extent})": receipt.catalog_rows,
         "to fill": receipt.rows_to_fill,
-        "left: no copy was read": receipt.unread,
-        "left: read only at another modify_date": receipt.other_version_only,
-        "ids held by several rows": receipt.duplicate_ids,
+        "left: the source has no copy": receipt.unread,
+        f"left: copies only of another {', '.join(receipt.version)}": receipt.other_version_only
+        if receipt.version
+        else None,
+        "with a NULL key": receipt.null_keys or None,
+        "keys held by several rows": receipt.duplicate_ids,
+        "copies that match no row in scope": receipt.values_unmatched or None,
     }
-    return Section.of("Rows", ({"rows": name, "count": count} for name, count in counts.items()))
+    return Section.of("Rows", ({"rows": name, "count": count} for name, count in counts.items() if count is not None))
 
 
 def cells(receipt: Receipt) -> Section:
@@ -30,12 +40,12 @@ def cells(receipt: Receipt) -> Section:
         (
             {
                 "column": name,
-                "to fill": receipt.cells_by_column.get(name, 0),
-                "to replace": receipt.replaced_by_column.get(name, 0),
+                "fill": receipt.cells_by_column.get(name, 0),
+                "replace": receipt.replaced_by_column.get(name, 0),
                 "conflicts": receipt.conflicted_versions_by_column.get(name, 0),
                 "refused": receipt.refused_not_additive_by_column.get(name, 0)
                 + receipt.refused_wrong_type_by_column.get(name, 0),
-                "held values unlike the read (sample)": receipt.held_mismatches_by_column.get(name, 0),
+                "drift": receipt.held_mismatches_by_column.get(name, 0),
             }
             for name in receipt.columns
         ),
@@ -44,38 +54,34 @@ def cells(receipt: Receipt) -> Section:
 
 def changes(prepared: Prepared) -> Section:
     """The first change to each column, and the first replacement."""
-    sample: dict[tuple[str, bool], dict[str, object]] = {}
-    for row in _first_rows(prepared, FILL, 2_000):
-        for name in prepared.receipt.columns:
-            if row[name] is not None:
-                before = row[HELD] if name == ATTACHMENTS else None
-                change = {ID: row[ID], "column": name, "before": before, "after": str(row[name])}
-                sample.setdefault((name, before is None), change)
-    return Section.of("Sample of changes", sample.values())
+    spec, sample = prepared.receipt.spec, []
+    for batch in _first_rows(prepared, files.FILL, files.FILL_FORMAT, _LOOKED_AT):
+        for name in spec.columns:
+            changed, held = is_changed(batch, name), held_values(batch, name)
+            for wanted in (changed & held.is_null().to_numpy(False), held.is_valid().to_numpy(False)):
+                for at in wanted.nonzero()[0][:1]:
+                    before, after = differing_parts(
+                        *(spelled(side[at : at + 1])[0].as_py() for side in (held, batch[name]))
+                    )
+                    [row] = row_names(batch[at : at + 1], spec.key)
+                    sample.append({"row": row, "column": name, "before": before, "after": after})
+    return Section.of("Sample of changes", sample)
 
 
 def conflicts(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
     return Section.of(
         f"Conflicts, left as they are (first {most})",
         (
-            {ID: row[ID], "column": row["column"], "value": value, "key": key}
-            for row in _first_rows(prepared, CONFLICTS, most)
-            for key, value in islice(zip(row["keys"], row["values"], strict=True), SAMPLE_ROWS)
+            {"row": row["row"], "column": row["column"], "value": value, "origin": origin}
+            for row in _listed(prepared, files.CONFLICTS, files.CONFLICTS_FORMAT, most, "column", "keys", "values")
+            for origin, value in islice(zip(row["keys"], row["values"], strict=True), SAMPLE_ROWS)
         ),
     )
 
 
 def refusals(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
-    def why(column: str) -> str:
-        return "the held list differs in more than withheld files" if column == ATTACHMENTS else "wrong JSON type"
-
-    return Section.of(
-        f"Refusals, left as they are (first {most})",
-        (
-            {ID: row[ID], DATE: row[DATE], "column": row["column"], "why": why(row["column"])}
-            for row in _first_rows(prepared, REFUSALS, most)
-        ),
-    )
+    listed = _listed(prepared, files.REFUSALS, files.REFUSALS_FORMAT, most, "column", "value", "reason")
+    return Section.of(f"Refusals, left as they are (first {most})", listed)
 
 
 def batches(plans: list[BatchPlan]) -> Section:
@@ -93,6 +99,17 @@ def batches(plans: list[BatchPlan]) -> Section:
     )
 
 
-def _first_rows(prepared: Prepared, name: str, count: int) -> Iterator[dict[str, Any]]:
-    with stored.opened(prepared.folder / name, FILL_FORMAT) as file:
-        yield from islice((row for batch in file.iter_batches(count) for row in batch.to_pylist()), count)
+def _first_rows(prepared: Prepared, name: str, kind: Format, count: int) -> list[pa.RecordBatch]:
+    with stored.opened(prepared.folder / name, kind) as file:
+        return list(islice(file.iter_batches(count), 1))
+
+
+def _listed(prepared: Prepared, name: str, kind: Format, count: int, *own: str) -> Iterator[dict[str, Any]]:
+    """The first rows of a listing: the key as `row`, and those of the `own` columns that its version has."""
+    spec = prepared.receipt.spec
+    for batch in _first_rows(prepared, name, kind, count):
+        cells = {
+            column: batch[spec.own(column)].to_pylist() for column in own if spec.own(column) in batch.column_names
+        }
+        for index, row in enumerate(row_names(batch, spec.key)):
+            yield {"row": row, **{column: values[index] for column, values in cells.items()}}

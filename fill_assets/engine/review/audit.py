@@ -14,6 +14,8 @@ from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.checks import digest_matches
 from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, all_prepared
+from fill_assets.engine.review import audits
+from fill_assets.engine.spec import HELD
 from fill_assets.engine.verdict import Verdict
 from resources import duck
 from resources.catalog.state import TableState
@@ -26,7 +28,7 @@ _EXPECTED = "the planned cells changed, and nothing else"
 
 
 def audit(
-    work: WorkDir, state: TableState, only: Collection[tuple[str, int]] | None = None
+    work: WorkDir, state: TableState, only: Collection[tuple[str, int]] | None = None, opener: duck.Opener = duck.plain
 ) -> Iterator[tuple[Journal, Batch, Verdict]]:
     """A verdict for each batch that was committed and is not undone."""
     prepares, whole = all_prepared(work), dict[str, bool]()
@@ -35,14 +37,19 @@ def audit(
             prepared = prepares.get(journal.prepare_id)
             if journal.prepare_id not in whole:
                 whole[journal.prepare_id] = prepared is not None and digest_matches(prepared).passed
-            yield journal, batch, _audit_batch(work, state, prepared if whole[journal.prepare_id] else None, batch)
+            verdict = _audit_batch(work, state, prepared if whole[journal.prepare_id] else None, batch, opener)
+            if verdict.conclusive:
+                audits.record(work, journal.prepare_id, batch.commit.snapshot_after or 0, verdict.passed)
+            yield journal, batch, verdict
 
 
 def _unproven(why: str, remedy: str) -> Verdict:
     return Verdict("audit", False, _EXPECTED, why, remedy, conclusive=False)
 
 
-def _audit_batch(work: WorkDir, state: TableState, prepared: Prepared | None, batch: Batch) -> Verdict:
+def _audit_batch(
+    work: WorkDir, state: TableState, prepared: Prepared | None, batch: Batch, opener: duck.Opener
+) -> Verdict:
     assert batch.commit is not None
     if batch.rolled_back == "commit":
         return _unproven("the batch was rolled back out of the table's history", PREPARE_AGAIN)
@@ -54,7 +61,7 @@ def _audit_batch(work: WorkDir, state: TableState, prepared: Prepared | None, ba
     if not (before and after):
         return _unproven("a snapshot has expired", "Audit sooner after a write.")
     folder = work.root / "audit"
-    with work.exclusive(folder), scratch_folder(folder) as scratch, duck.connect(scratch) as db:
+    with work.exclusive(folder), scratch_folder(folder) as scratch, duck.connect(scratch, opener) as db:
         try:
             changed, faults = _Auditor(db, before, after, prepared).run(batch.commit.files)
         except (duckdb.Error, FillError, OSError, ValueError) as error:
@@ -120,7 +127,7 @@ class _Auditor:
             cell = cells[field.name] = f"data.c{field.field_id}"
             if field.name in self.columns:
                 new, held = f"new{field.field_id}", f"held{field.field_id}"
-                for alias, name in ((new, field.name), (held, f"_held_{field.name}")):
+                for alias, name in ((new, field.name), (held, HELD + field.name)):
                     kind = self.after.arrow_schema.field(field.name).type
                     value = duck_rows.comparable(quoted(name), kind, field.field_type)
                     planned.append(f"{value if name in self.in_fill else 'NULL'} AS {alias}")

@@ -1,55 +1,80 @@
-"""How many rows have a value in each column, by agency and by posted year."""
+"""How many rows of a scope have a value in each column, in all and by group."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fill_assets.comments.record.columns import AGENCY
-from fill_assets.engine.prepare.fill_file import POSITION, FillFile
-from fill_assets.engine.prepare.matching import is_stated
-from fill_assets.engine.write.apply import align, apply
-from resources.catalog.rows import read_rows
+from fill_assets.engine.cells import is_stated, spelled
+from fill_assets.engine.prepare.fill_file import FillFile, is_changed
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.spec import POSITION, Conditions
+from fill_assets.engine.write.apply import Aligned, align
 from resources.catalog.state import TableState
 from resources.workers import in_order
 
-POSTED = "posted_date"
-ROWS = "_rows"
-GROUPS = ("_agency", "_year")
+ROWS = "rows"
+
+
+@dataclass(frozen=True)
+class Grouping:
+    title: str
+    column: str
+    characters: int = 40
+    """Rows are grouped by this much of the column's text."""
 
 
 def coverage(
-    state: TableState, columns: Sequence[str], forecast: FillFile | None = None, unwritten: Collection[str] = ()
+    state: TableState,
+    columns: Sequence[str],
+    where: Conditions = (),
+    groupings: Sequence[Grouping] = (),
+    forecast: FillFile | None = None,
+    unwritten: Collection[str] = (),
 ) -> pl.DataFrame:
-    """A row per agency and year, with its rows and each column's values.
+    """A row for each combination of groups `g0`, `g1`..., with its `rows` and the values in columns `c0`, `c1`...
 
     The `unwritten` files are counted as they will be once `forecast` is applied to them.
     """
-    present = [name for name in columns if name in state.schema.column_names]
+    table, names = TableRows(state, where), state.arrow_schema.names
+    present = {name: state.arrow_schema.field(name).type for name in columns if name in names}
+    groups, counted = (
+        ["all", *(f"g{n}" for n in range(len(groupings)))],
+        [ROWS, *(f"c{n}" for n in range(len(columns)))],
+    )
+    empty = pl.DataFrame(schema=dict.fromkeys(groups, pl.String) | dict.fromkeys(counted, pl.Int64))
 
-    def count(batch: pa.RecordBatch) -> pl.DataFrame:
-        agency, posted = (
-            pl.Series(batch[name]).cast(pl.String) if name in batch.column_names else pl.Series([None], dtype=pl.String)
-            for name in (AGENCY, POSTED)
-        )
-        stated = {name: is_stated(batch[name]) for name in present}
-        frame = pl.DataFrame({ROWS: np.ones(batch.num_rows, bool), **stated})
-        frame = frame.with_columns(_agency=agency, _year=posted.str.slice(0, 4))
-        return frame.group_by(GROUPS).agg(pl.all().sum().cast(pl.Int64))
+    def total(frames: list[pl.DataFrame]) -> pl.DataFrame:
+        return pl.concat([empty, *frames]).group_by(groups).sum()
 
-    def count_file(path: str) -> list[pl.DataFrame]:
-        stream = read_rows(state, state.data_files[path], state.live(path), [AGENCY, POSTED, *present])
+    def count(aligned: Aligned, full: set[str], changing: list[str]) -> pl.DataFrame:
+        batch, size = aligned.rows.batch, aligned.rows.batch.num_rows
+        stated = {n: is_stated(batch[n]) if n in batch.column_names else np.full(size, n in full) for n in columns}
+        for name in changing:
+            changed = is_changed(aligned.changes, name)
+            stated[name][aligned.at[changed]] = is_stated(aligned.changes[name])[changed]
+        texts = [pl.Series(spelled(batch[g.column])).str.head(g.characters).fill_null("none") for g in groupings]
+        cells = [pl.repeat("", size, eager=True), *texts, np.ones(size, bool), *stated.values()]
+        frame = pl.DataFrame(dict(zip([*groups, *counted], cells, strict=True)))
+        return frame.group_by(groups).agg(pl.all().sum().cast(pl.Int64))
+
+    def count_file(index: int) -> pl.DataFrame:
+        frames, path = [], table.files[index].file_path
+        changing, changes = [], iter([pa.table({POSITION: pa.array([], pa.int64())})])
         if forecast and path in unwritten:
-            return [count(apply(rows, present)) for rows in align(stream, forecast.changes(path, [POSITION, *present]))]
-        return [count(rows.batch) for rows in stream]
+            changing = forecast.changed_columns(path, list(present))
+            changes = forecast.changes(path, {name: present[name] for name in changing})
+        for stored, positions in table.in_scope(index):
+            full = stored.never_null() - set(changing)
+            stream = stored.rows(positions, {*(g.column for g in groupings), *(present.keys() - full)})
+            frames += [count(aligned, full, changing) for aligned in align(stream, changes)]
+        return total(frames)
 
-    empty = pl.DataFrame(schema=dict.fromkeys(GROUPS, pl.String) | dict.fromkeys([ROWS, *present], pl.Int64))
-    counted = pl.concat([empty, *(frame for frames in in_order(count_file, state.data_files) for frame in frames)])
-    absent = {name: pl.lit(0) for name in columns if name not in present}
-    return counted.group_by(GROUPS).sum().with_columns(pl.col(GROUPS).fill_null("none"), **absent)
+    return total(list(in_order(count_file, table.in_reach)))
 
 
 def nulls(state: TableState, columns: Sequence[str]) -> dict[str, int]:
     counts = coverage(state, columns)
-    return {name: int(counts[ROWS].sum()) - int(counts[name].sum()) for name in columns}
+    return {name: int(counts[ROWS].sum()) - int(counts[f"c{n}"].sum()) for n, name in enumerate(columns)}

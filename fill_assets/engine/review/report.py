@@ -1,19 +1,19 @@
 """W/report.html: one self-contained page on which a person can review a fill."""
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 import polars as pl
 
-from fill_assets.comments.read.chunks import chunks_of, last_shape
 from fill_assets.engine import options
 from fill_assets.engine.journal.journal import Journal, journals
 from fill_assets.engine.prepare import checks, receipt, summary
 from fill_assets.engine.prepare.batches import batches_left, source_files
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.review.coverage import GROUPS, ROWS, coverage
+from fill_assets.engine.review.coverage import ROWS, Grouping, coverage
+from fill_assets.engine.review.status import standing
 from fill_assets.engine.sections import Section
 from resources.catalog.state import TableState
 from resources.files import now, write_bytes
@@ -25,44 +25,50 @@ _MOST_GROUPS, _MOST_LISTED, _MOST_EVENTS = 30, 50, 300
 
 @dataclass(frozen=True)
 class Group:
-    """An agency, a year or the whole table: each column's share of rows with a value, before and after."""
+    """Some rows, or all in scope: each column's share of them with a value, before and after."""
 
     name: str
     rows: int
     shares: dict[str, tuple[float, float]]
 
 
-def write_report(work: WorkDir, state: TableState) -> Path:
-    prepared = receipt.require_current(work)
+def write_report(
+    work: WorkDir, state: TableState, groupings: Sequence[Grouping] = (), more: Sequence[Section] = ()
+) -> Path:
+    prepared, found = receipt.require_current(work), standing(work, state)
     result, journaled = prepared.receipt, Journal(work, prepared.receipt.prepare_id).batches()
     checks.digest_matches(prepared).require()
-    ours = [p.receipt for p in receipt.all_prepared(work).values() if p.receipt.table_uuid == state.uuid]
-    earliest = next(filter(None, (state.at(earlier.snapshot) for earlier in ours)), state)
-    spent = result not in ours or any(batch.state == "undone" for batch in journaled.values())
-    to_come = [] if spent else batches_left(source_files(prepared), journaled, options.BATCH_BYTES)
+    alike = [
+        p.receipt
+        for p in receipt.all_prepared(work).values()
+        if (p.receipt.table_uuid, p.receipt.scope) == (state.uuid, result.scope)
+    ]
+    earliest = next(filter(None, (state.at(earlier.snapshot) for earlier in alike)), state)
+    goes_on = found.outcome in ("forecast", "partly written")
+    to_come = batches_left(source_files(prepared), journaled, options.BATCH_BYTES) if goes_on else []
 
-    before = coverage(earliest, result.columns)
-    unwritten = {path for plan in to_come for path in plan.paths}
-    after = coverage(state, result.columns, FillFile(prepared.folder / receipt.FILL), unwritten)
-    agency, year = GROUPS
+    names = state.arrow_schema.names
+    groupings = [grouping for grouping in groupings if grouping.column in names]
+    counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in names), groupings)
+    before = coverage(earliest, *counted)
+    after = coverage(
+        state, *counted, FillFile(prepared.folder / receipt.FILL), {p for plan in to_come for p in plan.paths}
+    )
     page = _template().render(
         receipt=result,
+        standing=found,
         forecast=bool(to_come),
         before_snapshot=earliest.snapshot_id,
-        after_snapshot=state.snapshot_id,
         made_at=now(),
         total=_group("All rows", before, after, result.columns),
-        charts={
-            "By agency": _groups(agency, before, after, result.columns),
-            "By posted year": sorted(_groups(year, before, after, result.columns), key=lambda group: group.name),
-        },
+        charts={g.title: _groups(f"g{n}", before, after, result.columns) for n, g in enumerate(groupings)},
         sections=[
             summary.rows(result),
             summary.cells(result),
             summary.changes(prepared),
             summary.conflicts(prepared, _MOST_LISTED),
             summary.refusals(prepared, _MOST_LISTED),
-            _unreadable(work),
+            *more,
             _timeline(work),
             summary.batches(to_come[:_MOST_EVENTS]),
         ],
@@ -79,38 +85,19 @@ def _template() -> jinja2.Template:
 
 
 def _group(name: str, before: pl.DataFrame, after: pl.DataFrame, columns: list[str]) -> Group:
-    def share(counts: pl.DataFrame, column: str) -> float:
-        return 100 * int(counts[column].sum()) / max(1, int(counts[ROWS].sum()))
+    def share(counts: pl.DataFrame, index: int) -> float:
+        return 100 * int(counts[f"c{index}"].sum()) / max(1, int(counts[ROWS].sum()))
 
-    return Group(
-        name, int(after[ROWS].sum()), {column: (share(before, column), share(after, column)) for column in columns}
-    )
+    return Group(name, int(after[ROWS].sum()), {c: (share(before, n), share(after, n)) for n, c in enumerate(columns)})
 
 
 def _groups(by: str, before: pl.DataFrame, after: pl.DataFrame, columns: list[str]) -> list[Group]:
-    """The largest groups, then the rest as one."""
+    """The largest groups by name, then the rest as one."""
     names = after.group_by(by).agg(pl.col(ROWS).sum()).sort(ROWS, by, descending=[True, False])[by].to_list()
-    chosen = {name[:40]: pl.col(by) == name for name in names[:_MOST_GROUPS]}
+    chosen = {name: pl.col(by) == name for name in sorted(names[:_MOST_GROUPS])}
     if rest := len(names) - len(chosen):
         chosen[f"other ({rest})"] = ~pl.col(by).is_in(names[:_MOST_GROUPS])
     return [_group(name, before.filter(rows), after.filter(rows), columns) for name, rows in chosen.items()]
-
-
-def _unreadable(work: WorkDir) -> Section:
-    if (shape := last_shape(work)) is None:
-        return Section.of("Unreadable objects", [{"note": "They are listed in the work directory that did the read."}])
-    counts, examples = Counter[str](), {}
-    for chunk in chunks_of(work, shape):
-        for entry in chunk.unreadable():
-            counts[kind := entry.reason.partition(":")[0]] += 1
-            examples[kind] = entry
-    return Section.of(
-        "Unreadable objects",
-        (
-            {"reason": kind, "objects": count, "such as": examples[kind].key, "detail": examples[kind].reason}
-            for kind, count in counts.most_common()
-        ),
-    )
 
 
 def _timeline(work: WorkDir) -> Section:

@@ -1,18 +1,33 @@
-"""Where a fill stands, from the work directory and the table. It does not import Dagster, to stay quick."""
+"""Where a fill stands, from the work directory and the table. It imports no engine, to stay quick."""
 
 import shlex
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from fill_assets.comments.read.chunks import chunks_of, last_shape
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.engine.journal.states import Batch
-from fill_assets.engine.prepare import receipt
+from fill_assets.engine.prepare import checks, receipt
 from fill_assets.engine.prepare.batches import source_files
+from fill_assets.engine.prepare.receipt import Prepared, Receipt
+from fill_assets.engine.review.audits import audited
+from resources.settings import R2
 from resources.workdir import WorkDir
 
 if TYPE_CHECKING:
     from resources.catalog.state import TableState
+
+Outcome = Literal[
+    "nothing prepared",
+    "forecast",
+    "partly written",
+    "written",
+    "written and audited",
+    "nothing to fill",
+    "undone",
+    "rolled back",
+    "stale",
+    "failed",
+]
 
 
 @dataclass(frozen=True)
@@ -25,89 +40,151 @@ class BatchStatus:
     reason: str | None
 
 
-@dataclass(frozen=True)
-class Status:
+@dataclass(frozen=True, kw_only=True)
+class Standing:
     workdir: str
     sandbox: bool
-    shape: str | None
-    keys: int
-    chunks: int
-    chunks_read: int
-    prepare_id: str | None
-    rows_to_fill: int | None
-    files_left: int | None
+    outcome: Outcome
+    summary: str
+    """The outcome as one sentence, which names the scope."""
+    table: str | None = None
+    snapshot: int | None = None
+    """The table's, now. None if the table was not looked at."""
+    scope: str | None = None
+    prepare_id: str | None = None
+    rows_to_fill: int | None = None
+    files_left: int | None = None
     batches: list[BatchStatus]
+    needs_repair: bool = False
     next: str | None
-    """The command to run next, or None when the fill is complete."""
+    """The whole command to run next, or None when the scope is filled."""
 
-    def __str__(self) -> str:
-        lines = [f"Work directory: {self.workdir}{' (a sandbox)' * self.sandbox}"]
-        if self.shape:
-            lines.append(f"Read: {self.chunks_read:,} of {self.chunks:,} chunks ({self.keys:,} keys, {self.shape})")
+    def progress(self) -> list[str]:
+        lines = [f"Table: {self.table}, at snapshot {self.snapshot}"] * bool(self.snapshot)
         if self.prepare_id:
             lines.append(f"Prepare {self.prepare_id}: {self.rows_to_fill:,} rows to fill, {self.files_left} files left")
         for batch in self.batches:
             of = "" if batch.prepare_id == self.prepare_id else f" of {batch.prepare_id}"
             snapshot = f", snapshot {batch.snapshot_after}" if batch.snapshot_after else ""
             lines.append(f"Batch {batch.batch}{of}: {batch.state}{snapshot}. {batch.reason or ''}".rstrip())
-        return "\n".join([*lines, f"Next: {self.next}" if self.next else "The fill is complete."])
+        return lines
+
+    def __str__(self) -> str:
+        place = f"Work directory: {self.workdir}{' (a sandbox)' * self.sandbox}"
+        done = "The fill is complete." if self.scope == "all" else "Rows outside that scope were not looked at."
+        return "\n".join([place, *self.progress(), self.summary, f"Next: {self.next}" if self.next else done])
 
 
-def status(work: WorkDir, state: "TableState | None" = None) -> Status:
-    shape, prepared, journaled = last_shape(work), receipt.current(work), all_batches(work)
+def command(work: WorkDir, words: str) -> str:
+    return f"fill-comment-fields {words} --workdir {shlex.quote(str(work.root))}"
+
+
+def prepare_again(work: WorkDir, last: Receipt, without: str = "") -> str:
+    """The command that prepares the same scope from the same source."""
+    flags = [*last.stated_flags, ("table", last.table), *[("catalog", last.catalog)] * (last.catalog not in (None, R2))]
+    words = (f"--{name} {shlex.quote(str(value))}" for name, value in flags if name != without)
+    return command(work, " ".join(["prepare", *words]))
+
+
+def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
+    prepared, journaled = receipt.current(work), [(journal.prepare_id, batch) for journal, batch in all_batches(work)]
     if state:
         from fill_assets.engine.journal.outcome import as_of
 
-        journaled = [(j, as_of(state, b) if b.last.table_uuid == state.uuid else b) for j, b in journaled]
-    chunks = chunks_of(work, shape) if shape else []
-    parts = [chunk.part for chunk in chunks if chunk.part.exists()]
-    prepare_id = prepared.receipt.prepare_id if prepared else None
-    own = [batch for journal, batch in journaled if journal.prepare_id == prepare_id]
-    done = {path for batch in own if batch.commit for path in batch.last.files}
-    files_left = sum(file.path not in done for file in source_files(prepared)) if prepared else None
-    of_table = [
-        (j.prepare_id, b) for j, b in journaled if not prepared or b.last.table_uuid == prepared.receipt.table_uuid
-    ]
-
-    step = _repair(of_table, own)
-    if step is None and len(parts) < len(chunks):
-        step = "read"
-    elif step is None and prepared is None:
-        fetched = f"prepare --reads {shlex.quote(str(work.fetched_reads))}" if work.fetched_reads.exists() else "plan"
-        step = "prepare" if chunks else fetched
-    elif step is None:
-        prepared_at = (work.fill / receipt.RECEIPT).stat().st_mtime
-        step = "write" if files_left else "prepare" if any(p.stat().st_mtime > prepared_at for p in parts) else None
-    return Status(
+        journaled = [(p, as_of(state, b) if b.last.table_uuid == state.uuid else b) for p, b in journaled]
+    uuid = state.uuid if state else prepared and prepared.receipt.table_uuid
+    repair = _repair(work, [(p, b) for p, b in journaled if uuid in (None, b.last.table_uuid)], state)
+    outcome: Outcome = "nothing prepared"
+    summary, step, files_left = "Nothing is prepared yet.", None, None
+    if prepared:
+        own = {batch.number: batch for prepare_id, batch in journaled if prepare_id == prepared.receipt.prepare_id}
+        done = {path for batch in own.values() if batch.can_be_undone for path in batch.last.files}
+        files_left = sum(file.path not in done for file in source_files(prepared))
+        outcome, summary, step = _judge(work, prepared, own, files_left, state)
+    elif not repair:
+        step = command(work, "prepare --help")
+    if repair and repair[0]:
+        outcome, summary = "failed", repair[0]
+    last = prepared and prepared.receipt
+    return Standing(
         workdir=str(work.root),
         sandbox=work.sandbox() is not None,
-        shape=shape,
-        keys=sum(chunk.size for chunk in chunks),
-        chunks=len(chunks),
-        chunks_read=len(parts),
-        prepare_id=prepare_id,
-        rows_to_fill=prepared.receipt.rows_to_fill if prepared else None,
+        outcome=outcome,
+        summary=summary,
+        table=last.table if last else state.name if state else None,
+        snapshot=state.snapshot_id if state else None,
+        scope=last.scope if last else None,
+        prepare_id=last.prepare_id if last else None,
+        rows_to_fill=last.rows_to_fill if last else None,
         files_left=files_left,
         batches=[
-            BatchStatus(j.prepare_id, b.number, b.standing, b.commit is not None, b.last.snapshot_after, b.last.reason)
-            for j, b in journaled
+            BatchStatus(p, b.number, b.standing, b.commit is not None, b.last.snapshot_after, b.last.reason)
+            for p, b in journaled
         ],
-        next=step and f"fill-comment-fields {step} --workdir {shlex.quote(str(work.root))}",
+        needs_repair=repair is not None or outcome == "failed",
+        next=repair[1] if repair else step,
     )
 
 
-def _repair(of_table: list[tuple[str, Batch]], own: list[Batch]) -> str | None:
-    """The command that the journals call for before any other."""
-    for prepare_id, batch in of_table:
-        if batch.pending_undo or batch.blocks_everything:
-            snapshot = batch.pending_undo.snapshot_before if batch.pending_undo else batch.last.snapshot_after
-            return f"undo --batch {batch.number} --prepare {prepare_id} --expected-snapshot {snapshot}"
-    states = {batch.state for batch in own}
-    if "undone" in states or any(batch.rolled_back for batch in own):
-        return "prepare"
+def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: "TableState | None") -> tuple[str, str] | None:
+    """What is wrong, if anything, and the command that the journals call for before any other."""
+    for prepare_id, batch in batches:
+        wrong = batch.commit and audited(work, prepare_id).get(batch.commit.snapshot_after or 0) is False
+        if (
+            batch.pending_undo
+            or batch.blocks_everything
+            or (wrong and batch.state == "verified" and not batch.rolled_back)
+        ):
+            now = state.snapshot_id if state else batch.last.snapshot_after
+            at = batch.pending_undo.snapshot_before if batch.pending_undo else now
+            failed = (
+                f"Failed: batch {batch.number} of prepare {prepare_id} is in the table, and did not pass its checks."
+            )
+            step = command(work, f"undo --batch {batch.number} --prepare {prepare_id} --expected-snapshot {at}")
+            return "" if batch.pending_undo else failed, step
+    return ("", command(work, "write")) if any(batch.unsettled for _, batch in batches) else None
+
+
+def _judge(
+    work: WorkDir, prepared: Prepared, own: dict[int, Batch], files_left: int, state: "TableState | None"
+) -> tuple[Outcome, str, str | None]:
+    last, again = prepared.receipt, prepare_again(work, prepared.receipt)
+    standing, where = [b for b in own.values() if b.can_be_undone], f"{last.table} ({last.extent})"
+    rows = f"{sum(b.last.rows_changed or 0 for b in standing):,} of {last.rows_to_fill:,} rows of {where} are filled"
+    states = {batch.state for batch in own.values()}
+    if state and not (table := checks.same_table(last, state)).passed and (files_left or state.uuid != last.table_uuid):
+        return "stale", f"Stale: since the prepare of {where}, it has become {table.found}.", again
+    if any(batch.rolled_back for batch in own.values()):
+        return "rolled back", f"Rolled back: a commit was taken out of the table's history, and {rows}.", again
+    if "undone" in states:
+        return (
+            "undone",
+            f"Undone: {sum(b.state == 'undone' for b in own.values())} of "
+            f"{len(own)} batches were taken back, and {rows}.",
+            again,
+        )
     if "failed" in states:
-        return "write --clear-failure"
-    if any(batch.unsettled for _, batch in of_table):
-        return "write"
-    closed_unchecked = any(batch.state == "cleared" and batch.commit for batch in own)
-    return "prepare" if "stale" in states or closed_unchecked else None
+        return (
+            "failed",
+            f"Failed: a batch was stopped before its commit, and {rows}.",
+            command(work, "write --clear-failure"),
+        )
+    if "stale" in states or (state and files_left and not checks.snapshot_usable(prepared, own, state).passed):
+        return "stale", f"Stale: another writer has replaced files that this prepare would change, and {rows}.", again
+    if any(batch.state == "cleared" for batch in standing):
+        return "partly written", f"Partly written: a batch was closed by hand, unchecked, and {rows}.", again
+    if not last.rows_to_fill:
+        return "nothing to fill", f"Nothing to fill: the source has no value that {where} lacks.", None
+    if files_left:
+        drifted = (
+            "" if checks.no_drift(prepared).passed else " The check no_drift failed, so `write` needs --accept-drift."
+        )
+        if standing:
+            return "partly written", f"Partly written: {rows}.{drifted}", command(work, "write")
+        forecast = f"Forecast: {last.rows_to_fill:,} rows of {where} would be filled, and nothing is committed yet."
+        return "forecast", forecast + drifted, command(work, "write")
+    superseded = sum(batch.last.superseded or 0 for batch in standing)
+    rows += f"; another writer had replaced or deleted the other {superseded:,}" * bool(superseded)
+    if all(audited(work, last.prepare_id).get(batch.last.snapshot_after or 0) for batch in standing):
+        return "written and audited", f"Written and audited: {rows}.", again if superseded else None
+    return "written", f"Written: {rows}, and no audit has covered them yet.", again if superseded else None

@@ -1,13 +1,14 @@
-"""The writer's step: lines the plan up with the rows that pass, and puts its values into them."""
+"""The writer's step: lines the changes up with the rows that pass, and puts their values into them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fill_assets.engine.prepare.fill_file import POSITION
+from fill_assets.engine.cells import merged, single
+from fill_assets.engine.prepare.fill_file import is_changed
+from fill_assets.engine.spec import POSITION
 from resources.catalog.positions import Indices
 from resources.catalog.rows import Rows
 
@@ -19,34 +20,27 @@ class Aligned(NamedTuple):
     changes: pa.RecordBatch
 
 
-def align(stream: Iterable[Rows], plan: Iterator[pa.Table]) -> Iterator[Aligned]:
+def align(stream: Iterable[Rows], changes: Iterator[pa.Table]) -> Iterator[Aligned]:
     """Both come by ascending position. A change whose row does not pass (it was deleted) is dropped."""
-    waiting = next(plan)
+    waiting = next(changes)
     for rows in stream:
         last = rows.positions[-1]
-        while (not waiting.num_rows or waiting[POSITION][-1].as_py() < last) and (more := next(plan, None)):
-            waiting = pa.concat_tables([waiting, more])
+        while (not waiting.num_rows or waiting[POSITION][-1].as_py() < last) and (more := next(changes, None)):
+            waiting = pa.concat_tables([waiting, more]) if waiting.num_rows else more
         positions = waiting[POSITION].to_numpy()
-        due = int(np.searchsorted(positions, last, side="right"))
-        changes, waiting = waiting[:due], waiting[due:]
-        at = np.searchsorted(rows.positions, positions[:due])
-        passing = rows.positions[at] == positions[:due]
-        if not passing.all():
-            changes, at = changes.filter(passing), at[passing]
-        columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in changes.columns]
-        yield Aligned(rows, at, pa.record_batch(columns, changes.schema))
+        count = int(np.searchsorted(positions, last, side="right"))
+        due, waiting, positions = waiting[:count], waiting[count:], positions[:count]
+        gapless = last - rows.positions[0] + 1 == len(rows.positions) and not (positions[:1] < rows.positions[0]).any()
+        at = positions - rows.positions[0] if gapless else np.searchsorted(rows.positions, positions)
+        if not (passing := rows.positions[at] == positions).all():
+            due, at = due.filter(passing), at[passing]
+        yield Aligned(rows, at, pa.record_batch(list(map(single, due.columns)), due.schema))
 
 
 def apply(aligned: Aligned, columns: Sequence[str]) -> pa.RecordBatch:
-    batch, at, changes = aligned.rows.batch, aligned.at, aligned.changes
-    source = np.full(batch.num_rows, -1)
-    source[at] = np.arange(len(at))
-    spread = pa.array(source, mask=source < 0)
-    arrays = batch.columns
+    batch, arrays = aligned.rows.batch, aligned.rows.batch.columns
     for name in columns:
-        if changes[name].null_count < len(at):
+        if (changed := is_changed(aligned.changes, name)).any():
             index = batch.schema.get_field_index(name)
-            held = arrays[index]
-            new = changes[name].take(spread).cast(held.type)
-            arrays[index] = new if held.null_count == len(held) else pc.coalesce(new, held)
+            arrays[index] = merged(arrays[index], aligned.at, aligned.changes[name], changed)
     return pa.record_batch(arrays, batch.schema)

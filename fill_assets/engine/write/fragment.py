@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from resources.catalog.store import local_disk
+from resources.catalog.mirror import local_disk
 from resources.errors import Refused
 
 _DICTIONARY_SAMPLE = 2_000

@@ -1,8 +1,8 @@
 """Holds a built batch against the current snapshot, so that nothing another writer committed is lost or revived."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from fill_assets.engine.journal.build import Build
+from fill_assets.engine.journal.build import Edit
 from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, known_history, note
 from fill_assets.engine.prepare.batches import SourceFile
 from fill_assets.engine.prepare.receipt import PREPARE_AGAIN, Receipt
@@ -36,10 +36,10 @@ def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None
             raise Stale(f"another copy of this prepare built it too, and committed snapshot {snapshot.snapshot_id}")
 
 
-def hold(state: TableState, build: Build) -> Change:
-    """The change that commits `build` on this snapshot, with the deletes since carried into its new files."""
-    change = Change(tags={file.path: file.tag for file in build.new_files})
-    for edit in build.edits:
+def hold(state: TableState, edits: Sequence[Edit]) -> Change:
+    """The change that commits these edits on this snapshot, with the deletes since carried into its new files."""
+    change = Change(tags={file.path: file.tag for edit in edits for file in edit.outputs})
+    for edit in edits:
         live, written = state.live(edit.source), edit.written_positions()
         if edit.whole and not live <= written:
             raise Stale(f"rows of {edit.source} that were deleted at the build are back")

@@ -3,16 +3,18 @@
 from dataclasses import replace
 
 from fill_assets.engine.journal import confirm
-from fill_assets.engine.journal.build import Build, Edit, load_build, require_preimages
+from fill_assets.engine.journal.build import Build, Edit, KeptElsewhere, load_build, require_preimages
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.engine.write.second_reader import require_carried
 from resources.catalog.state import TableState
 
 
-def checked_build(state: TableState, journal: Journal, token: str | None) -> Build:
+def checked_build(
+    state: TableState, journal: Journal, token: str | None, kept_elsewhere: KeptElsewhere | None
+) -> Build:
     build = load_build(journal, token)
-    require_preimages(journal, build)
+    require_preimages(journal, build, kept_elsewhere)
     return build if build.version > 1 else replace(build, edits=[_verified(state, build, e) for e in build.edits])
 
 

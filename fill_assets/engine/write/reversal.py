@@ -1,6 +1,9 @@
-"""What undoing a commit means in rows: those that go, where they are now, and those that come back."""
+"""Undoing a commit by whole rows: those that go, where they are now, and those that come back.
 
-from collections.abc import Callable, Collection, Iterator
+This is for a damaged commit, and for one whose pre-image is of version 1 or is lost.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,19 +15,21 @@ import pyarrow.compute as pc
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
-from fill_assets.comments.record.columns import ID
-from fill_assets.engine.digest import MODULUS, VERSION, Digests, fingerprint, joined
-from fill_assets.engine.journal.build import load_build, read_preimage
+from fill_assets.engine import version_1
+from fill_assets.engine.cells import row_names, single
+from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_together, fingerprint, joined
+from fill_assets.engine.journal.build import PREIMAGE, load_build, preimage_path
 from fill_assets.engine.journal.difference import digests_at, file_digests, only_in
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.states import Line
-from fill_assets.engine.prepare.matching import column_bit
+from fill_assets.engine.prepare.candidates import column_bit
 from resources.catalog.positions import Indices, from_indices, from_text, to_indices
 from resources.catalog.projection import field_id
 from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
 from resources.catalog.store import UNREADABLE
 from resources.errors import Refused
+from resources.parquet import stored
 from resources.workers import in_order
 
 _ROWS_NAMED = 10
@@ -62,10 +67,11 @@ class Reversal:
         return (sum(fingerprint(rows.digests) for rows in self.returning) - fingerprint(self.going_digests)) % MODULUS
 
 
-def reverse(state: TableState, journal: Journal, commit: Line) -> Reversal:
+def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str]) -> Reversal:
+    """`key` narrows the search for the rows, and names them. It may be empty."""
     before, after = state.at(commit.snapshot_before), state.at(commit.snapshot_after)
     if before and after:
-        return _from_snapshots(state, before, after, commit)
+        return _from_snapshots(state, before, after, commit, key)
     if commit.state != "verified":
         raise Refused(
             f"Batch {commit.batch} was never verified, and snapshot {commit.snapshot_before}, which holds its rows "
@@ -85,7 +91,9 @@ def partners(left: Digests, right: Digests) -> Indices:
     return result
 
 
-def _from_snapshots(state: TableState, before: TableState, after: TableState, commit: Line) -> Reversal:
+def _from_snapshots(
+    state: TableState, before: TableState, after: TableState, commit: Line, key: Sequence[str]
+) -> Reversal:
     """The commit's own difference, on every column: right for a damaged commit too."""
     went, (came, unread, came_digests) = only_in(before, after), _readable(after, only_in(after, before))
     for path, positions in unread.items():
@@ -93,12 +101,13 @@ def _from_snapshots(state: TableState, before: TableState, after: TableState, co
             raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
     went_digests = joined(digests_at(before, went))
     lost, new = partners(went_digests, came_digests) < 0, partners(came_digests, went_digests) < 0
-    ids = [
-        rows.batch[ID]
+    keys = [
+        rows.batch
         for path, positions, _ in _chosen(came, new)
-        for rows in read_rows(after, after.data_files[path], positions, [ID])
+        for rows in read_rows(after, after.data_files[path], positions, key)
     ]
-    found = _locate(state, pa.chunked_array(ids, pa.large_string()), came_digests[new], commit, unread)
+    schema = pa.schema(field for field in state.arrow_schema if field.name in key)
+    found = _locate(state, pa.Table.from_batches(keys, schema), came_digests[new], commit, unread)
 
     def old_rows(path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
         return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
@@ -128,14 +137,14 @@ def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversa
     """For a sound commit whose snapshots have expired: blank what it filled, and put back what it replaced."""
     build, pieces = load_build(journal, commit.build), []
     for edit in build.edits:
-        piece = read_preimage(journal, build, edit)
+        piece = stored.read(preimage_path(journal, build, edit), PREIMAGE)
         if superseded := commit.superseded_positions.get(edit.source):
             piece = piece.filter(~np.isin(piece["_pos"].to_numpy(), to_indices(from_text(superseded))))
         pieces.append(piece)
     preimage = pa.concat_tables(pieces)
     before, after, filled = (preimage[name].to_numpy() for name in ("digest_before", "digest_after", "filled"))
     replaced = preimage["replaced"].combine_chunks()
-    found = _locate(state, preimage[ID], after, commit, version=build.version)
+    found = _locate(state, preimage.select(version_1.KEY), after, commit, version=build.version)
 
     def unfilled(path: str) -> Iterator[pa.RecordBatch]:
         positions, indices = found[path]
@@ -169,7 +178,7 @@ def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterat
 
 def _locate(
     state: TableState,
-    ids: pa.ChunkedArray,
+    keys: pa.Table,
     digests: Digests,
     commit: Line,
     unread: Collection[str] = (),
@@ -177,12 +186,16 @@ def _locate(
 ) -> dict[str, tuple[BitMap, Indices]]:
     """Find each row as it was written, wherever it is now: by file, the positions and which row each one is."""
     found, missing = {}, np.arange(len(digests))
-    wanted = pl.Series(ids).hash().to_numpy()
+    key = keys.column_names
+    wanted = digest_together([single(keys[name]) for name in key], len(digests))
     for path in sorted(state.data_files.keys() - unread, key=lambda path: (path not in commit.new_files, path)):
         if not len(missing):
             break
         file = state.data_files[path]
-        scanned = [(at, pl.Series(b[ID]).hash().to_numpy()) for at, b in read_rows(state, file, state.live(path), [ID])]
+        scanned = [
+            (at, digest_together([batch[name] for name in key], len(at)))
+            for at, batch in read_rows(state, file, state.live(path), key)
+        ]
         if not scanned:
             continue
         positions, hashes = map(np.concatenate, zip(*scanned, strict=True))
@@ -192,10 +205,17 @@ def _locate(
             found[path] = from_indices(positions[matched >= 0]), missing[matched[matched >= 0]]
             missing = np.delete(missing, matched[matched >= 0])
     if len(missing):
-        named = ", ".join(map(str, ids.take(missing[:_ROWS_NAMED]).to_pylist()))
-        raise Refused(
-            f"{len(missing):,} rows of batch {commit.batch} have been changed or deleted since it wrote them: "
-            f"{named}{', ...' * (len(missing) > _ROWS_NAMED)}. Nothing was undone. If a later batch changed them, "
-            "undo that one first; otherwise repair by hand."
-        )
+        raise changed_since(commit.batch, keys.take(missing) if key else pa.table({"": missing}), key)
     return found
+
+
+def changed_since(batch: int, rows: pa.Table, key: Sequence[str]) -> Refused:
+    return Refused(
+        f"{rows.num_rows:,} rows of batch {batch} have been changed or deleted since it wrote them: "
+        f"{listed(rows, key)}. "
+        "Nothing was undone. If a later batch changed them, undo that one first; otherwise repair by hand."
+    )
+
+
+def listed(rows: pa.Table, key: Sequence[str]) -> str:
+    return ", ".join(row_names(rows[:_ROWS_NAMED], key)) + (", ..." if rows.num_rows > _ROWS_NAMED else "")

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 from pyiceberg.schema import Schema
@@ -14,6 +14,8 @@ from fill_assets.engine.write.fragment import Fragment, row_groups
 from resources.catalog.new_file import DELETE_SCHEMA, NewFile, new_location
 from resources.catalog.state import TableState
 from resources.errors import FillError, StorageError
+from resources.parquet.compact import NotUnderstood
+from resources.workers import busy_threads
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -21,6 +23,16 @@ B = TypeVar("B")
 MOST_FILE_ROWS = 1 << 20
 ROW_GROUP_BYTES = 32 << 20
 _DEFAULT_TARGET_BYTES = 512 << 20
+
+
+class Writers:
+    """The bounded threads on which files are written. Several sinks may share them, to queue files across batches."""
+
+    def __init__(self, count: int = WRITERS) -> None:
+        self.pool = ThreadPoolExecutor(count, "writer")
+        self.decoding = threading.Semaphore(min(count, busy_threads()))
+        """Held while a row group's columns are in memory. The other writers copy, or wait for storage."""
+        self.stop = threading.Event()
 
 
 class _Stopped(Exception):
@@ -33,12 +45,14 @@ class Sink:
     Its names are fresh and the block ends before they are journaled, so no snapshot can reference what it deletes.
     """
 
-    def __init__(self, state: TableState, writers: int = WRITERS, file_rows: int | None = None) -> None:
+    def __init__(self, state: TableState, writers: int | Writers = WRITERS, file_rows: int | None = None) -> None:
         self._state = state
         self._file_rows = file_rows or MOST_FILE_ROWS
         properties = state.table.properties
         self._file_bytes = int(properties.get("write.target-file-size-bytes", _DEFAULT_TARGET_BYTES))
-        self._pool = ThreadPoolExecutor(writers, "writer")
+        self._shared = isinstance(writers, Writers)
+        self._writers = writers if isinstance(writers, Writers) else Writers(writers)
+        self.decoding = self._writers.decoding
         self._tasks: list[Future[Any]] = []
         self._locations: list[str] = []
         self.tags: dict[str, str | None] = {}
@@ -62,14 +76,15 @@ class Sink:
             except BaseException as second:
                 if isinstance(second, Exception):
                     raise
-        self._pool.shutdown(wait=False)
+        if not self._shared:
+            self._writers.pool.shutdown(wait=False)
 
     def each(self, task: Callable[[A], B], items: Iterable[A]) -> list[B]:
         """Run one task per item on the bounded writers. An input's verdict is raised ahead of a storage error."""
 
         def run(item: A) -> B:
             try:
-                if self._stop.is_set():
+                if self._stop.is_set() or self._writers.stop.is_set():
                     raise _Stopped
                 return task(item)
             except StorageError:
@@ -80,7 +95,7 @@ class Sink:
 
         first = len(self._tasks)
         for item in items:
-            self._tasks.append(self._pool.submit(run, item))
+            self._tasks.append(self._writers.pool.submit(run, item))
         tasks = self._tasks[first:]
         wait(tasks)
         errors = [error for task in tasks if (error := task.exception())]
@@ -105,10 +120,21 @@ class Sink:
                 pass
             raise
 
+    def put(self, write: Callable[[IO[bytes]], None]) -> tuple[str, int]:
+        """From within a task: store the one file that `write` makes, and return its location and size."""
+        location = self.reserve(".parquet")
+        try:
+            with self._state.store.creating(location) as file:
+                write(file)
+                return location, file.tell()
+        except NotUnderstood:
+            self._state.store.delete(location)
+            raise
+
     def watched(self, items: Iterable[A]) -> Iterator[A]:
         """Pass items on until the sink is told to stop."""
         for item in items:
-            if self._stop.is_set():
+            if self._stop.is_set() or self._writers.stop.is_set():
                 raise _Stopped
             yield item
 

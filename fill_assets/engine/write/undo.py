@@ -2,41 +2,55 @@
 
 import json
 import secrets
+from collections.abc import Sequence
+from pathlib import Path
 
+from fill_assets.engine import version_1
 from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.build import Build, load_build
+from fill_assets.engine.journal.confirm import rows_as_built
 from fill_assets.engine.journal.difference import file_digests
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.outcome import BATCH_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE, UNREAD_NOTE
+from fill_assets.engine.journal.outcome import BATCH_NOTE, CELLS_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE, UNREAD_NOTE
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.prepare.batches import is_replaced_whole
+from fill_assets.engine.prepare.receipt import FILL, all_prepared
 from fill_assets.engine.verdict import Verdict
 from fill_assets.engine.write.change import Change, propose
 from fill_assets.engine.write.commit import Committer, files_intact
+from fill_assets.engine.write.editing import edit_file
+from fill_assets.engine.write.file_changes import FileChanges
+from fill_assets.engine.write.hold import hold
 from fill_assets.engine.write.reversal import Returning, Reversal, reverse
 from fill_assets.engine.write.second_reader import require_carried
 from fill_assets.engine.write.sink import Sink
+from fill_assets.engine.write.unfilling import names_now, unfill
 from fill_assets.engine.write.verify import require_read_back
 from resources.catalog.client import Catalog
 from resources.catalog.new_file import NewFile
 from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
+from resources.catalog.store import UNREADABLE
 from resources.errors import Refused
 from resources.files import now
+from resources.formats import Damaged
 from resources.lock import Lock
 from resources.reporter import Reporter
-from resources.workdir import WorkDir
+from resources.workdir import WorkDir, scratch_folder
 
 
 def undo(
     work: WorkDir, catalog: Catalog, lock: Lock, number: int, expected: int, prepare_id: str | None, reporter: Reporter
 ) -> tuple[Journal, Batch]:
     """The table's ref is never moved back: DuckDB would then fail its next write."""
-    lock.holder()
-    committer = Committer(catalog, lock, reporter.say)
     with work.exclusive(work.fill):
         state = catalog.load()
         recovery.settle_all(work, state, reporter)
         journal, batch = _find(work, state, number, expected, prepare_id)
+        prepared = all_prepared(work).get(journal.prepare_id)
+        lock = lock.needed_if(catalog.is_shared_r2 or prepared is None or prepared.receipt.needs_lock)
+        lock.holder()
+        committer = Committer(catalog, lock, reporter.say)
         if batch.state == "undone":
             return journal, batch
         _require_at(state, expected)
@@ -88,16 +102,10 @@ def _require_at(state: TableState, expected: int) -> None:
 def _pending(state: TableState, journal: Journal, batch: Batch) -> tuple[Line, Verdict]:
     assert batch.commit is not None
     state.require_writable()
-    reversal = reverse(state, journal, batch.commit)
-    notes = {
-        PREPARE_NOTE: journal.prepare_id,
-        BATCH_NOTE: str(batch.number),
-        UNDO_NOTE: str(batch.commit.build),
-        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}",
-        **({UNREAD_NOTE: json.dumps(reversal.unread)} if reversal.unread else {}),
-    }
-    with Sink(state) as sink:
-        attempt = propose(sink, state, _build(sink, state, reversal), secrets.token_hex(8), notes)
+    notes = {PREPARE_NOTE: journal.prepare_id, BATCH_NOTE: str(batch.number), UNDO_NOTE: str(batch.commit.build)}
+    with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
+        change, noted = _taken_back(sink, state, journal, batch.commit, scratch)
+        attempt = propose(sink, state, change, secrets.token_hex(8), notes | noted)
         (intact := files_intact(state, attempt)).require()
     return Line(
         batch.number,
@@ -110,6 +118,43 @@ def _pending(state: TableState, journal: Journal, batch: Batch) -> tuple[Line, V
         build=batch.commit.build,
         attempt=attempt,
     ), intact
+
+
+def _taken_back(
+    sink: Sink, state: TableState, journal: Journal, commit: Line, scratch: Path
+) -> tuple[Change, dict[str, str]]:
+    """A sound batch is undone by its cells, and any other by whole rows. Return the change and its notes."""
+    key: Sequence[str] = ()
+    try:
+        build = load_build(journal, commit.build)
+        key = names_now(state, build)[0].key if build.spec else version_1.KEY
+        if build.spec and _is_sound(state, commit, build):
+            back = unfill(state, journal, commit, build, scratch / FILL)
+            made = sink.each(
+                lambda path: edit_file(sink, FileChanges(state, back.spec, back.fill, path)), back.fill.rows_by_file()
+            )
+            return hold(state, [edit for edit, _ in made]), {CELLS_NOTE: str(back.gain)}
+    except Damaged:
+        if not (state.at(commit.snapshot_before) and state.at(commit.snapshot_after)):
+            raise
+    reversal = reverse(state, journal, commit, [name for name in key if name in state.arrow_schema.names])
+    notes = {NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}"}
+    return _build(sink, state, reversal), notes | (
+        {UNREAD_NOTE: json.dumps(reversal.unread)} if reversal.unread else {}
+    )
+
+
+def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
+    """While its snapshots are kept, the commit is checked again, whatever the journal says of it."""
+    snapshot = state.table.snapshot_by_id(commit.snapshot_after or 0)
+    as_it_was = state.in_schema(snapshot.schema_id if snapshot else None)
+    before, after = as_it_was.at(commit.snapshot_before), as_it_was.at(commit.snapshot_after)
+    if not (before and after):
+        return commit.state == "verified"
+    try:
+        return rows_as_built(before, after, build).passed
+    except UNREADABLE:
+        return False
 
 
 def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:

@@ -2,13 +2,11 @@
 
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from fill_assets.engine.journal import recovery
-from fill_assets.engine.journal.build import Build, PreimageAbsent, build_folder
+from fill_assets.engine.journal.build import Build, KeptElsewhere, PreimageAbsent, build_folder
 from fill_assets.engine.journal.journal import Journal, all_batches, following
 from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, as_of, landed
 from fill_assets.engine.journal.states import Batch, Line
@@ -16,22 +14,21 @@ from fill_assets.engine.options import BATCH_BYTES, WRITERS
 from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.batches import BatchPlan, batches_left, source_files
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, require_current
+from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, require_current, whole_current
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.engine.write import building, hold
+from fill_assets.engine.write import builders, building, hold
 from fill_assets.engine.write.change import propose
 from fill_assets.engine.write.commit import Committer, delete_unreferenced, files_intact
 from fill_assets.engine.write.recheck import checked_build
 from fill_assets.engine.write.sink import Sink
-from resources import workers
 from resources.catalog.client import Catalog
 from resources.catalog.state import TableState
 from resources.catalog.store import UNREADABLE
 from resources.errors import FillError, Refused, Unfinished, as_fill_error
-from resources.files import now, write_bytes
+from resources.files import now
 from resources.formats import Damaged
 from resources.lock import Lock
-from resources.reporter import Advance, Reporter
+from resources.reporter import Reporter
 from resources.workdir import WorkDir
 
 _MOST_LOST_RACES = 10
@@ -55,6 +52,11 @@ class Options:
     batch: int | None = None
     """With `prepare`, names the failure to clear."""
     prepare: str | None = None
+    kept_elsewhere: KeptElsewhere | None = None
+
+    @property
+    def clear(self) -> recovery.Clear | None:
+        return recovery.Clear(self.batch, self.prepare) if self.clear_failure else None
 
 
 def write(
@@ -71,12 +73,13 @@ def write(
     `verdicts` is filled in as the run goes, so that it tells what was checked even if the run then stops.
     """
     verdicts = {} if verdicts is None else verdicts
+    known = whole_current(work)
+    lock = lock.needed_if(catalog.is_shared_r2 or bool(known and known.receipt.needs_lock))
     if not options.build_only:
         lock.holder()
     with work.exclusive(work.fill):
-        clear = recovery.Clear(options.batch, options.prepare) if options.clear_failure else None
-        verdicts |= recovery.settle_all(work, catalog.load(), reporter, clear=clear)
-        recovery.require_no_committed_failure(work, catalog.load())
+        verdicts |= recovery.settle_all(work, state := catalog.load(), reporter, clear=options.clear)
+        recovery.require_no_committed_failure(work, state)
         _Run(work, Committer(catalog, lock, reporter.say), require_current(work), options, reporter, verdicts).run(only)
 
 
@@ -94,11 +97,9 @@ class _Run:
         self.prepared, self.receipt = prepared, prepared.receipt
         self.options, self.reporter, self.verdicts = options, reporter, verdicts
         self.journal = Journal(work, self.receipt.prepare_id)
-        self.fill = FillFile(prepared.folder / FILL)
         self.built_here: set[str] = set()
 
     def run(self, only: Collection[int] | None) -> None:
-        checks.digest_matches(self.prepared).require()
         state = self._load()
         self.catalog.require_no_row_digests()
         self._require_open(state)
@@ -112,10 +113,10 @@ class _Run:
         if self.options.build_only:
             left = [plan for plan in left if plan.number not in built]
         plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
-        with self._builders([plan for plan in plans if plan.number not in built]) as builders:
+        with self._builders([plan for plan in plans if plan.number not in built]) as ahead:
             for plan in plans:
-                if plan.number in builders:
-                    self._build(plan, builders[plan.number])
+                if plan.number in ahead:
+                    self._build(plan, ahead[plan.number])
                 if not self.options.build_only and self._batch(plan).state == "built":
                     self._commit(plan)
                 self.reporter.say(describe(self._batch(plan)))
@@ -163,7 +164,9 @@ class _Run:
                 )
             if batch.unsettled:
                 state = self.catalog.load()
-                verdicts = self.committer.resend(journal, batch.unsettled, state, _is_whole(state, journal, batch))
+                verdicts = self.committer.resend(
+                    journal, batch.unsettled, state, _is_whole(state, journal, batch, self.options)
+                )
                 self.reporter.say(describe(journal.batches()[batch.number]))
                 self.verdicts[journal.prepare_id, batch.number] = verdicts or []
                 landed_here += verdicts is not None and journal == self.journal
@@ -171,34 +174,32 @@ class _Run:
         return landed_here
 
     @contextmanager
-    def _builders(self, plans: list[BatchPlan]) -> Iterator[dict[int, Callable[[], Build]]]:
-        """For each batch, a call that returns its build: made here and then, or ahead of time on the cluster."""
-        jobs = [building.Job(self.catalog, self.receipt, plan, self.options.writers) for plan in plans]
-        with ExitStack() as stack:
-            advance = stack.enter_context(self.reporter.progress("build", sum(p.changes for p in plans), "rows"))
-            if not (jobs and self.options.scheduler):
-                preimages = self.work.preimages / self.receipt.prepare_id
-                yield {job.plan.number: partial(building.build, job, self.fill, preimages, advance) for job in jobs}
-                return
-            submit = stack.enter_context(workers.cluster(self.options.scheduler)).executor.submit
-            futures = [submit(building.build_elsewhere, job, self.fill.extract(job.plan.paths)) for job in jobs]
-            yield {p.number: partial(self._collect, f, p, advance) for p, f in zip(plans, futures, strict=True)}
-
-    def _collect(self, future: Future[tuple[Build, dict[str, bytes]]], plan: BatchPlan, advance: Advance) -> Build:
-        build, files = future.result()
-        for name, content in files.items():
-            write_bytes(build_folder(self.journal, build.token) / name, content)
-        advance(plan.changes)
-        return build
+    def _builders(self, plans: list[BatchPlan]) -> Iterator[builders.Builders]:
+        if not plans:
+            yield {}
+            return
+        checks.digest_matches(self.prepared).require()
+        jobs = [building.Job(self.catalog, self.receipt, plan) for plan in plans]
+        preimages, scheduler = self.work.preimages / self.receipt.prepare_id, self.options.scheduler
+        with self.reporter.progress("build", sum(plan.changes for plan in plans), "rows") as advance:
+            common = (jobs, FillFile(self.prepared.folder / FILL), preimages, self.options.writers, advance)
+            with (
+                builders.on_cluster(*common, scheduler)
+                if scheduler
+                else builders.here(*common, self._unwanted) as found
+            ):
+                yield found
 
     def _build(self, plan: BatchPlan, builder: Callable[[], Build]) -> None:
         line = Line(plan.number, "built", plan.paths, self.receipt.snapshot, self.receipt.table_uuid, now())
         with self._before_the_commit(line):
             build = builder()
             self.built_here.add(build.token)
-            new_files = [file.path for file in build.new_files]
+            new_files, ways = [file.path for file in build.new_files], {edit.source: edit.way for edit in build.edits}
             self.journal.append(
-                following(line, "built", build=build.token, snapshot_before=build.snapshot, new_files=new_files)
+                following(
+                    line, "built", build=build.token, snapshot_before=build.snapshot, new_files=new_files, ways=ways
+                )
             )
 
     def _commit(self, plan: BatchPlan) -> None:
@@ -211,8 +212,8 @@ class _Run:
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
                 hold.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 hold.require_present(state, plan.files)
-                build = checked_build(state, self.journal, line.build)
-                attempt = propose(sink, state, hold.hold(state, build), build.token, notes)
+                build = checked_build(state, self.journal, line.build, self.options.kept_elsewhere)
+                attempt = propose(sink, state, hold.hold(state, build.edits), build.token, notes)
                 (intact := files_intact(state, attempt)).require()
             if attempt is None:
                 return
@@ -232,7 +233,7 @@ class _Run:
             yield
         except hold.Stale as error:
             self.journal.append(following(line, "stale", reason=str(error)))
-            self._discard(line)
+            self._discard(line.build, line.new_files)
         except PreimageAbsent as error:
             raise PreimageAbsent(f"{error} If it is lost for good, prepare again.") from None
         except Exception as error:
@@ -241,20 +242,23 @@ class _Run:
             if isinstance(error, CheckFailed):
                 self.verdicts[self.receipt.prepare_id, line.batch] = [error.verdict]
             if line.build in self.built_here:  # An earlier run's files may be in another copy's commit right now.
-                self._discard(line)
+                self._discard(line.build, line.new_files)
             raise
 
-    def _discard(self, line: Line) -> None:
+    def _unwanted(self, build: Build) -> None:
+        self._discard(build.token, [file.path for file in build.new_files])
+
+    def _discard(self, token: str | None, new_files: list[str]) -> None:
         try:
-            if line.new_files and len(delete_unreferenced(self.catalog, line.new_files)) == len(line.new_files):
-                shutil.rmtree(build_folder(self.journal, str(line.build)), ignore_errors=True)
+            if token and len(delete_unreferenced(self.catalog, new_files)) == len(new_files):
+                shutil.rmtree(build_folder(self.journal, token), ignore_errors=True)
         except FillError as error:
-            self.reporter.say(f"The files of batch {line.batch} are left for `sweep`. {error}")
+            self.reporter.say(f"The files of a batch are left for `sweep`. {error}")
 
 
-def _is_whole(state: TableState, journal: Journal, batch: Batch) -> bool:
+def _is_whole(state: TableState, journal: Journal, batch: Batch, options: Options) -> bool:
     try:
-        checked_build(state, journal, batch.last.build)
+        checked_build(state, journal, batch.last.build, options.kept_elsewhere)
     except PreimageAbsent:
         raise
     except (Damaged, CheckFailed, *UNREADABLE):
@@ -265,8 +269,9 @@ def _is_whole(state: TableState, journal: Journal, batch: Batch) -> bool:
 def describe(batch: Batch) -> str:
     line = batch.last
     if batch.state == "verified":
+        left = f" {line.superseded:,} more had been deleted or replaced by another writer." if line.superseded else ""
         return (
-            f"Batch {batch.number}: {line.rows_changed:,} rows changed and {line.superseded:,} superseded, "
-            f"verified as snapshot {line.snapshot_after}."
+            f"Batch {batch.number}: {line.rows_changed:,} rows changed, "
+            f"verified as snapshot {line.snapshot_after}.{left}"
         )
     return f"Batch {batch.number}: {batch.state}" + (f" ({line.reason})." if line.reason else ".")

@@ -1,0 +1,156 @@
+"""The fill as one Python call. `fill_assets.backfill` and the classes of its result are public."""
+
+import secrets
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg.table import Table
+
+from fill_assets.engine import filling, options
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.recovery import batches_now
+from fill_assets.engine.prepare.preparing import prepare
+from fill_assets.engine.review.audit import audit
+from fill_assets.engine.sources.file import UNIT_ROWS
+from fill_assets.engine.spec import as_segment
+from fill_assets.engine.write.undo import undo
+from fill_assets.engine.write.writing import Options, write
+from fill_assets.stated import Stated
+from resources.catalog.client import Catalog
+from resources.duck import quoted
+from resources.errors import Refused, UsageError, first_line
+from resources.files import whole_file
+from resources.lock import Lock
+from resources.reporter import Quiet
+from resources.workdir import WorkDir
+
+Names = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Commit:
+    prepare_id: str
+    batch: int
+    snapshot_id: int
+    rows_changed: int
+
+
+@dataclass(frozen=True)
+class Result:
+    workdir: Path
+    rows_to_fill: int
+    counts: dict[str, Any]
+    """All that prepare.json holds, such as `cells_by_column`, `unread` and `values_unmatched`."""
+    commits: list[Commit]
+    """Oldest first. A dry run has none."""
+    _table: Table = field(repr=False, compare=False)
+
+    def audit(self) -> None:
+        """Prove each commit from the table's history with DuckDB, or raise FillError."""
+        if not self.commits:
+            raise Refused("The audit proved nothing: this fill made no commit.")
+        ours = {(commit.prepare_id, commit.batch) for commit in self.commits}
+        verdicts = [verdict for _, _, verdict in audit(WorkDir(self.workdir), Catalog.of(self._table).load(), ours)]
+        for verdict in verdicts:
+            verdict.require()
+        if len(verdicts) < len(ours):
+            raise Refused(f"The audit proved only {len(verdicts)} of {len(ours)} commits: the others were undone.")
+
+    def undo(self) -> None:
+        """Take every commit back, newest first, each as a new commit."""
+        work, catalog = WorkDir(self.workdir), Catalog.of(self._table)
+        standing = {(j.prepare_id, b.number) for j, b in batches_now(work, catalog.load()) if b.can_be_undone}
+        for commit in reversed(self.commits):
+            if (commit.prepare_id, commit.batch) in standing:
+                undo(
+                    work, catalog, Lock(work), commit.batch, catalog.load().snapshot_id or 0, commit.prepare_id, Quiet()
+                )
+        self._table.refresh()
+
+
+def backfill(
+    table: Table,
+    values: object = None,
+    *,
+    set: Mapping[str, str] | Names = (),
+    key: Names = (),
+    version: Names = (),
+    columns: Names = (),
+    where: Mapping[str, object] | None = None,
+    overwrite: Names = (),
+    dry_run: bool = False,
+    accept_drift: bool = False,
+    batch_bytes: int = options.BATCH_BYTES,
+    workdir: str | Path | None = None,
+) -> Result:
+    """Fill the NULL cells of a table, verifying each batch before it is committed.
+
+    Give `values` (a path, or anything with Arrow's stream interface, such as a pyarrow table, a polars DataFrame or a
+    DuckDB relation) or `set` (expressions by column). The other arguments are the flags of `run`. The work directory
+    keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a temporary one for a dry
+    run. A refusal is raised as FillError.
+    """
+    if (values is None) == (not set):
+        raise UsageError("Give either values or set.")
+    catalog, reporter = Catalog.of(table), Quiet()
+    default = (
+        tempfile.mkdtemp(prefix="fill-") if dry_run and not workdir else Path("fill-work", as_segment(catalog.table))
+    )
+    work = WorkDir(Path(workdir or default).expanduser().resolve())
+    stated = Stated.of(
+        {
+            "from": None if values is None else _as_path(values, work),
+            "set": [f"{quoted(name)} = {text}" for name, text in set.items()]
+            if isinstance(set, Mapping)
+            else set or None,
+            "where": [f"{name}={value}" for name, stated in (where or {}).items() for value in _listed(stated)],
+            "key": key,
+            "version": version,
+            "columns": columns,
+            "overwrite": overwrite,
+        }
+    )
+    receipts = []
+    for attempt in filling.attempts(reporter.say):
+        with attempt:
+            receipts.append(prepare(work, catalog, stated.source(work), stated.request(), reporter).receipt)
+            if not dry_run:
+                write(work, catalog, Lock(work), Options(batch_bytes, accept_drift=accept_drift), reporter)
+    commits = [
+        Commit(last.prepare_id, batch.number, batch.commit.snapshot_after or 0, batch.commit.rows_changed or 0)
+        for last in receipts
+        for batch in Journal(work, last.prepare_id).batches().values()
+        if batch.commit
+    ]
+    table.refresh()
+    return Result(work.root, receipts[0].rows_to_fill, msgspec.to_builtins(receipts[0]), commits, table)
+
+
+def _listed(value: object) -> Iterable[object]:
+    return value if isinstance(value, list | tuple | set) else [value]
+
+
+def _as_path(values: object, work: WorkDir) -> str | Path:
+    """Values in memory are saved in the work directory, so that `explain` can read them later."""
+    if isinstance(values, str | Path):
+        return values
+    if not hasattr(values, "__arrow_c_stream__"):
+        raise UsageError(f"values is a {type(values).__name__}. Give a path, an Arrow table or a DataFrame.")
+    path = work.root / "values" / f"{secrets.token_hex(4)}.parquet"
+    try:
+        stream = pa.RecordBatchReader.from_stream(values)
+        with (
+            whole_file(path) as scratch,
+            pq.ParquetWriter(scratch, stream.schema, store_schema=False, write_page_checksum=True) as out,
+        ):
+            for batch in stream:
+                out.write_batch(batch, UNIT_ROWS)
+    except pa.ArrowException as error:
+        raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
+    return path

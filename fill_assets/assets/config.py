@@ -1,0 +1,94 @@
+"""The launchpad's fields. Each has the name of its flag, with _ for -, and is checked before a run is made."""
+
+from typing import Any
+
+import dagster as dg
+from dagster._config.config_type import ConfigScalar, ConfigScalarKind
+from dagster._config.errors import PostProcessingError
+
+from fill_assets.comments.record.shapes import CURRENT_SHAPE, SHAPES
+from fill_assets.engine import options
+
+
+class _From(ConfigScalar):
+    def __init__(self, least: int) -> None:
+        super().__init__(f"WholeNumberFrom{least}", f"WholeNumberFrom{least}", ConfigScalarKind.INT)
+        self.least = least
+
+    def post_process(self, value: Any) -> Any:
+        if value < self.least:
+            raise PostProcessingError(f"{value} is not allowed. Give a whole number from {self.least} up.")
+        return value
+
+
+_FROM_0, _FROM_1 = _From(0), _From(1)
+_SHAPE = dg.Enum("RecordShape", [dg.EnumValue(shape) for shape in SHAPES])
+
+
+def _optional(description: str, kind: Any = dg.StringSource) -> dg.Field:
+    return dg.Field(dg.Noneable(kind), is_required=False, description=description)
+
+
+def _several(description: str) -> dg.Field:
+    return _optional(f"{description} One, or a list.", dg.ScalarUnion(str, [str]))
+
+
+def _with(default: object, description: str, kind: Any = bool) -> dg.Field:
+    return dg.Field(kind, default_value=default, description=description)
+
+
+_SCHEDULER = _optional("Do the work on this Dask scheduler's cluster.")
+_PREPARE_ID = _optional("The batch's prepare, if several have it.")
+_NARROWED = {"docket": _optional("Cover this docket only."), "agency": _optional("Cover this agency only.")}
+
+PLAN = {"manifest": _optional("The ETL's manifest. Default: the sandbox's, or a listing of the archive."), **_NARROWED}
+READ = {
+    "shard": _with(0, "Read only this shard, from 0.", _FROM_0),
+    "shards": _with(1, "How many shards share the chunks.", _FROM_1),
+    "shape": _optional("Read only the chunks of this record shape.", _SHAPE),
+    "max_rss_mb": _with(options.MAX_RSS_MB, "Stop when a process holds more memory.", _FROM_0),
+    "min_free_gb": _with(options.MIN_FREE_GB, "Stop when the disk has less free.", float),
+    "scheduler": _SCHEDULER,
+}
+STAGE = {"out": _optional("The folder for reads.parquet."), "profile": _optional("Default: the partition's.")}
+ATTRIBUTES = {"exclusions": _optional("A file of reviewed exclusions. Default: the ETL's two.")}
+PREPARE = {
+    "from": _optional("A Parquet, CSV, TSV or JSON Lines file of values, or a folder of one kind."),
+    "set": _several("COLUMN = EXPRESSION, in DuckDB's SQL."),
+    "table": _optional("The table, as namespace.name."),
+    "catalog": _optional("A catalog in pyiceberg's configuration."),
+    "key": _several("The columns that identify a row. Default: the table's identifier fields."),
+    "version": _several("More columns that must be equal."),
+    "columns": _several("The columns to fill. Default: all that the source has."),
+    "overwrite": _several("The columns in which a differing value is replaced too."),
+    "where": _several("COLUMN=VALUE: cover these rows only."),
+    "reads": _optional("From the archive: a staged read, or `parts`. Default: the one last staged, or else the parts."),
+    "profile": _optional("From the archive: all, attachments, or a TOML file."),
+    **_NARROWED,
+}
+GATHER_AND_PREPARE = {**PREPARE, **PLAN, "shape": _with(CURRENT_SHAPE, "From the archive: the record shape.", _SHAPE)}
+WRITE = {
+    "accept_drift": _with(False, "Write although the check no_drift failed."),
+    "batch_bytes": _with(options.BATCH_BYTES, "The most bytes of data files in one batch.", _FROM_1),
+    "by_file": _with(True, "If false, the whole fill is one batch."),
+    "build_only": _with(False, "Build and verify, with no lock and no commit."),
+    "strict": _with(False, "Stop at any other writer's commit."),
+    "max_batches": _optional("Stop after this many batches.", _FROM_1),
+    "writers": _with(options.WRITERS, "The most files written at once.", _FROM_1),
+    "scheduler": _SCHEDULER,
+    "clear_failure": _with(False, "Close failed batches, and go on."),
+    "batch": _optional("With clear_failure: the one batch to close.", _FROM_0),
+    "prepare": _PREPARE_ID,
+    "every_batch": _with(False, "Write every batch that is left, whichever partitions are chosen."),
+    "staging_prefix": _optional(
+        "Pre-images that are not on this machine are confirmed under this prefix of the bucket."
+    ),
+}
+UNDO = {
+    "batch": dg.Field(_FROM_0, description="The batch to take back."),
+    "expected_snapshot": dg.Field(
+        dg.StringSource, description="The table's snapshot id, in quotes: the UI would round it."
+    ),
+    "prepare": _PREPARE_ID,
+}
+AUDIT = {"prepare": _optional("Audit only this prepare.")}

@@ -1,0 +1,136 @@
+"""The outside world as Dagster resources.
+
+A field that is left empty takes its environment variable when a run starts.
+"""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import dagster as dg
+from dagster_duckdb import DuckDBResource
+from pydantic import Field
+
+from resources import duck
+from resources.archive import Archive
+from resources.bucket import Bucket
+from resources.catalog.client import Catalog
+from resources.http import retries
+from resources.lock import HOLDER_VARIABLE, Lock
+from resources.reporter import Reporter
+from resources.settings import Settings, required, variable
+from resources.workdir import WorkDir
+
+
+def _setting(description: str) -> Any:
+    return Field(None, description=description)
+
+
+class WorkDirectory(dg.ConfigurableResource[None]):
+    """The folder that holds the fill's plans, journals and pre-images. It is the truth; Dagster's history is a view."""
+
+    path: str | None = _setting("Default: FILL_WORKDIR.")
+
+
+class SourceArchive(dg.ConfigurableResource[None]):
+    """The regulations.gov archive."""
+
+    location: str | None = _setting("A folder or s3://bucket. Default: the sandbox's, FILL_ARCHIVE or the public one.")
+
+    def get(self, settings: Settings) -> Archive:
+        return Archive.from_settings(replace(settings, archive=self.location))
+
+
+class IcebergCatalog(dg.ConfigurableResource[None]):
+    """The catalog and the table. Every step after a prepare takes both from its receipt."""
+
+    name: str | None = _setting("A catalog in pyiceberg's configuration. Default: FILL_CATALOG, or else R2.")
+    table: str | None = _setting("As namespace.name. Default: the sandbox's, FILL_TABLE or default.comments.")
+    r2_uri: str | None = _setting("R2_CATALOG_URI")
+    r2_warehouse: str | None = _setting("R2_CATALOG_WAREHOUSE")
+    r2_token: str | None = _setting("R2_CATALOG_TOKEN")
+
+    def get(self, settings: Settings) -> Catalog:
+        r2 = {"URI": self.r2_uri, "WAREHOUSE": self.r2_warehouse, "TOKEN": self.r2_token}
+        return replace(Catalog.from_settings(settings), r2={f"R2_CATALOG_{name}": value for name, value in r2.items()})
+
+
+class WritersLock(dg.ConfigurableResource[None]):
+    """The lock that keeps the comments table's other writers out. Only fills from the archive or through R2 need it."""
+
+    holder: str | None = _setting(HOLDER_VARIABLE)
+
+    def get(self, work: WorkDir) -> Lock:
+        return Lock(work, stated=self.holder)
+
+
+class DataBucket(dg.ConfigurableResource[None]):
+    """The bucket on R2 that holds staged reads and journals, reached through dagster-aws."""
+
+    name: str | None = _setting("Default: R2_BUCKET_NAME, or else spicy-regs.")
+    endpoint: str | None = _setting("R2_ENDPOINT")
+    access_key_id: str | None = _setting("R2_ACCESS_KEY_ID")
+    secret_access_key: str | None = _setting("R2_SECRET_ACCESS_KEY")
+
+    def get(self) -> Bucket:
+        return Bucket((self.name or "").strip() or variable("R2_BUCKET_NAME") or "spicy-regs", self._client)
+
+    def _client(self) -> Any:
+        from dagster_aws.s3 import S3Resource  # It takes a second to import, and most runs never reach the bucket.
+
+        def stated(value: str | None, name: str) -> str:
+            return (value or "").strip() or required(name, "the data bucket")
+
+        # R2 has failed on boto3's default checksums, and S3Resource has no field to turn them off.
+        for setting in ("AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"):
+            os.environ[setting] = "when_required"
+        return S3Resource(
+            endpoint_url=stated(self.endpoint, "R2_ENDPOINT"),
+            aws_access_key_id=stated(self.access_key_id, "R2_ACCESS_KEY_ID"),
+            aws_secret_access_key=stated(self.secret_access_key, "R2_SECRET_ACCESS_KEY"),
+            region_name="auto",
+            max_attempts=retries(),
+        ).get_client()
+
+
+class Terminal(dg.ConfigurableResource[None]):
+    """Results on stdout, and progress on stderr."""
+
+    def get(self) -> Reporter:
+        return Reporter()
+
+
+def data_bucket() -> Bucket:
+    return DataBucket().get()
+
+
+def configured(settings: Settings) -> dict[str, dg.ConfigurableResource[Any]]:
+    """A variable that is set is named as an EnvVar, so that the UI shows where a value comes from and never the
+    value.
+    """
+
+    def variables(**names: str) -> dict[str, Any]:
+        return {field: dg.EnvVar(name) for field, name in names.items() if variable(name)}
+
+    return {
+        "work": WorkDirectory(
+            **({"path": str(settings.workdir)} if settings.workdir else variables(path="FILL_WORKDIR"))
+        ),
+        "archive": SourceArchive(location=settings.archive),
+        "catalog": IcebergCatalog(
+            name=settings.catalog,
+            table=settings.table,
+            **variables(r2_uri="R2_CATALOG_URI", r2_warehouse="R2_CATALOG_WAREHOUSE", r2_token="R2_CATALOG_TOKEN"),
+        ),
+        "lock": WritersLock(**variables(holder=HOLDER_VARIABLE)),
+        "bucket": DataBucket(
+            **variables(
+                name="R2_BUCKET_NAME",
+                endpoint="R2_ENDPOINT",
+                access_key_id="R2_ACCESS_KEY_ID",
+                secret_access_key="R2_SECRET_ACCESS_KEY",
+            )
+        ),
+        "second_engine": DuckDBResource(database=":memory:", connection_config=duck.CONFIG),
+        "reporter": Terminal(),
+    }

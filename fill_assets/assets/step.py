@@ -1,0 +1,205 @@
+"""A step's view of its run, and how its results and errors reach Dagster.
+
+A step yields `Made` and `Checked`, so that an asset and an op that runs several steps share the same code.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import dagster as dg
+import pyarrow as pa
+from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
+
+from fill_assets.assets.graph import Graph
+from fill_assets.assets.ui_terms import in_ui_terms
+from fill_assets.engine.prepare.receipt import remembered
+from fill_assets.engine.sections import Section
+from fill_assets.engine.verdict import CheckFailed, Verdict
+from resources import duck
+from resources.archive import Archive
+from resources.catalog.client import Catalog
+from resources.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
+from resources.lock import Lock
+from resources.reporter import Reporter
+from resources.settings import Settings
+from resources.workdir import WorkDir
+
+_WIDEST_CELL = 48
+
+
+@dataclass(frozen=True)
+class Made:
+    asset: str
+    partition: str
+    metadata: dict[str, Any]
+    whole: bool = True
+    """False records an observation: the step looked at the partition, and left it unmade."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    asset: str
+    partition: str | None
+    verdict: Verdict
+    severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR
+
+
+Results = Iterator[Made | Checked]
+
+
+class Stopped(dg.Failure):
+    """An operator's error as a Dagster failure. The CLI takes the error back out."""
+
+    def __init__(self, error: FillError, graph: Graph) -> None:
+        super().__init__(
+            f"{error}{in_ui_terms(str(error), graph)}", {"exit code": error.exit_code}, allow_retries=False
+        )
+        self.error = error
+
+
+@dataclass
+class Step:
+    graph: Graph
+    instance: dg.DagsterInstance
+    resources: Any
+    config: dict[str, Any] = field(default_factory=dict)
+    partitions: Sequence[str] = ()
+    warn: Callable[[str], None] = print
+
+    def resource(self, name: str) -> Any:
+        return getattr(self.resources, self.graph.named(name))
+
+    @property
+    def settings(self) -> Settings:
+        """The step's own config goes before the resource's."""
+        catalog = self.resource("catalog")
+        stated = (self.config.get("catalog") or catalog.name, self.config.get("table") or catalog.table)
+        return Settings((self.resource("work").path or "").strip() or None, None, *stated)
+
+    @cached_property
+    def work(self) -> WorkDir:
+        return self.settings.work()
+
+    @cached_property
+    def reporter(self) -> Reporter:
+        reporter: Reporter = self.resource("reporter").get()
+        return reporter
+
+    @property
+    def archive(self) -> Archive:
+        archive: Archive = self.resource("archive").get(self.settings)
+        return archive
+
+    @property
+    def lock(self) -> Lock:
+        lock: Lock = self.resource("lock").get(self.work)
+        return lock
+
+    @property
+    def second_engine(self) -> duck.Opener:
+        opener: duck.Opener = self.resource("second_engine").get_connection
+        return opener
+
+    def catalog(self, settings: Settings | None = None) -> Catalog:
+        """By default, that of the prepare which the config names, or else of the current one."""
+        catalog: Catalog = self.resource("catalog").get(
+            settings or remembered(self.settings, self.config.get("prepare"))
+        )
+        return catalog
+
+
+def run(graph: Graph, context: Any, body: Callable[[Step], Results]) -> Iterator[Any]:
+    """End a step with the operator's message alone: a chained library error could quote a secret."""
+    op = getattr(context, "op_execution_context", context)
+    keys = op.partition_keys if op.has_partition_key or op.has_partition_key_range else ()
+    config = {name: value for name, value in (op.op_config or {}).items() if value is not None}
+    step = Step(graph, op.instance, op.resources, config, keys, op.log.warning)
+    try:
+        yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
+        return
+    except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
+        stop: FillError = Unfinished(INTERRUPTED)
+    except Exception as error:
+        stop = as_fill_error(error)
+    raise Stopped(stop, graph)
+
+
+def _events(step: Step, results: Results, own: set[dg.AssetKey]) -> Iterator[Any]:
+    """Only a result lets the run go on to the steps downstream, but it would count for every partition of the run."""
+    for result in results:
+        key = step.graph.key(result.asset)
+        if isinstance(result, Checked):
+            yield _evaluation(step, key, result)
+        elif result.whole and key in own and list(step.partitions) == [result.partition]:
+            yield dg.MaterializeResult(asset_key=key, metadata=result.metadata)
+        else:
+            kind = dg.AssetMaterialization if result.whole else dg.AssetObservation
+            yield kind(key, partition=result.partition, metadata=result.metadata)
+
+
+def _evaluation(step: Step, key: dg.AssetKey, checked: Checked) -> dg.AssetCheckEvaluation:
+    """The UI shows a result under a partition only if it names that partition's latest materialization."""
+    verdict, target = checked.verdict, None
+    of_partition = dg.AssetRecordsFilter(key, asset_partitions=[checked.partition] if checked.partition else None)
+    for record in step.instance.fetch_materializations(of_partition, 1).records:
+        target = AssetCheckEvaluationTargetMaterializationData(
+            storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
+        )
+    told = {"expected": verdict.expected, "found": verdict.found}
+    told |= {} if verdict.passed else {"do": verdict.remedy + in_ui_terms(verdict.remedy, step.graph)}
+    return dg.AssetCheckEvaluation(
+        key,
+        verdict.name,
+        verdict.passed,
+        {name: dg.MetadataValue.text(text) for name, text in told.items()},
+        target,
+        checked.severity if verdict.conclusive else dg.AssetCheckSeverity.WARN,
+        partition=checked.partition,
+    )
+
+
+def checked_or_refused(asset: str, partition: str | None, verdicts: Sequence[Verdict]) -> Results:
+    yield from (Checked(asset, partition, verdict) for verdict in verdicts)
+    if failed := next((verdict for verdict in verdicts if not verdict.passed), None):
+        raise CheckFailed(failed)
+
+
+def with_totals(step: Step, results: Results) -> Results:
+    """A run of checks with no partition, as "Execute all" starts, also needs one result for each check as a whole."""
+    worst: dict[tuple[str, str], Checked] = {}
+    try:
+        for result in results:
+            yield result
+            if isinstance(result, Checked):
+                name = result.asset, result.verdict.name
+                worst[name] = worst[name] if name in worst and not worst[name].verdict.passed else result
+    finally:
+        if not step.partitions:
+            yield from (replace(result, partition=None) for result in worst.values())
+
+
+def as_metadata(sections: Iterable[Section]) -> dict[str, Any]:
+    """Tables of plain text, narrow enough to show whole. No user's text is ever handed to the UI as Markdown."""
+
+    def cell(value: str | int) -> str:
+        text = f"{value:,}" if isinstance(value, int) else value
+        return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 15]}...{text[-12:]}"
+
+    return {
+        section.title: dg.MetadataValue.table(
+            [dg.TableRecord({name: cell(value) for name, value in row.items()}) for row in section.rows],
+            dg.TableSchema([dg.TableColumn(name) for name in section.rows[0]]),
+        )
+        for section in sections
+        if section.rows
+    }
+
+
+def columns_of(schema: pa.Schema) -> dict[str, str]:
+    return {field.name: str(field.type) for field in schema}
+
+
+def column_schema(schema: pa.Schema) -> dict[str, Any]:
+    return {"dagster/column_schema": dg.TableSchema.from_name_type_dict(columns_of(schema))}

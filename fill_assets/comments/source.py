@@ -1,0 +1,118 @@
+"""The archive as a source of values: the copies of a read, with the rule for the attachments list."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from fill_assets.comments.read.chunks import read_chunks
+from fill_assets.comments.record.columns import ATTACHMENTS, ATTRIBUTE_TYPES, DATE, DUPLICATES, ID
+from fill_assets.comments.record.profile import Profile
+from fill_assets.comments.record.shapes import may_replace, shape_of
+from fill_assets.comments.record.values import compact_json, fitting, to_instant
+from fill_assets.comments.stage.copies import from_parts, from_staged
+from fill_assets.engine.cells import single
+from fill_assets.engine.sources.lossless import Typed, one_by_one
+from fill_assets.engine.sources.values import Rule, Values
+from fill_assets.engine.spec import FillSpec, Request, matching_name, nearest, resolve
+from resources.catalog.state import TableState
+from resources.errors import Refused, UsageError
+from resources.workdir import WorkDir
+
+
+def _shape_hint(held: str) -> str | None:
+    return (shape := shape_of(held)) and f"The held values fit the shape {shape}: plan and read with --shape {shape}."
+
+
+_LISTS = Rule(may_replace, "the held list is not this one in an earlier shape", _shape_hint)
+
+
+@dataclass(frozen=True)
+class ArchiveSource:
+    work: WorkDir
+    reads: Path | None
+    """A staged read; None means the parts."""
+    profile: Profile
+
+    def open(self, state: TableState, request: Request, scratch: Path) -> Values:
+        spec, profile = fill_spec(state, request, self.profile), self.profile
+        copies = from_staged(self.reads, profile) if self.reads else from_parts(read_chunks(self.work), profile)
+        return Values(
+            spec,
+            copies.units,
+            copies.source,
+            copies.sha256,
+            rules={ATTACHMENTS: _LISTS},
+            converters=_converters(state, spec, profile),
+            profile=profile.name,
+            shape=copies.shape,
+            needs_lock=True,
+        )
+
+
+def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec:
+    """Refuse a table that lacks a column of the profile, or has it in a type that cannot hold the source's values."""
+    if tuple(request.key) not in ((), (ID,)) or tuple(request.version) not in ((), (DATE,)):
+        raise UsageError(f"A fill from the archive goes by {ID} and {DATE}. For another key, give --from or --set.")
+    if ID not in state.arrow_schema.names:
+        raise Refused(f"{state.name} has no column {ID}, so it is not the comments table. Give --from or --set.")
+    if odd := [name for name in request.columns if matching_name(name, profile.columns) is None]:
+        raise Refused(f"The profile {profile.name} has no column {odd[0]}. {nearest(odd[0], profile.columns)}")
+    chosen = [name for name in profile.columns if not request.columns or matching_name(name, request.columns)]
+    spec = resolve(state, replace(request, key=[ID], version=[DATE]), chosen, {DUPLICATES: "int"})
+    for name in (*spec.identity, *chosen):
+        if name not in state.arrow_schema.names:
+            raise Refused(f"{state.name} spells {name} in other letters. Rename it, or leave it out with --columns.")
+        kind = state.arrow_schema.field(name).type
+        if name in profile.attributes:
+            fits = _converter(name, profile.attributes[name], kind) is not None
+        else:
+            fits = pa.types.is_large_string(kind) or (name == DUPLICATES and pa.types.is_integer(kind))
+        if not fits:
+            raise Refused(
+                f"The column {name} of {state.name} is {state.schema.find_type(name)}, which cannot hold what the "
+                "source states for it. Check the profile and the column's type."
+            )
+    return spec
+
+
+def _converters(state: TableState, spec: FillSpec, profile: Profile) -> Mapping[str, Callable[[pa.Array], Typed]]:
+    """A column that is not built in holds its attribute's JSON text. A wrong JSON type is refused, never coerced."""
+
+    def typed(name: str, values: pa.Array) -> Typed:
+        kind = state.arrow_schema.field(name).type
+        convert = _converter(name, profile.attributes[name], kind)
+        assert convert is not None
+        return one_by_one(single(values), kind, convert)
+
+    return {name: partial(typed, name) for name in spec.columns if name in profile.attributes}
+
+
+def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], Any] | None:
+    """A function from an attribute's JSON text to a cell, raising ValueError; None if the types can never fit."""
+    stated = ATTRIBUTE_TYPES.get(attribute)
+
+    def strictly(expected: Any) -> Callable[[str], Any]:
+        return msgspec.json.Decoder(expected).decode
+
+    text, integer = strictly(str), strictly(int)
+
+    options: dict[type, Callable[[str], Any]] = {}
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        arrays = strictly(list)
+        options = {str: text, int: lambda json: str(integer(json))}
+        if name.endswith("_json"):
+            options = {list: lambda json: compact_json(arrays(json)), **options}
+    elif pa.types.is_integer(kind):
+        options = {int: lambda json: fitting(integer(json), kind.bit_width)}
+    elif pa.types.is_boolean(kind):
+        options = {bool: strictly(bool)}
+    elif pa.types.is_float64(kind):
+        options = dict.fromkeys((float, int), strictly(float))
+    elif pa.types.is_timestamp(kind):
+        options = {str: lambda json: to_instant(text(json))}
+    return options.get(stated) if stated else next(iter(options.values()), None)

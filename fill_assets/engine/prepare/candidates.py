@@ -1,0 +1,69 @@
+"""A candidate is a table row beside one copy of its version. It is all that the rules look at.
+
+Beside the key and the source's typed values it has the columns below, whose names no table is likely to have. A
+column that would be all NULL is left out.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+
+from fill_assets.engine.cells import Mask, is_stated, spelled
+from fill_assets.engine.sources.values import Values
+
+Bits = npt.NDArray[np.uint64]
+
+ROW, BITS, ORIGIN = "\x1frow", "\x1fbits", "\x1forigin"
+UNFIT, REASON = "\x1funfit ", "\x1freason "
+"""Before a column's name: the source's value as text where it cannot take the column's type, and why."""
+
+SAMPLED = np.uint64(1 << 63)
+"""In `BITS`, above one bit for each NULL column: the row's held values are to be compared with the source's."""
+SEVERAL_COPIES = np.uint64(1 << 62)
+MAY_DIFFER = np.uint64(1 << 61)
+"""The row holds a value that could be replaced, and the source may state another."""
+SAMPLED_PER_FILE = 1_000
+
+
+def column_bit(index: int) -> np.uint64:
+    return np.uint64(1 << index)
+
+
+def stated_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
+    """Bit n is set where the nth column has a value. A column that `rows` lacks is taken to have one."""
+    bits, always = np.zeros(rows.num_rows, np.uint64), np.uint64(0)
+    for index, name in enumerate(columns):
+        if name not in rows.column_names or rows[name].null_count == 0:
+            always |= column_bit(index)
+        elif rows[name].null_count < rows.num_rows:
+            bits |= is_stated(rows[name]) * column_bit(index)
+    return bits | always
+
+
+def row_bits(rows: pa.RecordBatch, columns: Sequence[str], seen: int) -> Bits:
+    """The NULLs of table rows that follow `seen` others of their file, and which of them are sampled."""
+    bits = stated_bits(rows, columns) ^ (column_bit(len(columns)) - np.uint64(1))
+    bits[: max(0, SAMPLED_PER_FILE - seen)] |= SAMPLED
+    return bits
+
+
+def looked_at(values: Values, name: str, bits: Bits) -> Mask:
+    """Where a rule will look at the source's value for a column."""
+    reasons = column_bit(values.spec.columns.index(name)) | SAMPLED | SEVERAL_COPIES
+    return np.asarray(bits & (reasons | MAY_DIFFER if name in values.replaceable else reasons) != 0)
+
+
+def typed_columns(values: Values, stated: Mapping[str, pa.Array], schema: pa.Schema) -> dict[str, pa.Array]:
+    columns = {}
+    for name, cells in stated.items():
+        if cells.null_count < len(cells):
+            columns[name], reasons = values.typed(name, cells, schema.field(name).type)
+            if reasons:
+                source = np.full(len(cells), -1)
+                source[list(reasons)] = np.arange(len(reasons))
+                spread = pa.array(source, mask=source < 0)
+                columns[UNFIT + name] = spelled(cells.take(list(reasons))).take(spread)
+                columns[REASON + name] = pa.array(reasons.values(), pa.large_string()).take(spread)
+    return columns

@@ -1,0 +1,114 @@
+"""Writes a prepare's Parquet files from its decisions, and states their columns."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fill_assets.engine.cells import single
+from fill_assets.engine.digest import digest_together
+from fill_assets.engine.prepare import receipt
+from fill_assets.engine.prepare.candidates import ROW
+from fill_assets.engine.prepare.rules import Decision
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.sources.values import Values
+from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
+from resources.parquet import stored
+
+ROW_GROUP_ROWS = 1 << 17
+_TEXT = pa.large_string()
+FILES_SCHEMA = pa.schema([("path", _TEXT), *((name, pa.int64()) for name in ("rows", "bytes", "sequence", "changes"))])
+DRIFT_SCHEMA = pa.schema((name, _TEXT) for name in ("column", "row", "held", "read", "hint"))
+
+
+def fill_schema(table: pa.Schema, spec: FillSpec, replaceable: Sequence[str]) -> pa.Schema:
+    """Values have the type of their column in the table."""
+    new = [pa.field(name, table.field(name).type) for name in spec.columns]
+    held = [pa.field(HELD + name, table.field(name).type) for name in replaceable]
+    return pa.schema(
+        [*_identity(table, spec), (FILE, pa.dictionary(pa.int32(), _TEXT)), (POSITION, pa.int64()), *new, *held]
+    )
+
+
+def conflicts_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
+    return _listing(table, spec, keys=pa.large_list(_TEXT), values=pa.large_list(_TEXT))
+
+
+def refusals_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
+    return _listing(table, spec, value=_TEXT, reason=_TEXT)
+
+
+def _identity(table: pa.Schema, spec: FillSpec) -> list[pa.Field]:
+    return [pa.field(name, table.field(name).type) for name in spec.identity]
+
+
+def _listing(table: pa.Schema, spec: FillSpec, **own: pa.DataType) -> pa.Schema:
+    return pa.schema([*_identity(table, spec), *((spec.own(n), kind) for n, kind in {"column": _TEXT, **own}.items())])
+
+
+def write_outputs(
+    decisions: Iterable[Decision], table: TableRows, values: Values, out: Path
+) -> Counter[tuple[str, str]]:
+    """Return the counts. The rows of fill.parquet are in table order, and no row group spans two data files."""
+    types, spec = table.state.arrow_schema, values.spec
+    schema, counts = fill_schema(types, spec, values.replaceable), Counter[tuple[str, str]]()
+    changes, drift, listed = Counter[int](), dict[str, dict[str, str | None]](), dict[str, set[int]]()
+    with (
+        stored.writer(out / receipt.FILL, schema, receipt.FILL_FORMAT, **_encodings(schema, spec)) as fill,
+        stored.writer(out / receipt.CONFLICTS, conflicts_schema(types, spec), receipt.CONFLICTS_FORMAT) as conflicts,
+        stored.writer(out / receipt.REFUSALS, refusals_schema(types, spec), receipt.REFUSALS_FORMAT) as refusals,
+    ):
+        for decision in decisions:
+            for index, rows in _by_file(decision, table, schema):
+                fill.write_table(rows, -(-rows.num_rows // max(1, round(rows.num_rows / ROW_GROUP_ROWS))))
+                changes[index] += rows.num_rows
+            for name, versions in decision.conflicts.items():
+                conflicts.write_table(_unlisted(versions, spec, listed.setdefault(name, set())).cast(conflicts.schema))
+            for refused in decision.refusals:
+                refusals.write_table(refused.cast(refusals.schema))
+            drift = decision.drift | drift
+            counts += decision.counts
+    sequences = table.state.sequence_numbers
+    files = [
+        (file.file_path, file.record_count, file.file_size_in_bytes, sequences[file.file_path], changes[index])
+        for index, file in enumerate(table.files)
+    ]
+    stored.write(out / receipt.FILES, pa.table(list(zip(*files, strict=True)), FILES_SCHEMA), receipt.FILES_FORMAT)
+    stored.write(out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), DRIFT_SCHEMA), receipt.DRIFT_FORMAT)
+    return counts + Counter({("conflicted_versions_by_column", name): len(seen) for name, seen in listed.items()})
+
+
+def _encodings(schema: pa.Schema, spec: FillSpec) -> dict[str, Any]:
+    return {
+        "use_dictionary": [name for name in schema.names if name not in (POSITION, *spec.key)],
+        "column_encoding": {POSITION: "DELTA_BINARY_PACKED"},
+    }
+
+
+def _by_file(decision: Decision, table: TableRows, schema: pa.Schema) -> Iterable[tuple[int, pa.Table]]:
+    indices, positions = table.locate(decision.changes[ROW].to_numpy())
+    starts = np.flatnonzero(np.diff(indices, prepend=-1)).tolist()
+    for start, end in zip(starts, [*starts[1:], len(indices)], strict=False):
+        cells = {name: column[start:end] for name, column in decision.changes.items()}
+        cells[POSITION] = pa.array(positions[start:end])
+        yield int(indices[start]), in_file(cells, table.files[indices[start]].file_path, schema)
+
+
+def in_file(cells: dict[str, pa.Array], data_file: str, schema: pa.Schema) -> pa.Table:
+    """Changes to one data file as rows of a fill file. A column that `cells` lacks is NULL."""
+    count = len(cells[POSITION])
+    cells = {**cells, FILE: pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), pa.array([data_file], _TEXT))}
+    return pa.table([cells[f.name] if f.name in cells else pa.nulls(count, f.type) for f in schema], schema)
+
+
+def _unlisted(versions: pa.Table, spec: FillSpec, listed: set[int]) -> pa.Table:
+    """Several rows may hold one version, whose conflict is listed once."""
+    digests = digest_together([single(versions[name]) for name in spec.identity], versions.num_rows)
+    new = [
+        index for digest, index in zip(*np.unique(digests, return_index=True), strict=True) if int(digest) not in listed
+    ]
+    listed.update(digests.tolist())
+    return versions.take(pa.array(sorted(new), pa.int64()))

@@ -1,0 +1,32 @@
+"""What the audits of a prepare have found, kept so that `status` and the report can tell."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from resources.files import read_record, write_record
+from resources.formats import Damaged, Format
+from resources.workdir import WorkDir
+
+
+@dataclass(frozen=True)
+class Audits:
+    FORMAT: ClassVar[Format] = Format(1, "Run `audit` again.", sealed=True)
+
+    passed: dict[int, bool] = field(default_factory=dict)
+    """By the snapshot of a batch. An audit that could not be made is not kept."""
+
+
+def audited(work: WorkDir, prepare_id: str) -> dict[int, bool]:
+    with suppress(FileNotFoundError, Damaged):
+        return read_record(_path(work, prepare_id), Audits).passed
+    return {}
+
+
+def record(work: WorkDir, prepare_id: str, snapshot: int, passed: bool) -> None:
+    write_record(_path(work, prepare_id), Audits(audited(work, prepare_id) | {snapshot: passed}))
+
+
+def _path(work: WorkDir, prepare_id: str) -> Path:
+    return work.fill / f"audit-{prepare_id}.json"

@@ -1,0 +1,208 @@
+"""For one key: its rows, its copies, and what the fill does to each cell or the rule that leaves it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fill_assets.engine.cells import decoded, spelled
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import as_of
+from fill_assets.engine.prepare import receipt
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.matching import identities, may_have
+from fill_assets.engine.prepare.receipt import Prepared
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.sections import Section, differing_parts
+from fill_assets.engine.sources.values import Computed, Unit, Values
+from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
+from resources.catalog.positions import from_text
+from resources.catalog.projection import plain
+from resources.catalog.state import TableState
+from resources.errors import UsageError
+from resources.formats import Format
+from resources.parquet import stored
+from resources.workdir import WorkDir
+from resources.workers import in_order
+
+Cells = dict[str, Any]
+"""A row with every cell spelled as text."""
+
+_ORIGIN = "\x1forigin"
+_MOST_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Explanation:
+    copies: Section
+    rows: list[Section]
+    """For each row of the key, a line for each column: what it held, the `verdict`, and the detail."""
+
+
+def explain(
+    work: WorkDir,
+    now: TableState,
+    prepared: Prepared,
+    values: Values | None,
+    key: Sequence[str],
+    unreadable: Sequence[str] = (),
+) -> Explanation:
+    """`values` is None where the source is no longer as prepare read it."""
+    last, spec = prepared.receipt, prepared.receipt.spec
+    if not spec.key or len(key) != len(spec.key):
+        raise UsageError(
+            f"The prepare's key is {', '.join(spec.key) or 'empty'}. Give one value for each of its columns."
+        )
+    state = (now.at(last.snapshot) or now).in_schema(last.schema_id)
+    table = TableRows(state, tuple(zip(spec.key, key, strict=True)))
+    computed = values.copies if values and isinstance(values.copies, Computed) else None
+    rows = [row for found in in_order(lambda i: _rows(table, i, spec, computed), table.in_reach) for row in found]
+    copies = _copies(table, values, values.copies) if values and not isinstance(values.copies, Computed) else []
+    planned, conflicts, refusals = [
+        _listed(prepared.folder / name, kind, table.wanted)
+        for name, kind in (
+            (receipt.FILL, receipt.FILL_FORMAT),
+            (receipt.CONFLICTS, receipt.CONFLICTS_FORMAT),
+            (receipt.REFUSALS, receipt.REFUSALS_FORMAT),
+        )
+    ]
+    scope = {name: spelled(cells).to_pylist() for name, cells in TableRows(state, spec.where).wanted.items()}
+    judge = _Judge(work, now, prepared, planned, conflicts, refusals, copies if values else None, scope, unreadable)
+    versions = [{"origin": c[_ORIGIN], **{name: c[name] for name in spec.version}} for c in copies[:_MOST_SHOWN]]
+    return Explanation(
+        Section.of(f"Copies ({len(copies):,})", versions),
+        [judge.row(row, number, len(rows), state.snapshot_id) for number, row in enumerate(rows[:_MOST_SHOWN], 1)],
+    )
+
+
+def _spelled(cells: pa.Table | pa.RecordBatch) -> list[Cells]:
+    return list(pa.table({name: spelled(cells[name]) for name in cells.column_names}).to_pylist())
+
+
+def _having(cells: Any, wanted: dict[str, pa.Array]) -> Any:
+    fits = (pc.is_in(plain(decoded(cells[name])), plain(values)) for name, values in wanted.items())
+    return np.flatnonzero(np.logical_and.reduce(list(map(np.asarray, fits))))
+
+
+def _rows(table: TableRows, index: int, spec: FillSpec, computed: Computed | None) -> list[Cells]:
+    names, found = {*spec.identity, *spec.columns, *dict(spec.where), *(computed.reads if computed else ())}, []
+    for file, positions in table.in_scope(index):
+        for at, batch in file.rows(positions, names):
+            own = _spelled(computed.evaluate(batch.select(computed.reads))) if computed else [None] * len(at)
+            for position, row, copy in zip(at.tolist(), _spelled(batch), own, strict=True):
+                found.append(row | {FILE: table.files[index].file_path, POSITION: str(position), _ORIGIN: copy})
+    return found
+
+
+def _copies(table: TableRows, values: Values, units: Sequence[Unit]) -> list[Cells]:
+    spec, schema = values.spec, table.state.arrow_schema
+
+    def of_unit(unit: Unit) -> list[Cells]:
+        keys = identities(unit, unit.load(spec.identity), spec, schema)
+        if not len(at := _having(keys, table.wanted)):
+            return []
+        stated = unit.load(spec.columns).take(at)
+        cells = {**{name: keys[name].take(at) for name in keys}, **{name: stated[name] for name in spec.columns}}
+        return _spelled(pa.table({_ORIGIN: unit.origins(at), **cells}))
+
+    first = table.wanted[spec.key[0]].to_pylist()
+    return [copy for found in in_order(of_unit, (unit for unit in units if may_have(unit, first))) for copy in found]
+
+
+def _listed(path: Path, kind: Format, wanted: dict[str, pa.Array]) -> list[Cells]:
+    """The rows of one of the prepare's files that have the key."""
+    footer = stored.footer(path, kind)
+
+    def of_group(index: int) -> list[Cells]:
+        with stored.opened(path, kind, metadata=footer, binary_type=pa.large_binary()) as file:
+            at = _having(file.read_row_group(index, list(wanted), use_threads=False), wanted)
+            return _spelled(file.read_row_group(index).take(at)) if len(at) else []
+
+    return [row for found in in_order(of_group, range(footer.num_row_groups)) for row in found]
+
+
+@dataclass(frozen=True)
+class _Judge:
+    work: WorkDir
+    now: TableState
+    prepared: Prepared
+    planned: list[Cells]
+    conflicts: list[Cells]
+    refusals: list[Cells]
+    copies: list[Cells] | None
+    scope: dict[str, list[str]]
+    unreadable: Sequence[str]
+
+    def row(self, row: Cells, number: int, count: int, snapshot: int | None) -> Section:
+        spec = self.prepared.receipt.spec
+        version = "".join(f", {name} {row[name] or 'NULL'}" for name in spec.version)
+        lines = []
+        for name in spec.columns:
+            verdict, detail = self._cell(row, name, snapshot == self.prepared.receipt.snapshot)
+            lines.append(
+                {"column": name, "held": differing_parts(row[name], None, 40)[0], "verdict": verdict, "detail": detail}
+            )
+        return Section.of(f"Row {number} of {count:,}, as of snapshot {snapshot}{version}", lines)
+
+    def _cell(self, row: Cells, name: str, in_place: bool) -> tuple[str, str]:
+        spec = self.prepared.receipt.spec
+
+        def of_version(listed: list[Cells]) -> list[Cells]:
+            return [other for other in listed if all(other[column] == row[column] for column in spec.version)]
+
+        for change in of_version(self.planned):
+            here = not in_place or (change[FILE], change[POSITION]) == (row[FILE], row[POSITION])
+            if here and (change[name] is not None or change.get(HELD + name) is not None):
+                return self._change(change, name)
+        if any(row[column] not in allowed for column, allowed in self.scope.items()):
+            return "out of scope", f"the prepare covers {self.prepared.receipt.extent}"
+        copies = [row[_ORIGIN]] if row[_ORIGIN] else of_version(self.copies or [])
+        refusal = next((r for r in of_version(self.refusals) if r[spec.own("column")] == name), None)
+        if refusal and (row[name] is None or name in spec.overwrite or HELD + name in self._fill_names):
+            return (
+                "refused",
+                f"{refusal.get(spec.own('reason'), 'see refusals.parquet')}: {refusal.get(spec.own('value'))}",
+            )
+        if row[name] is not None and name not in spec.overwrite:
+            return "held", "the cell has a value, which a fill keeps"
+        if conflict := next((c for c in of_version(self.conflicts) if c[spec.own("column")] == name), None):
+            return "conflict", f"the copies state {conflict[spec.own('values')]}"
+        if self.copies is None:
+            return "left", "the source is no longer as prepare read it, so it cannot tell why"
+        if not copies and self.unreadable:
+            return "unreadable object", "; ".join(self.unreadable)
+        if not copies:
+            return (
+                ("other version", f"no copy has this row's {', '.join(spec.version)}")
+                if self.copies
+                else ("no copy", "the source has no row with this key")
+            )
+        return (
+            ("no value stated", "every copy has NULL")
+            if row[name] is None
+            else ("held", "the source states no other value")
+        )
+
+    @property
+    def _fill_names(self) -> list[str]:
+        return FillFile(self.prepared.folder / receipt.FILL).names
+
+    def _change(self, change: Cells, name: str) -> tuple[str, str]:
+        before, after = differing_parts(change.get(HELD + name), change[name])
+        verb = ("fills", "filled") if change.get(HELD + name) is None else ("replaces", "replaced")
+        detail = f"with {after}" if verb[0] == "fills" else f"{before} with {after}"
+        for journaled in Journal(self.work, self.prepared.receipt.prepare_id).batches().values():
+            batch = as_of(self.now, journaled)
+            if change[FILE] not in batch.last.files or not (batch.commit or batch.state == "stale"):
+                continue
+            gone = batch.commit.superseded_positions.get(change[FILE]) if batch.commit else None
+            if gone and int(change[POSITION]) in from_text(gone):
+                return "superseded", "another writer deleted or replaced the row before the commit"
+            if batch.standing == "verified":
+                return verb[1], f"{detail}, in batch {batch.number}"
+            return batch.standing, f"batch {batch.number}, which {verb[0]} it {detail}"
+        return verb[0], detail

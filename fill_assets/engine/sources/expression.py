@@ -1,0 +1,112 @@
+"""Values from DuckDB expressions over a row's own columns. They can reach no file, no network and no other row."""
+
+import json
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from fill_assets.engine.sources.lossless import sql_type
+from fill_assets.engine.sources.values import Computed, Values
+from fill_assets.engine.spec import Request, matching_name, nearest, resolve, table_names
+from resources import duck
+from resources.catalog.state import TableState
+from resources.errors import Refused, UsageError, first_line
+
+_ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
+_ONLY_ITS_ROW = "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use --from."
+
+
+@dataclass(frozen=True)
+class ExpressionSource:
+    assignments: Sequence[str]
+    """Each as COLUMN = EXPRESSION."""
+
+    def open(self, state: TableState, request: Request, scratch: Path) -> Values:
+        db, stated = duck.sealed(), _split(self.assignments)
+        own = [field.name for field in state.schema.fields]
+        named = {name.casefold() for _, text in stated for name in _names_in(db, text)}
+        reads = [name for name in own if name.casefold() in named]
+        sample = pa.schema(map(state.arrow_schema.field, reads)).empty_table()
+        types = {name: sql_type(_bind(db, text, sample, own)) for name, text in stated}
+
+        columns = [table_names(state, [name], types)[0] for name, _ in stated]
+        if twice := [name for name in columns if columns.count(name) > 1]:
+            raise UsageError(f"--set names {twice[0]} twice. Give each column one expression.")
+        if unset := [name for name in request.columns if matching_name(name, columns) is None]:
+            raise UsageError(f"--columns names {unset[0]}, which no --set does. Correct one of them.")
+        spec = resolve(state, request, request.columns or columns, types)
+        texts, mutex = dict(zip(columns, (text for _, text in stated), strict=True)), threading.Lock()
+        db.begin()  # In one transaction, now() is the same for every row.
+
+        def evaluate(rows: pa.RecordBatch) -> pa.Table:
+            with mutex:
+                try:
+                    return _select(db, [texts[name] for name in spec.columns], pa.table(rows)).rename_columns(
+                        spec.columns
+                    )
+                except duckdb.Error as error:
+                    raise Refused(
+                        f"An expression fails on a row of {state.name} ({first_line(error)}). "
+                        "Wrap it in try(...) to leave such rows as they are."
+                    ) from None
+
+        return Values(spec, Computed(reads, evaluate), "; ".join(self.assignments))
+
+
+def _split(assignments: Sequence[str]) -> list[tuple[str, str]]:
+    found = []
+    for assignment in assignments:
+        if not (parts := _ASSIGNMENT.fullmatch(assignment)):
+            raise UsageError(f'--set {assignment!r} is no assignment. Write it as "COLUMN = EXPRESSION".')
+        found.append((parts[2] or parts[1].replace('""', '"'), parts[3].rstrip().removesuffix(";")))
+    return found
+
+
+def _names_in(db: duckdb.DuckDBPyConnection, text: str) -> Iterator[str]:
+    """Every name that may be a column's, from DuckDB's own parse of the expression."""
+    trees = [
+        json.loads(db.execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0][0])
+        for query in (f"SELECT {text}\n", f"SELECT ({text}\n)")
+    ]
+    if failed := next((tree for tree in trees if tree["error"]), None):
+        remedy = _ONLY_ITS_ROW if not trees[0]["error"] else "Correct it; text goes in single quotes."
+        raise UsageError(f"{text!r} is not one expression ({failed['error_message']}). {remedy}")
+    for node in _nodes(trees[0]["statements"]):
+        if node.get("class") in ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"):
+            raise UsageError(f"{text!r} is refused. {_ONLY_ITS_ROW}")
+        yield from node.get("column_names", ())
+    if len(trees[0]["statements"][0]["node"]["select_list"]) != 1:
+        raise UsageError(f"{text!r} is several expressions. Give one --set for each column.")
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(tree, dict):
+        yield tree
+    for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
+        yield from _nodes(child)
+
+
+def _bind(db: duckdb.DuckDBPyConnection, text: str, sample: pa.Table, columns: list[str]) -> pa.DataType:
+    """The type of an expression. As a WHERE clause, it cannot be one that gathers or multiplies rows."""
+    try:
+        kind = _select(db, [text], sample).schema.types[0]
+        _select(db, ["1"], sample, f"WHERE ({text}\n) IS NULL")
+    except duckdb.Error as error:
+        if unknown := re.search(r'Referenced column "(.+?)"', str(error)):
+            raise Refused(
+                f"The table has no column {unknown[1]}. {nearest(unknown[1], columns)} Text goes in single quotes."
+            ) from None
+        raise Refused(f"{text!r} cannot be worked out for a row ({first_line(error)}). {_ONLY_ITS_ROW}") from None
+    return kind
+
+
+def _select(db: duckdb.DuckDBPyConnection, texts: list[str], rows: pa.Table, where: str = "") -> pa.Table:
+    db.register("_rows", rows if rows.num_columns else pa.table({"_none": pa.nulls(rows.num_rows, pa.bool_())}))
+    listed = ", ".join(f"({text}\n) AS c{index}" for index, text in enumerate(texts))
+    return db.execute(f"SELECT {listed} FROM _rows {where}").to_arrow_table()

@@ -1,0 +1,217 @@
+"""Gives values a column's type where nothing is lost, and says why where something would be. No I/O.
+
+There is one rule: a flat value is spelled as text and read as the type, and a nested one is typed member by member.
+The casts here are short cuts that give the same result.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fill_assets.engine.cells import decoded, is_stated, merged, only, spelled
+from fill_assets.engine.sources import spelling
+from fill_assets.engine.spec import matching_name
+from resources.catalog.projection import assemble, children, conform, is_list, parts, plain
+
+_EXACT_FLOATS = 2.0**53
+
+
+class Typed(NamedTuple):
+    values: pa.Array
+    """NULL where a value is refused."""
+    reasons: dict[int, str]
+    """For each refused value, by its index."""
+
+
+def typed(values: pa.Array, kind: pa.DataType) -> Typed:
+    values = decoded(values)
+    if values.null_count == len(values):
+        return Typed(pa.nulls(len(values), kind), {})
+    if not pa.types.is_nested(kind):
+        return _flat(values, kind)
+    return _struct(values, kind) if pa.types.is_struct(kind) else _members(values, kind)
+
+
+def one_by_one(values: pa.Array, kind: pa.DataType, convert: Callable[[Any], object]) -> Typed:
+    """Convert each distinct value in Python. A ValueError refuses it."""
+    distinct, cells, why = values.dictionary_encode(), [], {}
+    for index, value in enumerate(distinct.dictionary.to_pylist()):
+        try:
+            cells.append(convert(value))
+        except ValueError as error:
+            cells.append(None)
+            why[index] = str(error)
+    indices = distinct.indices.fill_null(-1).to_numpy()
+    refused = np.flatnonzero(np.isin(indices, list(why))).tolist()
+    return Typed(pa.array(cells, kind).take(distinct.indices), {at: why[indices[at]] for at in refused})
+
+
+def sql_type(kind: pa.DataType) -> str:
+    """A type that a new column for such values could have."""
+    if pa.types.is_struct(kind):
+        return f"struct<{', '.join(f'{field.name}: {sql_type(field.type)}' for field in kind)}>"
+    if inner := ", ".join(sql_type(field.type) for field in children(kind)):
+        return f"{'map' if pa.types.is_map(kind) else 'array'}<{inner}>"
+    if pa.types.is_decimal(kind):
+        return f"decimal({kind.precision}, {kind.scale})"
+    names = {"bool": "boolean", "int": "bigint", "float": "double", "double": "double", "date": "date"}
+    names |= {"timestamp": "timestamp", "binary": "binary"}
+    return next((name for word, name in names.items() if word in str(kind).partition("<")[0]), "string")
+
+
+def json_text(raw: msgspec.Raw | None) -> str | None:
+    """A JSON value as a CSV file would hold it. A number keeps its digits, since it never becomes a float."""
+    content = b"null" if raw is None else bytes(raw)
+    return None if content == b"null" else msgspec.json.decode(content) if content[:1] == b'"' else content.decode()
+
+
+def _is_text(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+
+
+def _is_bytes(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
+
+
+def _refuse_all(values: pa.Array, kind: pa.DataType) -> Typed:
+    reason = f"a value of the type {values.type} does not fit the column"
+    return Typed(pa.nulls(len(values), kind), dict.fromkeys(np.flatnonzero(is_stated(values)).tolist(), reason))
+
+
+def _flat(values: pa.Array, kind: pa.DataType) -> Typed:
+    source = values.type
+    if source == kind or _casts_exactly(source, kind):
+        with suppress(pa.ArrowInvalid):
+            return Typed(values if source == kind else conform(values, source, kind), {})
+    if pa.types.is_nested(source) or pa.types.is_duration(source) or pa.types.is_interval(source):
+        return _refuse_all(values, kind)
+    if _is_bytes(kind) or _is_bytes(source):
+        return _bytes(plain(values), kind)
+    if pa.types.is_floating(source) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind)):
+        wide = values.cast(pa.float64())
+        vague = np.asarray(pc.greater(pc.abs(wide), _EXACT_FLOATS).fill_null(False))
+        result = _from_text(spelled(only(wide if pa.types.is_integer(kind) else values, ~vague)), kind)
+        reason = "a float this large has already lost digits"
+        return Typed(result.values, result.reasons | dict.fromkeys(np.flatnonzero(vague).tolist(), reason))
+    return _from_text(spelled(values), kind)
+
+
+def _casts_exactly(source: pa.DataType, kind: pa.DataType) -> bool:
+    """Arrow's checked cast either keeps every value of these types or fails."""
+    if pa.types.is_timestamp(source) and pa.types.is_timestamp(kind):
+        return (source.tz is None) == (kind.tz is None)
+    if pa.types.is_floating(source) and pa.types.is_floating(kind):
+        return bool(source.bit_width <= kind.bit_width)
+    families = (pa.types.is_integer, pa.types.is_time, _is_text, _is_bytes)
+    return any(is_kind(source) and is_kind(kind) for is_kind in families)
+
+
+def _bytes(values: pa.Array, kind: pa.DataType) -> Typed:
+    """Text and bytes stand for each other as UTF-8."""
+    width = 16 if kind == pa.uuid() else kind.byte_width if pa.types.is_fixed_size_binary(kind) else None
+
+    def convert(content: bytes) -> object:
+        if width not in (None, len(content)):
+            raise ValueError(f"it has {len(content)} bytes, expected {width}")
+        return content.decode() if _is_text(kind) else content
+
+    if (_is_text(values.type) or _is_bytes(values.type)) and (_is_text(kind) or _is_bytes(kind) or width):
+        return one_by_one(values.cast(pa.large_binary()), kind, convert)
+    return _refuse_all(values, kind)
+
+
+def _from_text(text: pa.Array, kind: pa.DataType) -> Typed:
+    if _is_text(kind):
+        return Typed(text, {})
+    quick, usual = pa.nulls(len(text), kind), np.zeros(len(text), bool)
+    if pattern := spelling.plain_pattern(kind):
+        with suppress(pa.ArrowInvalid):  # Such as the 30th of February.
+            fitting = np.asarray(pc.match_substring_regex(text, f"^(?:{pattern})$").fill_null(False))
+            quick, usual = only(text, fitting).cast(kind), fitting
+    if not len(rest := np.flatnonzero(is_stated(text) & ~usual)):
+        return Typed(quick, {})
+    read = spelling.reader(kind)
+    slow = one_by_one(text.take(rest), kind, lambda value: read(value.strip()))
+    reasons = {int(rest[index]): reason for index, reason in slow.reasons.items()}
+    return Typed(merged(quick, rest, slow.values, np.ones(len(rest), bool)), reasons)
+
+
+def _parsed(text: pa.Array, shape: Any, reasons: dict[int, str]) -> list[Any]:
+    """JSON text taken apart one level."""
+    decode, cells = msgspec.json.Decoder(shape | None).decode, []
+    for index, cell in enumerate(text.to_pylist()):
+        try:
+            cells.append(None if cell is None else decode(cell))
+        except (msgspec.DecodeError, RecursionError):
+            cells.append(None)
+            reasons[index] = f"it is not a JSON {'array' if shape.__origin__ is list else 'object'}"
+    return cells
+
+
+def _texts(raws: Iterable[msgspec.Raw | None]) -> pa.Array:
+    return pa.array(map(json_text, raws), pa.large_string())
+
+
+def _field(values: pa.Array, field: pa.Field, present: Any = True) -> Typed:
+    result = typed(values, field.type)
+    lacking = [] if field.nullable else np.flatnonzero(present & ~is_stated(values)).tolist()
+    reasons = result.reasons | dict.fromkeys(lacking, "it is required")
+    return Typed(result.values, {index: f"{field.name}: {reason}" for index, reason in reasons.items()})
+
+
+def _struct(values: pa.Array, kind: pa.DataType) -> Typed:
+    reasons: dict[int, str] = {}
+    if _is_text(values.type):
+        cells = _parsed(values, dict[str, msgspec.Raw], reasons)
+        names = dict.fromkeys(name for cell in cells for name in cell or ())
+        stated = {name: _texts((cell or {}).get(name) for cell in cells) for name in names}
+        present = np.array([cell is not None for cell in cells])
+    elif pa.types.is_struct(values.type):
+        stated, present = dict(zip(values.type.names, values.flatten(), strict=True)), is_stated(values)
+    else:
+        return _refuse_all(values, kind)
+    fields = []
+    for field in kind:
+        match = matching_name(field.name, stated)
+        fields.append(_field(pa.nulls(len(values)) if match is None else stated.pop(match), field, present))
+        reasons |= fields[-1].reasons
+    for name, extra in stated.items():
+        reasons |= dict.fromkeys(np.flatnonzero(is_stated(extra)).tolist(), f"the column has no field {name}")
+    present[list(reasons)] = False
+    built = pa.StructArray.from_arrays([f.values for f in fields], fields=list(kind), mask=pa.array(~present))
+    return Typed(built, reasons)
+
+
+def _members(values: pa.Array, kind: pa.DataType) -> Typed:
+    """A list or a map. A map may also come as a list of pairs, which is how polars holds it."""
+    reasons: dict[int, str] = {}
+    present, is_map = is_stated(values), pa.types.is_map(kind)
+    if _is_text(values.type):
+        cells = _parsed(values, dict[str, msgspec.Raw] if is_map else list[msgspec.Raw], reasons)
+        present, offsets = np.array([c is not None for c in cells]), np.cumsum([0, *(len(c or ()) for c in cells)])
+        members = [_texts(raw for cell in cells if cell for raw in (cell.values() if is_map else cell))]
+        members = [pa.array([key for cell in cells for key in cell or ()], pa.large_string()), *members][not is_map :]
+    elif is_list(values.type) or pa.types.is_map(values.type):
+        starts, members = parts(values.take(pa.array(np.arange(len(values)), mask=~present)))
+        offsets = starts.to_numpy()
+        if is_map and len(members) == 1 and pa.types.is_struct(members[0].type):
+            members = members[0].flatten()
+    else:
+        members = []
+    if len(members) != len(children(kind)):
+        return _refuse_all(values, kind)
+    inner, owners = list(map(_field, members, children(kind))), np.repeat(np.arange(len(values)), np.diff(offsets))
+    reasons |= {int(owners[index]): reason for result in inner for index, reason in result.reasons.items()}
+    if is_map:
+        pairs = pa.table({"owner": owners, "key": spelled(inner[0].values)}).group_by(["owner", "key"])
+        repeated = pairs.aggregate([([], "count_all")]).filter(pc.field("count_all") > 1)
+        reasons = dict.fromkeys(repeated["owner"].to_pylist(), "a key of the map is repeated") | reasons
+    present[list(reasons)] = False
+    kept = [result.values.filter(pa.array(present[owners], pa.bool_())) for result in inner]
+    offsets = np.cumsum(np.append(0, np.diff(offsets) * present))
+    return Typed(assemble(kind, pa.array(offsets), kept, pa.array(~present)), reasons)

@@ -1,0 +1,118 @@
+"""Reads one value of a column's type from text. Each reader raises ValueError with the reason, and never rounds."""
+
+import datetime as dt
+import math
+import re
+import struct
+from collections.abc import Callable
+from decimal import Context, Decimal
+from functools import partial
+from uuid import UUID
+
+import pyarrow as pa
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_DAY, _CLOCK, _ZONE = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d(?::\d\d(?:\.\d{1,6}0*)?)?", r"Z|[+-]\d\d(?::?\d\d)?"
+_INSTANT = re.compile(rf"{_DAY}(?:[T ]{_CLOCK} ?(?:{_ZONE})?)?", re.ASCII)
+_TRUTH = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0"), False),
+}
+_EXACT = Context(prec=2000)
+
+
+def reader(kind: pa.DataType) -> Callable[[str], object]:
+    if pa.types.is_boolean(kind):
+        return _boolean
+    if pa.types.is_integer(kind):
+        return partial(_integer, bits=kind.bit_width)
+    if pa.types.is_floating(kind):
+        return partial(_float, code="f" if kind.bit_width == 32 else "d")
+    if pa.types.is_decimal(kind):
+        return partial(_decimal, precision=kind.precision, scale=kind.scale)
+    if pa.types.is_timestamp(kind):
+        return partial(_instant, zoned=kind.tz is not None)
+    return _date if pa.types.is_date(kind) else _time if pa.types.is_time(kind) else _uuid
+
+
+def plain_pattern(kind: pa.DataType) -> str | None:
+    """The usual spellings, which Arrow reads to the same value and far more quickly."""
+    seconds = r"\d\d:\d\d:\d\d(\.\d{1,6})?"
+    if pa.types.is_integer(kind):
+        return rf"-?\d{{1,{9 if kind.bit_width == 32 else 18}}}"
+    if pa.types.is_float64(kind):
+        return r"-?(\d{1,9}(\.\d{1,6})?|\d{1,3}\.\d{1,12})"
+    if pa.types.is_decimal(kind) and kind.precision > kind.scale:
+        return rf"-?\d{{1,{kind.precision - kind.scale}}}" + (rf"(\.\d{{1,{kind.scale}}})?" if kind.scale else "")
+    if pa.types.is_timestamp(kind):
+        return f"{_DAY}[T ]{seconds}" + r"(Z|[+-]\d\d:\d\d)" * (kind.tz is not None)
+    return _DAY if pa.types.is_date(kind) else None
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError("it is neither true nor false")
+    return _TRUTH[text.lower()]
+
+
+def _number(text: str) -> Decimal:
+    if not _NUMBER.fullmatch(text):
+        raise ValueError("it is not a number such as -1234.5")
+    return Decimal(text)
+
+
+def _integer(text: str, bits: int) -> int:
+    if (number := _number(text)) != int(number):
+        raise ValueError("it is not a whole number")
+    if not -(1 << bits - 1) <= number < 1 << bits - 1:
+        raise ValueError(f"it does not fit in {bits} bits")
+    return int(number)
+
+
+def _float(text: str, code: str) -> float:
+    """A float holds a number if it gives the same digits back, as it does for 0.1."""
+    if text.lower().lstrip("+-") in ("nan", "inf", "infinity"):
+        return float(text)
+    number = _number(text).normalize(_EXACT)
+    value: float = struct.unpack(code, struct.pack(code, float(text)))[0]
+    if math.isinf(value) or Decimal(f"{value:.{len(number.as_tuple().digits) - 1}e}") != number:
+        raise ValueError(f"a {'float' if code == 'f' else 'double'} cannot hold all its digits")
+    return value
+
+
+def _decimal(text: str, precision: int, scale: int) -> Decimal:
+    if (units := _number(text).scaleb(scale, _EXACT)) != int(units):
+        raise ValueError(f"it has more than {scale} decimal places")
+    if abs(int(units)) >= 10**precision:
+        raise ValueError(f"it has more than {precision - scale} digits before the point")
+    return Decimal(int(units)).scaleb(-scale, _EXACT)
+
+
+def _instant(text: str, zoned: bool) -> dt.datetime:
+    if not _INSTANT.fullmatch(text):
+        raise ValueError("it is not written as YYYY-MM-DD HH:MM:SS, to the microsecond at most")
+    value = dt.datetime.fromisoformat(text[:11] + text[11:].replace(" ", ""))
+    if (value.tzinfo is not None) != zoned:
+        raise ValueError("it has no time zone" if zoned else "it has a time zone, and the column has none")
+    return value
+
+
+def _date(text: str) -> dt.date:
+    if not _INSTANT.fullmatch(text):
+        raise ValueError("it is not written as YYYY-MM-DD")
+    if (value := _instant(text, zoned=False)).time() != dt.time.min:
+        raise ValueError("it has a time of day")
+    return value.date()
+
+
+def _time(text: str) -> dt.time:
+    if not re.fullmatch(_CLOCK, text, re.ASCII):
+        raise ValueError("it is not written as HH:MM:SS, to the microsecond at most")
+    return dt.time.fromisoformat(text)
+
+
+def _uuid(text: str) -> bytes:
+    try:
+        return UUID(text).bytes
+    except ValueError:
+        raise ValueError("it is not a UUID") from None

@@ -1,0 +1,74 @@
+"""The seam between a source and the engine. It is data, and at most one rule for each column."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from fill_assets.engine.sources.lossless import Typed, typed
+from fill_assets.engine.spec import FillSpec, Request
+from resources.catalog.positions import Indices
+from resources.catalog.state import TableState
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A run of copies that is small enough to hold in memory."""
+
+    rows: int
+    load: Callable[[Sequence[str]], pa.Table]
+    """The named columns, by their names in the table, in whatever types the source has them."""
+    origins: Callable[[Indices], pa.Array]
+    """Where the copies at these indices came from."""
+    bounds: tuple[Any, Any] | None = None
+    """The least and the greatest value of the key's first column, if they are known."""
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Values that follow from the row itself, and so need no join. Only their NULLs can blank a cell."""
+
+    reads: Sequence[str]
+    evaluate: Callable[[pa.RecordBatch], pa.Table]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The one case in which a value of the source may replace a different one that a text column holds."""
+
+    may_replace: Callable[[str, str], bool]
+    """Takes the source's value, then the held one."""
+    refusal: str
+    hint: Callable[[str], str | None]
+    """What a held value that differs says about the source's settings."""
+
+
+@dataclass(frozen=True)
+class Values:
+    spec: FillSpec
+    copies: Sequence[Unit] | Computed
+    name: str
+    sha256: str | None = None
+    complete: bool = True
+    """A NULL says that there is no value. In a file it says nothing, so it does not count as drift."""
+    rules: Mapping[str, Rule] = field(default_factory=dict)
+    converters: Mapping[str, Callable[[pa.Array], Typed]] = field(default_factory=dict)
+    """For columns that take their type in a way of their own."""
+    profile: str = ""
+    shape: str | None = None
+    needs_lock: bool = False
+
+    @property
+    def replaceable(self) -> list[str]:
+        return [name for name in self.spec.columns if name in self.spec.overwrite or name in self.rules]
+
+    def typed(self, name: str, values: pa.Array, kind: pa.DataType) -> Typed:
+        return self.converters[name](values) if name in self.converters else typed(values, kind)
+
+
+class Source(Protocol):
+    def open(self, state: TableState, request: Request, scratch: Path) -> Values:
+        """Refuse bad input here, before anything is written. `scratch` lasts for as long as the values are used."""
+        ...

@@ -1,0 +1,157 @@
+"""What a fill is asked to do, and the frozen form that the request takes once it is held against the table."""
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
+
+from resources.errors import Refused, UsageError
+
+if TYPE_CHECKING:
+    from resources.catalog.state import TableState
+
+FILE, POSITION, HELD = "_file", "_pos", "_held_"
+"""The names that fill.parquet adds to the table's own."""
+MOST_COLUMNS = 60
+"""A row's NULLs are held as the bits of one 64-bit integer."""
+EVERYTHING = "all"
+
+Conditions = tuple[tuple[str, str], ...]
+
+
+def as_segment(text: str) -> str:
+    """Any text as a file name, or a part of a Dagster partition key (where `...` means a range)."""
+    return quote(text, safe="").replace(".", "%2E")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The rows in which each named column has one of the values given for it."""
+
+    conditions: Conditions = ()
+
+    @classmethod
+    def of(cls, where: Iterable[str]) -> "Scope":
+        conditions = []
+        for condition in where:
+            name, equals, value = condition.partition("=")
+            if not (name.strip() and equals):
+                raise UsageError(f"{condition!r} is no condition. Write it as COLUMN=VALUE.")
+            conditions.append((name.strip(), value.strip()))
+        return cls(tuple(conditions))
+
+    @classmethod
+    def from_key(cls, key: str) -> "Scope":
+        stated = cls.of(() if key == EVERYTHING else key.split("&"))
+        return cls(tuple((unquote(name), unquote(value)) for name, value in stated.conditions))
+
+    @property
+    def key(self) -> str:
+        return "&".join(f"{as_segment(name)}={as_segment(value)}" for name, value in self.conditions) or EVERYTHING
+
+    def __str__(self) -> str:
+        names = dict.fromkeys(name for name, _ in self.conditions)
+        each = (" or ".join(f"{name}={value}" for other, value in self.conditions if other == name) for name in names)
+        return ", ".join(each) or "the whole table"
+
+
+@dataclass(frozen=True)
+class Request:
+    """Names are as a person typed them. What is left empty takes its default from the table or the source."""
+
+    key: Sequence[str] = ()
+    version: Sequence[str] = ()
+    columns: Sequence[str] = ()
+    overwrite: Sequence[str] = ()
+    scope: Scope = field(default_factory=Scope)
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Short names that the scope may use for columns."""
+    flags: Conditions = ()
+    """The flags that would ask for this again, source included. They are stored, to be suggested."""
+
+
+@dataclass(frozen=True)
+class FillSpec:
+    """Names are as the table spelled them at prepare."""
+
+    key: tuple[str, ...]
+    version: tuple[str, ...]
+    columns: tuple[str, ...]
+    overwrite: tuple[str, ...] = ()
+    where: Conditions = ()
+
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return (*self.key, *self.version)
+
+    def own(self, name: str) -> str:
+        """The name of a column that a listing adds beside the key's, which may have taken it."""
+        return self.own(f"{name}_") if name in self.identity else name
+
+
+def identity_of(state: "TableState", request: Request) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The key and the version."""
+    identifiers = [field.name for field in state.schema.fields if field.field_id in state.schema.identifier_field_ids]
+    key, version = (table_names(state, names) for names in (request.key or identifiers, request.version))
+    for name in (*key, *version):
+        kind = state.schema.find_type(name)
+        if not kind.is_primitive or (name in key and str(kind) in ("float", "double")):
+            raise Refused(f"The column {name} is {kind}, which cannot identify a row. Choose another.")
+    return key, tuple(name for name in version if name not in key)
+
+
+def resolve(state: "TableState", request: Request, columns: Sequence[str], types: Mapping[str, str]) -> FillSpec:
+    """The request in the table's own names, to fill `columns`. `types` suggests a SQL type for any that is missing."""
+    key, version = identity_of(state, request)
+    filled, overwrite = table_names(state, columns, types), table_names(state, request.overwrite)
+    if not 0 < len(filled) <= MOST_COLUMNS:
+        raise Refused(
+            f"There are {len(filled)} columns to fill, expected 1 to {MOST_COLUMNS}. Name them with --columns."
+        )
+    if both := [name for name in filled if name in (*key, *version)]:
+        raise Refused(f"{both[0]} identifies the rows, so it cannot be filled. Leave it out of the fill or of the key.")
+    if idle := [name for name in overwrite if name not in filled]:
+        raise Refused(f"--overwrite names {idle[0]}, which is not being filled ({', '.join(filled)} are). Correct it.")
+    if taken := [name for name in (*key, *version, *filled) if name in (FILE, POSITION) or name.startswith(HELD)]:
+        raise Refused(f"The name {taken[0]} is one that fill.parquet needs for itself. Rename that column first.")
+    state.require_writable(filled)
+    return FillSpec(key, version, filled, overwrite, where_of(state, request))
+
+
+def where_of(state: "TableState", request: Request) -> Conditions:
+    own = [field.name for field in state.schema.fields]
+    return tuple(
+        (table_names(state, [name if name in own else request.aliases.get(name, name)])[0], value)
+        for name, value in request.scope.conditions
+    )
+
+
+def matching_name(name: str, names: Collection[str]) -> str | None:
+    """The one of `names` that `name` stands for, whatever its letter case and surrounding spaces."""
+    alike = [other for other in names if other.strip().casefold() == name.strip().casefold()]
+    return name if name in names else alike[0] if len(alike) == 1 else None
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """A sentence that offers other names."""
+    known = {other.casefold(): other for other in names}
+    close = difflib.get_close_matches(name.casefold(), known, n=3, cutoff=0.5)
+    if close:
+        return f"The nearest names are {', '.join(known[other] for other in close)}."
+    return f"It has {', '.join(list(known.values())[:12]) or 'none'}{', ...' * (len(known) > 12)}."
+
+
+def table_names(state: "TableState", names: Iterable[str], types: Mapping[str, str] | None = None) -> tuple[str, ...]:
+    own, found = [field.name for field in state.schema.fields], []
+    for name in names:
+        if (match := matching_name(name, own)) is None:
+            message = f"{state.name} has no column {name}. {nearest(name, own)}"
+            if types is not None:
+                message += (
+                    " A fill never changes the schema: choose other columns with --columns, or add this one with "
+                    f"ALTER TABLE {state.name} ADD COLUMN {name.strip()} {types.get(name, 'string')}"
+                )
+            raise Refused(message)
+        found.append(match)
+    return tuple(dict.fromkeys(found))

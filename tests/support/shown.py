@@ -1,0 +1,28 @@
+"""What the Dagster UI would show, from the same queries that it makes."""
+
+import dagster as dg
+from dagster._core.definitions.partitions.context import partition_loading_context
+
+from fill_assets.definitions import build_definitions
+
+_GRAPH = build_definitions().resolve_asset_graph()
+
+
+def checks(instance, asset, partition):
+    """Each check that has a result under a partition: True, False, or whatever else it shows as."""
+    node, shown = _GRAPH.get(dg.AssetKey(asset)), {}
+    with partition_loading_context(dynamic_partitions_store=instance):
+        states = instance.event_log_storage.get_asset_check_state(
+            [(key, node.partitions_def) for key in node.check_keys]
+        )
+        for key, state in states.items():
+            for status, subset in state.subsets.items():
+                if partition in subset.value.get_partition_keys():
+                    shown[key.name] = {"SUCCEEDED": True, "FAILED": False}.get(status.value, status.value)
+    return shown
+
+
+def batches(instance):
+    """Each batch partition, and whether it shows as materialized."""
+    made = instance.get_materialized_partitions(dg.AssetKey("batch_commits"))
+    return {key: key in made for key in instance.get_dynamic_partitions("batches")}
