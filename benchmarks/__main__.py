@@ -14,20 +14,24 @@ import psutil
 import typer
 from tabulate import tabulate
 
-from benchmarks import read_suite, targets
+from benchmarks import plot, read_suite, scaling_suite, targets
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
 from benchmarks.measure import PRODUCT, Bench
 from resources.workers import cores
 from tests.support.rest_catalog import RestFront
 
-_LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS = 100_000, 12_000, 3_000
+_LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_000_000
 
 
 class Part(StrEnum):
     read = "read"
     fill = "fill"
     baseline = "baseline"
+    review = "review"
+    column = "column"
+    files = "files"
+    latency = "latency"
     others = "others"
     upsert = "upsert"
 
@@ -39,8 +43,13 @@ def main(
     keys: Annotated[int, typer.Option(min=2, help="Keys in each read.")] = 500_000,
     baseline_keys: Annotated[int | None, typer.Option(min=2, help="Give the slow baseline only this many.")] = None,
     chunks: Annotated[int, typer.Option(min=2, help="Chunks in the read that measures Dagster's share.")] = 1_500,
+    files: Annotated[int, typer.Option(min=1, help="Small files, to compare with eight times as many.")] = 100,
+    spark: Annotated[bool, typer.Option(help="Also run Spark's MERGE; see benchmarks/merge_spark.py.")] = False,
+    svg: Annotated[Path | None, typer.Option(help="Draw the times in this file.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=1000)] = 0,
-    only: Annotated[list[Part] | None, typer.Option(help="Run only these parts; baseline needs fill.")] = None,
+    only: Annotated[
+        list[Part] | None, typer.Option(help="Run only these parts; baseline and review need fill.")
+    ] = None,
     under: Annotated[Path | None, typer.Option(help="Where the data goes. Default: the temporary folder.")] = None,
 ) -> None:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -54,24 +63,33 @@ def main(
         bench = Bench(root / "log")
 
         @contextmanager
-        def suite(dataset: Dataset, label: str) -> Iterator[Suite]:
+        def suite(dataset: Dataset, label: str, fill: bool = True) -> Iterator[Suite]:
             with RestFront(root / "table", str(root / "table" / "warehouse"), {}) as front:
                 made = Suite(bench, root / "table", dataset, label, front)
-                made.generate_and_stage()
-                made.fill()
+                made.generate()
+                if fill:
+                    made.stage()
+                    made.fill()
                 yield made
             shutil.rmtree(root / "table")
 
         bench.run("--help", [*PRODUCT, "--help"])
-        if Part.fill in parts:
-            with suite(Dataset(rows, seed), "") as full:
+        if {Part.fill, Part.column} & set(parts):
+            with suite(Dataset(rows, seed), "", Part.fill in parts) as full:
                 table_bytes = full.table_bytes
                 full.floor()
-                full.review()
-                full.pilot()
-                full.attributes()
-                if Part.baseline in parts:
-                    full.baseline()
+                for part, steps in {
+                    Part.review: (full.review, full.attributes, full.as_the_workflow),
+                    Part.fill: (full.pilot,),
+                    Part.column: (lambda: full.new_column(spark),),
+                    Part.baseline: (full.baseline,),
+                }.items():
+                    for step in steps if part in parts else ():
+                        step()
+        if Part.files in parts:
+            scaling_suite.many_files(bench, root / "files", files, seed)
+        if Part.latency in parts:
+            scaling_suite.slow_storage(bench, root / "latency", Dataset(min(rows, _S3_ROWS), seed))
         if Part.others in parts:
             with suite(Dataset(rows // 10, seed), targets.TENTH):
                 pass
@@ -84,6 +102,8 @@ def main(
             read_suite.run(bench, root, keys, baseline_keys, chunks)
     judged = targets.judge(bench.results, table_bytes, keys, baseline_keys, chunks)
     print("\n" + tabulate(judged, ["target", "measured", "bound", ""], disable_numparse=True))
+    if svg:
+        svg.write_text(plot.draw({name: found.seconds for name, found in bench.results.items()}, rows))
 
 
 if __name__ == "__main__":

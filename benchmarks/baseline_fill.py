@@ -1,6 +1,6 @@
 """The prepare and write we replace: DuckDB joins on strings, then one MERGE a batch through the REST catalog.
 
-Usage: baseline_fill prepare|write CATALOG_URL TABLE FOLDER READS
+Usage: baseline_fill prepare|write CATALOG_URL TABLE FOLDER READS [MEMORY_LIMIT]
 DuckDB has all cores and its default memory limit, and each query reads no column or file that it can do without.
 """
 
@@ -95,6 +95,8 @@ def _among(paths: list[str]) -> str:
 
 
 if __name__ == "__main__":
-    step, url, table, folder, reads = sys.argv[1:]
+    step, url, table, folder, reads, *limit = sys.argv[1:]
     connection = etl.connect(url, temp_directory=f"{folder}/spill", preserve_insertion_order=False)
+    if limit:
+        connection.execute("SET memory_limit = ?", limit)
     {"prepare": prepare, "write": write}[step](connection, table, folder, reads)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyiceberg.catalog import Catalog as IcebergCatalog
@@ -16,6 +17,7 @@ from resources.parquet import stored
 from resources.workdir import WorkDir
 from resources.workers import in_order
 
+NEW_COLUMN = "tracking_nbr"
 FILE_BYTES = 128 << 20
 _FEWEST_FILE_ROWS = 12_000
 """With long bodies, this makes one file of more than a gigabyte of text."""
@@ -34,6 +36,15 @@ class Dataset:
                 numbers = np.arange(start, min(self.rows, start + 1_000_000))
                 out.write_table(pa.table({"key": comments.manifest_keys(numbers, self.seed).to_arrow()}))
 
+    def write_values(self, path: Path) -> None:
+        with pq.ParquetWriter(
+            path, pa.schema(dict.fromkeys(("comment_id", NEW_COLUMN), pa.large_string())), compression="zstd"
+        ) as out:
+            for start in range(0, self.rows, 1_000_000):
+                frame = comments.identities(np.arange(start, min(self.rows, start + 1_000_000)), self.seed)
+                values = frame.select("comment_id", pl.format("trk-{}", pl.col("n") * 7919 % 10**9).alias(NEW_COLUMN))
+                out.write_table(values.to_arrow(), _GROUP_ROWS)
+
     def write_parts(self, work: WorkDir) -> None:
         """Stand in for a read of the planned keys, which at full size would need 76 GB of objects."""
 
@@ -44,11 +55,11 @@ class Dataset:
         for _ in in_order(write, chunks_of(work)):
             pass
 
-    def write_data_files(self, folder: Path) -> list[Path]:
+    def write_data_files(self, folder: Path, file_rows: int | None = None) -> list[Path]:
         """Files of about 128 MB, with the comments in scattered order, as compaction leaves them."""
         folder.mkdir(parents=True)
         stride = next(n for n in range(int(self.rows * 0.618), 2 * self.rows) if math.gcd(n, self.rows) == 1)
-        file_rows = max(_FEWEST_FILE_ROWS, int(FILE_BYTES / (58 + 0.36 * self.body_characters)))
+        file_rows = file_rows or max(_FEWEST_FILE_ROWS, int(FILE_BYTES / (58 + 0.36 * self.body_characters)))
         group_rows = min(_GROUP_ROWS, _GROUP_CHARACTERS // self.body_characters)
         ids = [field.with_metadata({"PARQUET:field_id": str(n)}) for n, field in enumerate(SCHEMA, 1)]
 

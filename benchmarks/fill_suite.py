@@ -2,18 +2,23 @@
 
 import shutil
 import sys
-from datetime import datetime
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from pyiceberg.types import StringType
+
 from benchmarks import comments
-from benchmarks.dataset import Dataset, create_table
-from benchmarks.measure import PRODUCT, Bench, Measured, module, size_of
-from fill_assets.comments.sandbox.aged_table import SCHEMA
+from benchmarks.dataset import NEW_COLUMN, Dataset, create_table
+from benchmarks.measure import PRODUCT, Bench, module, size_of
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare.receipt import require_current
 from resources.workdir import WorkDir
 from tests.support import etl
 from tests.support.rest_catalog import TOKEN, RestFront
+
+_RUNNER_LIMIT = "6.4GB"
+"""What DuckDB allows itself on a machine with 8 GB."""
 
 
 class Suite:
@@ -23,7 +28,7 @@ class Suite:
         self.bench, self.root, self.dataset, self.label, self.front = bench, root, dataset, label, front
         self.work, self.reads = WorkDir(root / "work"), root / "staged" / "reads.parquet"
 
-    def generate_and_stage(self) -> None:
+    def generate(self) -> None:
         self.files = self.dataset.write_data_files(self.root / "data")
         self.table_bytes = size_of(self.root / "data")
         print(
@@ -31,6 +36,8 @@ class Suite:
             f"{self.table_bytes / self.dataset.rows:.0f} bytes a row",
             flush=True,
         )
+
+    def stage(self) -> None:
         self.dataset.write_manifest(self.root / "manifest.parquet")
         self._product(
             "plan",
@@ -47,32 +54,65 @@ class Suite:
         self._product("attributes", "attributes", output=self.work.root)
 
     def review(self) -> None:
-        self._product("audit", "audit", "--table", "default.product", spill=self.work.root / "audit")
-        self._product("report", "report", "--table", "default.product", output=self.work.root)
+        self._product("audit", "audit", spill=self.work.root / "audit")
+        self._product("report", "report", output=self.work.root)
+        self._product("diff", "diff", "--out", out := self.root / "diff.parquet")
+        self._product("explain", "explain", comments.identities(np.array([7]), self.dataset.seed)["comment_id"][0])
+        out.unlink()
 
     def fill(self, name: str = "", *scope: str) -> None:
-        """As the workflow does it: build every batch, then commit them."""
-        table = f"default.{name or 'product'}"
-        folder, prefix = create_table(self.front.catalog, table, self.files), f"{name} " * bool(name)
-        prepare = ["prepare", "--table", table, "--reads", self.reads, *scope]
-        self._product(f"{prefix}prepare", *prepare, spill=self.work.fill / "work", output=self.work.fill)
-        kept = size_of(self.work.preimages)
-        self._product(f"{prefix}write: build", "write", "--table", table, "--build-only", output=folder)
-        self._product(f"{prefix}write: commit", "write", "--table", table, output=folder)
-        receipt = require_current(self.work).receipt
-        lines = Journal(self.work, receipt.prepare_id).lines()
-        times = [datetime.fromisoformat(line.at) for line in lines if line.state != "built"]
-        locked = (times[-1] - times[0]).total_seconds()
-        self.bench.results[f"{prefix}first commit to last{self.label}"] = Measured(locked, 0, 0, 0, 0)
+        prefix, folder = f"{name} " * bool(name), self._prepare(name, *scope)
+        self._product(f"{prefix}write", "write", output=folder)
+        batches = Journal(self.work, require_current(self.work).receipt.prepare_id).batches().values()
         print(
-            f"-- {receipt.rows_to_fill:,} rows filled in {len(times) // 2} batches; "
-            f"first commit to last {locked:.2f} s; "
-            f"pre-images {(size_of(self.work.preimages) - kept) / 1e6:.0f} MB",
-            flush=True,
+            f"-- {sum(b.last.rows_changed or 0 for b in batches):,} rows filled in {len(batches)} batches", flush=True
         )
 
     def pilot(self) -> None:
         self.fill("pilot", "--docket", comments.PILOT_DOCKET)
+
+    def as_the_workflow(self) -> None:
+        """Build every batch, then commit them with a second command, for which other writers would wait."""
+        folder = self._prepare("workflow")
+        self._product("workflow build", "write", "--build-only", output=folder)
+        self._product("workflow commit", "write", output=folder)
+        fill = self.work.fill
+        records = (self.work.preimages / require_current(self.work).receipt.prepare_id).rglob("build.json")
+        needed = [*fill.glob("*.json*"), fill / "files.parquet", fill / "drift.parquet", *records]
+        print(f"-- the commit job downloads {sum(path.stat().st_size for path in needed) / 1e6:.1f} MB", flush=True)
+        shutil.rmtree(folder)
+
+    def _prepare(self, name: str, *scope: str) -> Path:
+        table = f"default.{name or 'product'}"
+        folder = create_table(self.front.catalog, table, self.files)
+        prepare = ["prepare", "--table", table, "--reads", self.reads, *scope]
+        self._product(f"{name} prepare".lstrip(), *prepare, spill=self.work.fill / "work", output=self.work.fill)
+        return folder
+
+    def new_column(self, spark: bool) -> None:
+        """One new text column for every row, from a Parquet file in another order than the table's."""
+        self.dataset.write_values(values := self.root / "values.parquet")
+        rivals = {"DuckDB MERGE": "merge_duckdb"} | ({"Spark MERGE": "merge_spark"} if spark else {})
+        folders = {
+            name: create_table(self.front.catalog, f"default.{name}", self.files)
+            for name in ("column", *rivals.values())
+        }
+        for name in folders:
+            self.front.catalog.load_table(f"default.{name}").update_schema().add_column(
+                NEW_COLUMN, StringType()
+            ).commit()
+        source = ["--table", "default.column", "--key", "comment_id", "--from", values]
+        self._product("column prepare", "prepare", *source, spill=self.work.fill / "work", output=self.work.fill)
+        self._product("column write", "write", output=folders["column"])
+        for title, name in rivals.items():
+            command = [*module(name), self.front.url, f"default.{name}", values, scratch := self.root / name]
+            whole = self.bench.run(title, command, spill=scratch, output=folders[name])
+            if (warm := scratch.with_suffix(".seconds")).exists():
+                self.bench.results[title] = replace(whole, seconds=float(warm.read_text()))
+                print(f"-- of which the MERGE in a warm JVM took {self.bench.results[title].seconds:.1f} s", flush=True)
+            self._require_same(f"default.{name}", "default.column")
+        for folder in folders.values():
+            shutil.rmtree(folder)
 
     def floor(self) -> None:
         (out := self.root / "floor").mkdir()
@@ -83,10 +123,16 @@ class Suite:
         table, scratch = "default.baseline", self.root / "baseline"
         folder = create_table(self.front.catalog, table, self.files)
         scratch.mkdir()
-        for step, output in (("prepare", scratch), ("write", folder)):
-            command = [*module("baseline_fill"), step, self.front.url, table, scratch, self.reads]
-            self.bench.run(f"baseline {step}{self.label}", command, spill=scratch / "spill", output=output)
+        for title, step, output, *limit in (
+            ("prepare, capped at 8 GB", "prepare", scratch, _RUNNER_LIMIT),
+            ("prepare", "prepare", scratch),
+            ("write", "write", folder),
+        ):
+            command = [*module("baseline_fill"), step, self.front.url, table, scratch, self.reads, *limit]
+            self.bench.run(f"baseline {title}{self.label}", command, spill=scratch / "spill", output=output)
         self._require_same(table)
+        for path in (folder, scratch):
+            shutil.rmtree(path)
 
     def upsert(self) -> None:
         table = "default.upserted"
@@ -100,10 +146,10 @@ class Suite:
         command = [*PRODUCT, *arguments, "--workdir", self.work.root]
         self.bench.run(name + self.label, command, environment, spill=spill, output=output)
 
-    def _require_same(self, table: str) -> None:
-        query = f"SELECT count(*), count(subtype), sum(hash({', '.join(SCHEMA.names)})) FROM lake."
+    def _require_same(self, table: str, product: str = "default.product") -> None:
+        query = "SELECT count(*), count(subtype), sum(hash(*COLUMNS(*))) FROM lake."
         with etl.connect(self.front.url) as db:
-            ours, theirs = (db.execute(query + name).fetchone() for name in ("default.product", table))
+            ours, theirs = (db.execute(query + name).fetchone() for name in (product, table))
         if ours != theirs:
             sys.exit(f"The product's table is {ours}, and {table} is {theirs}.")
         print(f"-- the product's table equals {table}", flush=True)

@@ -50,14 +50,14 @@ def _read(bench: Bench, name: str, work: Path, endpoint: str) -> None:
 
 
 def run(bench: Bench, root: Path, keys: int, baseline_keys: int, chunks: int) -> None:
-    for label, delay, processes in (("", 0.0, cores()), (", 50 ms a GET", LATENCY, 1)):
+    for label, delay in (("", 0.0), (", 50 ms a GET", LATENCY)):
         work = _plan(root / f"read-{delay}", keys, 2)
         theirs = work / "baseline"
         theirs.mkdir()
         pq.write_table(pq.read_table(work / "manifest.parquet")[:baseline_keys], work / "sample.parquet")
         with _archive(delay) as endpoint:
             _read(bench, f"read{label}", work, endpoint)
-            arguments = [work / "sample.parquet", endpoint, theirs, processes]
+            arguments = [work / "sample.parquet", endpoint, theirs, cores()]
             bench.run(f"baseline read{label}", [*module("baseline_read"), *arguments], output=theirs)
         _require_same(work / "parts", theirs)
 

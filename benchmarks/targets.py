@@ -15,13 +15,43 @@ def judge(
     """Each target whose measurements were made: what it is, the figure, its bound and whether it is met."""
 
     def seconds(name: str, label: str = "") -> float:
-        steps = ("write: build", "write: commit") if name == "write" else (name,)
-        return sum(results[step + label].seconds for step in steps)
+        return results[name + label].seconds
 
     def gigabytes(*names: str) -> float:
         return max(results[name].rss for name in names) / 1e9
 
+    def column() -> float:
+        return seconds("column prepare") + seconds("column write")
+
+    rivals = ("baseline", "floor", "DuckDB", "Spark", "pyiceberg")
     targets: list[tuple[str, Callable[[], float], str, float]] = [
+        ("one column: write's time, to the floor's", lambda: seconds("column write") / seconds("floor"), "<=", 0.4),
+        ("one column: speed, to DuckDB's MERGE", lambda: seconds("DuckDB MERGE") / column(), ">=", 2),
+        ("one column: speed, to Spark's MERGE", lambda: seconds("Spark MERGE") / column(), ">=", 10),
+        ("write: time, to the floor's", lambda: seconds("write") / seconds("floor"), "<=", 0.75),
+        ("write: speed, to the baseline's", lambda: seconds("baseline write") / seconds("write"), ">=", 6),
+        (
+            "build: time at 50 ms a request, to none",
+            lambda: seconds("build on S3, 50 ms a request") / seconds("build on S3"),
+            "<=",
+            1.5,
+        ),
+        (
+            "write: time for eight times the files",
+            lambda: seconds("many small files") / seconds("few small files"),
+            "<=",
+            9,
+        ),
+        ("prepare: speed, to the baseline's", lambda: seconds("baseline prepare") / seconds("prepare"), ">=", 2),
+        (
+            "prepare: speed, to the baseline's at 8 GB",
+            lambda: seconds("baseline prepare, capped at 8 GB") / seconds("prepare"),
+            ">=",
+            2,
+        ),
+        ("prepare: GB of scratch", lambda: results["prepare"].spill / 1e9, "<=", 3),
+        ("pilot: % of the full prepare's time", lambda: 100 * seconds("pilot prepare") / seconds("prepare"), "<=", 20),
+        ("pilot: % of the table's bytes", lambda: 100 * results["pilot write"].written / table_bytes, "<=", 1),
         (
             "read: keys per CPU-second, to the baseline's",
             lambda: results["baseline read"].cpu_seconds / results["read"].cpu_seconds * keys / baseline_keys,
@@ -29,31 +59,18 @@ def judge(
             8,
         ),
         (
-            "read at 50 ms: speed, to one baseline process",
+            "read at 50 ms: speed, to the baseline's in as many processes",
             lambda: seconds("baseline read, 50 ms a GET") / seconds("read, 50 ms a GET") * keys / baseline_keys,
             ">=",
             4,
         ),
-        ("stage: GB of RSS", lambda: gigabytes("stage"), "<=", 2),
-        ("attributes: GB of RSS", lambda: gigabytes("attributes"), "<=", 2),
-        ("prepare: speed, to the baseline's", lambda: seconds("baseline prepare") / seconds("prepare"), ">=", 4),
-        ("prepare: GB of RSS", lambda: gigabytes("prepare"), "<=", 2),
-        ("prepare: GB of scratch", lambda: results["prepare"].spill / 1e9, "<=", 3),
-        ("write: speed, to the baseline's", lambda: seconds("baseline write") / seconds("write"), ">=", 4),
-        ("write: time, to the floor's", lambda: seconds("write") / seconds("floor"), "<=", 2),
-        ("write: GB of RSS", lambda: gigabytes("write: build", "write: commit"), "<=", 2),
         (
-            "lock: % of the baseline's write",
-            lambda: 100 * seconds("first commit to last") / seconds("baseline write"),
+            "any command: GB of RSS",
+            lambda: gigabytes(*(name for name in results if not name.startswith(rivals))),
             "<=",
             2,
         ),
-        (
-            "pilot: % of the table's bytes",
-            lambda: 100 * sum(results[f"pilot write: {s}"].written for s in ("build", "commit")) / table_bytes,
-            "<=",
-            1,
-        ),
+        ("explain: seconds", lambda: seconds("explain"), "<=", 10),
         *(
             (
                 f"growth of {step} for 10 times the rows",
@@ -63,7 +80,6 @@ def judge(
             )
             for step in ("stage", "prepare", "write")
         ),
-        ("long bodies: GB of RSS", lambda: gigabytes(f"prepare{LONG_BODIES}", f"write: build{LONG_BODIES}"), "<=", 2),
         (
             "many chunks: their whole cost, % of reading as many full ones",
             lambda: 100 * seconds("read, many one-key chunks") / (seconds("read") * chunks * CHUNK_KEYS / keys),

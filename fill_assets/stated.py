@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fill_assets.comments import defaults
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.record.scope import SCOPE_COLUMNS
 from fill_assets.comments.record.scope import Scope as ArchiveScope
 from fill_assets.comments.source import ArchiveSource
 from fill_assets.comments.stage.copies import PARTS
-from fill_assets.engine import options
 from fill_assets.engine.sources.expression import ExpressionSource
 from fill_assets.engine.sources.file import FileSource
 from fill_assets.engine.sources.values import Source
@@ -82,7 +82,7 @@ class Stated:
         if len(given := [name for name in ("from", "set", "reads") if self.all(name)]) > 1:
             raise UsageError(f"Both --{given[0]} and --{given[1]} are given. A prepare has one source; give one.")
         if self.is_archive:
-            profile = load_profile(self.one("profile") or options.PROFILE, work.profiles)
+            profile = load_profile(self.one("profile") or defaults.PROFILE, work.profiles)
             return ArchiveSource(work, Path(reads) if reads else None, profile)
         if self.one("profile"):
             raise UsageError(f"--profile is for the archive. With --{given[0]}, choose the columns with --columns.")

@@ -13,7 +13,7 @@ from resources.secrecy import redact
 Advance = Callable[[int], object]
 
 _PLAIN_LINE = "{desc}: {n_fmt}/{total_fmt}{unit} ({percentage:.0f}%), {rate_noinv_fmt}, ETA {remaining}"
-_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(10), *range(11, 32), *range(127, 160))}
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
 
 tqdm.set_lock(threading.RLock())
 

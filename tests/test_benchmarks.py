@@ -1,15 +1,42 @@
 """The benchmark at a tiny size, so that it cannot rot. It compares the tables itself; no time is judged here."""
 
-import subprocess
-import sys
+import pytest
 
-from tests.support.minio import REPOSITORY
+from benchmarks import __main__ as benchmark
+from benchmarks import measure, read_suite
+from benchmarks.__main__ import Part
 
 
-def test_the_benchmark_runs_and_finds_the_same_table(tmp_path):
-    size = ["--rows", "4000", "--keys", "200", "--chunks", "3", "--under", tmp_path]
-    size += [f"--only={part}" for part in ("fill", "baseline", "upsert", "read")]  # `others` is `fill` at other sizes.
-    done = subprocess.run([sys.executable, "-m", "benchmarks", *size], cwd=REPOSITORY, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("the product's table equals") == 2
-    assert sum(line.endswith(("met", "MISSED")) for line in done.stdout.splitlines()) == 15
+@pytest.fixture
+def in_process(monkeypatch, cli, tmp_path):
+    """The product's commands run in this process, which spares each its start-up. Its rivals run as they would."""
+    outside = measure.Bench.run
+
+    def run(bench, name, command, environment=None, **measured):
+        if command[0] != measure.PRODUCT[0] or name == "--help":
+            return outside(bench, name, command, environment, **measured)
+        with monkeypatch.context() as settings:
+            for variable, value in (environment or {}).items():
+                settings.setenv(variable, value)
+            code, output = cli(*command[1:])
+        assert code == 0, output
+        bench.results[name] = measure.Measured(1, 1, 1, 1, 1)
+        return bench.results[name]
+
+    monkeypatch.setattr(measure.Bench, "run", run)
+    monkeypatch.setattr(read_suite, "_quietly", cli)
+    printed = []
+    monkeypatch.setattr("builtins.print", lambda *words, **_: printed.extend(words))
+    return printed
+
+
+@pytest.mark.parametrize(
+    ("parts", "compared", "targets"),
+    [(["fill", "review", "baseline", "column"], 2, 12), (["files", "latency", "read"], 0, 8)],
+)
+def test_the_benchmark_runs_and_finds_the_same_tables(tmp_path, in_process, minio, parts, compared, targets):
+    size = {"rows": 4000, "keys": 50, "chunks": 2, "files": 1, "under": tmp_path}
+    benchmark.main(**size, only=list(map(Part, parts)), svg=tmp_path / "plot.svg" if compared else None)
+    lines = "\n".join(in_process).splitlines()
+    assert sum("the product's table equals" in line for line in lines) == compared
+    assert sum(line.endswith(("met", "MISSED")) for line in lines) == targets

@@ -11,7 +11,7 @@ def digest(*cells, version=2):
 def test_the_stored_digest_is_pinned_to_xxh3():
     assert digest((0, "", pa.string())) == 0x2D06800538D394C2, "XXH3-64's published value for no input and seed 0"
     assert digest((1, "a", pa.string()), (2, 7, pa.int32()), version=1) == 6745796189466686020
-    assert digest((1, "a", pa.string()), (2, 7, pa.int32())) == 0
+    assert digest((1, "a", pa.string()), (2, 7, pa.int32())) == 14113139528872484464
     assert fingerprint(np.array([1, 2], np.uint64)) == 3631113735813601903
 
 

@@ -6,6 +6,7 @@ import dagster as dg
 from dagster._config.config_type import ConfigScalar, ConfigScalarKind
 from dagster._config.errors import PostProcessingError
 
+from fill_assets.comments import defaults
 from fill_assets.comments.record.shapes import CURRENT_SHAPE, SHAPES
 from fill_assets.engine import options
 
@@ -46,7 +47,7 @@ READ = {
     "shard": _with(0, "Read only this shard, from 0.", _FROM_0),
     "shards": _with(1, "How many shards share the chunks.", _FROM_1),
     "shape": _optional("Read only the chunks of this record shape.", _SHAPE),
-    "max_rss_mb": _with(options.MAX_RSS_MB, "Stop when a process holds more memory.", _FROM_0),
+    "max_rss_mb": _with(defaults.MAX_RSS_MB, "Stop when a process holds more memory.", _FROM_0),
     "min_free_gb": _with(options.MIN_FREE_GB, "Stop when the disk has less free.", float),
     "scheduler": _SCHEDULER,
 }

@@ -1,6 +1,7 @@
 """The jobs. Those that commit say so in their names: `write`, `undo`, and the two with `commit` in them."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import dagster as dg
@@ -8,11 +9,12 @@ import dagster as dg
 from fill_assets.assets import attributes, config, prepare, read, review, stage, view, write
 from fill_assets.assets.graph import PROFILES, Graph
 from fill_assets.assets.step import Results, Step, run
+from fill_assets.comments import defaults
 from fill_assets.comments.read.chunks import DamagedPart, chunks_of
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.review import status
 from fill_assets.comments.stage.staging import READS
-from fill_assets.engine import filling, options
+from fill_assets.engine import filling
 from fill_assets.engine.prepare.receipt import whole_current
 from fill_assets.engine.spec import as_segment
 from fill_assets.stated import Stated
@@ -26,6 +28,7 @@ def assets(graph: Graph) -> list[dg.AssetsDefinition | dg.AssetSpec]:
     return [make(graph) for make in (*of_archive, *of_fill)]
 
 
+@cache
 def jobs(graph: Graph) -> dict[str, Any]:
     def of_asset(job: str, asset: str, description: str) -> tuple[str, Any]:
         selection: dg.AssetSelection = dg.AssetSelection.assets(graph.key(asset)).required_multi_asset_neighbors()
@@ -118,7 +121,7 @@ def _gathered(step: Step) -> Results:
 
 
 def _profile_key(step: Step) -> str:
-    return as_segment(load_profile(step.config.get("profile", options.PROFILE), step.work.profiles).name)
+    return as_segment(load_profile(step.config.get("profile", defaults.PROFILE), step.work.profiles).name)
 
 
 def _prepared(step: Step) -> Results:

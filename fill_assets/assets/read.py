@@ -10,6 +10,7 @@ from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
 from fill_assets.assets.partitions import on_disk
 from fill_assets.assets.step import Made, Results, Step, as_metadata, checked_or_refused, columns_of, run
+from fill_assets.comments import defaults
 from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import Chunk, chunks_of
 from fill_assets.comments.read.plan import PLAN_SCHEMA, plan
@@ -93,7 +94,9 @@ def read(step: Step, keys: Sequence[str]) -> Results:
     recorded = step.instance.get_materialized_partitions(step.graph.key(PARTS))
     yield from (_made(chunk, 0) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
 
-    limits = reader.Limits(stated.get("max_rss_mb", options.MAX_RSS_MB), stated.get("min_free_gb", options.MIN_FREE_GB))
+    limits = reader.Limits(
+        stated.get("max_rss_mb", defaults.MAX_RSS_MB), stated.get("min_free_gb", options.MIN_FREE_GB)
+    )
     fetched = 0
     for chunk, made in reader.read_missing(work, step.archive, chunks, limits, stated.get("scheduler"), step.reporter):
         fetched += made.fetched

@@ -87,7 +87,5 @@ def _verdict(expected: str, fault: str | None) -> Verdict:
 def _recorded(step: Step, asset: str) -> dict[str | None, object]:
     check = dg.AssetCheckKey(step.graph.key(asset), CURRENT)
     history = step.instance.event_log_storage.get_asset_check_execution_history(check, _HISTORY)
-    return {
-        record.partition: record.evaluation and record.evaluation.metadata["found"].value
-        for record in reversed(history)
-    }
+    made = (record for record in reversed(history) if isinstance(record.evaluation, dg.AssetCheckEvaluation))
+    return {record.partition: record.evaluation and record.evaluation.metadata["found"].value for record in made}

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 from fill_assets.cli import flags
+from fill_assets.comments import defaults
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine import options
 from resources.settings import Settings
@@ -71,7 +72,7 @@ def read(
     workdir: flags.Workdir = None,
     shard: Annotated[int, Option(help="Read only this shard, from 0.")] = 0,
     shards: Annotated[int, Option(min=1, help="How many shards share the chunks.")] = 1,
-    max_rss_mb: Annotated[int, Option(min=0, help="Stop when a process holds more memory.")] = options.MAX_RSS_MB,
+    max_rss_mb: Annotated[int, Option(min=0, help="Stop when a process holds more memory.")] = defaults.MAX_RSS_MB,
     min_free_gb: Annotated[float, Option(min=0, help="Stop when the disk has less free.")] = options.MIN_FREE_GB,
     scheduler: flags.Scheduler = None,
     archive: flags.Archive = None,
@@ -89,7 +90,7 @@ def stage(
 ) -> None:
     """Write the one file that a runner needs of the read."""
     with flags.launcher(Settings(workdir)) as launch:
-        launch.stage(out, profile or options.PROFILE)
+        launch.stage(out, profile or defaults.PROFILE)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from fill_assets.cli import flags
+from fill_assets.comments import defaults
 from fill_assets.engine import options
 from resources.errors import FillError, Refused
 from resources.reporter import Reporter, printable
@@ -145,7 +146,7 @@ def doctor(
     from fill_assets.comments.record.profile import load_profile
 
     settings, to_fix = Settings(workdir, archive, catalog, table), []
-    for finding in examine(settings, load_profile(profile or options.PROFILE, settings.work().profiles)):
+    for finding in examine(settings, load_profile(profile or defaults.PROFILE, settings.work().profiles)):
         Reporter().say(f"{'ok' if finding.sound else 'FIX':4}{finding.subject:14}{finding.detail}")
         to_fix += [] if finding.sound else [finding.subject]
     if to_fix:

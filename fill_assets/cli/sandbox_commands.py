@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from fill_assets.cli import flags
+from fill_assets.comments import defaults
 from fill_assets.comments.record.columns import FILL_COLUMNS
-from fill_assets.engine import options
 from resources.errors import UsageError
 from resources.reporter import Reporter
 from resources.settings import Settings
@@ -67,7 +67,7 @@ def sandbox(
     workdir: flags.Workdir = None,
     archive: RealObjects = None,
     comments: Annotated[
-        int | None, Option(min=1, help=f"Invent this many. Default: {options.SANDBOX_COMMENTS}.")
+        int | None, Option(min=1, help=f"Invent this many. Default: {defaults.SANDBOX_COMMENTS}.")
     ] = None,
     example: Which = Example.comments,
 ) -> None:
@@ -84,7 +84,7 @@ def sandbox(
     catalog = (
         build_orders(work)
         if example is Example.orders
-        else build_sandbox(work, source, comments or options.SANDBOX_COMMENTS)
+        else build_sandbox(work, source, comments or defaults.SANDBOX_COMMENTS)
     )
     state = catalog.load()
     Reporter().say(

@@ -2,8 +2,9 @@
 
 import io
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 from thrift.Thrift import TType
 
@@ -11,10 +12,12 @@ from resources.parquet.compact import NotUnderstood, Struct, decode, encode
 
 MAGIC = b"PAR1"
 MOST_BYTES = 16 << 20
+_STRUCTS = TType.LIST, TType.STRUCT
 
 
 class File:
     VERSION, SCHEMA, ROWS, GROUPS, NOTES, CREATED_BY, ORDERS = FIELDS = range(1, 8)
+    TYPES: ClassVar = {SCHEMA: _STRUCTS, GROUPS: _STRUCTS, NOTES: _STRUCTS, ORDERS: _STRUCTS, CREATED_BY: TType.STRING}
 
 
 class Element:
@@ -24,6 +27,7 @@ class Element:
 
 class Group:
     CHUNKS, PLAIN_BYTES, ROWS, SORTING, OFFSET, BYTES, ORDINAL = FIELDS = range(1, 8)
+    TYPES: ClassVar = {CHUNKS: _STRUCTS, ROWS: TType.I64}
 
 
 class Chunk:
@@ -38,6 +42,10 @@ class Data:
     LEFT_BEHIND = (10, 14, 15)
     """They locate an index page and a bloom filter."""
     FIELDS = range(1, 18)
+    TYPES: ClassVar = {
+        PATH: (TType.LIST, TType.STRING),
+        **dict.fromkeys((PLAIN_BYTES, BYTES, FIRST_PAGE, DICTIONARY), TType.I64),
+    }
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,9 @@ class Footer:
     def _check(self, end: int) -> None:
         """A field that we do not know may hold an offset, which a copy would leave stale."""
         _require_known(self.tree, File.FIELDS)
+        _require_types(self.tree, File.TYPES)
+        for note in members(self.tree, File.NOTES) if File.NOTES in self.tree else ():
+            _require_types({1: note[1]}, {1: TType.STRING})
         writer = self.tree.get(File.CREATED_BY, (0, b""))[1]
         if (old := re.match(rb"parquet-mr(?: version (\d+)\.(\d+)\.(\d+)|$)", writer)) and (
             tuple(map(int, old.groups(b"0"))) < (1, 2, 9)
@@ -103,12 +114,14 @@ class Footer:
         spans = []
         for group in self.groups:
             _require_known(group, Group.FIELDS)
+            _require_types(group, Group.TYPES)
             chunks = members(group, Group.CHUNKS)
             if len(chunks) != self.columns[-1].leaves.stop or group[Group.ROWS][1] <= 0:
                 raise NotUnderstood("a row group is empty, or does not fit the schema")
             for chunk in chunks:
                 _require_known(chunk, Chunk.FIELDS)
                 _require_known(data := chunk[Chunk.DATA][1], Data.FIELDS)
+                _require_types(data, Data.TYPES)
                 spans.append(span(data))
                 if (
                     data[Data.FIRST_PAGE][1] not in spans[-1]
@@ -142,6 +155,12 @@ def ending(tree: Struct) -> bytes:
 def _require_known(struct: Struct, numbers: range) -> None:
     if unknown := [number for number in struct if number not in numbers]:
         raise NotUnderstood(f"it is encrypted, or its footer has a field ({unknown[0]}) that may not be copied")
+
+
+def _require_types(struct: Struct, types: Mapping[int, object]) -> None:
+    for number, (kind, value) in struct.items():
+        if number in types and types[number] != ((kind, value[0]) if kind == TType.LIST else kind):
+            raise NotUnderstood("its footer has a field of another type than Parquet's")
 
 
 def _columns(tree: Struct) -> list[Column]:

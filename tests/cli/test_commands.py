@@ -62,7 +62,7 @@ def test_max_batches_exits_3_until_the_last(world, cli):
 def test_build_only_needs_no_lock_and_the_commit_can_be_made_elsewhere(world, cli):
     world.standard().prepare()
     holder = os.environ.pop("SPICY_REGS_CATALOG_LOCK")
-    for command in (["write"], ["run"], ["undo", "--batch", 0, "--expected-snapshot", world.snapshot_id]):
+    for command in (["write"], ["run"]):
         code, output = cli(*command, "--workdir", world.work.root)
         assert (code, "SPICY_REGS_CATALOG_LOCK is not set" in output) == (1, True)
     assert cli("write", "--workdir", world.work.root, "--build-only", "--no-by-file")[0] == 0

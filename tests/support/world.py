@@ -41,6 +41,7 @@ from tests.support import comments, etl
 from tests.support.minio import REPOSITORY
 
 TABLE = "default.comments"
+ORDERS = pa.schema({"order_id": pa.int64(), "country": pa.string(), "channel": pa.string(), "note": pa.string()})
 BOTH_WAYS = pytest.mark.parametrize("docket", [None, "PILOT"], ids=["replace-whole", "position-deletes"])
 
 
@@ -52,6 +53,8 @@ def sample(name):
 
 
 class World:
+    name = TABLE
+
     def __init__(self, root):
         self.root = root
         self.work = WorkDir(root / "work")
@@ -72,6 +75,20 @@ class World:
         client.create_namespace("default")
         return client
 
+    def orders(self, *files, schema=ORDERS, **options):
+        """Turn to a table that holds no comments. Rows may be tuples, and may leave their last columns out."""
+        self.name = os.environ["FILL_TABLE"] = "default.orders"
+        self.catalog = Catalog.from_settings(Settings(self.work.root))
+        rows = (
+            [r if isinstance(r, dict) else dict(zip(schema.names, r, strict=False)) for r in file] for file in files
+        )
+        return self.create(*rows, schema=schema, **options)
+
+    def column(self, name):
+        """The values of a column, in the order of the table's first one."""
+        rows = self.table.scan().to_arrow()
+        return rows.sort_by(rows.column_names[0])[name].to_pylist()
+
     def elsewhere(self, name="elsewhere", with_fill=True):
         """Another machine on the same table, with copies of the parts and, by default, of fill/."""
         other = copy.copy(self)
@@ -88,7 +105,7 @@ class World:
         return self
 
     def create(self, *files, schema=SCHEMA, **options):
-        self.owner.create_table(TABLE, schema, **options)
+        self.owner.create_table(self.name, schema, **options)
         for rows in files:
             self.append(rows)
         return self
@@ -148,7 +165,7 @@ class World:
 
     @property
     def table(self):
-        return self.owner.load_table(TABLE)
+        return self.owner.load_table(self.name)
 
     @property
     def snapshot_id(self):
@@ -171,23 +188,23 @@ class World:
         table = self.table
         table.append(pa.Table.from_pylist(rows, table.schema().as_arrow()))
 
-    def add_file(self, rows, **options):
+    def add_file(self, rows, partition=(), **options):
         """Add Arrow rows as pyarrow stores them, with field ids and no bounds. pyiceberg's writer would alter some."""
         table = self.table
         path = f"{table.location()}/{secrets.token_hex(4)}.parquet"
         schema = pa.schema(table.schema().as_arrow().field(name) for name in rows.column_names)
         pq.write_table(rows.cast(schema), path, store_schema=False, store_decimal_as_integer=True, **options)
-        return self.register(path)
+        return self.register(path, partition)
 
     def register(self, path, partition=()):
-        table = self.table
+        table, stored = self.table, pq.read_metadata(local := str(path).removeprefix("file://"))
         file = DataFile.from_args(
             content=DataFileContent.DATA,
             file_path=str(path),
             file_format=FileFormat.PARQUET,
             partition=Record(*partition),
-            record_count=pq.read_metadata(path).num_rows,
-            file_size_in_bytes=os.path.getsize(path),
+            record_count=sum(stored.row_group(group).num_rows for group in range(stored.num_row_groups)),
+            file_size_in_bytes=os.path.getsize(local),
         )
         file.spec_id = table.spec().spec_id
         with table.transaction() as change, change.update_snapshot().fast_append() as snapshot:
@@ -241,7 +258,7 @@ class LakeWorld(World):
 
     def sql(self, statement, *parameters):
         with self.duckdb.cursor() as db:
-            return db.execute(statement.replace("TABLE", f"lake.{TABLE}"), parameters).to_arrow_table().to_pylist()
+            return db.execute(statement.replace("TABLE", f"lake.{self.name}"), parameters).to_arrow_table().to_pylist()
 
     def rows(self):
         """As both pyiceberg and DuckDB read them."""
@@ -249,14 +266,14 @@ class LakeWorld(World):
         assert comments.in_order(self.sql("SELECT * FROM TABLE")) == rows
         return rows
 
-    def delete(self, *ids):
-        self.sql(f"DELETE FROM TABLE WHERE comment_id IN ({', '.join('?' * len(ids))})", *ids)
+    def delete(self, *ids, key="comment_id"):
+        self.sql(f"DELETE FROM TABLE WHERE {key} IN ({', '.join('?' * len(ids))})", *ids)
 
-    def merge(self, *rows):
+    def merge(self, *rows, key="comment_id"):
         """The ETL's upsert of whole rows."""
         with self.duckdb.cursor() as db:
-            db.register("incoming", pa.Table.from_pylist(list(rows), SCHEMA))
+            db.register("incoming", pa.Table.from_pylist(list(rows), self.table.schema().as_arrow()))
             db.execute(
-                f"""MERGE INTO lake.{TABLE} held USING incoming ON held.comment_id = incoming.comment_id
+                f"""MERGE INTO lake.{self.name} held USING incoming ON held.{key} = incoming.{key}
                     WHEN MATCHED THEN UPDATE WHEN NOT MATCHED THEN INSERT"""
             )

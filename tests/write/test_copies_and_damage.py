@@ -73,7 +73,7 @@ def test_an_unknown_outcome_is_cleared_from_the_artifact_and_prepared_again(worl
     artifact = world.elsewhere()
     (artifact.work.fill / "fill.parquet").unlink()
     code, output = cli("write", "--clear-failure", "--workdir", artifact.work.root)
-    assert (code, "is now cleared" in output, "prepare` again" in output) == (1, True, True), output
+    assert (code, "is now cleared" in output, artifact.states()) == (0, True, ["cleared"]), output
     assert artifact.prepare().rows_to_fill == 12
 
     world.write(clear_failure=True)

@@ -1,59 +1,125 @@
-"""Random histories of the fill and the other writers, against a model. HISTORIES=1000 runs that many."""
+"""Random histories of the fill, other writers and mishaps, against a model.
+
+HISTORIES=500 runs that many of each table.
+"""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, event, seed, settings
+from hypothesis import HealthCheck, Phase, event, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from pyiceberg.types import StringType
 
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.write.hold import Stale
+from fill_assets.engine.filling import settle
+from fill_assets.engine.journal.journal import Journal, all_batches
+from fill_assets.engine.journal.recovery import Clear
 from resources.errors import Refused, Unfinished
+from resources.reporter import Reporter
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
-from tests.support.world import TABLE, LakeWorld, World
+from tests.support.world import LakeWorld, World
 
-HISTORIES = int(os.environ.get("HISTORIES", "6"))
+HISTORIES = int(os.environ.get("HISTORIES", "5"))
 SEED = int(os.environ.get("HISTORIES_SEED", "0"))
-IDS = [f"c{file}-{number:02d}" for file in range(2) for number in range(10)]
-some_id = st.sampled_from([*IDS, "c0-02", "c0-07", "c1-02", "c1-07"])
+EXPECTED = "spends this prepare|same `undo` again|rolled back|changed schema"
+OF_DAMAGE = "damaged|has changed|failed before its commit"
+
+some_row = st.sampled_from([*range(20), 2, 7, 12, 17])
 some_crash = st.none() | st.integers(0, 24)
+
+
+class Comments:
+    key, version, other = "comment_id", "modify_date", "text_content"
+
+    def __init__(self, world):
+        self.rows = world.standard(files=2, rows=10).before
+        self.prepare = lambda world, pilot: world.prepare("PILOT" if pilot else None)
+
+    def in_pilot(self, row):
+        return row["docket_id"] == "PILOT"
+
+    def filled(self, row):
+        return comments.filled(row) if row["modify_date"] == comments.DATE and row["subtype"] is None else row
+
+    def stranger(self, number):
+        return comments.row(f"new-{number}", modify_date="2025")
+
+
+class Orders:
+    """Rows 2 and 7 of each file are in the pilot's country, and every third row holds a channel that is overwritten."""
+
+    key, version, other = "order_id", "revision", "note"
+
+    def __init__(self, world):
+        self.rows = [self.stranger(n) | {"revision": "1", "country": "FR" if n % 5 == 2 else "DE"} for n in range(20)]
+        self.rows = [row | {"channel": None if row["order_id"] % 3 else "old"} for row in self.rows]
+        texts = dict.fromkeys(("revision", "country", "channel", "note"), pa.string())
+        world.orders(schema=pa.schema({"order_id": pa.int64(), **texts, "tags": pa.list_(pa.int64())}))
+        values = pa.Table.from_pylist(list(map(self.filled, self.rows))).drop_columns(["country", "note"])
+        pq.write_table(values, "values.parquet")
+
+    def prepare(self, world, pilot):
+        flags = {"key": self.key, "version": self.version, "overwrite": "channel", "where": ["country=FR"] * pilot}
+        return world.prepare(values="values.parquet", **flags)
+
+    def in_pilot(self, row):
+        return row["country"] == "FR"
+
+    def filled(self, row):
+        return row | {"channel": f"new {row['order_id']}", "tags": [row["order_id"]]} if row["revision"] == "1" else row
+
+    def stranger(self, number):
+        return {"order_id": number, "revision": "2", "country": "US", "channel": None, "note": None, "tags": None}
 
 
 class Histories(RuleBasedStateMachine):
     """The model is a dict of rows. It learns from the table only which batches landed, never what they did."""
 
-    template = None
-    """A world whose read, catalog and DuckDB connection every history uses."""
+    template = kind = None
+    """A world whose source, catalog and DuckDB connection every history uses, and what its table holds."""
 
     def __init__(self):
         super().__init__()
         self.world = self.template.elsewhere("history")
-        self.world.owner.drop_table(TABLE)
+        schema = next(iter(self.world.table.schemas().values()))
+        self.world.owner.drop_table(self.world.name)
         shutil.rmtree(self.world.front.warehouse)
-        self.world.create(self.template.before[:10], self.template.before[10:])
-        self.rows = {row["comment_id"]: row for row in self.template.before}
-        self.planned, self.changed, self.seen = {}, {}, []
+        self.world.create(self.kind.rows[:10], self.kind.rows[10:], schema=schema)
+        self.rows = {row[self.kind.key]: row for row in self.kind.rows}
+        self.planned, self.changed, self.seen, self.past, self.damaged = {}, {}, [], {}, False
 
-    @initialize(docket=st.sampled_from([None, "PILOT"]))
-    def begin(self, docket):
-        self.prepare(docket)
+    @initialize(pilot=st.booleans())
+    def begin(self, pilot):
+        self.prepare(pilot)
 
-    @rule(docket=st.sampled_from([None, "PILOT"]))
-    def prepare(self, docket):
-        try:
-            receipt = self.world.prepare(docket)
-        except Refused:
-            assert not any(docket in (None, row["docket_id"]) for row in self.rows.values())
+    @invariant()
+    def remember(self):
+        self.past.setdefault(self.world.snapshot_id, (dict(self.rows), dict(self.changed)))
+
+    @rule(pilot=st.booleans())
+    def prepare(self, pilot):
+        in_scope = {key: row for key, row in self.rows.items() if not pilot or self.kind.in_pilot(row)}
+        if not in_scope:
             return
-        due = {i for i, row in self.rows.items() if self.fillable(row) and docket in (None, row["docket_id"])}
+        receipt = self.past_the_unknown(lambda: self.kind.prepare(self.world, pilot))
         plan = pq.read_table(self.world.work.fill / "fill.parquet").to_pylist()
-        assert {change["comment_id"] for change in plan} == due
-        self.planned[receipt.prepare_id] = [(c["_file"], self.rows[c["comment_id"]]) for c in plan]
+        assert {c[self.kind.key] for c in plan} == {
+            key for key, row in in_scope.items() if self.kind.filled(row) != row
+        }
+        self.planned[receipt.prepare_id] = [(c["_file"], self.rows[c[self.kind.key]]) for c in plan]
 
     @rule(crash=some_crash)
     def build(self, crash):
@@ -61,7 +127,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(crash=some_crash, most=st.sampled_from([1, None]))
     def commit(self, crash, most):
-        self.attempt(crash, lambda: self.world.write(max_batches=most))
+        self.attempt(crash, lambda: self.world.write(max_batches=most, clear_failure=self.damaged))
 
     @rule(crash=st.sampled_from([faults.crash_before_sending, faults.crash_after_landing]))
     def crash_around_the_commit(self, crash):
@@ -69,33 +135,40 @@ class Histories(RuleBasedStateMachine):
             self.attempt(None, self.world.write)
 
     @precondition(lambda self: self.changed)
-    @rule(data=st.data(), crash=some_crash)
-    def undo(self, data, crash):
-        prepare_id, batch = list(self.changed)[data.draw(st.integers(0, 9)) % len(self.changed)]
-        intact = all(self.rows.get(r["comment_id"]) == comments.filled(r) for r in self.changed[prepare_id, batch])
-        if not intact:
+    @rule(choice=st.integers(0, 9), crash=some_crash)
+    def undo(self, choice, crash):
+        prepare_id, batch = list(self.changed)[choice % len(self.changed)]
+        if all(self.as_written(row) for row in self.changed[prepare_id, batch]):
+            self.attempt(crash, lambda: self.world.undo(batch, prepare_id), expected="$^")
+            assert crash is not None or (prepare_id, batch) not in self.changed
+        else:
             event("undo refused")
             with pytest.raises(Refused, match="changed or deleted since"):
-                self.world.undo(batch, prepare_id)
-        else:
-            self.attempt(crash, lambda: self.world.undo(batch, prepare_id))
-            assert crash is not None or (prepare_id, batch) not in self.changed
+                self.past_the_unknown(lambda: self.world.undo(batch, prepare_id))
 
-    @rule(comment_id=some_id, newer=st.booleans())
-    def etl_upserts(self, comment_id, newer):
-        row = comments.standard_row(int(comment_id[1]), int(comment_id[3:])) | {"comment": f"{self.world.snapshot_id}"}
-        self.rows[comment_id] = row | {"modify_date": "2025"} if newer else row
-        self.world.merge(self.rows[comment_id])
+    @rule(number=some_row, how=st.sampled_from(["as at first", "a newer version", "another column"]))
+    def etl_upserts(self, number, how):
+        self.let_duckdb_write()
+        row = self.kind.rows[number]
+        row = self.rows.get(row[self.kind.key], row) if how == "another column" else row
+        row = (
+            row
+            | {self.kind.other: str(self.world.snapshot_id)}
+            | ({self.kind.version: "2025"} if "newer" in how else {})
+        )
+        self.rows[row[self.kind.key]] = row
+        self.world.merge(row, key=self.kind.key)
 
-    @rule(comment_id=some_id)
-    def etl_deletes(self, comment_id):
-        self.world.delete(comment_id)
-        self.rows.pop(comment_id, None)
+    @rule(number=some_row)
+    def etl_deletes(self, number):
+        self.let_duckdb_write()
+        self.world.delete(key := self.kind.rows[number][self.kind.key], key=self.kind.key)
+        self.rows.pop(key, None)
 
     @rule()
     def etl_appends(self):
-        row = comments.row(f"new-{self.world.snapshot_id}", modify_date="2025")
-        self.rows[row["comment_id"]] = row
+        row = self.kind.stranger(self.world.snapshot_id)
+        self.rows[row[self.kind.key]] = row
         self.world.append([row])
 
     @rule(everything=st.booleans())
@@ -106,68 +179,124 @@ class Histories(RuleBasedStateMachine):
     def sweep(self):
         self.world.sweep(delete=True)
 
+    @rule(back=st.integers(1, 3))
+    def roll_back(self, back):
+        earlier = [s.snapshot_id for s in self.world.catalog.load().history() if s.snapshot_id in self.past][1:]
+        if earlier:
+            event("rolled back")
+            self.world.roll_back(target := earlier[:back][-1])
+            self.rows, self.changed = map(dict, self.past[target])
+
+    @rule()
+    def evolve_the_schema(self):
+        with self.world.table.update_schema() as update:
+            if "extra" in self.world.table.schema().column_names:
+                update.delete_column("extra")
+            else:
+                update.add_column("extra", StringType())
+
+    @rule(choice=st.integers(0, 99))
+    def damage(self, choice):
+        """One of our files that no commit needs yet."""
+        fill, landed = self.world.work.fill, {commit[:2] for commit in self.seen}
+        paths = [fill / "fill.parquet", fill / "prepare.json"]
+        for journal, batch in all_batches(self.world.work):
+            if batch.state in ("built", "pending") and (journal.prepare_id, batch.number) not in landed:
+                paths += [*batch.last.new_files, *sorted(self.world.work.preimages.glob(f"*/{batch.last.build}/*"))] * 3
+        event("damaged")
+        self.damaged = True
+        with open(paths[choice % len(paths)], "r+b") as file:
+            file.seek(30)
+            file.write(b"\x00\xff\x00\xff")
+
     def teardown(self):
         try:
             self.etl_appends()  # Ends any attempt that is still pending.
-            self.prepare(None)
+            self.prepare(False)
             self.world.write(batch_bytes=None)
             self.catch_up()
-            assert not any(map(self.fillable, self.rows.values()))
-            assert self.world.rows() == comments.in_order(self.rows.values())
+            assert all(self.kind.filled(row) == row for row in self.rows.values())
+            self.compare(self.world.rows())
         finally:
             shutil.rmtree(self.world.work.root)
 
-    @staticmethod
-    def fillable(row):
-        return row["modify_date"] == comments.DATE and row["subtype"] is None
+    def let_duckdb_write(self):
+        """After a rollback, DuckDB goes by the newest snapshot until another writer has committed."""
+        if self.world.snapshot_id != max(self.world.table.snapshots(), key=lambda s: s.sequence_number).snapshot_id:
+            self.etl_appends()
 
-    def attempt(self, crash, command):
+    def filled_cells(self, before):
+        return [name for name, cell in self.kind.filled(before).items() if cell != before[name]]
+
+    def as_written(self, before):
+        now, written = self.rows.get(before[self.kind.key]), self.kind.filled(before)
+        return now and all(now[name] == written[name] for name in (self.kind.version, *self.filled_cells(before)))
+
+    def past_the_unknown(self, command):
+        """A commit that was rolled back before its outcome was journaled is closed as the message says."""
+        for _ in range(5):
+            try:
+                return command()
+            except Refused as refusal:
+                if not (named := re.search(r"no longer shows.*--batch (\d+) --prepare ([\w-]+)", str(refusal))):
+                    raise
+                event("closed by hand")
+                with suppress(Refused):
+                    settle(self.world.work, self.world.catalog, Reporter(), Clear(int(named[1]), named[2]))
+        raise AssertionError("closing the batch did not help")
+
+    def attempt(self, crash, command, expected=EXPECTED):
         try:
             with faults.at_boundary(crash, faults.crash), suppress(Unfinished):
-                try:
-                    command()
-                except Stale:
-                    event("stale")
+                self.past_the_unknown(command)
         except faults.Crash:
             event("crashed")
         except Refused as refusal:
-            if not any(words in str(refusal) for words in ("spends this prepare", "same `undo` again")):
+            if not re.search(
+                f"{expected}|{OF_DAMAGE}" if self.damaged and expected == EXPECTED else expected, str(refusal)
+            ):
                 raise
         before = len(self.seen)
         self.catch_up()
         if len(self.seen) > before:
-            self.compare()
+            self.compare(World.rows(self.world))
 
     def catch_up(self):
         for commit in self.world.commits()[len(self.seen) :]:
-            assert commit not in self.seen, "committed twice"
-            self.seen.append(commit)
             prepare_id, batch, is_undo = commit
+            assert is_undo or commit not in self.seen, "committed twice"
+            self.seen.append(commit)
             if is_undo:
                 event("undone")
-                self.rows |= {row["comment_id"]: dict(row) for row in self.changed.pop((prepare_id, batch))}
+                for row in self.changed.pop((prepare_id, batch)):
+                    key = row[self.kind.key]
+                    self.rows[key] = self.rows[key] | {name: row[name] for name in self.filled_cells(row)}
                 continue
             files = Journal(self.world.work, prepare_id).batches()[batch].last.files
             planned = [row for path, row in self.planned[prepare_id] if path in files]
-            untouched = [row for row in planned if self.rows.get(row["comment_id"]) is row]
+            untouched = [row for row in planned if self.rows.get(row[self.kind.key]) is row]
             if len(untouched) < len(planned):
                 event("superseded")
             self.changed[prepare_id, batch] = untouched
-            self.rows |= {row["comment_id"]: comments.filled(row) for row in untouched}
+            self.rows |= {row[self.kind.key]: self.kind.filled(row) for row in untouched}
 
-    def compare(self):
-        assert World.rows(self.world) == comments.in_order(self.rows.values())
+    def compare(self, rows):
+        assert {row.pop("extra", None) for row in rows} <= {None}
+        assert comments.in_order(rows) == comments.in_order(self.rows.values())
 
 
-def test_no_history_loses_doubles_or_revives_a_row(tmp_path):
+@pytest.mark.parametrize("kind", [Comments, Orders])
+def test_no_history_loses_doubles_or_revives_a_row(tmp_path, kind):
     limits = settings(
         max_examples=HISTORIES,
         stateful_step_count=10,
         deadline=None,
         database=None,
+        phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
     with RestFront(tmp_path, str(tmp_path / "warehouse"), {}) as front:
-        Histories.template = LakeWorld(tmp_path, front).standard(files=2, rows=10)
-        assert Histories.template.rows() == Histories.template.before
+        Histories.template = LakeWorld(tmp_path, front)
+        Histories.kind = kind(Histories.template)
+        Histories.template.rows()
         run_state_machine_as_test(seed(SEED)(Histories), settings=limits)

@@ -189,11 +189,22 @@ def test_a_rebuilt_table_is_refused_and_its_old_journals_block_nothing(world, ca
     assert world.rows() == world.after()
 
 
+def test_a_copied_file_keeps_the_rows_that_a_rollback_revives(world):
+    whole = world.standard(files=1).snapshot_id
+    world.prepare()
+    world.delete("c0-03")
+    world.write(build_only=True)
+    world.roll_back(whole)
+    world.write()
+    assert world.rows() == world.after()
+
+
 def test_rows_that_a_rollback_revived_are_not_lost(world):
     world.standard(files=1).prepare()
     whole = world.snapshot_id
     world.delete("c0-03")
-    world.write(build_only=True)
+    with faults.row_writer():
+        world.write(build_only=True)
     world.table.manage_snapshots().rollback_to_snapshot(whole).commit()
 
     with pytest.raises(Stale):

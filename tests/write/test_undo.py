@@ -1,13 +1,15 @@
 import shutil
+from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import pytest
 from pyiceberg.types import StringType
 
+from fill_assets.engine.write.sink import Sink
 from resources.errors import Refused
 from tests.support import faults
 from tests.support.comments import filled, in_order, row, standard_row
-from tests.support.world import BOTH_WAYS
+from tests.support.world import BOTH_WAYS, World
 
 AGEING = pytest.mark.parametrize("since", [(), ("compact",), ("expire",), ("compact", "expire")], ids="+".join)
 
@@ -153,3 +155,72 @@ def test_an_undo_from_a_runner_that_vanished_is_found_in_the_history(world):
     first = world.journal
     assert world.prepare().rows_to_fill == 12
     assert first.batches()[0].state == "undone"
+
+
+@BOTH_WAYS
+@AGEING
+def test_undo_keeps_what_other_jobs_did_to_the_other_columns(rest, docket, since):
+    rest.standard(files=1).prepare(docket)
+    rest.write()
+    rest.sql("UPDATE TABLE SET text_content = 'extracted', title = NULL WHERE comment_id IN ('c0-02', 'c0-03')")
+    rest.table.update_schema().delete_column("first_name").delete_column("comment").commit()
+    for step in since:
+        getattr(rest, step)()
+    rest.undo(0)
+    changed = [
+        r | {"text_content": "extracted", "title": None} if r["comment_id"] in ("c0-02", "c0-03") else r
+        for r in rest.before
+    ]
+    assert World.rows(rest) == in_order(
+        {k: v for k, v in r.items() if k not in ("first_name", "comment")} for r in changed
+    )
+
+
+def test_undo_copies_chunks_too(world):
+    world.standard(files=1).prepare()
+    world.write()
+    with patch.object(Sink, "write", side_effect=AssertionError("rows were written")):
+        world.undo(0)
+    assert world.rows() == world.before
+
+
+@pytest.mark.parametrize("since", [(), ("expire",), ("compact",), ("compact", "expire")], ids="+".join)
+def test_a_row_that_held_the_value_already_is_told_from_the_batchs_or_nothing_is_undone(world, since):
+    before = world.orders([(1, "DE", None, "ours"), (1, "DE", "web", "theirs"), (2, "FR", None, "ours")]).rows()
+    world.prepare(key="order_id", set="channel = 'web'")
+    world.write()
+    for step in since:
+        getattr(world, step)()
+    if len(since) < 2:
+        world.undo(0)
+        assert world.rows() == before
+    else:
+        with pytest.raises(Refused, match=r"1 rows .* cannot be told from other rows .*: 1\."):
+            world.undo(0)
+
+
+def test_rows_of_one_key_get_their_own_values_back(world):
+    before = world.orders([(1, "DE", "a", "first"), (1, "DE", "b", "second"), (1, "DE", None, "third")]).rows()
+    world.prepare(key="order_id", set="channel = 'web'", overwrite="channel")
+    world.write()
+    world.compact()
+    world.undo(0)
+    assert world.rows() == before
+
+
+def test_a_deleted_row_is_not_mistaken_for_another_of_its_key(world):
+    world.orders([(1, "DE", None, "ours"), (1, "DE", "web", "theirs")]).prepare(key="order_id", set="channel = 'web'")
+    world.write()
+    world.delete("ours", key="note")
+    world.compact()
+    with pytest.raises(Refused, match="changed or deleted since"):
+        world.undo(0)
+
+
+def test_an_undo_that_landed_wrong_is_found_after_a_crash(world):
+    world.standard(files=1).prepare()
+    world.write()
+    with faults.sabotaged("alters-an-untouched-column"), faults.unverified():
+        faults.crashed(faults.crash_after_landing, lambda: world.undo(0))
+    with pytest.raises(Refused, match="committed and failed"):
+        world.prepare()

@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass
 
+from fill_assets.comments import defaults
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.stage.transfer import digest_of, prefix_of
-from fill_assets.engine import options
 from fill_assets.engine.journal.recovery import Clear
 from resources.errors import UsageError
 from resources.settings import required
@@ -63,7 +63,7 @@ def read_inputs() -> Inputs:
         operation=operation,
         prefix=staging_prefix(),
         reads_sha256="" if operation == "undo" else digest_of(stated["reads_sha256"]),
-        profile=stated.get("profile", options.PROFILE),
+        profile=stated.get("profile", defaults.PROFILE),
         scope=Scope.of(stated["pilot_docket"] if operation == "pilot" else None, None),
         undo_batch=whole("undo_batch", 0) or 0,
         expected_snapshot=whole("expected_snapshot", 1) or 0,

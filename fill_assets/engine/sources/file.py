@@ -55,7 +55,7 @@ class FileSource:
         if not pieces:
             raise Refused(f"{self.path} holds no row of values. Check --from.")
         types = {field.name: field.type for piece in pieces for field in piece.schema}
-        names = list({name.strip().casefold(): name for name in types}.values()) if len(pieces) > 1 else list(types)
+        names = list({name.strip().casefold(): name for name in types}.values())
         for piece in pieces:
             _require_names(piece.path, piece.schema.names, key)
         _require_names(self.path, names, [*version, *request.columns])
@@ -88,13 +88,12 @@ def _files(path: Path) -> tuple[str, list[Path]]:
 
 
 def _require_names(path: Path, names: list[str], needed: Iterable[str]) -> None:
-    if twice := [name for name in names if names.count(name) > 1]:
+    folded = [name.strip().casefold() for name in names]
+    if twice := [name for name, alike in zip(names, folded, strict=True) if folded.count(alike) > 1]:
         raise Refused(f"{path} has two columns named {twice[0]}. Remove or rename one.")
     for name in needed:
         if matching_name(name, names) is None:
-            raise Refused(
-                f"{path} has no one column named {name}. {nearest(name, names)} Correct its header or the flag."
-            )
+            raise Refused(f"{path} has no column named {name}. {nearest(name, names)} Correct its header or the flag.")
 
 
 def _pieces(kind: str, path: Path, key: Sequence[str], scratch: Path) -> Iterator[_Piece]:

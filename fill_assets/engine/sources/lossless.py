@@ -195,7 +195,8 @@ def _members(values: pa.Array, kind: pa.DataType) -> Typed:
         cells = _parsed(values, dict[str, msgspec.Raw] if is_map else list[msgspec.Raw], reasons)
         present, offsets = np.array([c is not None for c in cells]), np.cumsum([0, *(len(c or ()) for c in cells)])
         members = [_texts(raw for cell in cells if cell for raw in (cell.values() if is_map else cell))]
-        members = [pa.array([key for cell in cells for key in cell or ()], pa.large_string()), *members][not is_map :]
+        if is_map:
+            members.insert(0, pa.array([key for cell in cells for key in cell or ()], pa.large_string()))
     elif is_list(values.type) or pa.types.is_map(values.type):
         starts, members = parts(values.take(pa.array(np.arange(len(values)), mask=~present)))
         offsets = starts.to_numpy()

@@ -62,13 +62,19 @@ def read_column(path: Path, name: str) -> Iterator[pa.Array]:
 def read_json_lines(path: Path, key: Sequence[str]) -> Iterator[Batch]:
     decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
+    spellings: dict[str, str] = {}
+
     def parsed(number: int, line: str) -> tuple[int, dict[str, str | None], int]:
         try:
-            return number, {name: json_text(raw) for name, raw in decode(line).items()}, len(line)
+            stated = decode(line)
         except (msgspec.DecodeError, RecursionError) as error:
             raise Refused(
                 f"Line {number} of {path} is not a JSON object ({error}). Put one object on each line."
             ) from None
+        cells = {spellings.setdefault(name.strip().casefold(), name): json_text(raw) for name, raw in stated.items()}
+        if len(cells) < len(stated):
+            raise Refused(f"Line {number} of {path} has two names that differ only in letter case. Remove one.")
+        return number, cells, len(line)
 
     with _opened(path) as file:
         rows = (parsed(number, line) for number, line in enumerate(_lines(file, path), 1) if line.strip())

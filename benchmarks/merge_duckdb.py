@@ -1,0 +1,16 @@
+"""One unverified MERGE in DuckDB's Iceberg extension, on all cores.
+
+Usage: merge_duckdb CATALOG_URL TABLE VALUES SPILL
+"""
+
+import sys
+
+from tests.support import etl
+
+if __name__ == "__main__":
+    url, table, values, spill = sys.argv[1:]
+    etl.connect(url, temp_directory=spill, preserve_insertion_order=False).execute(
+        f"""MERGE INTO lake.{table} t USING read_parquet(?) v ON t.comment_id = v.comment_id
+            WHEN MATCHED THEN UPDATE SET tracking_nbr = v.tracking_nbr""",
+        [values],
+    )

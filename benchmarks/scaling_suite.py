@@ -1,0 +1,82 @@
+"""How a write grows with the number of files, and with the time that storage takes to answer."""
+
+import asyncio
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from pyiceberg.types import StringType
+
+from benchmarks.dataset import NEW_COLUMN, Dataset
+from benchmarks.measure import PRODUCT, Bench
+from fill_assets.comments.sandbox.aged_table import SCHEMA
+from tests.support.minio import Minio
+from tests.support.rest_catalog import RestFront
+
+LATENCY = 0.05
+_SMALL_FILE_ROWS = 1_000
+
+
+def many_files(bench: Bench, root: Path, fewest: int, seed: int) -> None:
+    for label, count in (("few", fewest), ("many", 8 * fewest)):
+        files = Dataset(count * _SMALL_FILE_ROWS, seed).write_data_files(root / "data", _SMALL_FILE_ROWS)
+        with RestFront(root, str(root / "warehouse"), {}) as front:
+            _run(bench, f"{label} small files", root, front, list(map(str, files)), ["write"])
+        shutil.rmtree(root)
+
+
+def slow_storage(bench: Bench, root: Path, dataset: Dataset) -> None:
+    """Both builds go through the same relay, so that only the delay differs."""
+    files = dataset.write_data_files(root / "data")
+    with Minio(root / "minio") as minio:
+        bucket = minio.new_bucket()
+        for file in files:
+            minio.s3.upload_file(str(file), bucket.removeprefix("s3://"), file.name)
+        for label, delay in (("build on S3", 0.0), ("build on S3, 50 ms a request", LATENCY)):
+            with (
+                RestFront(root / label, f"{bucket}/{delay}", minio.properties) as front,
+                _relay(minio.port, delay) as url,
+            ):
+                front.vend = lambda url=url: {**minio.properties, "s3.endpoint": url}
+                _run(
+                    bench, label, root / label, front, [f"{bucket}/{f.name}" for f in files], ["write", "--build-only"]
+                )
+    shutil.rmtree(root)
+
+
+def _run(bench: Bench, label: str, root: Path, front: RestFront, files: list[str], write: list[str]) -> None:
+    table = front.catalog.create_table("default.comments", SCHEMA)
+    table.add_files(files)
+    table.update_schema().add_column(NEW_COLUMN, StringType()).commit()
+    environment, work = {**front.environment(), "SPICY_REGS_CATALOG_LOCK": "benchmark"}, ["--workdir", root / "work"]
+    source = ["--key", "comment_id", "--set", f"{NEW_COLUMN} = lower(comment_id)"]
+    bench.run(f"{label}: prepare", [*PRODUCT, "prepare", *work, *source], environment)
+    bench.run(label, [*PRODUCT, *write, *work], environment)
+
+
+@contextmanager
+def _relay(port: int, delay: float) -> Iterator[str]:
+    """Passes TCP on, holding each HTTP request back for `delay` seconds."""
+
+    async def pipe(source: asyncio.StreamReader, target: asyncio.StreamWriter, held: float) -> None:
+        with suppress(ConnectionError):
+            while data := await source.read(1 << 20):
+                if held and data.startswith((b"GET /", b"HEAD /", b"PUT /", b"POST /", b"DELETE /")):
+                    await asyncio.sleep(held)
+                target.write(data)
+                await target.drain()
+        target.close()
+
+    async def serve(client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        server, to_server = await asyncio.open_connection("127.0.0.1", port, limit=1 << 20)
+        await asyncio.gather(pipe(client, to_server, delay), pipe(server, to_client, 0))
+
+    loop = asyncio.new_event_loop()
+    listener = loop.run_until_complete(asyncio.start_server(serve, "127.0.0.1", 0, limit=1 << 20))
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+    finally:
+        loop.call_soon_threadsafe(listener.close)
