@@ -1,5 +1,6 @@
 """The fill as one Python call. `fill_assets.backfill` and the classes of its result are public."""
 
+import re
 import secrets
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +19,6 @@ from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.audit import audit
 from fill_assets.engine.sources.file import UNIT_ROWS
-from fill_assets.engine.spec import as_segment
 from fill_assets.engine.write.undo import undo
 from fill_assets.engine.write.writing import Options, write
 from fill_assets.stated import Stated
@@ -100,7 +100,9 @@ def backfill(
         raise UsageError("Give either values or set.")
     catalog, reporter = Catalog.of(table), Quiet()
     default = (
-        tempfile.mkdtemp(prefix="fill-") if dry_run and not workdir else Path("fill-work", as_segment(catalog.table))
+        tempfile.mkdtemp(prefix="fill-")
+        if dry_run and not workdir
+        else Path("fill-work", re.sub(r"[^\w.-]", "_", catalog.table))
     )
     work = WorkDir(Path(workdir or default).expanduser().resolve())
     stated = Stated.of(

@@ -24,8 +24,11 @@ def numbered_schema(footer: Footer) -> pa.Schema:
 def identified(footer: Footer, index: int, ids: list[tuple[int | None, int | None]]) -> Column:
     """A column, with `ids` giving the place and the field id of each of its fields."""
     by_place = {place: field_id for place, field_id in ids if place is not None and field_id is not None}
-    if len(by_place) != len(ids):
-        raise NotUnderstood("a nested field of it cannot be given a field id")
+    schema = members(footer.tree, File.SCHEMA)
+    if len(by_place) != len(ids) or any(
+        schema[p].get(Element.REPETITION, (0, 0))[1] == Element.REPEATED for p in by_place
+    ):
+        raise NotUnderstood("it has no field ids, and a list in an old layout or a nested field that the table lacks")
     first = 1 + sum(len(column.elements) for column in footer.columns[:index])
 
     def elements() -> Iterator[Struct]:

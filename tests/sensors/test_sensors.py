@@ -128,7 +128,7 @@ def test_a_failed_run_pushes_the_journals(world, instance, bucket, materialize):
     context = dg.build_run_status_sensor_context(
         "push_journals_on_failure", failed.get_run_failure_event(), instance, failed.dagster_run, resources=resources
     )
-    defs.resolve_sensor_def("push_journals_on_failure")(context.for_run_failure())
+    defs.resolve_sensor_def("push_journals_on_failure")._run_status_sensor_fn(context)
     assert (
         data_bucket().get(f"staging/p/journals/{world.journal.path.name}").content
         == world.journal.path.read_bytes()

@@ -11,6 +11,7 @@ from pyiceberg.io.pyarrow import _pyarrow_to_schema_without_ids
 from pyiceberg.types import IntegerType
 
 from fill_assets.engine.cells import same, single
+from resources.catalog.projection import field_id
 from resources.errors import Refused
 from resources.parquet import splice
 from resources.parquet.compact import NotUnderstood
@@ -22,22 +23,26 @@ FOLDER = REPOSITORY.parent / "shared" / "parquet-files"
 pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason=f"{FOLDER} is not beside this checkout")
 EVERY_FILE = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.parquet")), ids=lambda path: path.stem)
 
-NO_ICEBERG_TYPE = set()
-REFUSED = {}
-WRITTEN_AS_ROWS = {}
+NO_ICEBERG_TYPE = {"null_list"}
+REFUSED = {"column_chunk_key_value_metadata": "has 0 rows"}
+WRITTEN_AS_ROWS = {
+    **dict.fromkeys(["old_list_structure", "repeated_no_annotation", "repeated_primitive_no_list"], "old layout"),
+    "nested_structs.rust": "a type that Iceberg lacks",
+}
 
 
 def readings(world, path, names):
-    """Each reader that can read the file at all: of the file itself, and of the table."""
-    listed, found = ", ".join(f'"{name}"::VARCHAR' for name in names), {}
+    """What each reader that can read it at all makes of the file itself, and of the table."""
+    listed, found = ", ".join(f'"{name}"::VARCHAR AS "{name}"' for name in names), {}
+    ordered = [(name, "ascending") for name in names]
     for name, read in {
         "pyarrow": lambda: pq.read_table(path, columns=names, coerce_int96_timestamp_unit="us"),
-        "DuckDB": lambda: duckdb.execute(f"SELECT {listed} FROM read_parquet(?)", [str(path)]).to_arrow_table(),
-        "DuckDB's Iceberg": lambda: (
-            pa.Table.from_pylist(readers.duckdb_rows(world.table))
-            .select(names)
-            .sort_by([(n, "ascending") for n in names])
+        "DuckDB": lambda: (
+            duckdb.execute(f"SELECT {listed} FROM read_parquet(?)", [str(path)]).to_arrow_table().sort_by(ordered)
         ),
+        "DuckDB's Iceberg": lambda: pa.Table.from_pylist(
+            readers.duckdb_rows(world.table), pa.schema(dict.fromkeys(names, pa.string()))
+        ).sort_by(ordered),
         "iceberg-rust": lambda: readers.rust_table(world.table).select(names),
     }.items():
         with suppress(Exception):
@@ -51,22 +56,32 @@ def gain_a_column(world):
 
 
 def alike(one, other):
-    return all(same(single(a), single(b).cast(a.type)).all() for a, b in zip(one.columns, other.columns, strict=True))
+    with suppress(pa.ArrowException):
+        return all(
+            same(single(a), single(b).cast(a.type)).all() for a, b in zip(one.columns, other.columns, strict=True)
+        )
+
+
+def table_of(world, path):
+    """A file with a field id of its own gets a table in which its column has that id."""
+    stored = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").schema_arrow
+    earlier = [pa.field(f"earlier{n}", pa.int32()) for n in range(1, field_id(stored.field(0)) or 1)]
+    schema = _pyarrow_to_schema_without_ids(pa.schema([*earlier, *stored]), downcast_ns_timestamp_to_us=True)
+    world.orders(schema=schema, location=f"file://{world.root}/table")
+    with world.table.transaction() as change:
+        change.set_properties({"schema.name-mapping.default": world.table.schema().name_mapping.model_dump_json()})
+    world.register(f"file://{shutil.copy(path, world.root)}")
+    return stored.names
 
 
 @EVERY_FILE
 def test_it_gains_a_column(world, path):
-    try:
-        stored = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").schema_arrow
-        schema = _pyarrow_to_schema_without_ids(stored, downcast_ns_timestamp_to_us=True)
-        world.orders(schema=schema, location=f"file://{world.root}/table")
-    except Exception:
-        assert path.stem in NO_ICEBERG_TYPE
+    """Through a name mapping, the Iceberg readers get some nested columns wrong. Field ids may only put them right."""
+    if path.stem in NO_ICEBERG_TYPE:
+        with pytest.raises(ValueError, match="not supported in Iceberg"):
+            table_of(world, path)
         return
-    with world.table.transaction() as change:
-        change.set_properties({"schema.name-mapping.default": world.table.schema().name_mapping.model_dump_json()})
-    world.register(f"file://{shutil.copy(path, world.root)}")
-    before = readings(world, path, stored.names)
+    before = readings(world, path, names := table_of(world, path))
     world.table.update_schema().add_column("gained", IntegerType()).commit()
     if path.stem in REFUSED:
         with pytest.raises(Refused, match=REFUSED[path.stem]):
@@ -74,16 +89,16 @@ def test_it_gains_a_column(world, path):
         return
     gain_a_column(world)
     line = world.journal.batches()[0].last
-    [new] = (name.removeprefix("file://") for name in line.new_files)
-    assert (path.stem in {*NO_ICEBERG_TYPE, *REFUSED}, *line.ways.values()) == (
-        False,
-        WRITTEN_AS_ROWS.get(path.stem, "copied"),
-    )
-    after = readings(world, new, stored.names)
-    assert [reader for reader in before if not (reader in after and alike(before[reader], after[reader]))] == []
+    [new], [way] = (name.removeprefix("file://") for name in line.new_files), line.ways.values()
+    assert WRITTEN_AS_ROWS.get(path.stem, "copied") in way
+
+    after, of_the_file = readings(world, new, names), {"iceberg-rust": "pyarrow", "DuckDB's Iceberg": "DuckDB"}
+    for reader in before:
+        assert any(alike(before[name], after[reader]) for name in {reader, of_the_file.get(reader)} & before.keys()), (
+            reader
+        )
     assert set(pq.read_table(new, columns=["gained"])[0].to_pylist()) == {7}
     assert [str(verdict) for verdict in world.audit() if verdict.conclusive and not verdict.passed] == []
-    print(path.stem, sorted(before))
 
 
 @EVERY_FILE

@@ -48,6 +48,7 @@ def writer_options(sample: pa.Table, table_properties: Mapping[str, str]) -> dic
         "compression": _CODECS[codec],
         "compression_level": int(level) if level.isdecimal() and codec in ("zstd", "gzip", "brotli") else None,
         "use_dictionary": _repetitive_columns(sample[:_DICTIONARY_SAMPLE]),
+        "data_page_version": "1.0",  # Under the name of an old parquet-cpp, readers misread pages of version 2.
         "store_decimal_as_integer": True,
         "store_schema": False,
         "write_page_checksum": True,

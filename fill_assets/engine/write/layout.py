@@ -11,6 +11,7 @@ from fill_assets.engine.write.fragment import writer_options
 from resources.catalog.projection import every_id
 from resources.catalog.rows import StoredFile
 from resources.catalog.state import TableState
+from resources.parquet.compact import NotUnderstood
 from resources.parquet.field_ids import identified, numbered_schema
 from resources.parquet.footer import Column, Element, Footer
 
@@ -45,6 +46,8 @@ def slots(state: TableState, file: StoredFile, footer: Footer, changed: Collecti
         if (index := file.places.get(field.field_id)) is not None:
             source = footer.columns[index]
             if numbered:
+                if "uint64" in str(numbered.field(index).type):  # With a field id, iceberg-rust refuses it.
+                    raise NotUnderstood("it has no field ids, and a type that Iceberg lacks")
                 ids = zip(every_id(numbered.field(index)), every_id(file.schema.field(index)), strict=True)
                 source = identified(footer, index, list(ids))
             source = source.named(field.name)
