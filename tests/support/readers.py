@@ -11,7 +11,7 @@ from tests.support.comments import in_order
 
 
 @cache
-def _duckdb():
+def duckdb():
     db = etl.with_extensions()
     db.execute("SET GLOBAL TimeZone = 'UTC'")
     return db
@@ -28,7 +28,7 @@ def duckdb_spelling(rows):
 
 
 def _spelled(source, expected=None):
-    with _duckdb().cursor() as db:
+    with duckdb().cursor() as db:
         if expected is not None:
             db.register("expected", expected)
         return in_order(db.execute(f"SELECT COLUMNS(*)::VARCHAR FROM {source}").to_arrow_table().to_pylist())

@@ -3,7 +3,6 @@
 import shutil
 from contextlib import suppress
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -32,13 +31,19 @@ WRITTEN_AS_ROWS = {
 
 
 def readings(world, path, names):
-    """What each reader that can read it at all makes of the file itself, and of the table."""
-    listed, found = ", ".join(f'"{name}"::VARCHAR AS "{name}"' for name in names), {}
+    """What each reader that can read it at all makes of the file itself, and of the table.
+
+    DuckDB leaves the zone off a timestamp that is in UTC by the oldest annotation, so no zone is compared.
+    """
+    listed, found = ", ".join(f"""replace("{name}"::VARCHAR, '+00', '') AS "{name}" """ for name in names), {}
     ordered = [(name, "ascending") for name in names]
     for name, read in {
         "pyarrow": lambda: pq.read_table(path, columns=names, coerce_int96_timestamp_unit="us"),
         "DuckDB": lambda: (
-            duckdb.execute(f"SELECT {listed} FROM read_parquet(?)", [str(path)]).to_arrow_table().sort_by(ordered)
+            readers.duckdb()
+            .execute(f"SELECT {listed} FROM read_parquet(?)", [str(path)])
+            .to_arrow_table()
+            .sort_by(ordered)
         ),
         "DuckDB's Iceberg": lambda: pa.Table.from_pylist(
             readers.duckdb_rows(world.table), pa.schema(dict.fromkeys(names, pa.string()))

@@ -12,6 +12,8 @@ import pyarrow as pa
 
 from fill_assets.engine.cells import Mask, is_stated, spelled
 from fill_assets.engine.sources.values import Values
+from resources.catalog.positions import Indices
+from resources.catalog.rows import Rows
 
 Bits = npt.NDArray[np.uint64]
 
@@ -24,7 +26,8 @@ SAMPLED = np.uint64(1 << 63)
 SEVERAL_COPIES = np.uint64(1 << 62)
 MAY_DIFFER = np.uint64(1 << 61)
 """The row holds a value that could be replaced, and the source may state another."""
-SAMPLED_PER_FILE = 1_000
+_SAMPLED_PER_FILE, _SAMPLED_WITHIN = 1_000, 1 << 14
+"""The sample is a file's first rows in scope, and is kept close together so that little is decoded for it."""
 
 
 def column_bit(index: int) -> np.uint64:
@@ -42,10 +45,11 @@ def stated_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
     return bits | always
 
 
-def row_bits(rows: pa.RecordBatch, columns: Sequence[str], seen: int) -> Bits:
-    """The NULLs of table rows that follow `seen` others of their file, and which of them are sampled."""
-    bits = stated_bits(rows, columns) ^ (column_bit(len(columns)) - np.uint64(1))
-    bits[: max(0, SAMPLED_PER_FILE - seen)] |= SAMPLED
+def row_bits(rows: Rows, columns: Sequence[str], in_scope: Indices) -> Bits:
+    """The NULLs of some of a file's rows in scope, and which of them are sampled."""
+    bits = stated_bits(rows.batch, columns) ^ (column_bit(len(columns)) - np.uint64(1))
+    last = min(in_scope[:_SAMPLED_PER_FILE][-1], in_scope[0] + _SAMPLED_WITHIN)
+    bits[: np.searchsorted(rows.positions, last, side="right")] |= SAMPLED
     return bits
 
 

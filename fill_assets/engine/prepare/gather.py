@@ -16,6 +16,7 @@ from fill_assets.engine.prepare.matching import identities, match, repeated, rep
 from fill_assets.engine.prepare.spill import Spill
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Computed, Unit, Values
+from resources.catalog.positions import Indices
 from resources.catalog.rows import Rows
 from resources.reporter import Reporter
 from resources.workers import in_order
@@ -86,8 +87,8 @@ def _compute(
     spec, schema, ids = values.spec, table.state.arrow_schema, Spill(scratch / "ids")
     buckets = np.uint64(1 + table.state.row_count // (16 * BUCKET_ROWS))
 
-    def compute(start: int, rows: Rows, seen: int) -> int:
-        batch, bits = rows.batch, c.row_bits(rows.batch, spec.columns, seen)
+    def compute(start: int, rows: Rows, in_scope: Indices) -> int:
+        batch, bits = rows.batch, c.row_bits(rows, spec.columns, in_scope)
         for name in values.replaceable:
             bits |= is_stated(batch[name]) * c.MAY_DIFFER
         if (useful := bits != 0).any():
@@ -107,7 +108,7 @@ def _compute(
         counts = Counter[str]()
         for stored, positions in table.in_scope(index):
             for rows in stored.rows(positions, {*spec.identity, *spec.columns, *computed.reads}):
-                counts["null_keys"] += compute(int(table.starts[index]), rows, counts["catalog_rows"])
+                counts["null_keys"] += compute(int(table.starts[index]), rows, positions)
                 counts["catalog_rows"] += rows.batch.num_rows
         return counts
 

@@ -38,14 +38,15 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
         def write(out: IO[bytes]) -> None:
             writer = splice.Writer(out, footer, [slot.column for slot in slots])
             stream = sink.watched(_applied(source, changes, expectation))
-            for group, rows in enumerate(group.num_rows for group in source.groups):
-                with sink.decoding:
+            with sink.decoding:
+                for group, rows in enumerate(group.num_rows for group in source.groups):
                     parts = _encoded(stream, rows, slots, changes)
-                for slot in slots:
-                    if slot.name not in parts and slot.source:
-                        parts[slot.name] = splice.Part(content, footer, group, slot.source)
-                        copied.append((slot.field_id, group))
-                writer.add_group([parts[slot.name] for slot in slots])
+                    for slot in slots:
+                        if slot.name not in parts and slot.source:
+                            parts[slot.name] = splice.Part(content, footer, group, slot.source)
+                            copied.append((slot.field_id, group))
+                    writer.add_group([parts.pop(slot.name) for slot in slots])
+                next(stream, None)  # Lets go of the last slice.
             writer.close()
 
         path, size = sink.put(write)

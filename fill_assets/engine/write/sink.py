@@ -31,7 +31,7 @@ class Writers:
     def __init__(self, count: int = WRITERS) -> None:
         self.pool = ThreadPoolExecutor(count, "writer")
         self.decoding = threading.Semaphore(min(count, busy_threads()))
-        """Held while a row group's columns are in memory. The other writers copy, or wait for storage."""
+        """Held while a row group's columns are in memory. The other writers hash, or wait for storage."""
         self.stop = threading.Event()
 
 
