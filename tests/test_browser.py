@@ -13,12 +13,13 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from fill_assets.comments.read.chunks import plan_files
-from fill_assets.comments.review import status
+from fill_assets.engine.review.coverage import nulls
+from resources.catalog.client import Catalog
+from resources.settings import Settings
 from resources.workdir import WorkDir
 from tests.support.http_server import free_port
+from tests.support.manual import UI_COMMAND, in_bash
 from tests.support.minio import wait_for
-from tests.support.readme import UI_COMMAND, in_bash
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs a browser: run .ci/run, or `apt-get install chromium`")
@@ -31,7 +32,7 @@ def page():
     offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=offline)
-        page = browser.new_page(viewport={"width": 1500, "height": 900})
+        page = browser.new_page(viewport={"width": 1280, "height": 900})
         page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
         yield page
@@ -59,59 +60,74 @@ def ui(work):
         server.wait()
 
 
-@retry(stop=stop_after_delay(PATIENCE_MS / 1000), wait=wait_fixed(0.5), reraise=True)
-def ended(instance, count):
-    runs = [run.status.value for run in instance.get_runs() if run.is_finished]
-    assert len(runs) == count
-    return runs
+@retry(stop=stop_after_delay(PATIENCE_MS / 1000), wait=wait_fixed(0.25), reraise=True)
+def ended(instance, job):
+    [run] = instance.get_runs(dg.RunsFilter(job_name=job))
+    assert run.is_finished
+    return run.status.value
 
 
-def test_materializing_in_the_ui_fills_the_sandbox_with_every_check_shown(work, ui, page, cli):
-    steps = {
-        "manifest_chunks": ("s3", ["planned_once"]),
-        "read_parts": (None, ["keys_accounted"]),
-        "staged_reads": ("all", ["digest", "agrees_with_parts", "no_private_column"]),
-        "fill": ("all", ["digest", "counts_add_up", "snapshot_usable"]),
-        "batch_commits": (None, ["snapshot", "count", "digest", "audit"]),
-    }
+def launchpad(page, ui, job, config=None):
+    page.goto(f"{ui}/locations/sensors.definitions/jobs/{job}/playground")
+    expect(page.locator(".CodeMirror")).to_contain_text("resources")
+    if config:
+        configure(page, config)
+    return page.get_by_role("button", name="Launch Run")
+
+
+def configure(page, config):
+    page.locator(".CodeMirror").click()
+    page.keyboard.press("Control+A")
+    page.keyboard.insert_text(config)
+
+
+def overflow(page, selector):
+    """The pixels by which any of these elements reaches past the window."""
+    return page.locator(selector).evaluate_all(
+        "all => Math.max(...all.map(each => each.getBoundingClientRect().right)) - window.innerWidth"
+    )
+
+
+def test_two_launches_fill_the_sandbox_and_an_undo_is_reflected(work, ui, page):
+    catalog = Catalog.from_settings(Settings(work.root))
+    empty = nulls(catalog.load(), ["subtype"])["subtype"]
     with dg.DagsterInstance.from_config(str(work.dagster_home)) as instance:
-        for done, (asset, (partition, checks)) in enumerate(steps.items(), 1):
-            page.goto(f"{ui}/assets/{asset}")
-            page.get_by_role("button", name="Materialize").first.click()
-            dialog = page.get_by_role("dialog")
-            if asset == "fill":  # Dagster asks, since one prepare makes four assets.
-                dialog.get_by_role("button", name="Confirm").click()
-            if partition:
-                dialog.get_by_text("Select a partition or create one").click()
-                page.get_by_role("menu").get_by_text(partition, exact=True).first.click()
-            else:
-                dialog.get_by_role("button", name="All", exact=True).click()
-            dialog.get_by_role("button", name=re.compile("^Launch")).click()
-            assert ended(instance, done) == ["SUCCESS"] * done
+        launchpad(page, ui, "prepare_for_review").click()
+        assert ended(instance, "prepare_for_review") == "SUCCESS"
+        page.goto(f"{ui}/assets/fill?view=partitions&partition=all")
+        expect(page.get_by_text("Sample of changes").first).to_be_visible()
+        assert overflow(page, "td td") < -20, "a column that decides the review is cut off"
 
-            page.goto(f"{ui}/assets/{asset}?view=checks")
-            for check in checks:
-                expect(page.get_by_text(check, exact=True).first).to_be_visible()
-            expect(page.get_by_text(re.compile("Passed|Succeeded")).first).to_be_visible()
-            page.screenshot(path=f"{asset}-checks.png")
-    assert status(work).next is None
+        launch = launchpad(page, ui, "commit_every_batch", "ops: {commit_batches: {config: {writers: 0}}}")
+        launch.click()
+        expect(page.get_by_role("dialog")).to_contain_text("Give a whole number from 1 up")
+        page.get_by_role("button", name="OK").click()
+        configure(page, "ops: {commit_batches: {config: {writers: 2}}}")
+        launch.click()
+        assert ended(instance, "commit_every_batch") == "SUCCESS"
+        assert nulls(catalog.load(), ["subtype"])["subtype"] < empty / 10
+        page.goto(f"{ui}/assets/batch_commits?view=partitions")
+        expect(page.get_by_text("Materialized (1)")).to_be_visible()
 
-    page.goto(f"{ui}/assets/fill?view=partitions&partition=all")
-    expect(page.get_by_text("Sample of changes").first).to_be_visible()
-    page.screenshot(path="fill-metadata.png")
+        config = f"ops: {{undo_batch: {{config: {{batch: 0, expected_snapshot: '{catalog.load().snapshot_id}'}}}}}}"
+        launchpad(page, ui, "undo", config).click()
+        assert ended(instance, "undo") == "SUCCESS"
+        assert nulls(catalog.load(), ["subtype"])["subtype"] == empty
+        page.goto(f"{ui}/assets/batch_commits?view=partitions")
+        expect(page.get_by_text("Materialized (0)")).to_be_visible()
+        expect(page.get_by_text(re.compile(r"\(undone\)")).first).to_be_visible()
+        page.screenshot(path="undone.png")
 
-    assert cli("report", "--workdir", work.root)[0] == 0
-    shutil.copy(plan_files(work)[0], work.plans / f"{'0' * 16}-s3.parquet")
-    assert cli("plan", "--workdir", work.root)[0] == 1
-    page.goto(f"{ui}/assets/manifest_chunks?view=checks")
-    expect(page.get_by_text("Failed").first).to_be_visible()
-    expect(page.get_by_text("Remove the plan files").first).to_be_visible()
-    page.screenshot(path="failed-check.png")
 
-    page.goto((work.root / "report.html").as_uri())
-    expect(page.get_by_role("heading", name="By agency")).to_be_visible()
+def test_the_report_fits_a_phone_and_a_laptop(world, cli, page):
+    world.standard().prepare()
+    assert cli("report", "--workdir", world.work.root)[0] == 0
+    page.goto((world.work.root / "report.html").as_uri())
+    for width in (390, 1280):
+        page.set_viewport_size({"width": width, "height": 900})
+        assert overflow(page, "p, td, th") <= 0
+        page.screenshot(path=f"report-{width}.png", full_page=True)
     gained, held = (
         bar.bounding_box()["width"] for bar in page.locator(".wide tr", has_text="subtype").locator("i").all()
     )
-    assert gained > 3 * held > 0
-    page.screenshot(path="report.png", full_page=True)
+    assert (gained > 500, held) == (True, 0)

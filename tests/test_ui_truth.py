@@ -50,7 +50,9 @@ def test_an_earlier_or_stale_prepare_and_its_batches_show_as_outdated(world, ins
     assert launch("prepare_for_review", where="docket=PILOT").success
     assert launch("commit_every_batch").success
     [pilot] = shown.batches(instance)
+    assert shown.unsynced(instance) == set()
     assert launch("prepare_for_review").success
+    assert shown.unsynced(instance) == {"batch_commits"}
     assert shown.checks(instance, "fill", "docket=PILOT")["current"] is False
     assert shown.checks(instance, "batch_commits", pilot) == SOUND | {"current": False}
     assert shown.checks(instance, "fill", "all")["current"] is True
@@ -111,7 +113,7 @@ def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
     def source():
         result, _ = materialize(["fill", "fill_files", "fill_conflicts", "fill_refusals"], "all", "scopes")
         made = result.asset_materializations_for_node("fill")[0].metadata
-        return made["source"].text, made["profile"].text
+        return made["source"].text.replace("\u200b", ""), made["profile"].text
 
     world.standard(files=1)
     assert materialize(["staged_reads"], "attachments", "profiles")[0].success
@@ -152,8 +154,8 @@ def test_a_write_that_the_cli_refuses_is_a_failed_run_with_the_next_step_in_the_
     [
         ("commit_every_batch", "commit_batches", {"writers": 0}, "from 1 up"),
         ("write", "batch_commits", {"writers": 0}, "from 1 up"),
-        ("prepare_for_review", "prepare_fill", {"shape": "s9"}, "RecordShape"),
-        ("read", "read_parts", {"shape": "s9"}, "RecordShape"),
+        ("prepare_for_review", "prepare_fill", {"shape": "s9"}, "OneOf_s2_s3_s4"),
+        ("read", "read_parts", {"shape": "s9"}, "OneOf_s2_s3_s4"),
     ],
 )
 def test_a_value_out_of_range_is_refused_before_a_run_is_made(job, op, config, allowed):

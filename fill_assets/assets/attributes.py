@@ -7,7 +7,6 @@ import dagster as dg
 
 from fill_assets.assets import config
 from fill_assets.assets.graph import BY_SHAPE, Graph
-from fill_assets.assets.read import PARTS
 from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, columns_of, run
 from fill_assets.comments.attributes.exclusions import load_exclusions
 from fill_assets.comments.attributes.row import SCHEMA
@@ -23,7 +22,7 @@ def attributes_asset(graph: Graph) -> dg.AssetsDefinition:
 
     @dg.multi_asset(
         name=graph.named(ATTRIBUTES),
-        specs=[graph.spec(ATTRIBUTES, about, "archive", BY_SHAPE, columns_of(SCHEMA), PARTS)],
+        specs=[graph.spec(ATTRIBUTES, about, "archive", BY_SHAPE, columns_of(SCHEMA))],
         check_specs=graph.checks(
             ATTRIBUTES,
             BY_SHAPE,

@@ -23,7 +23,8 @@ class _From(ConfigScalar):
 
 
 _FROM_0, _FROM_1 = _From(0), _From(1)
-_SHAPE = dg.Enum("RecordShape", [dg.EnumValue(shape) for shape in SHAPES])
+_SHAPE = dg.Enum(f"OneOf_{'_'.join(SHAPES)}", [dg.EnumValue(shape) for shape in SHAPES])
+"""The launchpad's error gives only the type's name."""
 
 
 def _optional(description: str, kind: Any = dg.StringSource) -> dg.Field:

@@ -17,6 +17,12 @@ warnings.filterwarnings("ignore", category=dg.BetaWarning)
 CHUNKS, PROFILES, SCOPES, BATCHES = "chunks", "profiles", "scopes", "batches"
 BY_SHAPE = dg.StaticPartitionsDefinition(list(SHAPES))
 _RESOURCES = ("work", "archive", "catalog", "lock", "bucket", "second_engine", "reporter")
+_UPSTREAM = {
+    "read_parts": ["manifest_chunks"],
+    "staged_reads": ["read_parts"],
+    "comment_attributes": ["read_parts"],
+    "batch_commits": ["fill", "fill_files"],
+}
 
 
 @dataclass(frozen=True)
@@ -62,15 +68,13 @@ class Graph:
         ordered = [key for key in instance.get_dynamic_partitions(self.named(partitions)) if key in chosen]
         return {"dagster/asset_partition_range_start": ordered[0], "dagster/asset_partition_range_end": ordered[-1]}
 
+    def upstream(self, asset: str) -> list[str]:
+        if asset.startswith("fill"):
+            return [self.table, *["staged_reads"] * self.archive]
+        return _UPSTREAM.get(asset, [])
+
     def spec(
-        self,
-        asset: str,
-        description: str,
-        group: str,
-        by: Any,
-        columns: dict[str, str],
-        *after: str,
-        kind: str = "parquet",
+        self, asset: str, description: str, group: str, by: Any, columns: dict[str, str], kind: str = "parquet"
     ) -> dg.AssetSpec:
         """Each step is partitioned in its own way.
 
@@ -84,7 +88,7 @@ class Graph:
             partitions_def=by,
             deps=[
                 dg.AssetDep(self.key(a), partition_mapping=None if a == self.table else dg.AllPartitionMapping())
-                for a in after
+                for a in self.upstream(asset)
             ],
             metadata={"dagster/column_schema": dg.TableSchema.from_name_type_dict(columns)},
             skippable=True,

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import SCOPES, Graph
-from fill_assets.assets.stage import STAGED, last_staged
+from fill_assets.assets.stage import last_staged
 from fill_assets.assets.step import (
     Checked,
     Made,
@@ -19,6 +19,7 @@ from fill_assets.assets.step import (
     columns_of,
     run,
     with_totals,
+    wrapping,
 )
 from fill_assets.assets.view import FILL
 from fill_assets.engine import options
@@ -56,14 +57,9 @@ def table_spec(graph: Graph) -> dg.AssetSpec:
 
 
 def fill_asset(graph: Graph) -> dg.AssetsDefinition:
-    after = [graph.table, *[STAGED] * graph.archive]
-
     @dg.multi_asset(
         name=graph.named(FILL),
-        specs=[
-            graph.spec(key, about, "fill", graph.by(SCOPES), columns, *after)
-            for key, (about, columns) in _OUTPUTS.items()
-        ],
+        specs=[graph.spec(key, about, "fill", graph.by(SCOPES), columns) for key, (about, columns) in _OUTPUTS.items()],
         config_schema=config.PREPARE,
         required_resource_keys=graph.resources,
     )
@@ -120,12 +116,17 @@ def prepared(step: Step, stated: Stated) -> Results:
         facts = {
             "prepare": result.prepare_id,
             "snapshot": str(result.snapshot),
-            "source": dg.MetadataValue.text(result.reads),
+            "source": dg.MetadataValue.text(wrapping(result.reads)),
             **({"profile": result.profile} if result.profile else {}),
             "dagster/row_count": file.metadata.num_rows,
-            "path": dg.MetadataValue.path(path),
+            "path": dg.MetadataValue.path(path.relative_to(step.work.root)),
         }
-        yield Made(key, result.scope, as_metadata(of_asset) | facts | column_schema(file.schema_arrow))
+        yield Made(
+            key,
+            result.scope,
+            as_metadata(of_asset) | facts | column_schema(file.schema_arrow),
+            version=result.prepare_id,
+        )
     yield from view.refresh(step, catalog.load())
 
 

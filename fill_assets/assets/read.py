@@ -47,7 +47,7 @@ def read_asset(graph: Graph) -> dg.AssetsDefinition:
 
     @dg.multi_asset(
         name=graph.named(PARTS),
-        specs=[graph.spec(PARTS, about, "archive", graph.by(CHUNKS), columns_of(PART_SCHEMA), PLAN)],
+        specs=[graph.spec(PARTS, about, "archive", graph.by(CHUNKS), columns_of(PART_SCHEMA))],
         check_specs=graph.checks(
             PARTS, None, keys_accounted="In every part, rows + unreadable objects = planned keys."
         ),

@@ -9,7 +9,6 @@ import dagster as dg
 
 from fill_assets.assets import config
 from fill_assets.assets.graph import PROFILES, Graph
-from fill_assets.assets.read import PARTS
 from fill_assets.assets.step import Checked, Made, Results, Step, checked_or_refused, column_schema, columns_of, run
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
@@ -29,9 +28,7 @@ def stage_asset(graph: Graph) -> dg.AssetsDefinition:
 
     @dg.multi_asset(
         name=graph.named(STAGED),
-        specs=[
-            graph.spec(STAGED, about, "archive", graph.by(PROFILES), columns_of(staged_schema(BUILT_IN["all"])), PARTS)
-        ],
+        specs=[graph.spec(STAGED, about, "archive", graph.by(PROFILES), columns_of(staged_schema(BUILT_IN["all"])))],
         check_specs=graph.checks(STAGED, graph.by(PROFILES), **_CHECKS),
         config_schema=config.STAGE,
         required_resource_keys=graph.resources,
@@ -56,7 +53,7 @@ def staged(step: Step, partition: str) -> Results:
     step.reporter.say(f"Staged {staging.rows:,} copies in {out / READS}, sha256 {staging.sha256}.")
     facts = {**asdict(staging), "columns": ", ".join(staging.columns), "profile": named}
     facts["path"] = dg.MetadataValue.path((out / READS).resolve())
-    yield Made(STAGED, partition, facts | column_schema(staged_schema(profile)))
+    yield Made(STAGED, partition, facts | column_schema(staged_schema(profile)), version=staging.sha256)
     yield from checked_or_refused(STAGED, partition, verdicts)
 
 

@@ -3,6 +3,7 @@
 A step yields `Made` and `Checked`, so that an asset and an op that runs several steps share the same code.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 
 import dagster as dg
 import pyarrow as pa
+from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
 from fill_assets.assets.graph import Graph
@@ -26,7 +28,7 @@ from resources.reporter import Reporter
 from resources.settings import Settings
 from resources.workdir import WorkDir
 
-_WIDEST_CELL = 48
+_MAY_WRAP_AFTER = re.compile(r"([_/]|[^\s_/-]{12})(?=\S)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Made:
     metadata: dict[str, Any]
     whole: bool = True
     """False records an observation: the step looked at the partition, and left it unmade."""
+    version: str = "the only one"
+    """When it changes, the UI shows the assets downstream as unsynced."""
 
 
 @dataclass(frozen=True)
@@ -133,10 +137,23 @@ def _events(step: Step, results: Results, own: set[dg.AssetKey]) -> Iterator[Any
         if isinstance(result, Checked):
             yield _evaluation(step, key, result)
         elif result.whole and key in own and list(step.partitions) == [result.partition]:
-            yield dg.MaterializeResult(asset_key=key, metadata=result.metadata)
+            yield dg.MaterializeResult(
+                asset_key=key, metadata=result.metadata, data_version=dg.DataVersion(result.version)
+            )
+        elif result.whole:
+            yield dg.AssetMaterialization(key, None, result.metadata, result.partition, _provenance(step, result))
         else:
-            kind = dg.AssetMaterialization if result.whole else dg.AssetObservation
-            yield kind(key, partition=result.partition, metadata=result.metadata)
+            yield dg.AssetObservation(key, partition=result.partition, metadata=result.metadata)
+
+
+def _provenance(step: Step, made: Made) -> dict[str, str]:
+    """Dagster adds these tags to a result. Without them, any unmade partition upstream shows an asset as unsynced."""
+    tags = {versions.CODE_VERSION_TAG: "unversioned", versions.DATA_VERSION_TAG: made.version}
+    for key in map(step.graph.key, step.graph.upstream(made.asset)):
+        latest = [record.storage_id for record in step.instance.fetch_materializations(key, 1).records]
+        tags[versions.get_input_event_pointer_tag(key)] = str(latest[0]) if latest else versions.NULL_EVENT_POINTER
+        tags[versions.get_input_data_version_tag(key)] = versions.DEFAULT_DATA_VERSION.value
+    return tags
 
 
 def _evaluation(step: Step, key: dg.AssetKey, checked: Checked) -> dg.AssetCheckEvaluation:
@@ -180,16 +197,22 @@ def with_totals(step: Step, results: Results) -> Results:
             yield from (replace(result, partition=None) for result in worst.values())
 
 
-def as_metadata(sections: Iterable[Section]) -> dict[str, Any]:
-    """Tables of plain text, narrow enough to show whole. No user's text is ever handed to the UI as Markdown."""
+def wrapping(text: str) -> str:
+    """One long word would push every table of a page out of sight, so it gets zero-width spaces."""
+    return _MAY_WRAP_AFTER.sub("\\1\u200b", text)
 
-    def cell(value: str | int) -> str:
-        text = f"{value:,}" if isinstance(value, int) else value
-        return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 15]}...{text[-12:]}"
+
+def as_metadata(sections: Iterable[Section]) -> dict[str, Any]:
+    """Tables of plain text. No user's text is ever handed to the UI as Markdown."""
+
+    def cell(name: str, value: str | int) -> str:
+        if isinstance(value, int):
+            return f"{value:,}"
+        return value if name == "row" else wrapping(value)  # A key is there to be copied.
 
     return {
         section.title: dg.MetadataValue.table(
-            [dg.TableRecord({name: cell(value) for name, value in row.items()}) for row in section.rows],
+            [dg.TableRecord({name: cell(name, value) for name, value in row.items()}) for row in section.rows],
             dg.TableSchema([dg.TableColumn(name) for name in section.rows[0]]),
         )
         for section in sections

@@ -56,10 +56,10 @@ def currency(step: Step, state: TableState) -> Iterator[Checked]:
 def say_what_is_left(step: Step) -> str:
     """For a run that ends well with the table not yet filled."""
     found = status(step.work)
-    left = f"{found.summary} Next: {found.next}" if found.next else found.summary
-    if found.next:
-        job = "commit_every_batch" if found.next.split()[1] == "write" else "prepare_for_review"
-        step.warn(left := f"The table is not filled yet. {left} In the UI: launch the job {step.graph.named(job)}.")
+    if not found.next:
+        return found.summary
+    job = step.graph.named("commit_every_batch" if found.next.split()[1] == "write" else "prepare_for_review")
+    step.warn(left := f"The table is not filled yet. {found.summary} Launch the job {job}, or run: {found.next}")
     return left
 
 

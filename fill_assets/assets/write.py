@@ -11,7 +11,7 @@ from fill_assets.assets import config, view
 from fill_assets.assets.graph import BATCHES, Graph
 from fill_assets.assets.partitions import batch_key, parse_batch_key
 from fill_assets.assets.step import Checked, Made, Results, Step, run, with_totals
-from fill_assets.assets.view import COMMITS, FILL
+from fill_assets.assets.view import COMMITS
 from fill_assets.comments.runner.exchange import kept_in
 from fill_assets.engine import filling
 from fill_assets.engine.journal.build import COPIED
@@ -42,9 +42,7 @@ def commits_asset(graph: Graph) -> dg.AssetsDefinition:
 
     @dg.multi_asset(
         name=graph.named(COMMITS),
-        specs=[
-            graph.spec(COMMITS, about, "table", graph.by(BATCHES), _JOURNAL_COLUMNS, FILL, "fill_files", kind="iceberg")
-        ],
+        specs=[graph.spec(COMMITS, about, "commits", graph.by(BATCHES), _JOURNAL_COLUMNS, kind="iceberg")],
         check_specs=graph.checks(COMMITS, graph.by(BATCHES), **CHECKS),
         can_subset=True,
         backfill_policy=dg.BackfillPolicy.single_run(),

@@ -1,7 +1,9 @@
 """What the Dagster UI would show, from the same queries that it makes."""
 
 import dagster as dg
+from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.definitions.partitions.context import partition_loading_context
+from dagster._core.loader import LoadingContextForTest
 
 from fill_assets.definitions import build_definitions
 
@@ -26,3 +28,15 @@ def batches(instance):
     """Each batch partition, and whether it shows as materialized."""
     made = instance.get_materialized_partitions(dg.AssetKey("batch_commits"))
     return {key: key in made for key in instance.get_dynamic_partitions("batches")}
+
+
+def unsynced(instance):
+    """The assets of which a materialized partition is marked as older than its input."""
+    resolver = CachingStaleStatusResolver(instance, _GRAPH, LoadingContextForTest(instance))
+    with partition_loading_context(dynamic_partitions_store=instance):
+        return {
+            key.to_user_string()
+            for key in _GRAPH.materializable_asset_keys
+            for partition in instance.get_materialized_partitions(key)
+            if resolver.get_stale_causes(key, partition)
+        }

@@ -50,8 +50,10 @@ def readings(world, path, names):
         ).sort_by(ordered),
         "iceberg-rust": lambda: readers.rust_table(world.table).select(names),
     }.items():
-        with suppress(Exception):
+        try:
             found[name] = read()
+        except Exception:
+            readers.duckdb.cache_clear()  # Some of these files end DuckDB's session.
     return found
 
 
@@ -99,6 +101,7 @@ def test_it_gains_a_column(world, path):
 
     after, of_the_file = readings(world, new, names), {"iceberg-rust": "pyarrow", "DuckDB's Iceberg": "DuckDB"}
     for reader in before:
+        assert reader in after, f"{reader} read the file before the fill, and cannot read it now"
         assert any(alike(before[name], after[reader]) for name in {reader, of_the_file.get(reader)} & before.keys()), (
             reader
         )

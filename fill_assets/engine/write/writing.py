@@ -127,7 +127,7 @@ class _Run:
         if stale:
             raise hold.Stale(f"{len(stale)} batches are stale: other writers got to their files first. {PREPARE_AGAIN}")
         if len(left) > len(plans):
-            raise MoreBatches(f"Stopped at --max-batches; {len(left) - len(plans)} batches are left. Run it again.")
+            raise MoreBatches(f"--max-batches is reached, and {len(left) - len(plans)} batches are left. Run it again.")
 
     def _batch(self, plan: BatchPlan) -> Batch:
         return self.journal.batches()[plan.number]
