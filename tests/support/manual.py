@@ -1,4 +1,4 @@
-"""The README's own commands, as bash runs them in a clone."""
+"""The manual's own examples, as a reader would run them."""
 
 import os
 import re
@@ -7,9 +7,17 @@ from pathlib import Path
 
 from tests.support.minio import REPOSITORY
 
-README = (REPOSITORY / "README.md").read_text()
-COMMANDS = [line for block in re.findall(r"```sh\n(.*?)```", README, re.DOTALL) for line in block.splitlines()]
-[UI_COMMAND] = [command for command in COMMANDS if " ui " in command]
+
+def blocks(page, *languages):
+    """The fenced blocks of a page that are in these languages, in order, each as its language and its text."""
+    return re.findall(rf"```({'|'.join(languages)})\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+def commands(page):
+    return [line for _, block in blocks(page, "sh") for line in block.splitlines()]
+
+
+[UI_COMMAND] = [command for command in commands("README.md") if " ui " in command]
 
 
 def in_bash(script):
