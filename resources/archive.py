@@ -20,6 +20,8 @@ from resources.settings import Settings, number, variable
 
 ROOT = "raw-data"
 MAX_OBJECT_BYTES = 16 << 20
+_WITH_THE_HEADERS = 12 << 10
+"""A body this small fits the packets that follow its headers at once. Awaiting it would cost a fifth of a key's CPU."""
 _SMALL_BYTES, _LARGE_AT_ONCE = 256 << 10, 4
 """Only so many larger bodies are taken in at once, which bounds the bytes in flight to 128 MiB by default."""
 _AMBIENT_ENDPOINTS = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
@@ -82,7 +84,9 @@ class Archive:
                     if meta["size"] > MAX_OBJECT_BYTES:
                         on_absent(key, f"too large: {meta['size']:,} bytes, and the limit is 16 MiB")
                         continue
-                    if meta["size"] <= _SMALL_BYTES:
+                    if meta["size"] <= _WITH_THE_HEADERS:
+                        body = bytes(answer.bytes())
+                    elif meta["size"] <= _SMALL_BYTES:
                         body = bytes(await answer.bytes_async())
                     else:
                         async with large:

@@ -11,6 +11,7 @@ _EXIT_OF_CTRL_C = 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "1000")  # Arrow then reuses freed pages instead of faulting them in.
     with importing():
         from fill_assets.cli.app import app
         from resources.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
