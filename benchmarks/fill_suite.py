@@ -4,13 +4,14 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pyiceberg.types import StringType
 
 from benchmarks import comments
 from benchmarks.dataset import NEW_COLUMN, Dataset, create_table
-from benchmarks.measure import PRODUCT, Bench, module, size_of
+from benchmarks.measure import PRODUCT, Bench, Measured, module, size_of
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare.receipt import require_current
 from resources.workdir import WorkDir
@@ -26,6 +27,7 @@ class Suite:
 
     def __init__(self, bench: Bench, root: Path, dataset: Dataset, label: str, front: RestFront) -> None:
         self.bench, self.root, self.dataset, self.label, self.front = bench, root, dataset, label, front
+        self.files: list[Path] = []
         self.work, self.reads = WorkDir(root / "work"), root / "staged" / "reads.parquet"
 
     def generate(self) -> None:
@@ -106,7 +108,7 @@ class Suite:
         self._product("column write", "write", output=folders["column"])
         for title, name in rivals.items():
             command = [*module(name), self.front.url, f"default.{name}", values, scratch := self.root / name]
-            whole = self.bench.run(title, command, spill=scratch, output=folders[name])
+            whole = self._run(title, command, spill=scratch, output=folders[name])
             if (warm := scratch.with_suffix(".seconds")).exists():
                 self.bench.results[title] = replace(whole, seconds=float(warm.read_text()))
                 print(f"-- of which the MERGE in a warm JVM took {self.bench.results[title].seconds:.1f} s", flush=True)
@@ -116,7 +118,7 @@ class Suite:
 
     def floor(self) -> None:
         (out := self.root / "floor").mkdir()
-        self.bench.run(f"floor{self.label}", [*module("floor"), self.root / "data", out], output=out)
+        self._run(f"floor{self.label}", [*module("floor"), self.root / "data", out], output=out)
         shutil.rmtree(out)
 
     def baseline(self) -> None:
@@ -129,7 +131,7 @@ class Suite:
             ("write", "write", folder),
         ):
             command = [*module("baseline_fill"), step, self.front.url, table, scratch, self.reads, *limit]
-            self.bench.run(f"baseline {title}{self.label}", command, spill=scratch / "spill", output=output)
+            self._run(f"baseline {title}{self.label}", command, spill=scratch / "spill", output=output)
         self._require_same(table)
         for path in (folder, scratch):
             shutil.rmtree(path)
@@ -138,13 +140,21 @@ class Suite:
         table = "default.upserted"
         folder = create_table(self.front.catalog, table, self.files)
         command = [*module("upsert"), self.front.url, TOKEN, table, self.work.fill / "fill.parquet"]
-        self.bench.run(f"pyiceberg upsert{self.label}", command, output=folder)
+        self._run(f"pyiceberg upsert{self.label}", command, output=folder)
         self._require_same(table)
+
+    def _run(self, *command: Any, **measured: Any) -> Measured:
+        """Every command finds the table in the page cache. Otherwise whichever came first would pay for the disk."""
+        for path in self.files:
+            with path.open("rb") as file:
+                while file.read(1 << 20):
+                    pass
+        return self.bench.run(*command, **measured)
 
     def _product(self, name: str, *arguments: object, spill: Path | None = None, output: Path | None = None) -> None:
         environment = {**self.front.environment(), "SPICY_REGS_CATALOG_LOCK": "benchmark"}
         command = [*PRODUCT, *arguments, "--workdir", self.work.root]
-        self.bench.run(name + self.label, command, environment, spill=spill, output=output)
+        self._run(name + self.label, command, environment, spill=spill, output=output)
 
     def _require_same(self, table: str, product: str = "default.product") -> None:
         query = "SELECT count(*), count(subtype), sum(hash(*COLUMNS(*))) FROM lake."
