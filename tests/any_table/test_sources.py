@@ -43,6 +43,7 @@ def saved(name, content):
         ("v.csv", CLEAN),
         ("v.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("v.csv", CLEAN.encode("utf-16")),
+        ("v.csv", 'order_id, channel\n1, 007\n2, "café, ""x"""\n3, \n'),
         ("v.csv", 'sep=;\nOrder_ID; Channel ;\n1;007;\n\n;;\n2;"café, ""x""";\n'),
         ("v.csv", "Channels by order, 2025\n\n" + CLEAN),
         ("v.tsv", 'channel\torder_id\n007\t1\ncafé, "x"\t 2'),

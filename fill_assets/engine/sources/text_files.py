@@ -36,7 +36,10 @@ def read_csv(path: Path, key: Sequence[str]) -> Iterator[Batch]:
         head = list(islice(_lines(file, path), _LINES_ABOVE_THE_HEADER))
         above, separator = _find_header(head, key)
         file.seek(0)
-        lines = csv.reader(islice(_lines(file, path), above, None), delimiter=separator, strict=True)
+        spaced = _is_spaced("".join(head[above : above + 1]), separator)
+        lines = csv.reader(
+            islice(_lines(file, path), above, None), delimiter=separator, skipinitialspace=spaced, strict=True
+        )
         try:
             header = next(lines, [])
             rows = ((above + lines.line_num, row, sum(map(len, row))) for row in lines if any(map(str.strip, row)))
@@ -106,6 +109,11 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
 
 def _names(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.rstrip("\r\n")], delimiter=separator), [])
+
+
+def _is_spaced(header: str, separator: str) -> bool:
+    """Where every separator of the header has a space after it, that space is no part of a value either."""
+    return 0 < header.count(separator) == header.count(f"{separator} ")
 
 
 def _find_header(head: list[str], key: Sequence[str]) -> tuple[int, str]:
