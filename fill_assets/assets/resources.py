@@ -105,9 +105,7 @@ def data_bucket() -> Bucket:
 
 
 def configured(settings: Settings) -> dict[str, dg.ConfigurableResource[Any]]:
-    """A variable that is set is named as an EnvVar, so that the UI shows where a value comes from and never the
-    value.
-    """
+    """A variable that is set is named as an EnvVar, so that the UI shows its name and never its value."""
 
     def variables(**names: str) -> dict[str, Any]:
         return {field: dg.EnvVar(name) for field, name in names.items() if variable(name)}

@@ -21,6 +21,13 @@ def test_a_full_disk(world, cli, command):
     assert (code, "free space" in output, world.rows()) == (1, True, world.before), output
 
 
+def test_no_room_for_dagsters_own_database(world):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2048))"
+    arguments = ["prepare", "--workdir", world.standard(files=1).work.root]
+    done = subprocess.run([sys.executable, "-Bc", f"{limit}; {PROGRAM}", *arguments], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr, "disk" in done.stderr) == (1, False, True), done.stderr
+
+
 def test_a_damaged_dagster_database_says_how_to_start_a_new_one(world, cli):
     assert cli("prepare", "--workdir", world.standard(files=1).work.root)[0] == 0
     (world.work.dagster_home / "history" / "runs.db").write_bytes(b"not a database" * 999)
