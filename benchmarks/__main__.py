@@ -38,7 +38,7 @@ class Part(StrEnum):
 
 def main(
     rows: Annotated[
-        int, typer.Option(min=2_000, help="Rows in the table. The default needs 45 GB of disk.")
+        int, typer.Option(min=2_000, help="Rows in the table. The default needs 60 GB of disk.")
     ] = 26_400_000,
     keys: Annotated[int, typer.Option(min=2, help="Keys in each read.")] = 500_000,
     baseline_keys: Annotated[int | None, typer.Option(min=2, help="Give the slow baseline only this many.")] = None,
