@@ -23,7 +23,6 @@ from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.engine.spec import FillSpec
-from resources.catalog.rows import Rows
 from resources.errors import Refused
 from resources.reporter import Reporter
 from resources.workers import in_order
@@ -109,10 +108,11 @@ class _Match:
         counts, replaceable = Counter[str](), self.values.replaceable
         for stored, positions in self.table.in_scope(index):
             unsure = set(self.spec.columns) - stored.never_null()
-            for at, batch in stored.rows(positions, {*self.spec.identity, *unsure, *replaceable}):
+            for rows in stored.rows(positions, {*self.spec.identity, *unsure, *replaceable}):
+                at, batch = rows
                 columns, keyed = self._hashes(batch, batch.num_rows)
                 columns["row"] = (at + self.table.starts[index]).astype(np.uint32)
-                columns["bits"] = row_bits(Rows(at, batch), self.spec.columns, positions)
+                columns["bits"] = row_bits(rows, self.spec.columns, positions)
                 if replaceable:
                     columns["held"] = replaceable_digests([batch[name] for name in replaceable], batch.num_rows)
                 self._note_few(batch[self.spec.key[0]], columns["id"])
