@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 _REPLACE_FROM = 0.25
 
 
-def is_replaced_whole(changed: int, live: int) -> bool:
+def is_replaced_whole(changed: int, live: int, copy_on_write: bool = False) -> bool:
     """Below this share, position deletes write far less; above it, they would slow every reader."""
-    return changed >= _REPLACE_FROM * live
+    return changed >= _REPLACE_FROM * live or (copy_on_write and changed > 0)
 
 
 @dataclass(frozen=True)

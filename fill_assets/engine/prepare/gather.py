@@ -30,6 +30,8 @@ class Gathered:
     ranges: list[Callable[[], pa.Table]]
     """Each loads the candidates of one range of rows, in any order within it."""
     counts: Counter[str]
+    repeatable: bool = True
+    """Applied to their own results, the values would change nothing more."""
 
 
 def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) -> Gathered:

@@ -59,6 +59,8 @@ class Values:
     profile: str = ""
     shape: str | None = None
     needs_lock: bool = False
+    warnings: Sequence[str] = ()
+    """What a person should know of the source before writing, each as a sentence."""
 
     @property
     def replaceable(self) -> list[str]:

@@ -19,8 +19,10 @@ from resources.parquet.compact import NotUnderstood
 def edit_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     """Return the edit, and how many of the changes it made or found superseded."""
     live = changes.state.live(changes.path)
-    if not is_replaced_whole(len(changes.positions & live), len(live)):
+    if not is_replaced_whole(len(changes.positions & live), len(live), changes.copy_on_write):
         return _write_rows(sink, changes, False, "few of its rows change")
+    if changes.copy_on_write and len(live) < changes.file.record_count:
+        return _write_rows(sink, changes, True, "it has deleted rows, and no delete file may be written")
     if 2 * len(live) < changes.file.record_count:
         return _write_rows(sink, changes, True, "most of its rows are deleted")
     try:
@@ -42,7 +44,7 @@ def _write_rows(sink: Sink, changes: FileChanges, whole: bool, why: str) -> tupl
             expectation.add(aligned)
             yield apply.apply(aligned, changes.columns)
 
-    outputs = sink.write(filled_rows(), state.schema)
+    outputs = sink.write(filled_rows(), state.schema, changes.file)
     digests = expectation.digests
     Verdict.compare("count", f"{len(written):,} rows read", f"{len(digests):,} rows read", NOTHING_COMMITTED).require()
     verify.require_read_back(sink, state, outputs, digests, expectation.nulls)

@@ -19,6 +19,8 @@ class FileChanges:
     spec: FillSpec
     fill: FillFile
     path: str
+    copy_on_write: bool = False
+    """No delete file may be written for them."""
 
     @property
     def file(self) -> DataFile:

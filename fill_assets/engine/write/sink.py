@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import IO, Any, TypeVar
 
 import pyarrow as pa
+from pyiceberg.manifest import DataFile
 from pyiceberg.schema import Schema
 
 from fill_assets.engine.options import WRITERS
@@ -109,7 +110,7 @@ class Sink:
         self._locations.append(location)
         return location
 
-    def write(self, batches: Iterable[pa.RecordBatch], schema: Schema) -> list[NewFile]:
+    def write(self, batches: Iterable[pa.RecordBatch], schema: Schema, beside: DataFile | None = None) -> list[NewFile]:
         """From within a task: write one stream, in order, storing each file as soon as it is full."""
         source = self.watched(batches)
         try:

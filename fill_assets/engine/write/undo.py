@@ -168,7 +168,7 @@ def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
             change.deleted_rows[path] = going
 
     def write(stream: Returning) -> list[NewFile]:
-        outputs = sink.write(stream.rows(), state.schema)
+        outputs = sink.write(stream.rows(), state.schema, stream.beside)
         require_read_back(sink, state, outputs, stream.digests, version=reversal.version)
         require_carried(
             state, stream.beside, stream.positions, outputs, dict.fromkeys(stream.restored, stream.positions)
