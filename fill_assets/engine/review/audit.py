@@ -9,12 +9,12 @@ import duckdb
 from pyiceberg.manifest import DataFile, DataFileContent
 
 from fill_assets.engine import duck_rows
+from fill_assets.engine.journal import audits
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.checks import digest_matches
 from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, all_prepared
-from fill_assets.engine.review import audits
 from fill_assets.engine.spec import HELD
 from fill_assets.engine.verdict import Verdict
 from resources import duck

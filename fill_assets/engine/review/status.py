@@ -4,12 +4,12 @@ import shlex
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from fill_assets.engine.journal.audits import audited
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare import checks, receipt
 from fill_assets.engine.prepare.batches import source_files
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
-from fill_assets.engine.review.audits import audited
 from resources.settings import R2
 from resources.workdir import WorkDir
 
