@@ -126,20 +126,31 @@ class Catalog:
             return answer_to(error)
         return Answer(Kind.ACCEPTED)
 
-    def require_no_row_digests(self) -> None:
-        """An ETL that keeps a digest of each row in a sibling table refuses a row that changed without it."""
-        sibling = f"{self.table.rpartition('.')[0]}.{_ROW_DIGESTS}"
-        try:
-            found = sibling != self.table and self.client().table_exists(sibling)
-        except iceberg.ForbiddenError:
-            return
-        except Exception as error:
-            raise Refused(f"Cannot look for {sibling} ({first_line(error)}). {remedy_for(error)}.") from None
-        if found:
+    def require_fillable(self, from_archive: bool) -> None:
+        """Refuse, before anything is built, what the table's own metadata does not show."""
+        if from_archive or self.is_shared_r2:
+            self._require_the_etl_allows_it()
+
+    def _require_the_etl_allows_it(self) -> None:
+        namespace, _, name = self.table.rpartition(".")
+        if self._has(twin := f"{namespace}_native.{name}"):
+            raise Refused(
+                f"{self.table} has a twin {twin}, which its ETL now writes instead, so nobody would read this fill. "
+                "Fill the twin through its own ETL."
+            )
+        if name != _ROW_DIGESTS and self._has(sibling := f"{namespace}.{_ROW_DIGESTS}"):
             raise Refused(
                 f"{self.table} has a sibling table {sibling}, so its ETL would refuse every row that a fill changes. "
                 "Fill this table through its own ETL."
             )
+
+    def _has(self, table: str) -> bool:
+        try:
+            return self.client().table_exists(table)
+        except (iceberg.ForbiddenError, iceberg.NoSuchNamespaceError):
+            return False
+        except Exception as error:
+            raise Refused(f"Cannot look for {table} ({first_line(error)}). {remedy_for(error)}.") from None
 
     def _load_table(self) -> Table:
         try:

@@ -32,10 +32,10 @@ def prepare(work: WorkDir, catalog: Catalog, source: Source, request: Request, r
     with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
         state = catalog.load()
         state.require_writable()
-        catalog.require_no_row_digests()
         settle_all(work, state, reporter)
         require_no_committed_failure(work, state)
         values = source.open(state, request, scratch)
+        catalog.require_fillable(from_archive=values.needs_lock)
         spec, table = values.spec, TableRows(state, values.spec.where)
         if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
             raise Refused(f"{state.name} has {table.starts[-1]:,} rows, expected 1 to {_MOST_ROWS:,}. Check --table.")

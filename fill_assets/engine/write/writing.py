@@ -101,7 +101,7 @@ class _Run:
 
     def run(self, only: Collection[int] | None) -> None:
         state = self._load()
-        self.catalog.require_no_row_digests()
+        self.catalog.require_fillable(from_archive=self.receipt.needs_lock)
         self._require_open(state)
         if not self.options.accept_drift:
             checks.no_drift(self.prepared).require()
