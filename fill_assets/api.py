@@ -3,11 +3,12 @@
 import re
 import secrets
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,11 +19,13 @@ from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.audit import audit
+from fill_assets.engine.sources.duck_results import exact
 from fill_assets.engine.sources.file import UNIT_ROWS
 from fill_assets.engine.write.undo import undo
 from fill_assets.engine.write.writing import Options, write
 from fill_assets.stated import Stated
 from resources.catalog.client import Catalog
+from resources.catalog.projection import is_list
 from resources.duck import quoted
 from resources.errors import Refused, UsageError, first_line
 from resources.files import whole_file
@@ -84,6 +87,8 @@ def backfill(
     columns: Names = (),
     where: Mapping[str, object] | None = None,
     overwrite: Names = (),
+    null: Names = (),
+    encoding: str | None = None,
     dry_run: bool = False,
     accept_drift: bool = False,
     batch_bytes: int = options.BATCH_BYTES,
@@ -98,6 +103,7 @@ def backfill(
     """
     if (values is None) == (not set):
         raise UsageError("Give either values or set.")
+    conditions = list(_conditions(where or {}))
     catalog, reporter = Catalog.of(table), Quiet()
     default = (
         tempfile.mkdtemp(prefix="fill-")
@@ -111,11 +117,13 @@ def backfill(
             "set": [f"{quoted(name)} = {text}" for name, text in set.items()]
             if isinstance(set, Mapping)
             else set or None,
-            "where": [f"{name}={value}" for name, stated in (where or {}).items() for value in _listed(stated)],
+            "where": conditions,
             "key": key,
             "version": version,
             "columns": columns,
             "overwrite": overwrite,
+            "null": null,
+            "encoding": encoding,
         }
     )
     receipts = []
@@ -134,8 +142,23 @@ def backfill(
     return Result(work.root, receipts[0].rows_to_fill, msgspec.to_builtins(receipts[0]), commits, table)
 
 
-def _listed(value: object) -> Iterable[object]:
-    return value if isinstance(value, list | tuple | set) else [value]
+def _conditions(where: Mapping[str, object]) -> Iterator[str]:
+    for name, stated in where.items():
+        allowed = list(stated) if isinstance(stated, list | tuple | set | frozenset | range) else [stated]
+        if not allowed or any(value is None for value in allowed):
+            raise UsageError(f"where gives {stated!r} for {name}. Give at least one value, and none that is None.")
+        yield from (f"{name}={value}" for value in allowed)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """polars keeps the words of a Categorical or an Enum as views, which Arrow cannot write to Parquet."""
+    if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
+        return pa.dictionary(kind.index_type, pa.large_string())
+    if pa.types.is_struct(kind):
+        return pa.struct(field.with_type(_without_views(field.type)) for field in kind)
+    if is_list(kind) and (inner := _without_views(kind.value_type)) != kind.value_type:
+        return pa.large_list(inner)
+    return kind
 
 
 def _as_path(values: object, work: WorkDir) -> str | Path:
@@ -144,15 +167,21 @@ def _as_path(values: object, work: WorkDir) -> str | Path:
         return values
     if not hasattr(values, "__arrow_c_stream__"):
         raise UsageError(f"values is a {type(values).__name__}. Give a path, an Arrow table or a DataFrame.")
+    if isinstance(values, duckdb.DuckDBPyRelation):
+        selected = zip(exact(values, values.columns), values.columns, strict=True)
+        values = values.project(", ".join(f"{sql} AS {quoted(name)}" for sql, name in selected))
     path = work.root / "values" / f"{secrets.token_hex(4)}.parquet"
     try:
         stream = pa.RecordBatchReader.from_stream(values)
+        schema = pa.schema(field.with_type(_without_views(field.type)) for field in stream.schema)
         with (
             whole_file(path) as scratch,
-            pq.ParquetWriter(scratch, stream.schema, store_schema=False, write_page_checksum=True) as out,
+            pq.ParquetWriter(scratch, schema, store_schema=False, write_page_checksum=True) as out,
         ):
+            if stream.schema.pandas_metadata:
+                out.add_key_value_metadata({"pandas": stream.schema.metadata[b"pandas"]})
             for batch in stream:
-                out.write_batch(batch, UNIT_ROWS)
+                out.write_batch(batch.cast(schema), UNIT_ROWS)
     except pa.ArrowException as error:
         raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
     return path

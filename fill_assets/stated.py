@@ -13,6 +13,7 @@ from fill_assets.comments.source import ArchiveSource
 from fill_assets.comments.stage.copies import PARTS
 from fill_assets.engine.sources.expression import ExpressionSource
 from fill_assets.engine.sources.file import FileSource
+from fill_assets.engine.sources.text_files import PLAIN, TextOptions
 from fill_assets.engine.sources.values import Source
 from fill_assets.engine.spec import Conditions, Request, Scope
 from resources.errors import UsageError
@@ -30,10 +31,10 @@ class Stated:
     def of(cls, settings: Mapping[str, Any]) -> "Stated":
         """Paths become absolute, so that the flags can be suggested from any folder."""
         flags = []
-        for name in ("from", "set", "reads", "profile", *_LISTS, "where", "docket", "agency"):
+        for name in ("from", "set", "reads", "profile", "null", "encoding", *_LISTS, "where", "docket", "agency"):
             stated = settings.get(name)
             for value in [stated] if isinstance(stated, str | Path) else stated or ():
-                path = Path(value).expanduser()
+                path = Path(value).expanduser() if name in ("from", "reads", "profile") else Path()
                 is_path = (
                     name == "from" or (name == "reads" and value != PARTS) or (name == "profile" and path.is_file())
                 )
@@ -81,12 +82,15 @@ class Stated:
         path, reads = self.one("from"), self.one("reads")
         if len(given := [name for name in ("from", "set", "reads") if self.all(name)]) > 1:
             raise UsageError(f"Both --{given[0]} and --{given[1]} are given. A prepare has one source; give one.")
+        options = TextOptions(tuple(self.all("null")), self.one("encoding"))
+        if options != PLAIN and not path:
+            raise UsageError("--null and --encoding are for a text file. Name it with --from, or leave them out.")
         if self.is_archive:
             profile = load_profile(self.one("profile") or defaults.PROFILE, work.profiles)
             return ArchiveSource(work, Path(reads) if reads else None, profile)
         if self.one("profile"):
             raise UsageError(f"--profile is for the archive. With --{given[0]}, choose the columns with --columns.")
-        return FileSource(Path(path)) if path else ExpressionSource(self.all("set"))
+        return FileSource(Path(path), options) if path else ExpressionSource(self.all("set"))
 
 
 def _names(stated: Sequence[str]) -> list[str]:

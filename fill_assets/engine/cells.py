@@ -59,6 +59,17 @@ def merged(held: pa.Array, at: Indices, new: pa.Array, changed: Mask) -> pa.Arra
     return pa.concat_arrays([held, new]).take(source)
 
 
+def completed(new: pa.Array, held: pa.Array) -> pa.Array:
+    """Each struct of `new`, with what `held` has in the fields that it leaves NULL, at any depth."""
+    if not pa.types.is_struct(new.type):
+        return new
+    fields = [
+        merged(kept.cast(stated.type), np.arange(len(new)), completed(stated, kept), is_stated(stated))
+        for stated, kept in zip(new.flatten(), held.flatten(), strict=True)
+    ]
+    return pa.StructArray.from_arrays(fields, fields=list(new.type), mask=new.is_null())
+
+
 def same(left: pa.Array, right: pa.Array) -> Mask:
     """Where two columns of one type hold the same value. Two NULLs are the same; 0.0 and -0.0 are not."""
     left, right = plain(decoded(left)), plain(decoded(right))

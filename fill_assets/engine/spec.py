@@ -127,10 +127,21 @@ def where_of(state: "TableState", request: Request) -> Conditions:
     )
 
 
+def alike(name: str, names: Iterable[str]) -> list[str]:
+    """Those of `names` that are `name`, whatever their letter case and surrounding spaces."""
+    return [other for other in names if other.strip().casefold() == name.strip().casefold()]
+
+
 def matching_name(name: str, names: Collection[str]) -> str | None:
-    """The one of `names` that `name` stands for, whatever its letter case and surrounding spaces."""
-    alike = [other for other in names if other.strip().casefold() == name.strip().casefold()]
-    return name if name in names else alike[0] if len(alike) == 1 else None
+    """The one of `names` that `name` stands for: that of the same spelling, or else the only one that is alike."""
+    if exact := [spelling for spelling in (name, name.strip()) if spelling in names]:
+        return exact[0]
+    return found[0] if len(found := alike(name, names)) == 1 else None
+
+
+def require_unambiguous(name: str, names: Collection[str]) -> None:
+    if matching_name(name, names) is None and (found := alike(name, names)):
+        raise Refused(f"The name {name} could be {' or '.join(found)}. Spell it exactly as one of them.")
 
 
 def nearest(name: str, names: Iterable[str]) -> str:
@@ -145,6 +156,7 @@ def nearest(name: str, names: Iterable[str]) -> str:
 def table_names(state: "TableState", names: Iterable[str], types: Mapping[str, str] | None = None) -> tuple[str, ...]:
     own, found = [field.name for field in state.schema.fields], []
     for name in names:
+        require_unambiguous(name, own)
         if (match := matching_name(name, own)) is None:
             message = f"{state.name} has no column {name}. {nearest(name, own)}"
             if types is not None:

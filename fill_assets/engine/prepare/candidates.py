@@ -11,7 +11,8 @@ import numpy.typing as npt
 import pyarrow as pa
 
 from fill_assets.engine.cells import Mask, is_stated, spelled
-from fill_assets.engine.sources.values import Values
+from fill_assets.engine.sources.lossless import Typed, typed
+from fill_assets.engine.sources.values import Typing, Values
 from resources.catalog.positions import Indices
 from resources.catalog.rows import Rows
 
@@ -45,9 +46,13 @@ def stated_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
     return bits | always
 
 
+def null_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
+    return stated_bits(rows, columns) ^ (column_bit(len(columns)) - np.uint64(1))
+
+
 def row_bits(rows: Rows, columns: Sequence[str], in_scope: Indices) -> Bits:
     """The NULLs of some of a file's rows in scope, and which of them are sampled."""
-    bits = stated_bits(rows.batch, columns) ^ (column_bit(len(columns)) - np.uint64(1))
+    bits = null_bits(rows.batch, columns)
     last = min(in_scope[:_SAMPLED_PER_FILE][-1], in_scope[0] + _SAMPLED_WITHIN)
     bits[: np.searchsorted(rows.positions, last, side="right")] |= SAMPLED
     return bits
@@ -59,15 +64,23 @@ def looked_at(values: Values, name: str, bits: Bits) -> Mask:
     return np.asarray(bits & (reasons | MAY_DIFFER if name in values.replaceable else reasons) != 0)
 
 
-def typed_columns(values: Values, stated: Mapping[str, pa.Array], schema: pa.Schema) -> dict[str, pa.Array]:
+def typed_columns(
+    values: Values, stated: Mapping[str, pa.Array], schema: pa.Schema, typing: Typing = typed
+) -> dict[str, pa.Array]:
     columns = {}
     for name, cells in stated.items():
         if cells.null_count < len(cells):
-            columns[name], reasons = values.typed(name, cells, schema.field(name).type)
-            if reasons:
-                source = np.full(len(cells), -1)
-                source[list(reasons)] = np.arange(len(reasons))
-                spread = pa.array(source, mask=source < 0)
-                columns[UNFIT + name] = spelled(cells.take(list(reasons))).take(spread)
-                columns[REASON + name] = pa.array(reasons.values(), pa.large_string()).take(spread)
+            columns |= columns_of(name, cells, values.typed(name, cells, schema.field(name).type, typing))
+    return columns
+
+
+def columns_of(name: str, stated: pa.Array, result: Typed) -> dict[str, pa.Array]:
+    """The typed values of one column, beside the stated ones that were refused and why."""
+    columns = {name: result.values}
+    if reasons := result.reasons:
+        source = np.full(len(stated), -1)
+        source[list(reasons)] = np.arange(len(reasons))
+        spread = pa.array(source, mask=source < 0)
+        columns[UNFIT + name] = spelled(stated.take(list(reasons))).take(spread)
+        columns[REASON + name] = pa.array(reasons.values(), pa.large_string()).take(spread)
     return columns

@@ -1,5 +1,6 @@
 """Makes the candidates, in table order: from matched copies, or by computing values from the rows."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.engine.cells import is_stated, only, pick, single
+from fill_assets.engine.cells import is_stated, pick
 from fill_assets.engine.digest import digest_together
 from fill_assets.engine.prepare import candidates as c
+from fill_assets.engine.prepare.computing import changes_twice, computed_columns, may_feed_on_itself, with_replaceable
 from fill_assets.engine.prepare.matching import identities, match, repeated, replaceable_digests
 from fill_assets.engine.prepare.spill import Spill
 from fill_assets.engine.prepare.table_rows import TableRows
@@ -37,10 +39,10 @@ class Gathered:
 def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) -> Gathered:
     spill = Spill(scratch / "candidates", "lz4")
     if isinstance(values.copies, Computed):
-        counts = _compute(table, values, values.copies, spill, scratch, reporter)
+        counts, repeatable = _compute(table, values, values.copies, spill, scratch, reporter)
     else:
-        counts = _carry(table, values, values.copies, spill, scratch, reporter)
-    return Gathered([partial(spill.take, bucket) for bucket in spill.buckets()], counts)
+        counts, repeatable = _carry(table, values, values.copies, spill, scratch, reporter), True
+    return Gathered([partial(spill.take, bucket) for bucket in spill.buckets()], counts, repeatable)
 
 
 def _carry(
@@ -59,7 +61,9 @@ def _carry(
         unit = units[index]
         cells = unit.load([*spec.identity, *spec.columns])
         keys, stated = identities(unit, cells, spec, schema), c.stated_bits(cells, spec.columns)
-        replacing = [values.typed(name, cells[name], schema.field(name).type) for name in values.replaceable]
+        replacing = [
+            values.typed(name, cells[name], schema.field(name).type, unit.typing) for name in values.replaceable
+        ]
         digests = replaceable_digests([result.values for result in replacing], unit.rows)
         digests[[at for result in replacing for at in result.reasons]] = 1
         for paired in matches.pairs.slices(index, 2 * range_rows):
@@ -71,7 +75,8 @@ def _carry(
             useful = useful[np.argsort(row[useful])]
             at, row, bits = at[useful].astype(np.int64), row[useful].astype(np.int64), bits[useful]
             picked = {name: pick(cells[name], at, c.looked_at(values, name, bits)) for name in spec.columns}
-            columns = {name: key.take(at) for name, key in keys.items()} | c.typed_columns(values, picked, schema)
+            columns = {name: key.take(at) for name, key in keys.items()}
+            columns |= c.typed_columns(values, picked, schema, unit.typing)
             if (several := bits & c.SEVERAL_COPIES != 0).any():
                 columns[c.ORIGIN] = pick(unit.origins(at[several]), np.cumsum(several) - 1, several)
             spill.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), row // range_rows)
@@ -84,21 +89,21 @@ def _carry(
 
 def _compute(
     table: TableRows, values: Values, computed: Computed, spill: Spill, scratch: Path, reporter: Reporter
-) -> Counter[str]:
-    """Each row is its own one copy."""
+) -> tuple[Counter[str], bool]:
+    """Each row is its own one copy. Return the counts, and whether the fill is repeatable."""
     spec, schema, ids = values.spec, table.state.arrow_schema, Spill(scratch / "ids")
     buckets = np.uint64(1 + table.state.row_count // (16 * BUCKET_ROWS))
+    suspect, unrepeatable = may_feed_on_itself(values, computed), threading.Event()
 
     def compute(start: int, rows: Rows, in_scope: Indices) -> int:
-        batch, bits = rows.batch, c.row_bits(rows, spec.columns, in_scope)
-        for name in values.replaceable:
-            bits |= is_stated(batch[name]) * c.MAY_DIFFER
+        batch = rows.batch
+        bits = with_replaceable(c.row_bits(rows, spec.columns, in_scope), batch, values)
         if (useful := bits != 0).any():
             kept, bits, row = batch.filter(useful), bits[useful], rows.positions[useful] + start
-            results = computed.evaluate(kept.select(computed.reads))
-            picked = {name: only(single(results[name]), c.looked_at(values, name, bits)) for name in spec.columns}
-            columns = {name: kept[name] for name in spec.identity} | c.typed_columns(values, picked, schema)
-            spill.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), np.full(len(row), row[0]))
+            columns = computed_columns(kept, bits, computed.evaluate(kept.select(computed.reads)), values, schema)
+            spill.add(pa.table({c.ROW: row, **columns}), np.full(len(row), row[0]))
+            if suspect and not unrepeatable.is_set() and changes_twice(kept, columns, values, computed, schema):
+                unrepeatable.set()
         if not spec.key:
             return 0
         keyed = np.logical_and.reduce([is_stated(batch[name]) for name in spec.key])
@@ -121,4 +126,4 @@ def _compute(
             advance(1)
     for piece in (piece for bucket in ids.buckets() if (piece := ids.take(bucket))):
         total["duplicate_ids"] += repeated(piece["id"].to_numpy().copy())
-    return total
+    return total, not unrepeatable.is_set()

@@ -20,7 +20,6 @@ from fill_assets.engine.digest import digest_cells, digest_together
 from fill_assets.engine.prepare.candidates import SEVERAL_COPIES, Bits, row_bits
 from fill_assets.engine.prepare.spill import Spill
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.engine.spec import FillSpec
 from resources.errors import Refused
@@ -48,7 +47,7 @@ def identities(unit: Unit, cells: pa.Table, spec: FillSpec, schema: pa.Schema) -
     """The key and the version of a unit's copies, in the table's types."""
     found = {}
     for name in spec.identity:
-        found[name], reasons = typed(cells[name], schema.field(name).type)
+        found[name], reasons = unit.typing(cells[name], schema.field(name).type)
         for index, reason in reasons.items():
             raise Refused(
                 f"The {name} {spelled(cells[name][index : index + 1])[0].as_py()[:80]!r} at "

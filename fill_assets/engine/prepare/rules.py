@@ -6,14 +6,15 @@ element for each row of `Matched.rows`.
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import Mask, decoded, is_stated, only, pick, row_names, same, single, spelled
+from fill_assets.engine.cells import Mask, completed, decoded, is_stated, only, pick, row_names, same, single, spelled
 from fill_assets.engine.prepare import candidates as c
+from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.values import Computed, Values
 from fill_assets.engine.spec import HELD
 from resources.catalog.positions import Indices
@@ -86,12 +87,13 @@ def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: Held) 
     changed = np.zeros(len(numbers), bool)
     for index, name in enumerate(values.spec.columns):
         agree = copies_agree(matched, name)
-        filled = judge.fitting(name, wants_value(matched, name, index) & agree)
-        replaced, old = judge.replacements(name, agree)
         judge.list_conflicts(name, ~agree)
+        judge.keep_unstated_fields(name)
+        filled = judge.fitting(name, wants_value(judge.matched, name, index) & agree)
+        replaced, old = judge.replacements(name, agree)
         judge.compare_sample(name, agree & ~replaced)
         judge.count("cells_by_column", name, filled)
-        changes |= {name: only(matched.column(name), filled | replaced), HELD + name: old}
+        changes |= {name: only(judge.matched.column(name), filled | replaced), HELD + name: old}
         changed |= filled | replaced
     kept = {name: cells for name, cells in changes.items() if cells is not None and cells.null_count < len(cells)}
     judge.decision.changes = kept if changed.all() else {name: cells.filter(changed) for name, cells in kept.items()}
@@ -113,6 +115,17 @@ class _Judge:
     def count(self, name: str, column: str, cells: Mask) -> None:
         self.decision.counts[name, column] += int(cells.sum())
 
+    def keep_unstated_fields(self, name: str) -> None:
+        """Complete each struct from the held one. Only then can a required field be found missing."""
+        kind, rows = self.matched.schema.field(name).type, self.matched.rows
+        if not self.values.states_in_part(name, kind):
+            return
+        whole = completed(self.matched.column(name), self._held(name))
+        columns = dict(zip(rows.column_names, rows.columns, strict=True))
+        for column, cells in c.columns_of(name, whole, typed(whole, kind)).items():
+            columns[column] = cells if column == name else pc.coalesce(self.matched.column(column), cells)
+        self.matched = replace(self.matched, rows=pa.table(columns))
+
     def fitting(self, name: str, wanted: Mask) -> Mask:
         """The wanted cells, less those whose value cannot take the column's type, which are refused."""
         unfit = wanted & is_stated(text := self.matched.column(c.UNFIT + name))
@@ -123,10 +136,7 @@ class _Judge:
         """The cells whose held value is replaced, and those values."""
         if name not in self.values.replaceable:
             return np.zeros(len(agree), bool), None
-        held, new = (
-            pick(self.replaceable[name], np.cumsum(self.may_differ) - 1, self.may_differ),
-            self.matched.column(name),
-        )
+        held, new = self._held(name), self.matched.column(name)
         differs = self.fitting(name, agree & is_stated(held) & ~same(held, new))
         if name in self.spec.overwrite:
             blanks = differs & ~is_stated(new) & isinstance(self.values.copies, Computed)
@@ -170,6 +180,9 @@ class _Judge:
             [row] = row_names(self.matched.rows.slice(np.flatnonzero(self.sampled)[at], 1), self.spec.key)
             hint = self.values.rules[name].hint(was) if name in self.values.rules else None
             self.decision.drift[name] = {"column": name, "row": row, "held": was, "read": now, "hint": hint}
+
+    def _held(self, name: str) -> pa.Array:
+        return pick(self.replaceable[name], np.cumsum(self.may_differ) - 1, self.may_differ)
 
     def _refuse(self, count: str, name: str, refused: Mask, stated: pa.Array, reasons: pa.Array) -> None:
         if refused.any():

@@ -5,15 +5,18 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
+from fill_assets.engine.sources.duck_results import exact
 from fill_assets.engine.sources.lossless import sql_type
+from fill_assets.engine.sources.references import References
 from fill_assets.engine.sources.values import Computed, Values
-from fill_assets.engine.spec import Request, matching_name, nearest, resolve, table_names
+from fill_assets.engine.spec import Request, nearest, resolve, table_names
 from resources import duck
 from resources.catalog.state import TableState
 from resources.errors import Refused, UsageError, first_line
@@ -30,33 +33,34 @@ class ExpressionSource:
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         db, stated = duck.sealed(), _split(self.assignments)
         own = [field.name for field in state.schema.fields]
-        named = {name.casefold() for _, text in stated for name in _names_in(db, text)}
-        reads = [name for name in own if name.casefold() in named]
-        sample = pa.schema(map(state.arrow_schema.field, reads)).empty_table()
-        types = {name: sql_type(_bind(db, text, sample, own)) for name, text in stated}
+        references = References(state.arrow_schema)
+        sql = {text: _resolved(db, text, references) for _, text in stated}
+        sample = references.handed(state.arrow_schema.empty_table())
+        types = {name: sql_type(_bind(db, text, sql[text], sample, own)) for name, text in stated}
 
         columns = [table_names(state, [name], types)[0] for name, _ in stated]
         if twice := [name for name in columns if columns.count(name) > 1]:
             raise UsageError(f"--set names {twice[0]} twice. Give each column one expression.")
-        if unset := [name for name in request.columns if matching_name(name, columns) is None]:
+        if unset := [name for name in table_names(state, request.columns) if name not in columns]:
             raise UsageError(f"--columns names {unset[0]}, which no --set does. Correct one of them.")
         spec = resolve(state, request, request.columns or columns, types)
         texts, mutex = dict(zip(columns, (text for _, text in stated), strict=True)), threading.Lock()
-        db.begin()  # In one transaction, now() is the same for every row.
+        chosen = [texts[name] for name in spec.columns]
 
-        def evaluate(rows: pa.RecordBatch) -> pa.Table:
+        def evaluate(db: duckdb.DuckDBPyConnection, rows: pa.RecordBatch) -> pa.Table:
             with mutex:
                 try:
-                    return _select(db, [texts[name] for name in spec.columns], pa.table(rows)).rename_columns(
-                        spec.columns
-                    )
+                    results = _select(db, [sql[text] for text in chosen], references.handed(rows))
+                    return _fetched(results, chosen).rename_columns(spec.columns)
                 except duckdb.Error as error:
                     raise Refused(
                         f"An expression fails on a row of {state.name} ({first_line(error)}). "
                         "Wrap it in try(...) to leave such rows as they are."
                     ) from None
 
-        return Values(spec, Computed(reads, evaluate), "; ".join(self.assignments))
+        # In one transaction, now() is the same for every row.
+        first, again = (partial(evaluate, connection.begin()) for connection in (db, duck.sealed()))
+        return Values(spec, Computed(references.columns, first, again), "; ".join(self.assignments))
 
 
 def _split(assignments: Sequence[str]) -> list[tuple[str, str]]:
@@ -68,8 +72,17 @@ def _split(assignments: Sequence[str]) -> list[tuple[str, str]]:
     return found
 
 
-def _names_in(db: duckdb.DuckDBPyConnection, text: str) -> Iterator[str]:
-    """Every name that may be a column's, from DuckDB's own parse of the expression."""
+def _resolved(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
+    """The expression in the names that DuckDB will be handed. Most need no other, and stay as they were typed."""
+    tree = _parsed(db, text)
+    if (resolved := references.resolved(tree)) == tree:
+        return text
+    query: str = db.execute("SELECT json_deserialize_sql(?)", [json.dumps(resolved)]).fetchall()[0][0]
+    return query.removeprefix("SELECT ")
+
+
+def _parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
+    """DuckDB's own parse of a query that selects the expression."""
     trees = [
         json.loads(db.execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0][0])
         for query in (f"SELECT {text}\n", f"SELECT ({text}\n)")
@@ -80,9 +93,9 @@ def _names_in(db: duckdb.DuckDBPyConnection, text: str) -> Iterator[str]:
     for node in _nodes(trees[0]["statements"]):
         if node.get("class") in ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"):
             raise UsageError(f"{text!r} is refused. {_ONLY_ITS_ROW}")
-        yield from node.get("column_names", ())
     if len(trees[0]["statements"][0]["node"]["select_list"]) != 1:
         raise UsageError(f"{text!r} is several expressions. Give one --set for each column.")
+    return trees[0]
 
 
 def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
@@ -92,11 +105,11 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
         yield from _nodes(child)
 
 
-def _bind(db: duckdb.DuckDBPyConnection, text: str, sample: pa.Table, columns: list[str]) -> pa.DataType:
+def _bind(db: duckdb.DuckDBPyConnection, text: str, sql: str, sample: pa.Table, columns: list[str]) -> pa.DataType:
     """The type of an expression. As a WHERE clause, it cannot be one that gathers or multiplies rows."""
     try:
-        kind = _select(db, [text], sample).schema.types[0]
-        _select(db, ["1"], sample, f"WHERE ({text}\n) IS NULL")
+        kind = _fetched(_select(db, [sql], sample), [text]).schema.types[0]
+        _select(db, ["1"], sample, f"WHERE ({sql}\n) IS NULL").fetchall()
     except duckdb.Error as error:
         if unknown := re.search(r'Referenced column "(.+?)"', str(error)):
             raise Refused(
@@ -106,7 +119,13 @@ def _bind(db: duckdb.DuckDBPyConnection, text: str, sample: pa.Table, columns: l
     return kind
 
 
-def _select(db: duckdb.DuckDBPyConnection, texts: list[str], rows: pa.Table, where: str = "") -> pa.Table:
-    db.register("_rows", rows if rows.num_columns else pa.table({"_none": pa.nulls(rows.num_rows, pa.bool_())}))
+def _select(
+    db: duckdb.DuckDBPyConnection, texts: list[str], rows: pa.Table, where: str = ""
+) -> duckdb.DuckDBPyRelation:
+    db.register("_rows", rows)
     listed = ", ".join(f"({text}\n) AS c{index}" for index, text in enumerate(texts))
-    return db.execute(f"SELECT {listed} FROM _rows {where}").to_arrow_table()
+    return db.sql(f"SELECT {listed} FROM _rows {where}")
+
+
+def _fetched(results: duckdb.DuckDBPyRelation, texts: list[str]) -> pa.Table:
+    return results.project(", ".join(exact(results, list(map(repr, texts))))).to_arrow_table()

@@ -1,22 +1,33 @@
 """Values from a Parquet, CSV, TSV or JSON Lines file, or from a folder of one kind. Each row is a copy."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+import shlex
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from fill_assets.engine.sources.lossless import sql_type
-from fill_assets.engine.sources.text_files import Batch, read_csv, read_json_lines
-from fill_assets.engine.sources.values import Unit, Values
-from fill_assets.engine.spec import Request, identity_of, matching_name, nearest, resolve
+from fill_assets.engine.sources.dialect import NULL_MARKS, NULL_WORDS
+from fill_assets.engine.sources.lossless import sql_type, typed
+from fill_assets.engine.sources.text_files import PLAIN, Batch, TextOptions, read_csv, read_json_lines
+from fill_assets.engine.sources.values import Typing, Unit, Values
+from fill_assets.engine.spec import (
+    Request,
+    identity_of,
+    matching_name,
+    nearest,
+    resolve,
+)
 from resources.catalog.positions import Indices
 from resources.catalog.state import TableState
-from resources.errors import Refused
+from resources.errors import Refused, UsageError
 from resources.files import sha256_of
 from resources.formats import Format
 from resources.parquet import stored
@@ -40,31 +51,45 @@ class _Piece:
     numbers: Sequence[int]
     read: Callable[[list[str]], pa.Table]
     bounds: tuple[object, object] | None = None
+    typing: Typing = typed
 
 
 @dataclass(frozen=True)
 class FileSource:
     path: Path
+    options: TextOptions = PLAIN
 
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         key, version = identity_of(state, request)
         if not key:
             raise Refused(f"{state.name} has no identifier fields. Name the columns that identify a row with --key.")
         kind, paths = _files(self.path)
-        pieces = [piece for path in paths for piece in _pieces(kind, path, key, scratch)]
+        if kind == "Parquet" and self.options != PLAIN:
+            raise UsageError(f"--null and --encoding are for text files, and {self.path} is Parquet. Leave them out.")
+        own = state.arrow_schema.names
+        pieces = [piece for path in paths for piece in self._pieces(kind, path, key, own, scratch)]
         if not pieces:
             raise Refused(f"{self.path} holds no row of values. Check --from.")
-        types = {field.name: field.type for piece in pieces for field in piece.schema}
-        names = list({name.strip().casefold(): name for name in types}.values())
-        for piece in pieces:
-            _require_names(piece.path, piece.schema.names, key)
-        _require_names(self.path, names, [*version, *request.columns])
-        others = [name for name in names if matching_name(name, [*key, *version]) is None]
-        spec = resolve(
-            state, request, request.columns or others, {name: sql_type(kind) for name, kind in types.items()}
-        )
-        units = [_unit(piece, "row" if kind == "Parquet" else "line") for piece in pieces]
-        return Values(spec, units, str(self.path), checksum(self.path), complete=False)
+        headers = [_headers(piece, own) for piece in pieces]
+        types, indexes = dict[str, str](), set[str]()
+        for piece, names in zip(pieces, headers, strict=True):
+            _require_names(piece.path, names, key)
+            types |= {name: sql_type(piece.schema.field(header).type) for name, header in names.items()}
+            indexes |= {name for name, header in names.items() if _is_pandas_index(header, piece.schema)}
+        _require_names(self.path, types, [*version, *(matching_name(name, own) or name for name in request.columns)])
+        others = [name for name in types if name not in (*key, *version, *indexes)]
+        spec = resolve(state, request, request.columns or others, types)
+        word = "row" if kind == "Parquet" else "line"
+        units = [_unit(piece, names, word) for piece, names in zip(pieces, headers, strict=True)]
+        texts = [name for name in spec.columns if pa.types.is_large_string(state.arrow_schema.field(name).type)]
+        warnings = _null_warnings(units, texts) if kind == "CSV" and not self.options.nulls else []
+        return Values(spec, units, str(self.path), checksum(self.path), complete=False, warnings=warnings)
+
+    def _pieces(self, kind: str, path: Path, key: Sequence[str], own: list[str], scratch: Path) -> Iterator[_Piece]:
+        if kind == "Parquet":
+            return _parquet_pieces(path, key[0], own, scratch)
+        batches = read_csv(path, key, self.options) if kind == "CSV" else read_json_lines(path, own, self.options)
+        return _spooled(path, batches, scratch)
 
 
 def checksum(path: Path) -> str:
@@ -87,19 +112,44 @@ def _files(path: Path) -> tuple[str, list[Path]]:
     return kinds[0], paths
 
 
-def _require_names(path: Path, names: list[str], needed: Iterable[str]) -> None:
-    folded = [name.strip().casefold() for name in names]
-    if twice := [name for name, alike in zip(names, folded, strict=True) if folded.count(alike) > 1]:
-        raise Refused(f"{path} has two columns named {twice[0]}. Remove or rename one.")
+def _headers(piece: _Piece, own: list[str]) -> dict[str, str]:
+    """The file's name for each of its columns, by the table's name for it if there is one."""
+    found: dict[str, str] = {}
+    for header in piece.schema.names:
+        if (name := matching_name(header, own) or header) in found:
+            raise Refused(f"{piece.path} has two columns named {name}. Remove or rename one.")
+        found[name] = header
+    return found
+
+
+def _require_names(path: Path, names: Collection[str], needed: Iterable[str]) -> None:
     for name in needed:
-        if matching_name(name, names) is None:
+        if name not in names:
             raise Refused(f"{path} has no column named {name}. {nearest(name, names)} Correct its header or the flag.")
 
 
-def _pieces(kind: str, path: Path, key: Sequence[str], scratch: Path) -> Iterator[_Piece]:
-    if kind != "Parquet":
-        yield from _spooled(path, (read_csv if kind == "CSV" else read_json_lines)(path, key), scratch)
-        return
+def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
+    """Other programs pass an unnamed index on without the metadata that pandas wrote."""
+    listed = (schema.pandas_metadata or {}).get("index_columns", ())
+    return header in listed or re.fullmatch(r"__index_level_\d+__", header) is not None
+
+
+def _null_warnings(units: Sequence[Unit], columns: Sequence[str]) -> list[str]:
+    counts, suspects = Counter[tuple[str, str]](), pa.array([*NULL_MARKS, *NULL_WORDS])
+    for cells in (unit.load(columns) for unit in units if columns):
+        for name in columns:
+            text = cells[name].cast(pa.large_string())
+            for found in text.filter(pc.is_in(text, suspects)).value_counts().to_pylist():
+                counts[name, found["values"]] += found["counts"]
+    return [
+        f"The file has {word} in {count:,} of its cells of {name}, which is "
+        f"{'refused' if word in NULL_MARKS else 'taken as text'}. "
+        f"If it stands for no value, prepare again with --null {shlex.quote(word)}."
+        for (name, word), count in counts.items()
+    ]
+
+
+def _parquet_pieces(path: Path, first_key: str, own: list[str], scratch: Path) -> Iterator[_Piece]:
     with stored.opened(path, _THEIRS, **_READING) as file:
         footer, schema = file.metadata, file.schema_arrow
         groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
@@ -111,7 +161,7 @@ def _pieces(kind: str, path: Path, key: Sequence[str], scratch: Path) -> Iterato
         with stored.opened(path, _THEIRS, metadata=footer, **_READING) as file:
             return file.read_row_groups(run, names, use_threads=False)
 
-    start, first = 0, matching_name(key[0], schema.names)
+    start, first = 0, next((name for name in schema.names if matching_name(name, own) == first_key), None)
     for run in _runs(groups):
         rows = sum(groups[index].num_rows for index in run)
         yield _Piece(
@@ -145,18 +195,18 @@ def _spooled(path: Path, batches: Iterable[Batch], scratch: Path) -> Iterator[_P
         with pa.OSFile(str(spool)) as file:
             return pa.ipc.open_file(file).read_all().select(names)
 
-    for index, (cells, numbers) in enumerate(batches):
+    for index, (cells, numbers, typing) in enumerate(batches):
         spool = scratch / f"values-{hashlib.sha256(bytes(path)).hexdigest()[:16]}-{index}"
         with pa.ipc.new_file(str(spool), cells.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as out:
             out.write_table(cells)
         gapless = numbers[-1] - numbers[0] == len(numbers) - 1
         kept = range(numbers[0], numbers[-1] + 1) if gapless else np.array(numbers, np.uint32).data
-        yield _Piece(path, cells.schema, kept, partial(read, spool))
+        yield _Piece(path, cells.schema, kept, partial(read, spool), typing=typing)
 
 
-def _unit(piece: _Piece, word: str) -> Unit:
+def _unit(piece: _Piece, headers: dict[str, str], word: str) -> Unit:
     def load(names: Sequence[str]) -> pa.Table:
-        own = {name: matching_name(name, piece.schema.names) for name in names}
+        own = {name: headers.get(name) for name in names}
         cells = piece.read([name for name in own.values() if name is not None])
         return pa.table(
             {name: pa.nulls(len(piece.numbers)) if its is None else cells[its] for name, its in own.items()}
@@ -165,4 +215,4 @@ def _unit(piece: _Piece, word: str) -> Unit:
     def origins(indices: Indices) -> pa.Array:
         return pa.array([f"{piece.path.name}, {word} {piece.numbers[index]}" for index in indices], pa.large_string())
 
-    return Unit(len(piece.numbers), load, origins, piece.bounds)
+    return Unit(len(piece.numbers), load, origins, piece.bounds, piece.typing)

@@ -6,6 +6,7 @@ The casts here are short cuts that give the same result.
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,12 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import decoded, is_stated, merged, only, spelled
+from fill_assets.engine.cells import Mask, decoded, is_stated, merged, only, spelled
 from fill_assets.engine.sources import spelling
 from fill_assets.engine.spec import matching_name
 from resources.catalog.projection import assemble, children, conform, is_list, parts, plain
-
-_EXACT_FLOATS = 2.0**53
 
 
 class Typed(NamedTuple):
@@ -49,6 +48,18 @@ def one_by_one(values: pa.Array, kind: pa.DataType, convert: Callable[[Any], obj
     indices = distinct.indices.fill_null(-1).to_numpy()
     refused = np.flatnonzero(np.isin(indices, list(why))).tolist()
     return Typed(pa.array(cells, kind).take(distinct.indices), {at: why[indices[at]] for at in refused})
+
+
+def refusing(result: Typed, withheld: Mask, reason: str) -> Typed:
+    """With the reason for values that were withheld from typing, and so are NULL in it."""
+    return Typed(result.values, result.reasons | dict.fromkeys(np.flatnonzero(withheld).tolist(), reason))
+
+
+def optional_fields(kind: pa.DataType) -> pa.DataType:
+    """A struct in which any field may be left out, at any depth."""
+    if not pa.types.is_struct(kind):
+        return kind
+    return pa.struct(field.with_type(optional_fields(field.type)).with_nullable(True) for field in kind)
 
 
 def sql_type(kind: pa.DataType) -> str:
@@ -87,18 +98,39 @@ def _flat(values: pa.Array, kind: pa.DataType) -> Typed:
     source = values.type
     if source == kind or _casts_exactly(source, kind):
         with suppress(pa.ArrowInvalid):
+            if pa.types.is_decimal(source):
+                values.validate(full=True)  # Arrow lets a decimal hold more digits than its type allows.
             return Typed(values if source == kind else conform(values, source, kind), {})
     if pa.types.is_nested(source) or pa.types.is_duration(source) or pa.types.is_interval(source):
         return _refuse_all(values, kind)
     if _is_bytes(kind) or _is_bytes(source):
         return _bytes(plain(values), kind)
-    if pa.types.is_floating(source) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind)):
-        wide = values.cast(pa.float64())
-        vague = np.asarray(pc.greater(pc.abs(wide), _EXACT_FLOATS).fill_null(False))
-        result = _from_text(spelled(only(wide if pa.types.is_integer(kind) else values, ~vague)), kind)
-        reason = "a float this large has already lost digits"
-        return Typed(result.values, result.reasons | dict.fromkeys(np.flatnonzero(vague).tolist(), reason))
-    return _from_text(spelled(values), kind)
+    if pa.types.is_floating(source) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind) or _is_text(kind)):
+        return _from_float(values, kind)
+    text = spelled(values)
+    if not pa.types.is_temporal(source):
+        return _from_text(text, kind)
+    endless = np.asarray(pc.starts_with(text, "<").fill_null(False))  # Arrow's words for a date that it cannot spell.
+    return refusing(_from_text(only(text, ~endless), kind), endless, "it is infinite, or outside the calendar")
+
+
+def _from_float(values: pa.Array, kind: pa.DataType) -> Typed:
+    """A float stands for its shortest digits, unless other values of the column would have become the same float."""
+    numbers = values.to_numpy(zero_copy_only=False)
+    limits, size = np.finfo(numbers.dtype), np.where(np.isfinite(numbers), np.abs(numbers), 0)
+    vague = size >= 2.0 ** (limits.nmant + 1)
+    text = _without_exponents(spelled(only(values, ~vague & ~(np.isnan(numbers) & _is_text(kind)))))
+    if pa.types.is_decimal(kind):
+        digits = pc.utf8_length(pc.utf8_trim(pc.replace_substring(text, ".", ""), "-0")).fill_null(0).to_numpy()
+        vague |= (digits > limits.precision) & (np.spacing(np.where(vague, 0, size)) > 10.0**-kind.scale)
+    reason = "a float this large or this long may already have lost digits"
+    return refusing(_from_text(only(text, ~vague), kind), vague, reason)
+
+
+def _without_exponents(text: pa.Array) -> pa.Array:
+    at = np.flatnonzero(np.asarray(pc.match_substring(text, "e").fill_null(False)))
+    written_out = pa.array([f"{Decimal(cell):f}" for cell in text.take(at).to_pylist()], pa.large_string())
+    return merged(text, at, written_out, np.ones(len(at), bool))
 
 
 def _casts_exactly(source: pa.DataType, kind: pa.DataType) -> bool:
@@ -177,7 +209,7 @@ def _struct(values: pa.Array, kind: pa.DataType) -> Typed:
         return _refuse_all(values, kind)
     fields = []
     for field in kind:
-        match = matching_name(field.name, stated)
+        match = matching_name(field.name, [name for name in stated if matching_name(name, kind.names) == field.name])
         fields.append(_field(pa.nulls(len(values)) if match is None else stated.pop(match), field, present))
         reasons |= fields[-1].reasons
     for name, extra in stated.items():

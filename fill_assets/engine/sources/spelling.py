@@ -19,6 +19,7 @@ _TRUTH = {
     **dict.fromkeys(("false", "f", "no", "n", "0"), False),
 }
 _EXACT = Context(prec=2000)
+_SPREADSHEETS_ROUND_FROM, _DOUBLES_ROUND_FROM, _DOUBLES_TAKE_AN_EXPONENT_FROM = 10**11, 2**53, 10**16
 
 
 def reader(kind: pa.DataType) -> Callable[[str], object]:
@@ -43,7 +44,8 @@ def plain_pattern(kind: pa.DataType) -> str | None:
     if pa.types.is_float64(kind):
         return r"-?(\d{1,9}(\.\d{1,6})?|\d{1,3}\.\d{1,12})"
     if pa.types.is_decimal(kind) and kind.precision > kind.scale:
-        return rf"-?\d{{1,{kind.precision - kind.scale}}}" + (rf"(\.\d{{1,{kind.scale}}})?" if kind.scale else "")
+        whole = min(15, kind.precision - kind.scale)  # A longer number may be a rounded double's.
+        return rf"-?\d{{1,{whole}}}" + (rf"(\.\d{{1,{kind.scale}}})?" if kind.scale else "")
     if pa.types.is_timestamp(kind):
         return f"{_DAY}[T ]{seconds}" + r"(Z|[+-]\d\d:\d\d)" * (kind.tz is not None)
     return _DAY if pa.types.is_date(kind) else None
@@ -61,8 +63,22 @@ def _number(text: str) -> Decimal:
     return Decimal(text)
 
 
+def _unrounded(text: str) -> Decimal:
+    """An exponent may stand for digits that were dropped. Only a short, round number such as 1e+05 is trusted."""
+    number = _number(text)
+    size = number.copy_abs()
+    if "e" in text.lower():
+        is_round = len(number.normalize(_EXACT).as_tuple().digits) <= 2 and size < _SPREADSHEETS_ROUND_FROM
+        rounded = size >= _DOUBLES_ROUND_FROM or (int(number.as_tuple().exponent) > 0 and not is_round)
+    else:
+        rounded = text.endswith(".0") and _DOUBLES_ROUND_FROM <= size < _DOUBLES_TAKE_AN_EXPONENT_FROM
+    if rounded:
+        raise ValueError("a number written like this may have lost digits; export it as a whole number or as text")
+    return number
+
+
 def _integer(text: str, bits: int) -> int:
-    if (number := _number(text)) != int(number):
+    if (number := _unrounded(text)) != int(number):
         raise ValueError("it is not a whole number")
     if not -(1 << bits - 1) <= number < 1 << bits - 1:
         raise ValueError(f"it does not fit in {bits} bits")
@@ -81,7 +97,7 @@ def _float(text: str, code: str) -> float:
 
 
 def _decimal(text: str, precision: int, scale: int) -> Decimal:
-    if (units := _number(text).scaleb(scale, _EXACT)) != int(units):
+    if (units := _unrounded(text).scaleb(scale, _EXACT)) != int(units):
         raise ValueError(f"it has more than {scale} decimal places")
     if abs(int(units)) >= 10**precision:
         raise ValueError(f"it has more than {precision - scale} digits before the point")

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from fill_assets.engine.sources.lossless import Typed, typed
+from fill_assets.engine.sources.lossless import Typed, optional_fields, typed
 from fill_assets.engine.spec import FillSpec, Request
 from resources.catalog.positions import Indices
 from resources.catalog.state import TableState
+
+Typing = Callable[[pa.Array, pa.DataType], Typed]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Unit:
     """Where the copies at these indices came from."""
     bounds: tuple[Any, Any] | None = None
     """The least and the greatest value of the key's first column, if they are known."""
+    typing: Typing = typed
+    """Gives its cells their column's type, knowing how its file spells them."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,8 @@ class Computed:
 
     reads: Sequence[str]
     evaluate: Callable[[pa.RecordBatch], pa.Table]
+    evaluate_again: Callable[[pa.RecordBatch], pa.Table]
+    """As a later fill would, for which the time is another."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Values:
     name: str
     sha256: str | None = None
     complete: bool = True
-    """A NULL says that there is no value. In a file it says nothing, so it does not count as drift."""
+    """A NULL says that there is no value. In a file it says nothing, so it is no drift and blanks no field."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
     converters: Mapping[str, Callable[[pa.Array], Typed]] = field(default_factory=dict)
     """For columns that take their type in a way of their own."""
@@ -66,8 +72,14 @@ class Values:
     def replaceable(self) -> list[str]:
         return [name for name in self.spec.columns if name in self.spec.overwrite or name in self.rules]
 
-    def typed(self, name: str, values: pa.Array, kind: pa.DataType) -> Typed:
-        return self.converters[name](values) if name in self.converters else typed(values, kind)
+    def states_in_part(self, name: str, kind: pa.DataType) -> bool:
+        """The column is a struct whose held fields are kept wherever the source states none."""
+        return not self.complete and name in self.spec.overwrite and pa.types.is_struct(kind)
+
+    def typed(self, name: str, values: pa.Array, kind: pa.DataType, typing: Typing = typed) -> Typed:
+        if name in self.converters:
+            return self.converters[name](values)
+        return typing(values, optional_fields(kind) if self.states_in_part(name, kind) else kind)
 
 
 class Source(Protocol):
