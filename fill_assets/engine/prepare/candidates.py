@@ -67,7 +67,7 @@ def looked_at(values: Values, name: str, bits: Bits) -> Mask:
 def typed_columns(
     values: Values, stated: Mapping[str, pa.Array], schema: pa.Schema, typing: Typing = typed
 ) -> dict[str, pa.Array]:
-    columns = {}
+    columns: dict[str, pa.Array] = {}
     for name, cells in stated.items():
         if cells.null_count < len(cells):
             columns |= columns_of(name, cells, values.typed(name, cells, schema.field(name).type, typing))
