@@ -2,8 +2,15 @@ import hashlib
 import json
 
 import pyarrow.parquet as pq
+import pytest
 
 from fill_assets.comments.record.columns import FILL_COLUMNS
+from fill_assets.comments.record.profile import BUILT_IN
+from fill_assets.comments.stage.staging import stage
+from resources import files
+from resources.errors import Refused
+from resources.reporter import Reporter
+from tests.support import faults
 from tests.support.comments import key, source
 
 
@@ -21,3 +28,11 @@ def test_the_staged_read_holds_each_copy_and_nothing_private(world, cli):
     assert (world.root / "D" / "reads.parquet.sha256").read_text() == f"{sha256}  reads.parquet\n"
     staging = json.loads((world.root / "D" / "staging.json").read_text())
     assert (staging["sha256"], staging["rows"], staging["unreadable"], staging["format_version"]) == (sha256, 2, 1, 1)
+
+
+def test_a_file_that_changes_between_its_check_and_its_place_is_not_kept(world, monkeypatch):
+    world.publish({key("c"): source("c")}).read()
+    monkeypatch.setattr(files, "sync", lambda path: path.is_file() and faults.flip(path))
+    with pytest.raises(Refused, match="No new file was kept"):
+        stage(world.work, world.root / "D", BUILT_IN["all"], Reporter())
+    assert list((world.root / "D").iterdir()) == []

@@ -74,9 +74,11 @@ def stage(
             )
         )
         verdicts[1].require()
-        sha256 = sha256_of(scratch)
-        verdicts.append(Verdict.compare("digest", staged.sha256, sha256, _NO_FILE_KEPT))
-        verdicts[2].require()
+    sha256 = sha256_of(path)
+    verdicts.append(kept_as_checked := Verdict.compare("digest", staged.sha256, sha256, _NO_FILE_KEPT))
+    if not kept_as_checked.passed:
+        path.unlink()
+    kept_as_checked.require()
     write_bytes(copies.digest_file(path), f"{sha256}  {READS}\n".encode())
     staging = Staging(
         sha256=sha256,
