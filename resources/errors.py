@@ -11,6 +11,7 @@ from resources.secrecy import redact
 INTERRUPTED = "Interrupted. Nothing is lost; run the same command again."
 
 _FULL_DISK = re.compile("No space left|disk is full|File too large|quota exceeded")
+_FULL_MEMORY = re.compile("(out of|not enough|insufficient|allocate) memory|bad_alloc|alloc of size", re.IGNORECASE)
 
 
 class FillError(Exception):
@@ -47,6 +48,17 @@ def first_line(error: BaseException) -> str:
     return (redact(str(error)).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Codecs and Thrift report a failed allocation as any other error."""
+    return isinstance(error, MemoryError) or bool(_FULL_MEMORY.search(str(error)))
+
+
+def is_undecodable(error: BaseException) -> bool:
+    """A decoder's error is about the bytes, and not about this machine. The system's own errors have a number."""
+    of_the_bytes = isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno is None)
+    return of_the_bytes and not is_out_of_memory(error) and not _FULL_DISK.search(str(error))
+
+
 @contextmanager
 def plain_os_errors() -> Iterator[None]:
     """Report a full disk or a forbidden path as a refusal."""
@@ -60,6 +72,10 @@ def as_fill_error(error: Exception) -> FillError:
     """Any error as one message. A traceback is never shown, since a library's may quote a secret."""
     if isinstance(error, FillError):
         return error
+    if is_out_of_memory(error):
+        return Refused(
+            f"This machine ran out of memory ({first_line(error)}). Free some or lower --writers, then rerun."
+        )
     if isinstance(error, OSError) or _FULL_DISK.search(str(error)):
         return Refused(f"{first_line(error)}. Check the path, its permissions and free space, then rerun.")
     frames = traceback.extract_tb(error.__traceback__)

@@ -1,12 +1,13 @@
 """HTTP sessions with a timeout and with back-off."""
 
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 import requests
-from requests.adapters import HTTPAdapter
+from requests.adapters import BaseAdapter, HTTPAdapter
 from urllib3.util import Retry
 
 from resources.errors import Refused, Unfinished, first_line
@@ -17,9 +18,22 @@ T = TypeVar("T")
 _BUSY = (429, 500, 502, 503, 504, 520, 521, 522, 523, 524)
 
 
-class _Patient(HTTPAdapter):
+class _Timed(BaseAdapter):
+    """Wraps an adapter, since one that signs requests cannot be replaced."""
+
+    def __init__(self, adapter: BaseAdapter) -> None:
+        self._adapter = adapter
+
     def send(self, request: requests.PreparedRequest, *args: Any, **kwargs: Any) -> requests.Response:
-        return super().send(request, *args, **{**kwargs, "timeout": number("FILL_HTTP_TIMEOUT", 60)})
+        return self._adapter.send(request, *args, **{**kwargs, "timeout": number("FILL_HTTP_TIMEOUT", 60)})
+
+    def close(self) -> None:
+        self._adapter.close()
+
+
+def with_timeout(session: requests.Session) -> requests.Session:
+    session.adapters = OrderedDict((prefix, _Timed(adapter)) for prefix, adapter in session.adapters.items())
+    return session
 
 
 def retries() -> int:
@@ -31,9 +45,10 @@ def with_back_off(session: requests.Session, repeatable: tuple[str, ...]) -> req
     retry = Retry(
         total=retries(), backoff_factor=0.25, status_forcelist=_BUSY, allowed_methods=repeatable, raise_on_status=False
     )
-    for scheme in ("http://", "https://"):
-        session.mount(scheme, _Patient(max_retries=retry))
-    return session
+    for adapter in session.adapters.values():
+        if isinstance(adapter, HTTPAdapter):
+            adapter.max_retries = retry
+    return with_timeout(session)
 
 
 class JsonApi:

@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping
 from urllib.parse import quote
 
-_NAME = "token|secret|password|credential|access.key|account.key"
+_NAME = "token|secret|password|credential|access.key|account.key|connection.string"
 _SECRET_NAME = re.compile(rf"(?:{_NAME})(?!.*(?:uri|url|file|path|type|enabled)$)", re.IGNORECASE)
 _SECRET_IN_TEXT = re.compile(rf"(?:{_NAME})[\w.-]*[\s:=\"']+([^\s\"']+)", re.IGNORECASE)
-_CREDENTIAL = re.compile(r"(?<=\bBearer )[^\s'\"]{8,}|(?<=://)[^/\s:@]+:[^/\s]+(?=@)")
+_CREDENTIAL = re.compile(
+    r"(?<=\bBearer )[^\s'\"]{8,}|(?<=://)[^/\s:@]+:[^/\s]+(?=@)|(?:(?<=AccountKey=)|(?<=[?&]sig=))[^\s;&'\"]+"
+)
 _SHORTEST_SECRET = 8
 
 _learned: dict[str, str] = {}

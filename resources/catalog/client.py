@@ -1,8 +1,11 @@
 """Connects to a catalog, loads the table, and sends one conditional commit."""
 
 import difflib
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,8 @@ import requests
 from pyiceberg import exceptions as iceberg
 from pyiceberg.catalog import Catalog as IcebergCatalog
 from pyiceberg.catalog import load_catalog
-from pyiceberg.catalog.rest import RestCatalog
+from pyiceberg.catalog.rest import Capability, RestCatalog
+from pyiceberg.io import FileIO
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.table import Table
 from pyiceberg.table.snapshots import Snapshot
@@ -27,22 +31,22 @@ from pyiceberg.utils.config import Config
 from sqlalchemy import URL
 
 from resources import secrecy
-from resources.catalog.answer import Answer, Kind, answer_to, remedy_for
+from resources.catalog.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
 from resources.catalog.state import Immutables, TableState
 from resources.catalog.store import Store
 from resources.errors import FillError, Refused, first_line
-from resources.http import with_back_off
+from resources.http import with_back_off, with_timeout
 from resources.settings import R2, Settings, required, variable
 
 _ROW_DIGESTS = "etl_receipts"
 _GIVEN = "the program's own"
+_CANNOT_COMMIT = ("pyiceberg.catalog.bigquery_metastore", "pyiceberg.catalog.dynamodb")
+"""The modules whose `commit_table` only raises NotImplementedError."""
 
 
 class _RestCatalog(RestCatalog):
     def _create_session(self) -> requests.Session:
-        session = super()._create_session()
-        signed = str(self.properties.get("rest.sigv4-enabled")).lower() == "true"
-        return session if signed else with_back_off(session, ("GET", "HEAD"))
+        return with_back_off(super()._create_session(), ("GET", "HEAD"))
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Catalog:
     r2: dict[str, str | None] = field(default_factory=dict, repr=False, compare=False)
     """Values for the R2_CATALOG_ variables, where a Dagster resource has resolved them."""
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
+    _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
     _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
 
     @classmethod
@@ -64,9 +69,12 @@ class Catalog:
 
     @classmethod
     def of(cls, table: Table) -> "Catalog":
-        """The catalog through which a program has loaded a table."""
-        secrecy.learn(table.catalog.properties)
-        return cls(".".join(table.name()), _GIVEN, _client=table.catalog)
+        """The catalog through which a program has loaded a table. The program's own client is left as it is."""
+        secrecy.learn((client := table.catalog).properties)
+        if isinstance(client, RestCatalog):
+            client = copy(client)
+            client._session = with_timeout(copy(client._session))
+        return cls(".".join(table.name()), _GIVEN, _client=client)
 
     @property
     def label(self) -> str | None:
@@ -87,13 +95,20 @@ class Catalog:
         return type(self), (self.table, self.name, self.sandbox_root)
 
     def client(self) -> IcebergCatalog:
-        if self._client is None:
-            name, properties = self._configuration()
-            secrecy.learn(properties)
-            properties["py-io-impl"] = "pyiceberg.io.pyarrow.PyArrowFileIO"
-            rest = properties.get("type", "rest") == "rest" and str(properties.get("uri")).startswith("http")
-            self._client = _RestCatalog(name, **properties) if rest else load_catalog(name, **properties)
-        return self._client
+        with self._turn:
+            if self._client is None:
+                name, properties = self._configuration()
+                secrecy.learn(properties)
+                rest = properties.get("type", "rest") == "rest" and str(properties.get("uri")).startswith("http")
+                self._client = _RestCatalog(name, **properties) if rest else load_catalog(name, **properties)
+            return self._client
+
+    @contextmanager
+    def _asking(self) -> Iterator[IcebergCatalog]:
+        """Threads take turns, since Hive's client has one connection. A REST client has a pool of them."""
+        client = self.client()
+        with nullcontext() if isinstance(client, RestCatalog) else self._turn:
+            yield client
 
     def load(self) -> TableState:
         """The table as it is now."""
@@ -121,15 +136,27 @@ class Catalog:
             SetSnapshotRefUpdate.model_validate({**branch, "ref-name": "main", "snapshot-id": snapshot.snapshot_id}),
         )
         try:
-            self.client().commit_table(state.table, requirements, updates)
+            with self._asking() as client:
+                client.commit_table(state.table, requirements, updates)
         except Exception as error:
             return answer_to(error)
         return Answer(Kind.ACCEPTED)
 
     def require_fillable(self, from_archive: bool) -> None:
         """Refuse, before anything is built, what the table's own metadata does not show."""
+        self._require_commits()
+        _require_encryption_as_asked(_file_io(self._load_table()))
         if from_archive or self.is_shared_r2:
             self._require_the_etl_allows_it()
+
+    def _require_commits(self) -> None:
+        client = self.client()
+        if isinstance(client, RestCatalog) and Capability.V1_UPDATE_TABLE not in client._supported_endpoints:
+            raise Refused(f"The catalog of {self.table} offers no way to commit. Use the catalog that owns the table.")
+        if type(client).commit_table.__module__ in _CANNOT_COMMIT:
+            raise Refused(
+                f"pyiceberg cannot commit through a {type(client).__name__}. Reach {self.table} through a REST catalog."
+            )
 
     def _require_the_etl_allows_it(self) -> None:
         namespace, _, name = self.table.rpartition(".")
@@ -146,15 +173,17 @@ class Catalog:
 
     def _has(self, table: str) -> bool:
         try:
-            return self.client().table_exists(table)
-        except (iceberg.ForbiddenError, iceberg.NoSuchNamespaceError):
-            return False
+            with self._asking() as client:
+                return client.table_exists(table)
         except Exception as error:
+            if is_forbidden(error) or isinstance(error, iceberg.NoSuchNamespaceError):
+                return False
             raise Refused(f"Cannot look for {table} ({first_line(error)}). {remedy_for(error)}.") from None
 
     def _load_table(self) -> Table:
         try:
-            return self.client().load_table(self.table)
+            with self._asking() as client:
+                return client.load_table(self.table)
         except FillError:
             raise
         except Exception as error:  # Each kind of catalog has errors of its own.
@@ -169,8 +198,7 @@ class Catalog:
         return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
 
     def _other_tables(self) -> str:
-        with suppress(Exception):  # A token may be allowed one table and no listing.
-            client = self.client()
+        with suppress(Exception), self._asking() as client:  # A token may be allowed one table and no listing.
             names = [".".join(table) for space in client.list_namespaces()[:20] for table in client.list_tables(space)]
             if close := difflib.get_close_matches(self.table, names, cutoff=0.4):
                 return f"The nearest names are {', '.join(close)}. "
@@ -201,7 +229,14 @@ class Catalog:
         )
 
 
-def _file_io(table: Table) -> PyArrowFileIO:
-    """Files are always reached through pyarrow, whichever `py-io-impl` the catalog or the table names."""
+def _file_io(table: Table) -> FileIO:
     secrecy.learn(table.io.properties)
-    return table.io if isinstance(table.io, PyArrowFileIO) else PyArrowFileIO(table.io.properties)
+    return table.io
+
+
+def _require_encryption_as_asked(io: FileIO) -> None:
+    if isinstance(io, PyArrowFileIO) and "s3.server-side-encryption" in io.properties:
+        raise Refused(
+            "The catalog sets s3.server-side-encryption, which pyarrow would ignore. Install fill-comment-fields[s3fs] "
+            "and set the catalog's py-io-impl to pyiceberg.io.fsspec.FsspecFileIO."
+        )

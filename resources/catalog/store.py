@@ -1,5 +1,6 @@
 """The table's files in storage, with retries and with vended credentials renewed along the way."""
 
+import re
 import shutil
 import sys
 import tempfile
@@ -13,11 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.fs
 import xxhash
+from pyiceberg.io import FileIO
 from pyiceberg.io.pyarrow import PyArrowFileIO
 from tenacity import RetryCallState, Retrying, stop_after_attempt, wait_exponential
 
+from resources.catalog.drivers import RangeReader, driver_of, how_to_install, is_storage_error
 from resources.catalog.mirror import Mirror, local_disk
-from resources.errors import Refused, StorageError, first_line
+from resources.errors import Refused, StorageError, first_line, is_undecodable
 from resources.http import retries
 
 T = TypeVar("T")
@@ -25,6 +28,8 @@ T = TypeVar("T")
 _LOOKS_FOR_A_FILE = 3
 """Storage has been known to answer 404 for a file that it has."""
 _HASHED_BYTES = 1 << 20
+_BY_HASH = "xxh3:"
+_DENIED = re.compile("ACCESS_DENIED|AuthorizationPermissionMismatch|not authorized")
 
 
 class MissingFile(StorageError):
@@ -40,7 +45,7 @@ UNREADABLE = (MissingFile, DamagedFile)
 
 
 class Store:
-    def __init__(self, file_io: PyArrowFileIO, renew: Callable[[], PyArrowFileIO]) -> None:
+    def __init__(self, file_io: FileIO, renew: Callable[[], FileIO]) -> None:
         self.io = file_io
         self._renew = renew
 
@@ -52,10 +57,10 @@ class Store:
             self.io = self._renew()
 
         def again(attempt: RetryCallState) -> bool:
-            error = attempt.outcome and attempt.outcome.exception()
+            error = attempt.outcome.exception() if attempt.outcome else None
             if isinstance(error, FileNotFoundError):
                 return attempt.attempt_number < _LOOKS_FOR_A_FILE
-            return isinstance(error, OSError)
+            return is_storage_error(error)
 
         try:
             return Retrying(
@@ -67,8 +72,12 @@ class Store:
             )(action)
         except FileNotFoundError:
             raise MissingFile(f"Cannot {what}: it is not there. Check the table's storage.") from None
-        except OSError as error:
-            denied = isinstance(error, PermissionError) or "ACCESS_DENIED" in str(error)
+        except ModuleNotFoundError as error:
+            raise StorageError(f"Cannot {what} ({first_line(error)}). {how_to_install(error)}.") from None
+        except Exception as error:
+            if not is_storage_error(error):
+                raise
+            denied = isinstance(error, PermissionError) or _DENIED.search(str(error))
             remedy = "The token is read-only or lacks storage rights" if denied else "Check storage and free space"
             raise StorageError(f"Cannot {what} ({first_line(error)}). {remedy}.") from None
 
@@ -108,14 +117,17 @@ class Store:
         except MissingFile:
             return None
 
-    def tag(self, path: str) -> str | None:
-        """What changes whenever a file's bytes do: its ETag in a bucket, else a hash of them. None if it is gone."""
+    def tag(self, path: str, like: str = "") -> str | None:
+        """What changes whenever a file's bytes do: its ETag in a bucket, else a hash of them. None if it is gone.
+
+        It is a hash too if the earlier tag that it is to be `like` was one.
+        """
 
         def look() -> str:
+            if not like.startswith(_BY_HASH) and (etag := driver_of(self.io).etag(path)):
+                return f"etag:{etag}"
             with self.io.new_input(path).open() as file:
-                if etag := file.metadata().get("ETag"):  # type: ignore[attr-defined]
-                    return f"etag:{etag.decode()}"
-                return f"xxh3:{hash_of(file)}"
+                return _BY_HASH + hash_of(file)
 
         try:
             return self.retrying(look, f"look up {path}")
@@ -131,7 +143,7 @@ class Store:
 
     def on_disk(self, path: str) -> Path | None:
         """Where a file of a local table is."""
-        scheme, _, place = self.io.parse_location(path)
+        scheme, _, place = PyArrowFileIO.parse_location(path)
         return Path(place) if scheme == "file" else None
 
     @contextmanager
@@ -140,14 +152,13 @@ class Store:
             self.retrying(here.stat, f"read {path}")
             yield Mirror(here, size, None)
             return
-        handles: list[Any] = []
+        readers: dict[FileIO, RangeReader] = {}
 
-        def read(start: int, length: int) -> pa.Buffer:
-            def attempt() -> pa.Buffer:
-                io = self.io
-                handle = next((h for h, of in handles if of is io), None) or io.new_input(path).open()
-                handles[:] = [(handle, io)]
-                return handle.read_at(length, start)  # type: ignore[union-attr]
+        def read(start: int, length: int) -> bytes:
+            def attempt() -> bytes:
+                if (io := self.io) not in readers:
+                    readers[io] = driver_of(io).range_reader(path)
+                return readers[io](start, length)
 
             return self.retrying(attempt, f"read {path}")
 
@@ -167,17 +178,17 @@ class Store:
     def listing(self, folder: str) -> dict[str, pyarrow.fs.FileInfo]:
         """Every file under `folder`, by its location."""
         folder = folder.rstrip("/")
-        scheme, host, path = self.io.parse_location(folder)
-        selector = pyarrow.fs.FileSelector(path, recursive=True, allow_not_found=True)
-        found = self.retrying(lambda: self.io.fs_by_scheme(scheme, host).get_file_info(selector), f"list {folder}")
-        return {folder + info.path.removeprefix(path): info for info in found if info.is_file}
+        return self.retrying(lambda: driver_of(self.io).listing(folder), f"list {folder}")
 
 
 @contextmanager
 def blamed_on(path: str) -> Iterator[None]:
+    """For a block that decodes that file and does nothing else."""
     try:
         yield
-    except (ValueError, OSError, pa.ArrowException) as error:
+    except Exception as error:
+        if not is_undecodable(error):
+            raise
         raise DamagedFile(f"Cannot decode {path} ({first_line(error)}). Repair that file first.") from None
 
 

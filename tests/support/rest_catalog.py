@@ -24,21 +24,25 @@ class RestFront(Server):
         self.catalog.create_namespace_if_not_exists("default")
         self.warehouse = warehouse
         self.vend = lambda: storage
+        self.admits = lambda request: request.token in (TOKEN, READ_ONLY_TOKEN)
         self.on_commits = []
         """Functions that each take the place of one commit. They get `apply`, and return the answer."""
         self.on_loads = []
         """Answers that each take the place of one load."""
+        self.config = {"defaults": {}, "overrides": {}}
+        self.like_nessie = False
+        """It then shows one snapshot, with no parent, and sets gc.enabled=false."""
         self._mutex = threading.Lock()
 
     def environment(self):
         return {"R2_CATALOG_URI": self.url, "R2_CATALOG_WAREHOUSE": "warehouse", "R2_CATALOG_TOKEN": TOKEN}
 
     def answer(self, request):
-        if request.token not in (TOKEN, READ_ONLY_TOKEN):
+        if not self.admits(request):
             return error(401, f"token {request.token} has expired")
         match request.method, request.path.strip("/").split("/")[1:]:
             case "GET", ["config"]:
-                return 200, {"defaults": {}, "overrides": {}}
+                return 200, self.config
             case "GET", ["namespaces"]:
                 return 200, {"namespaces": [] if request.query.get("parent") else self.catalog.list_namespaces()}
             case _, ["namespaces", namespace]:
@@ -47,9 +51,9 @@ class RestFront(Server):
                 tables = self.catalog.list_tables(namespace)
                 return 200, {"identifiers": [{"namespace": [space], "name": name} for space, name in tables]}
             case "GET" | "HEAD", ["namespaces", namespace, "tables", name]:
-                return (
-                    self.on_loads.pop(0) if self.on_loads and request.method == "GET" else self._load((namespace, name))
-                )
+                if self.on_loads and request.method == "GET":
+                    return self.on_loads.pop(0)
+                return self._load((namespace, name), only_refs=request.query.get("snapshots") == "refs")
             case "POST", ["namespaces", namespace, "tables", name]:
                 if request.token == READ_ONLY_TOKEN:
                     return error(403, "forbidden")
@@ -57,12 +61,12 @@ class RestFront(Server):
                 return step(lambda: self._commit((namespace, name), request.body))
         return error(404)
 
-    def _load(self, identifier):
+    def _load(self, identifier, only_refs):
         try:
             table = self.catalog.load_table(identifier)
         except NoSuchTableError:
             return error(404, "no such table")
-        return 200, {**_described(table), "config": self.vend()}
+        return 200, {**self._described(table, only_refs), "config": self.vend()}
 
     def _commit(self, identifier, body):
         stated = {**json.loads(body), "identifier": {"namespace": identifier[:1], "name": identifier[1]}}
@@ -76,12 +80,20 @@ class RestFront(Server):
                         < table.metadata.last_updated_ms - 60_000
                     ):
                         return error(400, "the snapshot is older than the table's last update")
-                return 200, _described(self.catalog.commit_table(table, request.requirements, request.updates))
+                return 200, self._described(self.catalog.commit_table(table, request.requirements, request.updates))
             except CommitFailedException as conflict:
                 return error(409, str(conflict))
             except ValueError as invalid:
                 return error(400, str(invalid))
 
-
-def _described(table):
-    return {"metadata-location": table.metadata_location, "metadata": json.loads(table.metadata.model_dump_json())}
+    def _described(self, table, only_refs=False):
+        metadata = json.loads(table.metadata.model_dump_json())
+        if only_refs or self.like_nessie:
+            heads = {ref["snapshot-id"] for ref in metadata["refs"].values()}
+            for part in ("snapshots", "snapshot-log"):
+                metadata[part] = [each for each in metadata[part] if each["snapshot-id"] in heads]
+        if self.like_nessie:
+            metadata["properties"]["gc.enabled"] = "false"
+            for snapshot in metadata["snapshots"]:
+                snapshot.pop("parent-snapshot-id", None)
+        return {"metadata-location": table.metadata_location, "metadata": metadata}

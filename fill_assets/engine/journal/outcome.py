@@ -1,4 +1,4 @@
-"""What became of a commit, judged from the table's metadata alone. No I/O."""
+"""What became of a commit, judged from the table's metadata alone."""
 
 from dataclasses import replace
 from enum import Enum
@@ -7,6 +7,7 @@ from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.engine.journal.journal import following
 from fill_assets.engine.journal.states import Attempt, Batch, Line, advance
+from resources.catalog.history import showing, why_hidden
 from resources.catalog.state import TableState
 
 PREPARE_NOTE = "fill-comment-fields.prepare"
@@ -76,6 +77,24 @@ def as_of(state: TableState, batch: Batch) -> Batch:
     if batch.commit and is_rolled_back(state, batch.commit):
         return replace(batch, rolled_back="commit")
     return advance(batch, line) if (line := rollback_of_undo(state, batch)) else batch
+
+
+def recalled(state: TableState, attempt: Attempt, parent: Snapshot | None = None, accepted: bool = False) -> TableState:
+    """Where the catalog hides history, the table with an attempt that landed put back in it, and its `parent` too.
+
+    It landed if the catalog shows it. Behind later commits, it landed if it was `accepted` or if files that it added
+    are live.
+    """
+    if not why_hidden(state):
+        return state
+    ours = Snapshot.model_validate(attempt.snapshot)
+    if shown := state.table.snapshot_by_id(ours.snapshot_id):
+        ours = shown.model_copy(update={"parent_snapshot_id": shown.parent_snapshot_id or ours.parent_snapshot_id})
+    elif outcome(state, attempt) is not NotLanded.UNTOLD or not (
+        accepted or any(entry.snapshot_id == ours.snapshot_id for entry in state.live_entries)
+    ):
+        return state
+    return showing(state, [parent, ours] if parent else [ours])
 
 
 def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:

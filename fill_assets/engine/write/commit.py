@@ -9,13 +9,14 @@ from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.outcome import NotLanded, outcome
+from fill_assets.engine.journal.outcome import NotLanded, outcome, recalled
 from fill_assets.engine.journal.states import Attempt, Line
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.engine.write.change import Change, propose
 from fill_assets.engine.write.sink import Sink
 from resources.catalog.answer import Answer, Kind
 from resources.catalog.client import Catalog
+from resources.catalog.history import why_hidden
 from resources.catalog.new_file import other_than
 from resources.catalog.state import TableState
 from resources.errors import Refused, Unfinished
@@ -58,6 +59,7 @@ class Committer:
         """`intact` is given for an attempt that has never been sent."""
         assert pending.attempt is not None
         may_land = intact is None
+        parent = state.table.snapshot_by_id(pending.attempt.snapshot["parent-snapshot-id"])
         for sends in range(1 + retries()):
             self.lock.holder()
             answer = self.catalog.commit(state, Snapshot.model_validate(offered.snapshot))
@@ -68,11 +70,13 @@ class Committer:
             state = self.catalog.load()
             if state.uuid != pending.table_uuid:
                 raise Refused(f"{state.name} was rebuilt during the commit. Run `fill-comment-fields prepare` again.")
+            accepted = answer.kind is Kind.ACCEPTED and offered is pending.attempt
+            state = recalled(state, pending.attempt, parent, accepted)
             result = outcome(state, pending.attempt)
             if isinstance(result, Snapshot):
-                watched = intact if answer.kind is Kind.ACCEPTED else None
+                watched = intact if accepted else None
                 return recovery.record_landed(journal, pending, state, result, intact=watched)
-            if result is NotLanded.LOST:
+            if result is NotLanded.LOST or (result is NotLanded.UNTOLD and not may_land):
                 recovery.abandon(journal, pending, Kind.CONFLICT.value)
                 return None
             if result is NotLanded.UNTOLD:
@@ -99,7 +103,7 @@ def files_intact(state: TableState, attempt: Attempt) -> Verdict:
 
     def fault(path: str) -> str | None:
         tag = attempt.tags.get(path)
-        found = state.store.tag(path) if tag else state.store.size(path)
+        found = state.store.tag(path, like=tag) if tag else state.store.size(path)
         if found is None:
             return f"that {path} is gone"
         return None if found == tag or (not tag and attempt.sizes[path] in (-1, found)) else f"that {path} has changed"
@@ -111,8 +115,13 @@ def files_intact(state: TableState, attempt: Attempt) -> Verdict:
 
 
 def delete_unreferenced(catalog: Catalog, paths: Iterable[str]) -> list[str]:
-    """Delete those of our files that no snapshot references as of now, and return them."""
+    """Delete those of our files that no snapshot references as of now, and return them.
+
+    Where the catalog may hide snapshots, that is known of no file.
+    """
     state = catalog.load()
+    if why_hidden(state):
+        return []
     doomed = other_than(paths, state.referenced())
     for path in doomed:
         state.store.delete(path)

@@ -5,7 +5,9 @@ from datetime import UTC, datetime, timedelta
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.engine.write.commit import delete_unreferenced
 from resources.catalog.client import Catalog
+from resources.catalog.history import why_hidden
 from resources.catalog.new_file import is_ours, other_than
+from resources.errors import Refused
 from resources.workdir import WorkDir
 
 
@@ -16,6 +18,11 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool)
     """
     with work.exclusive(work.fill):
         state = catalog.load()
+        if setting := why_hidden(state):
+            raise Refused(
+                f"With {setting}, the catalog may hide snapshots of {state.name}, so a file that looks orphaned may be "
+                "in use. Nothing was deleted. Leave orphans to the catalog's own garbage collection."
+            )
         provider, root = state.table.location_provider(), state.table.location()
         folders = {root, *(f for f in (provider.data_path, provider.metadata_path) if not f.startswith(f"{root}/"))}
         age, today = timedelta(days=older_than_days), datetime.now(UTC)
