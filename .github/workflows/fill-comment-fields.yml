@@ -17,6 +17,8 @@ on:
       profile:
         description: all, attachments, or the path of a TOML file in the fill's repository
         default: all
+      columns:
+        description: Only these columns of the profile, with commas between them
       pilot_docket:
         description: For pilot
         default: EPA-HQ-OW-2022-0114
@@ -55,7 +57,7 @@ jobs:
     timeout-minutes: 350
     steps:
       - &checkout
-        uses: actions/checkout@v4
+        uses: actions/checkout@v6
         with:
           repository: ${{ vars.FILL_REPOSITORY || github.repository }}
           ref: ${{ vars.FILL_REF }}
@@ -63,7 +65,7 @@ jobs:
       - uses: ./.github/actions/setup
       - name: Download the artifact of the run to undo
         if: inputs.operation == 'undo' && inputs.undo_run_id != ''
-        uses: actions/download-artifact@v4
+        uses: actions/download-artifact@v8
         with:
           name: comment-fields-fill
           path: work
@@ -95,7 +97,7 @@ jobs:
         env: *r2
       - name: Hand the build over
         if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: comment-fields-fill-built
           path: work/fill
@@ -104,7 +106,7 @@ jobs:
           overwrite: true
       - name: Hand the receipt over
         if: inputs.operation != 'prepare'
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: comment-fields-fill-receipt
           path: |
@@ -134,7 +136,7 @@ jobs:
       - *checkout
       - uses: ./.github/actions/setup
       - name: Take the receipt over
-        uses: actions/download-artifact@v4
+        uses: actions/download-artifact@v8
         with:
           name: comment-fields-fill-receipt
           path: work/fill
@@ -147,7 +149,7 @@ jobs:
       - *push
       - name: Hand the journals over
         if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: comment-fields-fill-journals
           path: work/fill/*.jsonl
@@ -169,14 +171,14 @@ jobs:
       - name: Take the build over
         if: always()
         continue-on-error: true
-        uses: actions/download-artifact@v4
+        uses: actions/download-artifact@v8
         with:
           name: comment-fields-fill-built
           path: work/fill
       - name: Take the journals over
         if: always() && needs.commit.result != 'skipped'
         continue-on-error: true
-        uses: actions/download-artifact@v4
+        uses: actions/download-artifact@v8
         with:
           name: comment-fields-fill-journals
           path: work/fill
@@ -191,7 +193,7 @@ jobs:
         env: *r2
       - name: Keep the journals, receipts and pre-images
         if: always()
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: comment-fields-fill
           path: |

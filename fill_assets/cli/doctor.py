@@ -26,7 +26,7 @@ class Finding:
     detail: str
 
 
-def examine(settings: Settings, profile: Profile) -> Iterator[Finding]:
+def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[Finding]:
     work = settings.work()
     table = Catalog.from_settings(settings)
     load = cache(table.load)
@@ -42,11 +42,12 @@ def examine(settings: Settings, profile: Profile) -> Iterator[Finding]:
 
     def table_format() -> str:
         load().require_writable()
+        table.require_fillable(from_archive=of_comments)
         return f"Iceberg v2, {load().row_count:,} rows in {len(load().data_files)} Parquet files."
 
     def columns() -> str:
-        fill_spec(load(), Request(), profile)
-        return f"The table has the {len(profile.columns)} columns of the profile {profile.name}."
+        spec = fill_spec(load(), request, profile)
+        return f"The table has the {len(spec.columns)} columns to fill from the profile {profile.name}."
 
     def bucket() -> str:
         return (
@@ -76,18 +77,15 @@ def examine(settings: Settings, profile: Profile) -> Iterator[Finding]:
     of_comments = ID in load().arrow_schema.names if reached.sound else table.table.endswith(".comments")
     yield from [_finding(archive)] if of_comments else []
     yield reached
-    for check in (table_format, *[columns] * of_comments):
+    for check in (table_format, columns) if of_comments else (table_format,):
         yield _finding(check) if reached.sound else Finding(_subject(check), False, "Fix the catalog first.")
-    needs_lock = table.is_shared_r2 or (of_comments and not work.sandbox())
-    yield from map(
-        _finding,
-        (
-            *[bucket] * (table.is_shared_r2 and of_comments),
-            *[compaction] * table.is_shared_r2,
-            disk,
-            *[lock] * needs_lock,
-        ),
-    )
+    applies = {
+        bucket: table.is_shared_r2 and of_comments,
+        compaction: table.is_shared_r2,
+        disk: True,
+        lock: table.is_shared_r2 or (of_comments and not work.sandbox()),
+    }
+    yield from (_finding(check) for check, wanted in applies.items() if wanted)
 
 
 def _subject(check: Callable[[], str]) -> str:

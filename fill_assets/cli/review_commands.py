@@ -118,7 +118,8 @@ def sweep(
     settings = Settings(workdir, None, catalog, table)
     settings = settings if catalog or table else remembered(settings)
     orphans = sweep(settings.work(), Catalog.from_settings(settings), older_than, delete)
-    outcome = "deleted" if delete else "found" + "; pass --delete to remove them" * bool(orphans)
+    found = "found; pass --delete to remove them" if orphans else "found"
+    outcome = "deleted" if delete else found
     Reporter().say(
         "\n".join([*orphans, f"{len(orphans):,} orphaned files of {sum(orphans.values()):,} bytes {outcome}."])
     )
@@ -137,6 +138,7 @@ def report(workdir: flags.Workdir = None, catalog: flags.Catalog = None, table: 
 def doctor(
     workdir: flags.Workdir = None,
     profile: flags.Profile = None,
+    columns: flags.Columns = None,
     archive: flags.Archive = None,
     catalog: flags.Catalog = None,
     table: flags.Table = None,
@@ -144,9 +146,11 @@ def doctor(
     """Check all that a real run needs, changing nothing."""
     from fill_assets.cli.doctor import examine
     from fill_assets.comments.record.profile import load_profile
+    from fill_assets.stated import Stated
 
+    request = Stated.of({"columns": columns}).request()
     settings, to_fix = Settings(workdir, archive, catalog, table), []
-    for finding in examine(settings, load_profile(profile or defaults.PROFILE, settings.work().profiles)):
+    for finding in examine(settings, load_profile(profile or defaults.PROFILE, settings.work().profiles), request):
         Reporter().say(f"{'ok' if finding.sound else 'FIX':4}{finding.subject:14}{finding.detail}")
         to_fix += [] if finding.sound else [finding.subject]
     if to_fix:

@@ -56,7 +56,12 @@ def build() -> None:
     with _summarized("Prepare and build") as launch:
         if inputs.clear_failure:
             launch.settle(clear_failure=True, batch=inputs.clear_failure.batch)
-        launch.prepare(docket=inputs.scope.value or None, reads=str(work.fetched_reads), profile=inputs.profile)
+        launch.prepare(
+            docket=inputs.scope.value or None,
+            reads=str(work.fetched_reads),
+            profile=inputs.profile,
+            columns=inputs.columns,
+        )
         prepared = receipt.require_current(work)
         add_to_summary("Counts", [summary.rows(prepared.receipt), summary.cells(prepared.receipt)])
         if inputs.operation != "prepare":

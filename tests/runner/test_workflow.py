@@ -2,21 +2,27 @@
 
 import json
 import os
+import re
+import shlex
 from unittest.mock import patch
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pyiceberg.types import StringType
 
 from fill_assets.assets.resources import data_bucket
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
+from fill_assets.comments.sandbox.aged_table import SCHEMA
 from fill_assets.comments.stage.staging import stage
 from fill_assets.comments.stage.transfer import upload_staged
 from fill_assets.engine.write import change
 from resources.reporter import Reporter
 from tests.support.actions import WORKFLOW, Actions
 from tests.support.apis import GITHUB_TOKEN
-from tests.support.comments import in_order, key, row, source
-from tests.support.minio import ACCESS_KEY, SECRET_KEY
+from tests.support.comments import LETTER, LETTER_JSON, WITHHELD, in_order, key, row, source
+from tests.support.manual import blocks, commands
+from tests.support.minio import ACCESS_KEY, REPOSITORY, SECRET_KEY
 from tests.support.rest_catalog import TOKEN
 
 ALL_WELL = {"build": "success", "commit": "success", "finish": "success"}
@@ -98,6 +104,44 @@ def test_a_toml_profile_is_filled_through_the_workflow(lake, bucket, cloudflare,
     )
     assert run.results == ALL_WELL, run.log
     assert lake.rows() == [row("a") | {"tracking_nbr": "t-1"}]
+
+
+def test_the_runbook_fills_the_upstream_table_with_its_columns_and_shape(
+    lake, bucket, cloudflare, github, cli, tmp_path
+):
+    lacking = {*(name for name in SCHEMA.names if name.startswith("comment_on")), "original_document_id"}
+    lacking |= {"comment_reference_values_json", "subtype", "duplicate_comments"}
+    lake.create([row("a")], schema=pa.schema(field for field in SCHEMA if field.name not in lacking))
+    lake.publish({key("a"): source("a", [LETTER, WITHHELD], title="Read", subtype="S")})
+    pq.write_table(pa.table({"key": [key("a")]}), "manifest.parquet")
+    [before], typed = lake.rows(), [line for line in commands("docs/runbook.md") if "work/upstream" in line]
+    [(_, columns)] = blocks("docs/runbook.md", "text")
+    (tmp_path / "work/upstream").mkdir()
+    for command in typed:
+        code, output = cli(*shlex.split(command.replace("COLUMNS", columns.strip()))[1:])
+        assert code == 0, output
+    uploaded = upload_staged(data_bucket(), tmp_path / "work/upstream/staged")
+
+    run = Actions(tmp_path / "actions", cli).dispatch(
+        operation="fill", columns=columns.strip(), staging_key=uploaded.key, reads_sha256=uploaded.sha256
+    )
+    assert run.results == ALL_WELL, run.log
+    assert lake.rows() == [before | {"title": "Read", "attachments_json": LETTER_JSON}]
+    assert set(columns.strip().split(",")) == set(BUILT_IN["all"].columns) - lacking
+
+
+def test_no_action_is_of_a_version_that_needs_node_20():
+    first_on_node_24 = {
+        "checkout": 5,
+        "upload-artifact": 6,
+        "download-artifact": 7,
+        "setup-uv": 7,
+        "setup-micromamba": 3,
+    }
+    text = "".join(path.read_text() for path in (REPOSITORY / ".github").rglob("*.yml"))
+    used = re.findall(r"uses: [\w-]+/([\w-]+)@v(\d+)", text)
+    assert {name for name, _ in used} == first_on_node_24.keys()
+    assert [name for name, major in used if int(major) < first_on_node_24[name]] == []
 
 
 def test_a_committed_failure_stops_the_next_run_until_it_is_undone(lake, staged, cloudflare, cli, tmp_path):

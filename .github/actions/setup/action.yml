@@ -3,7 +3,7 @@ description: Installs the locked dependencies and puts the command on the PATH.
 runs:
   using: composite
   steps:
-    - uses: astral-sh/setup-uv@v6
+    - uses: astral-sh/setup-uv@v7
       with:
         python-version: "3.11"
     - shell: bash

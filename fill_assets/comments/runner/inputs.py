@@ -24,6 +24,7 @@ class Inputs:
     prefix: str
     reads_sha256: str
     profile: str
+    columns: str | None
     scope: Scope
     undo_batch: int
     expected_snapshot: int
@@ -64,6 +65,7 @@ def read_inputs() -> Inputs:
         prefix=staging_prefix(),
         reads_sha256="" if operation == "undo" else digest_of(stated["reads_sha256"]),
         profile=stated.get("profile", defaults.PROFILE),
+        columns=stated.get("columns"),
         scope=Scope.of(stated["pilot_docket"] if operation == "pilot" else None, None),
         undo_batch=whole("undo_batch", 0) or 0,
         expected_snapshot=whole("expected_snapshot", 1) or 0,
