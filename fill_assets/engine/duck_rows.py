@@ -1,27 +1,31 @@
 """A data file as DuckDB reads it: SQL for each column, in a form that can be compared whichever way it is stored.
 
-This is the second reader, which judges what pyarrow decoded and wrote. It takes only the field ids from pyarrow.
+This is the second reader, which judges what pyarrow decoded and wrote. So it works out for itself which stored field
+is which of the table's, and what a field that the file lacks holds.
 """
 
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from pathlib import Path
+from typing import Any
 from uuid import UUID
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from duckdb import DuckDBPyConnection
 from pyiceberg import types
 from pyiceberg.manifest import DataFile
+from pyiceberg.schema import index_by_id
+from pyiceberg.transforms import IdentityTransform
 
 from resources import duck
-from resources.catalog.projection import by_id, children, with_ids
-from resources.catalog.rows import partition_values
 from resources.catalog.state import TableState
 
 _PRIMITIVES: dict[type, str] = {
     types.BooleanType: "{}::BOOLEAN",
     types.IntegerType: "{}::BIGINT",
     types.LongType: "{}::BIGINT",
-    types.FloatType: "{}::DOUBLE::VARCHAR",
+    types.FloatType: "{}::FLOAT::DOUBLE::VARCHAR",
     types.DoubleType: "{}::DOUBLE::VARCHAR",
     types.DateType: "({}::DATE - DATE '1970-01-01')::BIGINT",
     types.TimeType: "epoch_us({}::TIME)",
@@ -34,67 +38,183 @@ _TIMES = (types.DateType, types.TimeType, types.TimestampType, types.Timestamptz
 
 
 @dataclass(frozen=True)
+class Stored:
+    """A field of a file. `inner` has a struct's fields, a list's element, or a map's key and value."""
+
+    name: str
+    field_id: int | None
+    duckdb_type: str | None = None
+    inner: list["Stored"] = field(default_factory=list)
+    is_struct: bool = False
+
+
+@dataclass(frozen=True)
 class Scan:
     sql: str
-    """Selects each row's position as `pos`, and the column of each field id n as `c<n>`."""
+    """Selects each row's position as `pos`. The column of field id n is `c<n>`, in which a nested value is text, and
+    `v<n>`, in which a struct has its field of id m as `f<m>`."""
     parameters: dict[str, object]
 
 
-def scan(state: TableState, file: DataFile, local: Path) -> Scan:
-    """Columns are named by their place, since a file's own names may clash with DuckDB's or differ only in case."""
-    stored = with_ids(pq.read_schema(local), state.name_mapping)
-    places, constants = by_id(stored), partition_values(state, file)
-    cells, parameters = [], dict[str, object](file=duck.literally([local]))
-    for field in state.schema.fields:
-        key, kind = field.field_id, field.field_type
-        if key in places:
-            cell = comparable(f"s{places[key]}", stored.field(places[key]).type, kind)
-        elif (value := constants.get(key)) is None:
-            cell = "NULL"
-        else:
-            is_uuid = isinstance(kind, types.UUIDType) and isinstance(value, bytes)
-            parameters[f"p{key}"] = UUID(bytes=value) if is_uuid else value  # type: ignore[arg-type]
-            typed = state.arrow_schema.field(field.name).type
-            cell = f"$p{key}::BIGINT" if isinstance(kind, _TIMES) else comparable(f"$p{key}", typed, kind)
-        cells.append(f"{cell} AS c{key}")
-    aliases = ", ".join(f"s{place}" for place in range(len(stored)))
+def scan(db: DuckDBPyConnection, state: TableState, file: DataFile, local: Path) -> Scan:
+    columns = stored_columns(db, local)
+    if all(column.field_id is None for column in columns):
+        if (mapping := state.table.properties.get("schema.name-mapping.default")) is None:
+            raise ValueError(f"{file.file_path} has no field ids, and the table has no name mapping")
+        columns = [_mapped(column, column.name, json.loads(mapping)) for column in columns]
+    speller, cells = _Speller(_constants(state, file)), []
+    for column in state.schema.fields:
+        value = speller.member(column, columns, [f"s{place}" for place in range(len(columns))], 0)
+        cells += [f"{_flat(value, column)} AS c{column.field_id}", f"{value} AS v{column.field_id}"]
     return Scan(
-        f"""SELECT n - 1 AS pos, {", ".join(cells)}
-            FROM read_parquet($file, hive_partitioning = false) WITH ORDINALITY stored({aliases}, n)""",
-        parameters,
+        f"SELECT n - 1 AS pos, {', '.join(cells)} FROM {by_place('$file', len(columns), numbered=True)}",
+        {"file": duck.literally([local]), **speller.parameters},
     )
 
 
-def comparable(cell: str, stored: pa.DataType, kind: types.IcebergType) -> str:
-    """SQL for a cell of the type `kind`, whose fields have the ids in `stored`."""
-    value = _value(cell, stored, kind, 0)
-    return value if kind.is_primitive else f"({value})::VARCHAR"
+def by_place(parameter: str, columns: int, numbered: bool = False) -> str:
+    """SQL for a file whose columns are `s0`, `s1` and so on, and whose rows may be numbered from 1 in `n`.
+
+    A file's own names may clash with DuckDB's, or differ only in case.
+    """
+    names = ", ".join(f"s{place}" for place in range(columns))
+    return duck.parquet(parameter) + (f" WITH ORDINALITY stored({names}, n)" if numbered else f" stored({names})")
 
 
-def _value(cell: str, stored: pa.DataType, kind: types.IcebergType, depth: int) -> str:
-    if pa.types.is_null(stored):
-        return "NULL"
-    inner, member = [child.type for child in children(stored)], f"m{depth}"
+def comparable(cell: str, column: types.NestedField) -> str:
+    """SQL for a cell that is stored just as the table declares its column."""
+    return _flat(_Speller({}).value(cell, _as_declared(column), column.field_type, 0), column)
+
+
+def stored_columns(db: DuckDBPyConnection, local: Path) -> list[Stored]:
+    elements = db.execute(
+        """SELECT name, field_id, duckdb_type, repetition_type, converted_type, num_children
+           FROM parquet_schema(?) ORDER BY column_id""",
+        [duck.literally([local])],
+    ).fetchall()
+    return [_field(column) for column in _Element.take(iter(elements)).children]
+
+
+@dataclass(frozen=True)
+class _Element:
+    """A node of Parquet's own schema, in which a list or a map takes up to three levels."""
+
+    plain: Stored
+    repeated: bool
+    annotation: str | None
+    children: list["_Element"]
+
+    @classmethod
+    def take(cls, elements: Iterator[tuple[Any, ...]]) -> "_Element":
+        name, key, duckdb_type, repetition, annotation, count = next(elements)
+        plain = Stored(name, None if key is None or key < 0 else key, duckdb_type)
+        return cls(plain, repetition == "REPEATED", annotation, [cls.take(elements) for _ in range(count or 0)])
+
+
+def _field(element: _Element) -> Stored:
+    """By Parquet's rules for lists and maps, those for the older layouts included."""
+    if element.repeated:
+        return replace(element.plain, duckdb_type=None, inner=[_field(replace(element, repeated=False))])
+    if element.annotation not in ("LIST", "MAP", "MAP_KEY_VALUE"):
+        return replace(element.plain, inner=list(map(_field, element.children)), is_struct=bool(element.children))
+    middle = element.children[0]
+    is_wrapper = element.annotation != "LIST" or (
+        len(middle.children) == 1
+        and (middle.children[0].repeated or middle.plain.name not in ("array", f"{element.plain.name}_tuple"))
+    )
+    members = middle.children if is_wrapper else [replace(middle, repeated=False)]
+    return replace(element.plain, inner=list(map(_field, members)))
+
+
+def _mapped(stored: Stored, name: str, mapping: list[dict[str, Any]]) -> Stored:
+    for entry in mapping:
+        if name in entry["names"] and entry.get("field-id") is not None:
+            roles = ["element"] if len(stored.inner) == 1 else ["key", "value"]
+            inner = [
+                _mapped(child, child.name if stored.is_struct else roles[place], entry.get("fields") or [])
+                for place, child in enumerate(stored.inner)
+            ]
+            return replace(stored, field_id=entry["field-id"], inner=inner)
+    return stored
+
+
+def _as_declared(column: types.NestedField) -> Stored:
+    kind, inner = column.field_type, []
     if isinstance(kind, types.StructType):
-        places = by_id(stored)
-        fields = (
-            f"f{field.field_id} := "
-            + (
-                "NULL"
-                if (place := places.get(field.field_id)) is None
-                else _value(f"struct_extract_at({cell}, {place + 1})", inner[place], field.field_type, depth)
-            )
-            for field in kind.fields
-        )
-        return f"CASE WHEN {cell} IS NOT NULL THEN struct_pack({', '.join(fields)}) END"
-    if isinstance(kind, types.ListType):
-        return f"list_transform({cell}, lambda {member}: {_value(member, inner[0], kind.element_type, depth + 1)})"
-    if isinstance(kind, types.MapType):
-        key = _value(f"struct_extract_at({member}, 1)", inner[0], kind.key_type, depth + 1)
-        value = _value(f"struct_extract_at({member}, 2)", inner[1], kind.value_type, depth + 1)
-        return f"list_transform(map_entries({cell}), lambda {member}: struct_pack(k := {key}, v := {value}))"
-    if isinstance(kind, types.DecimalType):
-        return f"{cell}::DECIMAL({kind.precision}, {kind.scale})"
-    if type(kind) in _PRIMITIVES:
-        return _PRIMITIVES[type(kind)].format(cell)
-    return f"encode({cell}::VARCHAR)" if "string" in str(stored) or "json" in str(stored) else f"{cell}::BLOB"
+        inner = list(kind.fields)
+    elif isinstance(kind, types.ListType):
+        inner = [kind.element_field]
+    elif isinstance(kind, types.MapType):
+        inner = [kind.key_field, kind.value_field]
+    text = "VARCHAR" if isinstance(kind, types.StringType) else None
+    return Stored(column.name, column.field_id, text, list(map(_as_declared, inner)))
+
+
+def _constants(state: TableState, file: DataFile) -> dict[int, Any]:
+    """What a field holds if the file lacks it: its identity partition's value, or else its initial default."""
+    constants = {key: column.initial_default for key, column in index_by_id(state.schema).items()}
+    for place, partition in enumerate(state.table.specs()[file.spec_id].fields):
+        if isinstance(partition.transform, IdentityTransform):
+            constants[partition.source_id] = file.partition[place]
+    return constants
+
+
+def _flat(value: str, column: types.NestedField) -> str:
+    return value if column.field_type.is_primitive else f"({value})::VARCHAR"
+
+
+def _null(kind: types.IcebergType) -> str:
+    """A NULL struct still has its fields, so that they can be named."""
+    if not isinstance(kind, types.StructType):
+        return "NULL"
+    fields = ", ".join(f"f{inner.field_id} := {_null(inner.field_type)}" for inner in kind.fields)
+    return f"CASE WHEN false THEN struct_pack({fields}) END"
+
+
+class _Speller:
+    """Writes the SQL of values, and keeps the parameters that it names."""
+
+    def __init__(self, constants: dict[int, Any]) -> None:
+        self._constants = constants
+        self.parameters: dict[str, object] = {}
+
+    def member(self, wanted: types.NestedField, stored: list[Stored], cells: list[str], depth: int) -> str:
+        """One field of a row or a struct, whose stored fields are in `cells`."""
+        for candidate, cell in zip(stored, cells, strict=True):
+            if candidate.field_id == wanted.field_id:
+                return self.value(cell, candidate, wanted.field_type, depth)
+        return self._constant(wanted)
+
+    def value(self, cell: str, stored: Stored, kind: types.IcebergType, depth: int) -> str:
+        if stored.duckdb_type == '"NULL"':
+            return _null(kind)
+        if kind.is_primitive == bool(stored.inner):
+            raise ValueError(f"{stored.name} is not stored as a {kind}")
+        member = f"m{depth}"
+        if isinstance(kind, types.StructType):
+            cells = [f"struct_extract_at({cell}, {place + 1})" for place in range(len(stored.inner))]
+            fields = (f"f{f.field_id} := {self.member(f, stored.inner, cells, depth)}" for f in kind.fields)
+            return f"CASE WHEN {cell} IS NOT NULL THEN struct_pack({', '.join(fields)}) END"
+        if isinstance(kind, types.ListType):
+            element = self.value(member, stored.inner[0], kind.element_type, depth + 1)
+            return f"list_transform({cell}, lambda {member}: {element})"
+        if isinstance(kind, types.MapType):
+            key = self.value(f"struct_extract_at({member}, 1)", stored.inner[0], kind.key_type, depth + 1)
+            value = self.value(f"struct_extract_at({member}, 2)", stored.inner[1], kind.value_type, depth + 1)
+            return f"list_transform(map_entries({cell}), lambda {member}: struct_pack(k := {key}, v := {value}))"
+        if isinstance(kind, types.DecimalType):
+            return f"{cell}::DECIMAL({kind.precision}, {kind.scale})"
+        if type(kind) in _PRIMITIVES:
+            return _PRIMITIVES[type(kind)].format(cell)
+        return f"encode({cell}::VARCHAR)" if stored.duckdb_type in ("VARCHAR", "JSON") else f"{cell}::BLOB"
+
+    def _constant(self, wanted: types.NestedField) -> str:
+        kind, name, value = wanted.field_type, f"p{wanted.field_id}", self._constants.get(wanted.field_id)
+        if value is None:
+            return _null(kind)
+        if isinstance(kind, types.UUIDType) and isinstance(value, bytes):
+            value = UUID(bytes=value)
+        self.parameters[name] = str(value) if isinstance(value, float | Decimal) else value  # A NaN would be NULL.
+        if isinstance(kind, _TIMES) and isinstance(value, int):
+            return f"${name}::BIGINT"
+        return self.value(f"${name}", _as_declared(wanted), kind, 0)

@@ -12,14 +12,34 @@ from pyiceberg.manifest import (
     ManifestEntryStatus,
     ManifestFile,
     ManifestWriterV2,
+    data_file_with_partition,
+    manifest_entry_schema_with_data_file,
     write_manifest_list,
 )
+from pyiceberg.schema import Schema
 from pyiceberg.table.snapshots import Operation, Snapshot, Summary
+from pyiceberg.typedef import TableVersion
+from pyiceberg.types import NestedField, StructType
 
+from resources.catalog.entry_format import referenced_data_file, referring_to, with_reference
 from resources.catalog.state import TableState
 
 
-class _DeleteManifestWriter(ManifestWriterV2):
+class _DataManifestWriter(ManifestWriterV2):
+    def _data_file_type(self, version: TableVersion) -> StructType:
+        """pyiceberg requires a partition field if its source is required, but a void one is always NULL."""
+        fields = self._spec.partition_type(self._schema).fields
+        optional = StructType(*(NestedField(field.field_id, field.name, field.field_type) for field in fields))
+        return data_file_with_partition(optional, version)
+
+    def _with_partition(self, format_version: TableVersion) -> Schema:
+        return manifest_entry_schema_with_data_file(format_version, self._data_file_type(format_version))
+
+
+class _DeleteManifestWriter(_DataManifestWriter):
+    def _with_partition(self, format_version: TableVersion) -> Schema:
+        return with_reference(self._data_file_type(format_version))
+
     def content(self) -> ManifestContent:
         return ManifestContent.DELETES
 
@@ -40,7 +60,7 @@ def write_snapshot(
     sequence_number = state.table.metadata.next_sequence_number()
 
     def write_manifest(path: str, content: ManifestContent, spec: int, entries: list[ManifestEntry]) -> ManifestFile:
-        kind = ManifestWriterV2 if content == ManifestContent.DATA else _DeleteManifestWriter
+        kind = _DataManifestWriter if content == ManifestContent.DATA else _DeleteManifestWriter
         target, schema = state.store.io.new_output(path), state.schema_for_spec(spec)
         with kind(state.table.specs()[spec], schema, target, snapshot_id, "deflate") as out:
             for entry in entries:
@@ -55,7 +75,8 @@ def write_snapshot(
     groups: dict[tuple[ManifestContent, int], list[ManifestEntry]] = {}
     for file in added:
         content = ManifestContent.DATA if file.content == DataFileContent.DATA else ManifestContent.DELETES
-        entry = ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file)
+        whole = referring_to(file, referenced_data_file(file))
+        entry = ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=whole)
         groups.setdefault((content, file.spec_id), []).append(entry)
     manifests = []
     for manifest in state.manifests:

@@ -3,8 +3,9 @@
 pyiceberg's own projection is not used: it reads a NULL list of structs as an empty one.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
+from uuid import UUID
 
 import pyarrow as pa
 
@@ -62,12 +63,17 @@ def _mapped(field: pa.Field, name: str, mapping: Sequence["MappedField"]) -> pa.
     return field.with_type(kind).with_metadata({FIELD_ID: str(found.field_id)})
 
 
-def conform(values: pa.Array, stored: pa.DataType, wanted: pa.DataType) -> pa.Array:
-    """`values`, whose fields have the ids in `stored`, as the type `wanted`. Raise ValueError if any is lost."""
+def conform(
+    values: pa.Array, stored: pa.DataType, wanted: pa.DataType, absent: Mapping[int | None, object] = {}
+) -> pa.Array:
+    """`values`, whose fields have the ids in `stored`, as the type `wanted`. Raise ValueError if any is lost.
+
+    A field that `stored` lacks has its value in `absent`, or else is NULL.
+    """
     if pa.types.is_null(values.type):
         return pa.nulls(len(values), wanted)
     if pa.types.is_dictionary(values.type):
-        return conform(values.dictionary, stored, wanted).take(values.indices)
+        return conform(values.dictionary, stored, wanted, absent).take(values.indices)
     if pa.types.is_nested(wanted) != pa.types.is_nested(values.type):
         raise ValueError(f"a column is stored as {values.type}, expected {wanted}")
     if not pa.types.is_nested(wanted):
@@ -76,15 +82,25 @@ def conform(values: pa.Array, stored: pa.DataType, wanted: pa.DataType) -> pa.Ar
     if pa.types.is_struct(wanted):
         places = by_id(stored)
         fields = [
-            pa.nulls(len(values), field.type)
+            constant(absent.get(field_id(field)), field.type, len(values))
             if (index := places.get(field_id(field))) is None
-            else conform(values.field(index), stored.field(index).type, field.type)
+            else conform(values.field(index), stored.field(index).type, field.type, absent)
             for field in wanted
         ]
         return pa.StructArray.from_arrays(fields, fields=list(wanted), mask=mask)
     offsets, members = parts(values)
-    inner = [conform(m, s.type, w.type) for m, s, w in zip(members, children(stored), children(wanted), strict=True)]
+    sides = zip(members, children(stored), children(wanted), strict=True)
+    inner = [conform(member, was.type, now.type, absent) for member, was, now in sides]
     return assemble(wanted, offsets, inner, mask)
+
+
+def constant(value: object, kind: pa.DataType, rows: int) -> pa.Array:
+    if value is None:
+        return pa.nulls(rows, kind)
+    if isinstance(kind, pa.UuidType):
+        content = value.bytes if isinstance(value, UUID) else value
+        return pa.ExtensionArray.from_storage(kind, constant(content, kind.storage_type, rows))
+    return pa.repeat(pa.scalar(value, kind), rows)
 
 
 def parts(values: pa.Array) -> tuple[pa.Array, list[pa.Array]]:

@@ -15,7 +15,7 @@ from pyroaring import BitMap
 
 from resources.catalog.mirror import Mirror
 from resources.catalog.positions import Indices, to_indices
-from resources.catalog.projection import by_id, children, conform, field_id, with_ids
+from resources.catalog.projection import by_id, children, conform, constant, field_id, with_ids
 from resources.catalog.state import TableState
 from resources.catalog.store import blamed_on
 from resources.errors import Refused, first_line
@@ -105,13 +105,17 @@ class StoredFile:
         fields = self._state.schema.fields
         return {f.name for f in fields if f.field_id in self.places and full(self.places[f.field_id])}
 
+    @cached_property
+    def _absent(self) -> dict[int | None, object]:
+        """What the fields that the file lacks hold. A partition's value, even NULL, comes before a default."""
+        return self._state.defaults | _partition_values(self._state, self._file)
+
     def _column(self, field: pa.Field, stored: dict[int, pa.Array], rows: int) -> pa.Array:
         if (place := self.places.get(field_id(field))) is None:
-            value = partition_values(self._state, self._file).get(field_id(field))
-            return pa.nulls(rows, field.type) if value is None else pa.repeat(pa.scalar(value, field.type), rows)
+            return constant(self._absent.get(field_id(field)), field.type, rows)
         try:
-            return conform(stored[place], self.schema.field(place).type, field.type)
-        except (ValueError, pa.ArrowException) as error:
+            return conform(stored[place], self.schema.field(place).type, field.type, self._absent)
+        except (ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise Uncarriable(
                 f"The column {field.name} of {self._file.file_path} holds a value that its type in the table cannot "
                 f"({first_line(error)}). Rewrite that file with the engine that reads it rightly."
@@ -177,7 +181,7 @@ def chunk_span(chunk: pq.ColumnChunkMetaData, padding: int = 0) -> range:
     return range(start, start + chunk.total_compressed_size + padding)
 
 
-def partition_values(state: TableState, file: DataFile) -> dict[int | None, object]:
+def _partition_values(state: TableState, file: DataFile) -> dict[int | None, object]:
     """By field id, the values that a file's identity partitions give to columns that it lacks."""
     spec = state.specs.get(getattr(file, "spec_id", -1))
     fields = enumerate(spec.fields if spec else ())

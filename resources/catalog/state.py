@@ -13,8 +13,10 @@ from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import Table
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
+from pyiceberg.transforms import VoidTransform
 from pyroaring import BitMap
 
+from resources.catalog.entry_format import read_live_entries
 from resources.catalog.positions import every, from_indices
 from resources.catalog.store import Store
 from resources.errors import Refused
@@ -67,6 +69,12 @@ class TableState:
     def specs(self) -> dict[int, PartitionSpec]:
         return self.table.specs()
 
+    @cached_property
+    def defaults(self) -> dict[int | None, object]:
+        """By field id, nested ones too, what the rows hold that were written before the field was added."""
+        fields = index_by_id(self.schema).items()
+        return {key: column.initial_default for key, column in fields if column.initial_default is not None}
+
     def in_schema(self, schema_id: int | None) -> "TableState":
         return replace(self, schema_id=schema_id)
 
@@ -94,7 +102,7 @@ class TableState:
         path = manifest.manifest_path
         if path not in self.known.entries:
             self.known.entries[path] = self.store.retrying(
-                lambda: manifest.fetch_manifest_entry(self.store.io), f"read {path}"
+                lambda: read_live_entries(self.store.io, manifest), f"read {path}"
             )
         return self.known.entries[path]
 
@@ -179,7 +187,7 @@ class TableState:
         changed = {i: f.name for f in self.schema.fields if f.name in changed_columns for i in index_by_id(Schema(f))}
         for spec_id in {self.table.metadata.default_spec_id, *(file.spec_id for file in files)}:
             for partition in specs[spec_id].fields:
-                if partition.source_id in changed:
+                if partition.source_id in changed and not isinstance(partition.transform, VoidTransform):
                     column = changed[partition.source_id]
                     return f"it is partitioned on {column}, a fill column. Leave that column out of the fill"
         return None

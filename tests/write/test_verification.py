@@ -77,6 +77,7 @@ def test_a_snapshot_that_removes_another_file_fails_its_confirmation_and_is_undo
 
     with (
         patch.object(change, "write_snapshot", remove_everything),
+        faults.unverified(),
         pytest.raises(Refused, match="Check snapshot failed"),
     ):
         world.write()

@@ -1,6 +1,7 @@
 """Proves each committed batch from the table's own history, in DuckDB.
 
-It decodes every column, and uses neither the writer's code for rows, deletes and digests nor the pre-images.
+It decodes every column, and uses neither the writer's code for rows, deletes and digests nor the pre-images. The new
+manifest entries are held against the decoded values.
 """
 
 from collections.abc import Collection, Iterator
@@ -15,11 +16,12 @@ from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.checks import digest_matches
 from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, all_prepared
-from fill_assets.engine.spec import HELD
+from fill_assets.engine.review.duck_entries import false_claims
+from fill_assets.engine.spec import FILE, HELD, POSITION
 from fill_assets.engine.verdict import Verdict
 from resources import duck
+from resources.catalog import claims
 from resources.catalog.state import TableState
-from resources.duck import quoted
 from resources.errors import FillError, first_line
 from resources.workdir import WorkDir, scratch_folder
 from resources.workers import in_order
@@ -59,7 +61,12 @@ def _audit_batch(
     state = state.in_schema(prepared.receipt.schema_id)
     before, after = state.at(batch.commit.snapshot_before), state.at(batch.commit.snapshot_after)
     if not (before and after):
-        return _unproven("a snapshot has expired", "Audit sooner after a write.")
+        missing = batch.commit.snapshot_before if after else batch.commit.snapshot_after
+        return _unproven(
+            f"the catalog does not show snapshot {missing}, so the rows before and after the commit cannot be compared",
+            "That does not show the batch to be wrong. Snapshots expire, so audit soon after a write. "
+            "In a catalog that shows no history, such as Nessie, only the checks of the write itself apply.",
+        )
     folder = work.root / "audit"
     with work.exclusive(folder), scratch_folder(folder) as scratch, duck.connect(scratch, opener) as db:
         try:
@@ -83,8 +90,8 @@ class _Auditor:
     ) -> None:
         self.db, self.before, self.after = db, before, after
         self.columns, self.fill = prepared.receipt.columns, duck.literally([prepared.folder / FILL])
-        described = db.execute("DESCRIBE FROM read_parquet(?, hive_partitioning = false)", [self.fill]).fetchall()
-        self.in_fill = [name for name, *_ in described]
+        stored = duck_rows.stored_columns(db, prepared.folder / FILL)
+        self.in_fill = {column.name: f"s{place}" for place, column in enumerate(stored)}
 
     def run(self, sources: list[str]) -> tuple[int, list[str]]:
         db = self.db
@@ -92,11 +99,16 @@ class _Auditor:
         db.execute("CREATE TABLE touched (digest UBIGINT, came BOOLEAN, planned BOOLEAN, stays BOOLEAN, held BOOLEAN)")
         had, has = ({e.data_file.file_path: e.data_file for e in s.live_entries} for s in (self.before, self.after))
         files, planned = had | has, set(sources)
+        untrue = list(claims.of_manifest_list(self.after))
         for path, file in files.items():
             if file.content != DataFileContent.DATA:
                 with self.after.store.local(path, file.file_size_in_bytes) as local:
                     query = f"INSERT INTO deleted SELECT file_path, pos, ?, ? FROM {duck.parquet('?')}"
                     db.execute(query, [path in had, path in has, duck.literally([local])])
+                    if path not in had:
+                        query = f"SELECT file_path, count(*) FROM {duck.parquet('?')} GROUP BY ALL"
+                        named = dict(db.execute(query, [duck.literally([local])]).fetchall())
+                        untrue += claims.of_delete_file(self.after, file, sum(named.values()), named)
         moved = {path for (path,) in db.execute("SELECT DISTINCT path FROM deleted WHERE before <> after").fetchall()}
         touched = [
             path
@@ -104,7 +116,8 @@ class _Auditor:
             if file.content == DataFileContent.DATA
             and (path in moved or path in planned or (path in had) != (path in has))
         ]
-        list(in_order(lambda path: self._take_in(files[path], path in had, path in has, path in planned), touched))
+        for found in in_order(lambda p: self._take_in(files[p], p in had, p in has, p in planned), touched):
+            untrue += found
         [(changed, unchanged, overwritten)] = db.execute(
             "SELECT count(*) FILTER (planned), count(*) FILTER (stays), count(*) FILTER (held) FROM touched"
         ).fetchall()
@@ -117,33 +130,34 @@ class _Auditor:
             "rows whose held value the plan overwrites": overwritten,
             "rows lost or altered": lost,
             "rows that no plan accounts for": stray,
+            f"false statements in the manifests, such as {min(untrue, default='')}": len(untrue),
         }
         return changed, [f"{count:,} {fault}" for fault, count in faults.items() if count]
 
-    def _take_in(self, file: DataFile, was_live: bool, is_live: bool, is_source: bool) -> None:
-        """Digest each row that went (as the fill would leave it) or came."""
+    def _take_in(self, file: DataFile, was_live: bool, is_live: bool, is_source: bool) -> list[str]:
+        """Digest each row that went (as the fill would leave it) or came. Return a new file's false claims."""
         cells, overwrites, planned = {}, [], []
         for field in self.after.schema.fields:
             cell = cells[field.name] = f"data.c{field.field_id}"
             if field.name in self.columns:
                 new, held = f"new{field.field_id}", f"held{field.field_id}"
                 for alias, name in ((new, field.name), (held, HELD + field.name)):
-                    kind = self.after.arrow_schema.field(field.name).type
-                    value = duck_rows.comparable(quoted(name), kind, field.field_type)
-                    planned.append(f"{value if name in self.in_fill else 'NULL'} AS {alias}")
+                    value = duck_rows.comparable(self.in_fill[name], field) if name in self.in_fill else "NULL"
+                    planned.append(f"{value} AS {alias}")
                 changes = f"({new} IS NOT NULL OR {held} IS NOT NULL)"
                 overwrites.append(f"({changes} AND {cell} IS DISTINCT FROM {held})")
                 cells[field.name] = f"CASE WHEN {changes} THEN {new} ELSE {cell} END"
         with self.after.store.local(file.file_path, file.file_size_in_bytes) as local, self.db.cursor() as db:
-            scan = duck_rows.scan(self.after, file, local)
+            scan = duck_rows.scan(db, self.after, file, local)
             flags = {"was_live": was_live, "is_live": is_live, "is_source": is_source}
             db.execute(
                 f"""
                 INSERT INTO touched
                 WITH gone AS (FROM deleted WHERE path = $path),
                 planned AS (
-                    SELECT _pos, {", ".join(planned)} FROM read_parquet($fill, hive_partitioning = false)
-                    WHERE _file = $path AND $is_source
+                    SELECT {self.in_fill[POSITION]} AS _pos, {", ".join(planned)}
+                    FROM {duck_rows.by_place("$fill", len(self.in_fill))}
+                    WHERE {self.in_fill[FILE]} = $path AND $is_source
                 )
                 SELECT hash({", ".join(cells.values())}), NOT was, _pos IS NOT NULL, was AND still,
                        {" OR ".join(overwrites)}
@@ -158,3 +172,4 @@ class _Auditor:
                 """,
                 {**scan.parameters, **flags, "path": file.file_path, "fill": self.fill},
             )
+            return [] if was_live else false_claims(db, self.after, file, scan)

@@ -10,7 +10,9 @@ from pyroaring import BitMap
 from fill_assets.engine.journal.outcome import TOKEN_NOTE
 from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.engine.write import entries
 from fill_assets.engine.write.sink import Sink
+from resources.catalog.entry_format import referring_to
 from resources.catalog.manifests import write_snapshot
 from resources.catalog.new_file import DELETE_SCHEMA
 from resources.catalog.positions import to_indices
@@ -32,7 +34,7 @@ class Change:
 
 
 def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Mapping[str, str]) -> Attempt:
-    """Write the delete files and manifests of `change`. Nothing is visible until the attempt is sent."""
+    """Write the delete files and manifests of `change`, and check them. Nothing is visible until it is sent."""
     rows_in = sum(file.record_count for file in change.added) - change.net_rows
     rows_out = sum(len(state.live(path)) for path in change.removed) + sum(map(len, change.deleted_rows.values()))
     Verdict.compare("count", f"{rows_out:,} rows added", f"{rows_in:,} rows added", NOTHING_COMMITTED).require()
@@ -52,6 +54,9 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
         return location
 
     snapshot = write_snapshot(state, added, removed, {**notes, TOKEN_NOTE: token}, manifest_location)
+    faults = entries.faults(state, snapshot, [file.file_path for file in added], removed)
+    expected = "manifests that are true of their files"
+    Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED).require()
     return Attempt(
         token=token,
         snapshot=snapshot.model_dump(mode="json"),
@@ -68,7 +73,7 @@ def _write_deletes(sink: Sink, state: TableState, target: DataFile, change: Chan
     pieces = (positions[start : start + _DELETES_AT_A_TIME] for start in range(0, len(positions), _DELETES_AT_A_TIME))
     schema = DELETE_SCHEMA.as_arrow()
     files = sink.write(
-        (pa.record_batch([pa.repeat(path, len(piece)), piece], schema) for piece in pieces), DELETE_SCHEMA
+        (pa.record_batch([pa.repeat(path, len(piece)), piece], schema) for piece in pieces), DELETE_SCHEMA, target
     )
     read = [read_deletes(state.store, file.path, file.size) for file in files]
     found = BitMap().union(*(named.get(path, BitMap()) for named in read))
@@ -79,4 +84,4 @@ def _write_deletes(sink: Sink, state: TableState, target: DataFile, change: Chan
         f"{sum(file.rows for file in files):,} deletes that are not those",
         NOTHING_COMMITTED,
     ).require()
-    return [file.entry(target, DataFileContent.POSITION_DELETES) for file in files]
+    return [referring_to(file.entry(target, DataFileContent.POSITION_DELETES), path) for file in files]

@@ -1,7 +1,7 @@
 """Replaces a file by one with the same row groups, in which only the chunks with a changed cell are encoded."""
 
+from collections import Counter
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import IO
 
 import numpy as np
@@ -15,8 +15,10 @@ from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.engine.write import apply, layout, second_reader, verify
 from fill_assets.engine.write.file_changes import FileChanges
 from fill_assets.engine.write.sink import Sink
+from resources.catalog.metrics import count_nans, keep_what_is_borne_out, leaves
 from resources.catalog.new_file import NewFile
 from resources.catalog.positions import every, to_text
+from resources.catalog.projection import field_id
 from resources.catalog.rows import StoredFile, opened
 from resources.parquet import splice
 from resources.parquet.compact import NotUnderstood
@@ -34,10 +36,11 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
         slots = layout.slots(state, source, footer, changes.columns)
         source.mirror.fetch([range(source.mirror.size)])
         copied: list[Place] = []
+        nans = Counter[int]()
 
         def write(out: IO[bytes]) -> None:
             writer = splice.Writer(out, footer, [slot.column for slot in slots])
-            stream = sink.watched(_applied(source, changes, expectation))
+            stream = sink.watched(_applied(source, changes, expectation, nans))
             with sink.decoding:
                 for group, rows in enumerate(group.num_rows for group in source.groups):
                     parts = _encoded(stream, rows, slots, changes)
@@ -49,9 +52,7 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
                 next(stream, None)  # Lets go of the last slice.
             writer.close()
 
-        path, size = sink.put(write)
-        firsts = accumulate((len(slot.column.leaves) for slot in slots), initial=0)
-        encoded = {slot.name: first for slot, first in zip(slots, firsts, strict=False) if slot.name in changes.columns}
+        path, size = sink.put(write, changes.file)
         chunks, groups = chunks_of(source, copied), [group.num_rows for group in source.groups]
 
     tag = state.store.tag(path)
@@ -60,13 +61,17 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
         found = chunks_of(new, copied)
         altered = [place for place in copied if place not in found or found[place] != chunks.get(place)]
         _require_same([], altered[:1], "digest", "copied chunks that differ, by field id and row group: {}")
+        known_nans = {**(changes.file.nan_value_counts or {}), **nans}
+        output = NewFile.describe(state, path, size, tag, new.footer, known_nans, state.schema)
+        carried = leaves(field for field in state.arrow_schema if field.name not in changes.columns)
+        keep_what_is_borne_out(output, changes.file, (field_id(leaf) or 0 for leaf in carried), state.schema)
         with sink.decoding:
-            verify.require_rows(sink.watched(_read_back(new, changes)), expectation.digests, expectation.nulls)
-        output = NewFile.spliced(state, path, size, tag, new.footer, changes.file, encoded)
+            read = verify.holding_nan_counts(output, sink.watched(_read_back(new, changes)))
+            verify.require_rows(read, expectation.digests, expectation.nulls)
 
-    positions, ids = every(output.rows), [slot.field_id for slot in slots if slot.name in encoded]
-    changed = dict.fromkeys(encoded, changes.positions)
-    second_reader.require_carried(state, changes.file, positions, [output], changed, encoded)
+    positions, ids = every(output.rows), [slot.field_id for slot in slots if slot.name in changes.columns]
+    changed = dict.fromkeys(changes.columns, changes.positions)
+    second_reader.require_carried(state, changes.file, positions, [output], changed, changes.columns)
     edit = Edit(
         changes.path,
         True,
@@ -82,14 +87,16 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
 
 
 def _applied(
-    source: StoredFile, changes: FileChanges, expectation: verify.Expectation
+    source: StoredFile, changes: FileChanges, expectation: verify.Expectation, nans: Counter[int]
 ) -> Iterator[tuple[pa.RecordBatch, set[str]]]:
     """The changed columns of every row, deleted or not, and which of them change in each slice."""
     rows = source.rows(np.arange(changes.file.record_count), changes.columns)
     for aligned in apply.align(rows, changes.tables(changes.columns)):
         expectation.add(aligned)
         touched = {name for name in changes.columns if is_changed(aligned.changes, name).any()}
-        yield apply.apply(aligned, changes.columns), touched
+        batch = apply.apply(aligned, changes.columns)
+        nans.update(count_nans(batch.schema, batch.columns))
+        yield batch, touched
 
 
 def _encoded(

@@ -1,8 +1,10 @@
 """Applies the changes to one data file, by copying its chunks or by writing rows, and verifies what was stored."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
+from pyiceberg.schema import Schema, index_by_id
 
 from fill_assets.engine.digest import fingerprint
 from fill_assets.engine.journal.build import Edit
@@ -18,6 +20,19 @@ from resources.parquet.compact import NotUnderstood
 
 def edit_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     """Return the edit, and how many of the changes it made or found superseded."""
+    edit, changed = _edit(sink, changes)
+    order = _sort_order_kept(changes)
+    return replace(edit, outputs=[replace(output, sort_order_id=order) for output in edit.outputs]), changed
+
+
+def _sort_order_kept(changes: FileChanges) -> int | None:
+    """Rows keep their order in both ways of writing, so they stay sorted unless a column of the order changes."""
+    order = changes.state.table.sort_orders().get(changes.file.sort_order_id)  # type: ignore[arg-type]
+    changed = index_by_id(Schema(*(f for f in changes.state.schema.fields if f.name in changes.columns)))
+    return None if order is None or any(field.source_id in changed for field in order.fields) else order.order_id
+
+
+def _edit(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     live = changes.state.live(changes.path)
     if not is_replaced_whole(len(changes.positions & live), len(live), changes.copy_on_write):
         return _write_rows(sink, changes, False, "few of its rows change")

@@ -1,6 +1,7 @@
 """One Parquet file in the making. It is encoded to an unnamed local file, so that its upload can be retried whole."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -9,14 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from resources.catalog.metrics import count_nans
 from resources.catalog.mirror import local_disk
-from resources.errors import Refused
+from resources.errors import Refused, first_line
 
 _DICTIONARY_SAMPLE = 2_000
 _FOOTER_BYTES_PER_CHUNK = 200
 _CODECS = {
-    **{name: name for name in ("zstd", "snappy", "gzip", "brotli", "lz4", "none")},
+    **{name: name for name in ("zstd", "snappy", "gzip", "brotli", "none")},
     "uncompressed": "none",
+    "lz4": "snappy",  # pyarrow writes LZ4 only as LZ4_RAW, which Trino cannot read.
     "lz4_raw": "lz4",
 }
 
@@ -55,9 +58,21 @@ def writer_options(sample: pa.Table, table_properties: Mapping[str, str]) -> dic
     }
 
 
+def write_group(writer: pq.ParquetWriter, rows: pa.Table) -> None:
+    """A source file is open meanwhile, and must not be blamed for rows that the table's schema does not allow."""
+    try:
+        writer.write_table(rows, rows.num_rows)
+    except pa.ArrowInvalid as error:
+        raise Refused(
+            f"The rows to write do not fit the table's schema ({first_line(error)}). "
+            "If a column has been made required, make it optional again."
+        ) from None
+
+
 class Fragment:
     def __init__(self, first_rows: pa.Table, table_properties: Mapping[str, str]) -> None:
         self.rows = self._groups = 0
+        self.nans = Counter[int]()
         self._footers: list[pq.FileMetaData] = []
         with local_disk():
             self.file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -74,7 +89,8 @@ class Fragment:
 
     def append(self, rows: pa.Table) -> None:
         with local_disk():
-            self._writer.write_table(rows)
+            write_group(self._writer, rows)
+        self.nans.update(count_nans(rows.schema, rows.columns))
         self.rows += rows.num_rows
         self._groups += 1
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fill_assets.engine.write.fragment import writer_options
+from fill_assets.engine.write.fragment import write_group, writer_options
 from resources.catalog.projection import every_id
 from resources.catalog.rows import StoredFile
 from resources.catalog.state import TableState
@@ -31,7 +31,7 @@ def encode(rows: pa.Table, table_properties: Mapping[str, str]) -> tuple[io.Byte
     out = io.BytesIO()
     with pq.ParquetWriter(out, rows.schema, **writer_options(rows, table_properties)) as writer:
         if rows.num_rows:
-            writer.write_table(rows, rows.num_rows)
+            write_group(writer, rows)
     return out, Footer.read(out)
 
 

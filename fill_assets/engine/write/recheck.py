@@ -15,7 +15,12 @@ def checked_build(
 ) -> Build:
     build = load_build(journal, token)
     require_preimages(journal, build, kept_elsewhere)
+    build = replace(build, edits=[_with_safe_bounds(state, edit) for edit in build.edits])
     return build if build.version > 1 else replace(build, edits=[_verified(state, build, e) for e in build.edits])
+
+
+def _with_safe_bounds(state: TableState, edit: Edit) -> Edit:
+    return replace(edit, outputs=[output.without_unsafe_bounds(state.schema) for output in edit.outputs])
 
 
 def _verified(state: TableState, build: Build, edit: Edit) -> Edit:

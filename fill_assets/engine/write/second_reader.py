@@ -1,7 +1,8 @@
 """Has DuckDB compare the cells that were converted on their way into a new file.
 
 The writer and its verifier decode with the same library, so a value that it misreads would pass both. Columns that
-are stored flat and in the table's own type need no conversion, and are left to the digests.
+are stored flat and in the table's own type need no conversion, and are left to the digests. So are those that the
+file lacks, unless a default or a partition gives them a value.
 """
 
 import tempfile
@@ -53,6 +54,7 @@ def require_carried(
 
 
 def _converted(state: TableState, file: DataFile) -> list[str]:
+    given = {*state.defaults, *(partition.source_id for partition in state.specs[file.spec_id].fields)}
     with opened(state, file) as stored:
 
         def is_converted(place: int, wanted: pa.DataType) -> bool:
@@ -64,7 +66,7 @@ def _converted(state: TableState, file: DataFile) -> list[str]:
         return [
             f.name
             for f, kind in fields
-            if f.field_id in stored.places and is_converted(stored.places[f.field_id], kind)
+            if (is_converted(stored.places[f.field_id], kind) if f.field_id in stored.places else f.field_id in given)
         ]
 
 
@@ -75,6 +77,6 @@ def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
         state.store.local(file.file_path, file.file_size_in_bytes) as local,
         duck.connect(Path(tempfile.gettempdir())) as db,
     ):
-        scan = duck_rows.scan(state, file, local)
+        scan = duck_rows.scan(db, state, file, local)
         query = f"SELECT {', '.join(f'hash(c{key})' for key in ids)} FROM ({scan.sql}) ORDER BY pos"
         return np.stack([column.to_numpy() for column in db.execute(query, scan.parameters).to_arrow_table().columns])

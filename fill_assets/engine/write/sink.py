@@ -104,9 +104,9 @@ class Sink:
             raise min(errors, key=lambda error: (isinstance(error, _Stopped), isinstance(error, StorageError)))
         return [task.result() for task in tasks]
 
-    def reserve(self, suffix: str) -> str:
+    def reserve(self, suffix: str, beside: DataFile | None = None) -> str:
         """A location for a file that is to be deleted with the others."""
-        location = new_location(self._state, suffix)
+        location = new_location(self._state, suffix, beside)
         self._locations.append(location)
         return location
 
@@ -114,16 +114,16 @@ class Sink:
         """From within a task: write one stream, in order, storing each file as soon as it is full."""
         source = self.watched(batches)
         try:
-            return self._write(source, schema)
+            return self._write(source, schema, beside)
         except StorageError as error:
             self._storage_error = error
             for _ in source:  # The input may yet be refused, and that is the verdict to report.
                 pass
             raise
 
-    def put(self, write: Callable[[IO[bytes]], None]) -> tuple[str, int]:
+    def put(self, write: Callable[[IO[bytes]], None], beside: DataFile | None = None) -> tuple[str, int]:
         """From within a task: store the one file that `write` makes, and return its location and size."""
-        location = self.reserve(".parquet")
+        location = self.reserve(".parquet", beside)
         try:
             with self._state.store.creating(location) as file:
                 write(file)
@@ -139,7 +139,7 @@ class Sink:
                 raise _Stopped
             yield item
 
-    def _write(self, source: Iterator[pa.RecordBatch], schema: Schema) -> list[NewFile]:
+    def _write(self, source: Iterator[pa.RecordBatch], schema: Schema, beside: DataFile | None) -> list[NewFile]:
         files: list[NewFile] = []
         fragment: Fragment | None = None
         try:
@@ -148,25 +148,27 @@ class Sink:
                     raise self._storage_error
                 while group.num_rows:
                     if fragment and fragment.size_with(group) > self._file_bytes:
-                        files.append(self._store(fragment, schema))
+                        files.append(self._store(fragment, schema, beside))
                         fragment = None
                     fragment = fragment or Fragment(group, self._state.table.properties)
                     room = self._file_rows - fragment.rows
                     fragment.append(group[:room])
                     group = group[room:]
                     if fragment.rows == self._file_rows:
-                        files.append(self._store(fragment, schema))
+                        files.append(self._store(fragment, schema, beside))
                         fragment = None
-            return [*files, self._store(fragment, schema)] if fragment else files
+            return [*files, self._store(fragment, schema, beside)] if fragment else files
         finally:
             if fragment:
                 fragment.discard()
 
-    def _store(self, fragment: Fragment, schema: Schema) -> NewFile:
+    def _store(self, fragment: Fragment, schema: Schema, beside: DataFile | None) -> NewFile:
         footer = fragment.finish()
-        location, size = self.reserve("-deletes.parquet" if schema is DELETE_SCHEMA else ".parquet"), fragment.size
+        location, size = (
+            self.reserve("-deletes.parquet" if schema is DELETE_SCHEMA else ".parquet", beside),
+            fragment.size,
+        )
         self._state.store.upload(fragment.file, location)
         fragment.discard()
-        file = NewFile.describe(self._state, location, size, footer, schema)
-        self.tags[location] = file.tag
-        return file
+        tag = self.tags[location] = self._state.store.tag(location)
+        return NewFile.describe(self._state, location, size, tag, footer, fragment.nans, schema)

@@ -1,7 +1,7 @@
 """Checks before the commit. What the new files must hold is worked out here without the writer's apply step."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -81,8 +81,27 @@ def require_read_back(
     version: int = VERSION,
 ) -> None:
     """Read the new files from storage: they must hold exactly the expected rows, in order."""
-    batches = (rows.batch for output in outputs for rows in sink.watched(read_rows(state, output.entry())))
-    require_rows(batches, expected, nulls, version)
+
+    def batches(output: NewFile) -> Iterator[pa.RecordBatch]:
+        return holding_nan_counts(output, (rows.batch for rows in sink.watched(read_rows(state, output.entry()))))
+
+    require_rows((batch for output in outputs for batch in batches(output)), expected, nulls, version)
+
+
+def holding_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Pass on all rows of a new file, in some or all of its columns, and then hold its NaN counts against them."""
+    found = Counter[int]()
+    for batch in batches:
+        waiting = list(zip(batch.schema, batch.columns, strict=True))
+        while waiting:
+            field, cells = waiting.pop()
+            if pa.types.is_struct(field.type):
+                waiting += zip(field.type, cells.flatten(), strict=True)
+            elif (key := field_id(field) or 0) in output.nan_value_counts and pa.types.is_floating(field.type):
+                found[key] += int(np.isnan(cells.drop_null().to_numpy()).sum())
+        yield batch
+    stated = {key: output.nan_value_counts[key] for key in found}
+    Verdict.compare("count", f"NaN by field id {stated}", f"NaN by field id {dict(found)}", NOTHING_COMMITTED).require()
 
 
 def require_rows(

@@ -1,0 +1,47 @@
+"""Bounds, partition values and cells in one form that Python orders as Iceberg does. No I/O.
+
+A date or a time is its number, and text or a UUID is its bytes.
+"""
+
+import struct
+from collections.abc import Callable
+from typing import Any
+from uuid import UUID
+
+from pyiceberg import types
+from pyiceberg.partitioning import PartitionField
+from pyiceberg.transforms import IdentityTransform, UnknownTransform, VoidTransform
+from pyiceberg.utils.decimal import unscaled_to_decimal
+
+FLOATS = (types.FloatType, types.DoubleType)
+BYTES = (types.StringType, types.BinaryType, types.FixedType, types.UUIDType)
+
+
+def ordered(value: Any) -> Any:
+    """A manifest gives a UUID as an object or as bytes, depending on who wrote it."""
+    if isinstance(value, UUID):
+        return value.bytes
+    return value.encode() if isinstance(value, str) else value
+
+
+def bound(kind: types.IcebergType, stated: bytes | None) -> Any:
+    """None if there is none that can be read. A number may be wider or narrower than its column's type."""
+    if stated is None or isinstance(kind, BYTES):
+        return stated
+    if isinstance(kind, types.DecimalType):
+        return unscaled_to_decimal(int.from_bytes(stated, "big", signed=True), kind.scale) if stated else None
+    if isinstance(kind, types.BooleanType):
+        return any(stated) if stated else None
+    layout = ({4: "<f", 8: "<d"} if isinstance(kind, FLOATS) else {4: "<i", 8: "<q"}).get(len(stated))
+    return struct.unpack(layout, stated)[0] if layout else None
+
+
+def partitioner(field: PartitionField, kind: types.IcebergType) -> Callable[[Any], Any] | None:
+    """From a cell to its partition value. None if the partition says nothing that can be told of its cells."""
+    if isinstance(field.transform, VoidTransform | UnknownTransform):
+        return None
+    if isinstance(field.transform, IdentityTransform):
+        return lambda cell: cell
+    transform = field.transform.transform(kind)
+    is_text = isinstance(kind, types.StringType)
+    return lambda cell: None if cell is None else ordered(transform(cell.decode() if is_text else cell))
