@@ -1,6 +1,13 @@
-"""The defaults of the options that the CLI and the Dagster config share. It imports nothing, so `--help` is quick."""
+"""The options that the CLI and the Dagster config share. It imports next to nothing, so `--help` is quick."""
+
+from enum import StrEnum
 
 BATCH_BYTES = 512 << 20
 WRITERS = 8
 MIN_FREE_GB = 4.0
 SWEEP_DAYS = 7.0
+
+
+class Mode(StrEnum):
+    COPY_ON_WRITE = "copy-on-write"
+    MERGE_ON_READ = "merge-on-read"

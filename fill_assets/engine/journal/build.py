@@ -8,6 +8,7 @@ from typing import ClassVar
 from pyroaring import BitMap
 
 from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.options import Mode
 from fill_assets.engine.spec import FillSpec
 from resources.catalog.new_file import NewFile
 from resources.catalog.positions import from_text
@@ -69,7 +70,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Build:
-    FORMAT: ClassVar[Format] = Format(2, _FETCH, sealed=True)
+    FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True)
 
     token: str
     snapshot: int
@@ -82,7 +83,10 @@ class Build:
     replaced_field_id: int | None = None
     """In version 1, the column that a pre-image's `replaced` is of."""
     version: int = 1
-    """Of its pre-images and digests."""
+    """Of its digests. Version 1 also has pre-images of its own kind."""
+    schema_id: int | None = None
+    mode: Mode | None = None
+    """The mode that was asked for, if one was."""
 
     @property
     def new_files(self) -> list[NewFile]:

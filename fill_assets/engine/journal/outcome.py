@@ -13,6 +13,8 @@ from resources.catalog.state import TableState
 PREPARE_NOTE = "fill-comment-fields.prepare"
 BATCH_NOTE = "fill-comment-fields.batch"
 TOKEN_NOTE = "fill-comment-fields.build"
+COLUMNS_NOTE = "fill-comment-fields.columns"
+"""The field ids of the columns that the snapshot changes, with commas between them."""
 UNDO_NOTE = "fill-comment-fields.undo"
 """The build that the snapshot undoes."""
 NET_NOTE = "fill-comment-fields.net"

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fill_assets.engine import digest
 from fill_assets.engine.journal.build import PREIMAGE, RECORD, Build, Edit, preimage_hash
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.checks import same_table
@@ -63,7 +64,8 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
                 edits=list(edits),
                 spec=spec,
                 identity_ids=[ids[name] for name in spec.identity],
-                version=PREIMAGE.version,
+                version=digest.VERSION,
+                schema_id=state.schema.schema_id,
             )
             write_record(folder / RECORD, result)
             for parent in (preimages, preimages.parent):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.build import Build, KeptElsewhere, PreimageAbsent, build_folder
 from fill_assets.engine.journal.journal import Journal, all_batches, following
-from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, as_of, landed
+from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, as_of, landed
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.options import BATCH_BYTES, WRITERS
 from fill_assets.engine.prepare import checks
@@ -213,6 +213,7 @@ class _Run:
                 hold.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 hold.require_present(state, plan.files)
                 build = checked_build(state, self.journal, line.build, self.options.kept_elsewhere)
+                notes[COLUMNS_NOTE] = ",".join(map(str, build.field_ids))
                 attempt = propose(sink, state, hold.hold(state, build.edits), build.token, notes)
                 (intact := files_intact(state, attempt)).require()
             if attempt is None:
