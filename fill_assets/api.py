@@ -92,6 +92,7 @@ def backfill(
     dry_run: bool = False,
     accept_drift: bool = False,
     batch_bytes: int = options.BATCH_BYTES,
+    mode: str | None = None,
     workdir: str | Path | None = None,
 ) -> Result:
     """Fill the NULL cells of a table, verifying each batch before it is committed.
@@ -103,6 +104,7 @@ def backfill(
     """
     if (values is None) == (not set):
         raise UsageError("Give either values or set.")
+    writing = Options(batch_bytes, accept_drift=accept_drift, mode=_mode(mode))
     conditions = list(_conditions(where or {}))
     catalog, reporter = Catalog.of(table), Quiet()
     default = (
@@ -131,7 +133,7 @@ def backfill(
         with attempt:
             receipts.append(prepare(work, catalog, stated.source(work), stated.request(), reporter).receipt)
             if not dry_run:
-                write(work, catalog, Lock(work), Options(batch_bytes, accept_drift=accept_drift), reporter)
+                write(work, catalog, Lock(work), writing, reporter)
     commits = [
         Commit(last.prepare_id, batch.number, batch.commit.snapshot_after or 0, batch.commit.rows_changed or 0)
         for last in receipts
@@ -140,6 +142,13 @@ def backfill(
     ]
     table.refresh()
     return Result(work.root, receipts[0].rows_to_fill, msgspec.to_builtins(receipts[0]), commits, table)
+
+
+def _mode(stated: str | None) -> options.Mode | None:
+    try:
+        return None if stated is None else options.Mode(stated)
+    except ValueError:
+        raise UsageError(f"mode is {stated!r}. Give {' or '.join(options.Mode)}, or leave it out.") from None
 
 
 def _conditions(where: Mapping[str, object]) -> Iterator[str]:

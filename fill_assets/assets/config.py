@@ -39,6 +39,10 @@ def _with(default: object, description: str, kind: Any = bool) -> dg.Field:
     return dg.Field(kind, default_value=default, description=description)
 
 
+_MODE = _optional(
+    "copy-on-write writes no delete file, and merge-on-read may. Default: what the table's readers are known to read.",
+    dg.Enum("CopyOnWrite_or_MergeOnRead", [dg.EnumValue(mode.value, mode) for mode in options.Mode]),
+)
 _SCHEDULER = _optional("Do the work on this Dask scheduler's cluster.")
 _PREPARE_ID = _optional("The batch's prepare, if several have it.")
 _NARROWED = {"docket": _optional("Cover this docket only."), "agency": _optional("Cover this agency only.")}
@@ -57,6 +61,8 @@ ATTRIBUTES = {"exclusions": _optional("A file of reviewed exclusions. Default: t
 PREPARE = {
     "from": _optional("A Parquet, CSV, TSV or JSON Lines file of values, or a folder of one kind."),
     "set": _several("COLUMN = EXPRESSION, in DuckDB's SQL."),
+    "null": _several("In a text file: the text that stands for no value."),
+    "encoding": _optional("The encoding of a text file, such as windows-1252."),
     "table": _optional("The table, as namespace.name."),
     "catalog": _optional("A catalog in pyiceberg's configuration."),
     "key": _several("The columns that identify a row. Default: the table's identifier fields."),
@@ -72,6 +78,7 @@ GATHER_AND_PREPARE = {**PREPARE, **PLAN, "shape": _with(CURRENT_SHAPE, "From the
 WRITE = {
     "accept_drift": _with(False, "Write although the check no_drift failed."),
     "batch_bytes": _with(options.BATCH_BYTES, "The most bytes of data files in one batch.", _FROM_1),
+    "mode": _MODE,
     "by_file": _with(True, "If false, the whole fill is one batch."),
     "build_only": _with(False, "Build and verify, with no lock and no commit."),
     "strict": _with(False, "Stop at any other writer's commit."),

@@ -30,6 +30,7 @@ from fill_assets.engine.prepare.outputs import FILES_SCHEMA
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.sections import as_text
 from fill_assets.engine.spec import FILE, POSITION, Scope
+from fill_assets.engine.write.mode import is_copy_on_write
 from fill_assets.stated import Stated
 from resources.catalog.state import TableState
 
@@ -100,12 +101,13 @@ def _materialized(step: Step) -> Results:
 def prepared(step: Step, stated: Stated) -> Results:
     catalog = step.catalog(step.settings)
     made = prepare(step.work, catalog, stated.source(step.work), stated.request(), step.reporter)
-    result = made.receipt
+    result, state = made.receipt, catalog.load()
+    copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
     sections = {
         FILL: [summary.rows(result), summary.cells(result), summary.changes(made)],
         "fill_conflicts": [summary.conflicts(made)],
         "fill_refusals": [summary.refusals(made)],
-        "fill_files": [summary.batches(batches_left(source_files(made), {}, options.BATCH_BYTES))],
+        "fill_files": [summary.batches(batches_left(source_files(made), {}, options.BATCH_BYTES), copy_on_write)],
     }
     step.reporter.say(f"Prepared {result.prepare_id}: {result.rows_to_fill:,} rows to fill in {result.table}.")
     step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
@@ -127,7 +129,7 @@ def prepared(step: Step, stated: Stated) -> Results:
             as_metadata(of_asset) | facts | column_schema(file.schema_arrow),
             version=result.prepare_id,
         )
-    yield from view.refresh(step, catalog.load())
+    yield from view.refresh(step, state)
 
 
 def checked(step: Step) -> Results:

@@ -20,6 +20,8 @@ def run(
     catalog: flags.Catalog = None,
     values: flags.From = None,
     expressions: flags.Set = None,
+    null: flags.Null = None,
+    encoding: flags.Encoding = None,
     key: flags.Key = None,
     version: flags.Version = None,
     columns: flags.Columns = None,
@@ -27,6 +29,7 @@ def run(
     where: flags.Where = None,
     batch_bytes: flags.BatchBytes = options.BATCH_BYTES,
     accept_drift: flags.AcceptDrift = False,
+    mode: flags.Mode = None,
     manifest: flags.Manifest = None,
     shape: flags.Shape = CURRENT_SHAPE,
     profile: flags.Profile = None,
@@ -38,6 +41,8 @@ def run(
     with flags.launcher(Settings(workdir, archive, catalog, table)) as launch:
         launch.run(
             **flags.source(values, expressions),
+            null=null,
+            encoding=encoding,
             key=key,
             version=version,
             columns=columns,
@@ -45,6 +50,7 @@ def run(
             where=where,
             batch_bytes=batch_bytes,
             accept_drift=accept_drift,
+            mode=mode,
             manifest=manifest,
             shape=shape,
             profile=profile,
@@ -100,6 +106,8 @@ def prepare(
     catalog: flags.Catalog = None,
     values: flags.From = None,
     expressions: flags.Set = None,
+    null: flags.Null = None,
+    encoding: flags.Encoding = None,
     key: flags.Key = None,
     version: flags.Version = None,
     columns: flags.Columns = None,
@@ -114,6 +122,8 @@ def prepare(
     with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
         launch.prepare(
             **flags.source(values, expressions),
+            null=null,
+            encoding=encoding,
             key=key,
             version=version,
             columns=columns,
@@ -131,6 +141,7 @@ def write(
     workdir: flags.Workdir = None,
     batch_bytes: flags.BatchBytes = options.BATCH_BYTES,
     accept_drift: flags.AcceptDrift = False,
+    mode: flags.Mode = None,
     by_file: Annotated[bool, Option(help="With --no-by-file the whole fill is one batch.")] = True,
     clear_failure: Annotated[bool, Option("--clear-failure", help="Close failed batches, and go on.")] = False,
     batch: Annotated[int | None, Option(min=0, help="With --clear-failure: the one batch to close.")] = None,
@@ -155,6 +166,7 @@ def write(
             writers=writers,
             scheduler=scheduler,
             accept_drift=accept_drift,
+            mode=mode,
             batch=batch,
             prepare=prepare,
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from fill_assets.cli.startup import importing
+from fill_assets.engine import options
 from resources.settings import Settings
 
 if TYPE_CHECKING:
@@ -33,6 +34,14 @@ From = Annotated[
 ]
 Set = Annotated[
     list[str] | None, Option("--set", metavar='"COLUMN = EXPRESSION"', help="Compute the values. Repeatable.")
+]
+Null = Annotated[
+    list[str] | None, Option(metavar="TEXT", help="In a text file: the text that stands for no value. Repeatable.")
+]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="The encoding of a text file, such as windows-1252.")]
+Mode = Annotated[
+    options.Mode | None,
+    Option(help="copy-on-write writes no delete file. Default: what the table's readers are known to read."),
 ]
 Key = Annotated[
     list[str] | None, Option(metavar="A[,B]", help="What identifies a row. Default: the identifier fields.")

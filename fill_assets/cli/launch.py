@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any
 
 import dagster as dg
+import msgspec
 from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
@@ -127,7 +128,7 @@ class Launcher:
                 }
 
     def _launch(self, job: str, op: str, config: dict[str, Any], tags: dict[str, str] | None = None) -> None:
-        stated = {name: value for name, value in config.items() if value is not None}
+        stated = msgspec.to_builtins({name: value for name, value in config.items() if value is not None})
         run_config = {
             "ops": {op: {"config": stated}} if stated else {},
             "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},

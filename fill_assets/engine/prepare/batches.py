@@ -33,10 +33,10 @@ class SourceFile:
     def is_entry(self, rows: int, size: int, sequence: int) -> bool:
         return (self.rows, self.bytes) == (rows, size) and self.sequence in (None, sequence)
 
-    @property
-    def bytes_to_write(self) -> int:
+    def bytes_to_write(self, copy_on_write: bool) -> int:
         """An estimate: the old rows' size, before the new values."""
-        return self.bytes if is_replaced_whole(self.changes, self.rows) else self.bytes * self.changes // self.rows
+        whole = is_replaced_whole(self.changes, self.rows, copy_on_write)
+        return self.bytes if whole else self.bytes * self.changes // self.rows
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ class BatchPlan:
     def changes(self) -> int:
         return sum(file.changes for file in self.files)
 
-    @property
-    def bytes_to_write(self) -> int:
-        return sum(file.bytes_to_write for file in self.files)
+    def bytes_to_write(self, copy_on_write: bool) -> int:
+        return sum(file.bytes_to_write(copy_on_write) for file in self.files)
 
 
 def source_files(prepared: Prepared, state: "TableState | None" = None) -> list[SourceFile]:

@@ -41,6 +41,8 @@ def prepare(work: WorkDir, catalog: Catalog, source: Source, request: Request, r
             raise Refused(f"{state.name} has {table.starts[-1]:,} rows, expected 1 to {_MOST_ROWS:,}. Check --table.")
 
         gathered = gather(table, values, scratch, reporter)
+        for warning in values.warnings:
+            reporter.say(warning)
         if spec.where and not gathered.counts["catalog_rows"]:
             raise Refused(f"The scope matches no row: none has {request.scope}. Check its spelling.")
 

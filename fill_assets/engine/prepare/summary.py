@@ -84,7 +84,7 @@ def refusals(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
     return Section.of(f"Refusals, left as they are (first {most})", listed)
 
 
-def batches(plans: list[BatchPlan]) -> Section:
+def batches(plans: list[BatchPlan], copy_on_write: bool) -> Section:
     return Section.of(
         "Batches to come",
         (
@@ -92,7 +92,7 @@ def batches(plans: list[BatchPlan]) -> Section:
                 "batch": p.number,
                 "files": len(p.files),
                 "rows to change": p.changes,
-                "bytes to write (about)": p.bytes_to_write,
+                "bytes to write (about)": p.bytes_to_write(copy_on_write),
             }
             for p in plans
         ),

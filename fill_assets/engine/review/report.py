@@ -15,6 +15,7 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.review.coverage import ROWS, Grouping, coverage
 from fill_assets.engine.review.status import standing
 from fill_assets.engine.sections import Section
+from fill_assets.engine.write.mode import is_copy_on_write
 from resources.catalog.state import TableState
 from resources.files import now, write_bytes
 from resources.workdir import WorkDir
@@ -70,7 +71,7 @@ def write_report(
             summary.refusals(prepared, _MOST_LISTED),
             *more,
             _timeline(work),
-            summary.batches(to_come[:_MOST_EVENTS]),
+            summary.batches(to_come[:_MOST_EVENTS], is_copy_on_write(state, None, from_archive=result.needs_lock)),
         ],
     )
     path = work.root / "report.html"

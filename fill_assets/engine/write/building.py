@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fill_assets.engine import digest
 from fill_assets.engine.journal.build import PREIMAGE, RECORD, Build, Edit, preimage_hash
+from fill_assets.engine.options import Mode
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.checks import same_table
 from fill_assets.engine.prepare.fill_file import FillFile
@@ -30,6 +31,9 @@ class Job:
     catalog: Catalog
     receipt: Receipt
     plan: BatchPlan
+    copy_on_write: bool
+    mode: Mode | None
+    """The mode that was asked for, if one was. The build remembers it for its commit."""
 
 
 def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, advance: Advance = int) -> Build:
@@ -46,7 +50,7 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
 
             def edit(index: int) -> tuple[Edit, int]:
                 source, preimage = job.plan.files[index], folder / f"{index}.parquet"
-                made, changed = edit_file(sink, FileChanges(state, spec, fill, source.path))
+                made, changed = edit_file(sink, FileChanges(state, spec, fill, source.path, job.copy_on_write))
                 with preimage.open("wb") as out:
                     fill.extract([source.path], out, PREIMAGE)
                 sync(preimage)
@@ -66,6 +70,7 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
                 identity_ids=[ids[name] for name in spec.identity],
                 version=digest.VERSION,
                 schema_id=state.schema.schema_id,
+                mode=job.mode,
             )
             write_record(folder / RECORD, result)
             for parent in (preimages, preimages.parent):

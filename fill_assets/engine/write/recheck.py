@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from fill_assets.engine.journal import confirm
-from fill_assets.engine.journal.build import Build, Edit, KeptElsewhere, load_build, require_preimages
+from fill_assets.engine.journal.build import Build, Edit, KeptElsewhere, PreimageAbsent, load_build, require_preimages
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
 from fill_assets.engine.write.second_reader import require_carried
 from resources.catalog.state import TableState
+from resources.catalog.store import UNREADABLE
+from resources.formats import Damaged
 
 
 def checked_build(
@@ -17,6 +19,16 @@ def checked_build(
     require_preimages(journal, build, kept_elsewhere)
     build = replace(build, edits=[_with_safe_bounds(state, edit) for edit in build.edits])
     return build if build.version > 1 else replace(build, edits=[_verified(state, build, e) for e in build.edits])
+
+
+def is_whole(state: TableState, journal: Journal, token: str | None, kept_elsewhere: KeptElsewhere | None) -> bool:
+    try:
+        checked_build(state, journal, token, kept_elsewhere)
+    except PreimageAbsent:
+        raise
+    except (Damaged, CheckFailed, *UNREADABLE):
+        return False
+    return True
 
 
 def _with_safe_bounds(state: TableState, edit: Edit) -> Edit:

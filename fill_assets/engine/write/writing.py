@@ -4,13 +4,14 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.build import Build, KeptElsewhere, PreimageAbsent, build_folder
 from fill_assets.engine.journal.journal import Journal, all_batches, following
 from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, as_of, landed
 from fill_assets.engine.journal.states import Batch, Line
-from fill_assets.engine.options import BATCH_BYTES, WRITERS
+from fill_assets.engine.options import BATCH_BYTES, WRITERS, Mode
 from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.batches import BatchPlan, batches_left, source_files
 from fill_assets.engine.prepare.fill_file import FillFile
@@ -19,14 +20,13 @@ from fill_assets.engine.verdict import CheckFailed
 from fill_assets.engine.write import builders, building, hold
 from fill_assets.engine.write.change import propose
 from fill_assets.engine.write.commit import Committer, delete_unreferenced, files_intact
-from fill_assets.engine.write.recheck import checked_build
+from fill_assets.engine.write.mode import is_copy_on_write
+from fill_assets.engine.write.recheck import checked_build, is_whole
 from fill_assets.engine.write.sink import Sink
 from resources.catalog.client import Catalog
 from resources.catalog.state import TableState
-from resources.catalog.store import UNREADABLE
 from resources.errors import FillError, Refused, Unfinished, as_fill_error
 from resources.files import now
-from resources.formats import Damaged
 from resources.lock import Lock
 from resources.reporter import Reporter
 from resources.workdir import WorkDir
@@ -53,6 +53,8 @@ class Options:
     """With `prepare`, names the failure to clear."""
     prepare: str | None = None
     kept_elsewhere: KeptElsewhere | None = None
+    mode: Mode | None = None
+    """None leaves it to the table."""
 
     @property
     def clear(self) -> recovery.Clear | None:
@@ -97,6 +99,7 @@ class _Run:
         self.prepared, self.receipt = prepared, prepared.receipt
         self.options, self.reporter, self.verdicts = options, reporter, verdicts
         self.journal = Journal(work, self.receipt.prepare_id)
+        self.preimages = work.preimages / self.receipt.prepare_id
         self.built_here: set[str] = set()
 
     def run(self, only: Collection[int] | None) -> None:
@@ -113,7 +116,13 @@ class _Run:
         if self.options.build_only:
             left = [plan for plan in left if plan.number not in built]
         plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
-        with self._builders([plan for plan in plans if plan.number not in built]) as ahead:
+        copy_on_write = is_copy_on_write(state, self.options.mode, from_archive=self.receipt.needs_lock)
+        jobs = [
+            building.Job(self.catalog, self.receipt, plan, copy_on_write, self.options.mode)
+            for plan in plans
+            if plan.number not in built
+        ]
+        with self._builders(jobs) as ahead:
             for plan in plans:
                 if plan.number in ahead:
                     self._build(plan, ahead[plan.number])
@@ -164,25 +173,27 @@ class _Run:
                 )
             if batch.unsettled:
                 state = self.catalog.load()
-                verdicts = self.committer.resend(
-                    journal, batch.unsettled, state, _is_whole(state, journal, batch, self.options)
-                )
+                whole = is_whole(state, journal, batch.last.build, self.options.kept_elsewhere)
+                verdicts = self.committer.resend(journal, batch.unsettled, state, whole)
                 self.reporter.say(describe(journal.batches()[batch.number]))
                 self.verdicts[journal.prepare_id, batch.number] = verdicts or []
                 landed_here += verdicts is not None and journal == self.journal
                 recovery.require_no_committed_failure(self.work, self.catalog.load())
         return landed_here
 
+    @cached_property
+    def _fill(self) -> FillFile:
+        checks.digest_matches(self.prepared).require()
+        return FillFile(self.prepared.folder / FILL)
+
     @contextmanager
-    def _builders(self, plans: list[BatchPlan]) -> Iterator[builders.Builders]:
-        if not plans:
+    def _builders(self, jobs: list[building.Job]) -> Iterator[builders.Builders]:
+        if not jobs:
             yield {}
             return
-        checks.digest_matches(self.prepared).require()
-        jobs = [building.Job(self.catalog, self.receipt, plan) for plan in plans]
-        preimages, scheduler = self.work.preimages / self.receipt.prepare_id, self.options.scheduler
-        with self.reporter.progress("build", sum(plan.changes for plan in plans), "rows") as advance:
-            common = (jobs, FillFile(self.prepared.folder / FILL), preimages, self.options.writers, advance)
+        fill, scheduler = self._fill, self.options.scheduler
+        with self.reporter.progress("build", sum(job.plan.changes for job in jobs), "rows") as advance:
+            common = (jobs, fill, self.preimages, self.options.writers, advance)
             with (
                 builders.on_cluster(*common, scheduler)
                 if scheduler
@@ -214,10 +225,16 @@ class _Run:
                 hold.require_present(state, plan.files)
                 build = checked_build(state, self.journal, line.build, self.options.kept_elsewhere)
                 notes[COLUMNS_NOTE] = ",".join(map(str, build.field_ids))
-                attempt = propose(sink, state, hold.hold(state, build.edits), build.token, notes)
-                (intact := files_intact(state, attempt)).require()
-            if attempt is None:
+                change = hold.hold(state, build.edits)
+                if not (change.deleted_rows and (self.options.mode or build.mode) == Mode.COPY_ON_WRITE):
+                    attempt = propose(sink, state, change, build.token, notes)
+                    (intact := files_intact(state, attempt)).require()
+            if attempt is None and self._batch(plan).state == "built":
+                self._build_without_deletes(plan, line)
+            if self._batch(plan).state == "stale":
                 return
+            if attempt is None:
+                continue
             pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt)
             if (confirmed := self.committer.commit(self.journal, pending, state, intact)) is not None:
                 verdicts = confirmed
@@ -226,6 +243,13 @@ class _Run:
             raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row. Run `write` again.")
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, self.catalog.load())
+
+    def _build_without_deletes(self, plan: BatchPlan, line: Line) -> None:
+        fill, job = self._fill, building.Job(self.catalog, self.receipt, plan, True, Mode.COPY_ON_WRITE)
+        self.reporter.say(f"Batch {plan.number} would need a delete file, so it is built again.")
+        self.journal.append(following(line, "abandoned", reason="it would need a delete file"))
+        self._discard_if_built_here(line)
+        self._build(plan, lambda: building.build(job, fill, self.preimages, self.options.writers))
 
     @contextmanager
     def _before_the_commit(self, line: Line) -> Iterator[None]:
@@ -242,9 +266,13 @@ class _Run:
             self.reporter.say(f"Batch {line.batch} failed before its commit. `write --clear-failure` builds it again.")
             if isinstance(error, CheckFailed):
                 self.verdicts[self.receipt.prepare_id, line.batch] = [error.verdict]
-            if line.build in self.built_here:  # An earlier run's files may be in another copy's commit right now.
-                self._discard(line.build, line.new_files)
+            self._discard_if_built_here(line)
             raise
+
+    def _discard_if_built_here(self, line: Line) -> None:
+        """An earlier run's files may be in another copy's commit right now."""
+        if line.build in self.built_here:
+            self._discard(line.build, line.new_files)
 
     def _unwanted(self, build: Build) -> None:
         self._discard(build.token, [file.path for file in build.new_files])
@@ -255,16 +283,6 @@ class _Run:
                 shutil.rmtree(build_folder(self.journal, token), ignore_errors=True)
         except FillError as error:
             self.reporter.say(f"The files of a batch are left for `sweep`. {error}")
-
-
-def _is_whole(state: TableState, journal: Journal, batch: Batch, options: Options) -> bool:
-    try:
-        checked_build(state, journal, batch.last.build, options.kept_elsewhere)
-    except PreimageAbsent:
-        raise
-    except (Damaged, CheckFailed, *UNREADABLE):
-        return False
-    return True
 
 
 def describe(batch: Batch) -> str:
