@@ -21,7 +21,7 @@ from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.audit import audit
 from fill_assets.engine.sources.duck_results import exact
 from fill_assets.engine.sources.file import UNIT_ROWS
-from fill_assets.engine.write.undo import undo
+from fill_assets.engine.write.undo import How, undo
 from fill_assets.engine.write.writing import Options, write
 from fill_assets.stated import Stated
 from resources.catalog.client import Catalog
@@ -65,15 +65,14 @@ class Result:
         if len(verdicts) < len(ours):
             raise Refused(f"The audit proved only {len(verdicts)} of {len(ours)} commits: the others were undone.")
 
-    def undo(self) -> None:
+    def undo(self, skip_changed: bool = False) -> None:
         """Take every commit back, newest first, each as a new commit."""
         work, catalog = WorkDir(self.workdir), Catalog.of(self._table)
         standing = {(j.prepare_id, b.number) for j, b in batches_now(work, catalog.load()) if b.can_be_undone}
         for commit in reversed(self.commits):
             if (commit.prepare_id, commit.batch) in standing:
-                undo(
-                    work, catalog, Lock(work), commit.batch, catalog.load().snapshot_id or 0, commit.prepare_id, Quiet()
-                )
+                head = catalog.load().snapshot_id or 0
+                undo(work, catalog, Lock(work), commit.batch, head, commit.prepare_id, Quiet(), How(skip_changed))
         self._table.refresh()
 
 

@@ -99,5 +99,7 @@ UNDO = {
         dg.StringSource, description="The table's snapshot id, in quotes: the UI would round it."
     ),
     "prepare": _PREPARE_ID,
+    "skip_changed": _with(False, "Undo the rows that are known and unchanged, and list the others in a file."),
+    "mode": _MODE,
 }
 AUDIT = {"prepare": _optional("Audit only this prepare.")}

@@ -19,7 +19,7 @@ from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import Verdicts, batches_now, check_again
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.receipt import remembered, require_current
-from fill_assets.engine.write.undo import undo
+from fill_assets.engine.write import undo
 from fill_assets.engine.write.writing import Options, write
 from resources.errors import FillError, Refused, UsageError
 
@@ -110,10 +110,9 @@ def undone(step: Step) -> Results:
     if not (expected := step.config["expected_snapshot"].strip()).isdecimal():
         raise UsageError(f"expected_snapshot is {expected!r}. Give the table's current snapshot id.")
     catalog, number, prepare_id = step.catalog(), step.config["batch"], step.config.get("prepare")
-    journal, batch = undo(step.work, catalog, step.lock, number, int(expected), prepare_id, step.reporter)
-    step.reporter.say(
-        f"Batch {batch.number} of {journal.prepare_id} is undone, as snapshot {batch.last.snapshot_after}."
-    )
+    how = undo.How(step.config["skip_changed"], step.config.get("mode"))
+    journal, batch = undo.undo(step.work, catalog, step.lock, number, int(expected), prepare_id, step.reporter, how)
+    step.reporter.say(undo.describe(journal, batch))
     yield _made(journal, batch)
     yield from view.refresh(step, catalog.load())
 
@@ -135,7 +134,8 @@ def _made(journal: Journal, batch: Batch) -> Made:
         "reason": line.reason and dg.MetadataValue.text(line.reason),
         "snapshot": line.snapshot_after and str(line.snapshot_after),
         "parent snapshot": str(line.snapshot_before),
-        "rows changed": line.rows_changed,
+        "rows taken back" if line.undo else "rows changed": line.rows_changed,
+        "rows skipped": line.skipped,
         "rows superseded": line.superseded,
         "source files": len(line.files),
         "source files whose chunks were copied": sum(way == COPIED for way in line.ways.values()),

@@ -180,10 +180,14 @@ def undo(
     prepare: Annotated[str | None, Option(metavar="ID", help="The batch's prepare, if several have it.")] = None,
     catalog: flags.Catalog = None,
     table: flags.Table = None,
+    skip_changed: Annotated[
+        bool, Option("--skip-changed", help="Undo the rows that are known and unchanged, and list the others.")
+    ] = False,
+    mode: flags.Mode = None,
 ) -> None:
     """Restore one batch's rows, as a new commit."""
     with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
-        launch.undo(batch, expected_snapshot, prepare)
+        launch.undo(batch, expected_snapshot, prepare, skip_changed=skip_changed, mode=mode)
 
 
 @app.command()

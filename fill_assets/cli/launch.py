@@ -99,8 +99,8 @@ class Launcher:
     def settle(self, **config: Any) -> None:
         self._launch("settle", "settle_batches", config)
 
-    def undo(self, batch: int, expected_snapshot: int, prepare: str | None) -> None:
-        config = {"batch": batch, "expected_snapshot": str(expected_snapshot), "prepare": prepare}
+    def undo(self, batch: int, expected_snapshot: int, prepare: str | None, **how: Any) -> None:
+        config = {"batch": batch, "expected_snapshot": str(expected_snapshot), "prepare": prepare, **how}
         self._launch("undo", "undo_batch", config)
 
     def audit(self, prepare: str | None) -> None:

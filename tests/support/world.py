@@ -26,7 +26,7 @@ from fill_assets.engine.prepare import receipt
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.audit import audit
 from fill_assets.engine.write.sweep import sweep
-from fill_assets.engine.write.undo import undo
+from fill_assets.engine.write.undo import How, undo
 from fill_assets.engine.write.writing import Options, write
 from fill_assets.stated import Stated
 from resources.archive import Archive
@@ -146,9 +146,9 @@ class World:
         write(self.work, self.catalog, Lock(self.work), Options(**{"batch_bytes": 1, **options}), Reporter(), verdicts)
         return verdicts
 
-    def undo(self, batch, prepare_id=None, expected=None):
-        expected = expected or self.snapshot_id
-        return undo(self.work, self.catalog, Lock(self.work), batch, expected, prepare_id, Reporter())
+    def undo(self, batch, prepare_id=None, expected=None, skip_changed=False, mode=None):
+        expected, how = expected or self.snapshot_id, How(skip_changed, mode)
+        return undo(self.work, self.catalog, Lock(self.work), batch, expected, prepare_id, Reporter(), how)
 
     def sweep(self, days=0, delete=False):
         return sweep(self.work, self.catalog, days, delete)

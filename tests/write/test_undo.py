@@ -109,7 +109,7 @@ def test_undo_is_refused_off_the_expected_snapshot_at_the_start_and_at_the_commi
     assert rest.rows() == in_order([*rest.before, row("new")])
 
 
-@AGEING
+@pytest.mark.parametrize("since", [(), ("compact",), ("expire",)], ids="+".join)
 def test_identical_rows_are_matched_by_count_and_a_new_null_column_is_no_change(world, since):
     twin = standard_row(0, 1)
     world.standard(files=1).append([twin, twin, filled(twin)])
@@ -195,7 +195,7 @@ def test_a_row_that_held_the_value_already_is_told_from_the_batchs_or_nothing_is
         world.undo(0)
         assert world.rows() == before
     else:
-        with pytest.raises(Refused, match=r"1 rows .* cannot be told from other rows .*: 1\."):
+        with pytest.raises(Refused, match=r"1 rows .* cannot be told from other rows: 1\."):
             world.undo(0)
 
 

@@ -104,8 +104,8 @@ def test_wrong_position_deletes_are_stopped_before_the_commit(world, docket):
 def test_a_plan_that_does_not_match_its_rows_changes_nothing(world, docket, column, value):
     honest = preparing.write_outputs
 
-    def misplan(decisions, table, values, out):
-        counts = honest(decisions, table, values, out)
+    def misplan(*arguments):
+        counts, out = honest(*arguments), arguments[-1]
         plan = pq.read_table(out / "fill.parquet")
         wrong = pa.array([value] * plan.num_rows, pa.string())
         pq.write_table(plan.set_column(plan.schema.get_field_index(column), column, wrong), out / "fill.parquet")

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.states import Line
 from resources.files import read_record, write_record
 from resources.formats import Damaged, Format
 from resources.workdir import WorkDir
@@ -22,6 +24,11 @@ def audited(work: WorkDir, prepare_id: str) -> dict[int, bool]:
     with suppress(FileNotFoundError, Damaged):
         return read_record(_path(work, prepare_id), Audits).passed
     return {}
+
+
+def is_condemned(journal: Journal, commit: Line) -> bool:
+    """An audit found the commit wrong. That outranks the writer's own checks, which the same fault may have fooled."""
+    return audited(journal.work, journal.prepare_id).get(commit.snapshot_after or 0) is False
 
 
 def record(work: WorkDir, prepare_id: str, snapshot: int, passed: bool) -> None:

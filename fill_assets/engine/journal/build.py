@@ -53,6 +53,8 @@ class Edit:
     """The field ids of the columns that were not copied whole."""
     copied_hash: str | None = None
     """Of the source's chunks of all other columns."""
+    sharing: str | None = None
+    """The planned positions whose key another row in scope had too, where the prepare tells."""
 
     def written_positions(self) -> BitMap:
         return from_text(self.written)

@@ -9,6 +9,8 @@ from fill_assets.engine.journal.build import Build, PreimageAbsent, load_build
 from fill_assets.engine.journal.journal import Journal, all_batches, following
 from fill_assets.engine.journal.outcome import (
     NET_NOTE,
+    SKIPPED_NOTE,
+    TAKEN_BACK_NOTE,
     UNDO_NOTE,
     NotLanded,
     as_of,
@@ -67,7 +69,7 @@ def check_landed(
     build = None if line.undo else load_build(journal, line.build)
     verdicts, counts = [], {}
     try:
-        counts = _counts(after, build) if build else {}
+        counts = _counts(after, build) if build else _counts_of_undo(snapshot)
         if before:
             verdicts += [confirm.files_as_sent(before, after, attempt)] if attempt else []
             verdicts.append(confirm.rows_balance(before, after, int((note(snapshot, NET_NOTE) or "0").split()[0])))
@@ -111,6 +113,11 @@ def _counts(after: TableState, build: Build) -> dict[str, object]:
         "superseded_positions": {path: to_text(positions) for path, positions in superseded.items()},
         "rows_changed": sum(len(edit.planned_positions()) for edit in build.edits) - count,
     }
+
+
+def _counts_of_undo(snapshot: Snapshot) -> dict[str, object]:
+    noted = {"rows_changed": note(snapshot, TAKEN_BACK_NOTE), "skipped": note(snapshot, SKIPPED_NOTE)}
+    return {name: None if count is None else int(count) for name, count in noted.items()}
 
 
 def batches_now(work: WorkDir, state: TableState) -> list[tuple[Journal, Batch]]:

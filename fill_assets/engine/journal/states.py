@@ -37,7 +37,7 @@ class Attempt(msgspec.Struct, frozen=True):
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
-    FORMAT: ClassVar[Format] = Format(2, "Restore the journal from the bucket or the artifact, or move it aside.")
+    FORMAT: ClassVar[Format] = Format(3, "Restore the journal from the bucket or the artifact, or move it aside.")
 
     batch: int
     state: State
@@ -56,6 +56,9 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     ways: dict[str, str] = {}
     """For each file, `copied`, or why its rows were written anew."""
     rows_changed: int | None = None
+    """On the line of an undo, the rows that it took back."""
+    skipped: int | None = None
+    """The rows that an undo left, because it could not prove them to be the batch's and unchanged."""
     superseded: int | None = None
     superseded_positions: dict[str, str] = {}
     attempt: Attempt | None = None

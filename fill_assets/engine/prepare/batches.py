@@ -29,6 +29,8 @@ class SourceFile:
     bytes: int
     changes: int
     sequence: int | None = None
+    sharing: str | None = None
+    """The positions to change whose key another row in scope had too. Versions 1 and 2 do not tell."""
 
     def is_entry(self, rows: int, size: int, sequence: int) -> bool:
         return (self.rows, self.bytes) == (rows, size) and self.sequence in (None, sequence)
@@ -70,7 +72,10 @@ def source_files(prepared: Prepared, state: "TableState | None" = None) -> list[
         changes = {path: row["changes"] for path, row in listed.items() if row.get("changes")}
         if "changes" not in file.schema_arrow.names:
             changes = FillFile(prepared.folder / FILL).rows_by_file()
-        return [SourceFile(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p]) for p, rows in changes.items()]
+        return [
+            SourceFile(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p], listed[p].get("sharing"))
+            for p, rows in changes.items()
+        ]
 
 
 def batches_left(files: list[SourceFile], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from pyroaring import BitMap
 
 from fill_assets.engine.cells import is_stated, pick
 from fill_assets.engine.digest import digest_together
@@ -32,6 +33,8 @@ class Gathered:
     ranges: list[Callable[[], pa.Table]]
     """Each loads the candidates of one range of rows, in any order within it."""
     counts: Counter[str]
+    sharing: BitMap
+    """The rows whose key another row in scope has too."""
     repeatable: bool = True
     """Applied to their own results, the values would change nothing more."""
 
@@ -39,15 +42,17 @@ class Gathered:
 def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) -> Gathered:
     spill = Spill(scratch / "candidates", "lz4")
     if isinstance(values.copies, Computed):
-        counts, repeatable = _compute(table, values, values.copies, spill, scratch, reporter)
-    else:
-        counts, repeatable = _carry(table, values, values.copies, spill, scratch, reporter), True
-    return Gathered([partial(spill.take, bucket) for bucket in spill.buckets()], counts, repeatable)
+        return _compute(table, values, values.copies, spill, scratch, reporter)
+    return _carry(table, values, values.copies, spill, scratch, reporter)
+
+
+def _ranges(spill: Spill) -> list[Callable[[], pa.Table]]:
+    return [partial(spill.take, bucket) for bucket in spill.buckets()]
 
 
 def _carry(
     table: TableRows, values: Values, units: Sequence[Unit], spill: Spill, scratch: Path, reporter: Reporter
-) -> Counter[str]:
+) -> Gathered:
     """Carry the values of the matched copies from the source's order into the table's."""
     spec, schema = values.spec, table.state.arrow_schema
     matches = match(table, values, units, scratch, reporter)
@@ -84,13 +89,13 @@ def _carry(
     with reporter.progress("gather", len(chosen), "runs of copies") as advance:
         for _ in in_order(carry_unit, chosen):
             advance(1)
-    return matches.counts
+    return Gathered(_ranges(spill), matches.counts, matches.sharing)
 
 
 def _compute(
     table: TableRows, values: Values, computed: Computed, spill: Spill, scratch: Path, reporter: Reporter
-) -> tuple[Counter[str], bool]:
-    """Each row is its own one copy. Return the counts, and whether the fill is repeatable."""
+) -> Gathered:
+    """Each row is its own one copy."""
     spec, schema, ids = values.spec, table.state.arrow_schema, Spill(scratch / "ids")
     buckets = np.uint64(1 + table.state.row_count // (16 * BUCKET_ROWS))
     suspect, unrepeatable = may_feed_on_itself(values, computed), threading.Event()
@@ -108,7 +113,7 @@ def _compute(
             return 0
         keyed = np.logical_and.reduce([is_stated(batch[name]) for name in spec.key])
         digests = digest_together([batch[name] for name in spec.key], batch.num_rows)[keyed]
-        ids.scatter({"id": digests}, digests % buckets)
+        ids.scatter({"id": digests, "row": rows.positions[keyed] + start}, digests % buckets)
         return len(keyed) - len(digests)
 
     def compute_file(index: int) -> Counter[str]:
@@ -124,6 +129,9 @@ def _compute(
         for found in in_order(compute_file, table.in_reach):
             total += found
             advance(1)
+    sharing = BitMap()
     for piece in (piece for bucket in ids.buckets() if (piece := ids.take(bucket))):
-        total["duplicate_ids"] += repeated(piece["id"].to_numpy().copy())
-    return total, not unrepeatable.is_set()
+        keys, numbers = repeated(piece["id"].to_numpy(), piece["row"].to_numpy())
+        total["duplicate_ids"] += keys
+        sharing |= numbers
+    return Gathered(_ranges(spill), total, sharing, not unrepeatable.is_set())

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 import pyarrow as pa
+from pyroaring import BitMap
 
 from fill_assets.engine.cells import Mask, is_stated, single, spelled
 from fill_assets.engine.digest import digest_cells, digest_together
@@ -22,6 +23,7 @@ from fill_assets.engine.prepare.spill import Spill
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.engine.spec import FillSpec
+from resources.catalog.positions import Indices, from_indices
 from resources.errors import Refused
 from resources.reporter import Reporter
 from resources.workers import in_order
@@ -37,6 +39,8 @@ class Matches:
     pairs: Spill
     """By unit of copies: the copy's index there (`at`), `row`, `bits`, and the digest of the `held` values."""
     counts: Counter[str]
+    sharing: BitMap
+    """The rows whose key another row in scope has too."""
 
 
 def match(table: TableRows, values: Values, units: Sequence[Unit], scratch: Path, reporter: Reporter) -> Matches:
@@ -93,9 +97,11 @@ class _Match:
             chosen = [index for index, unit in enumerate(self.units) if ids is None or may_have(unit, firsts)]
             for done in in_order(lambda index: self._scan_unit(index, ids), chosen):
                 advance(done)
-            for found in in_order(self._join, self.of_rows.buckets()):
+            sharing = BitMap()
+            for found, rows in in_order(self._join, self.of_rows.buckets()):
                 counts.update(found)
-        return Matches(self.pairs, counts)
+                sharing |= rows
+        return Matches(self.pairs, counts, sharing)
 
     def _hashes(self, cells: pa.RecordBatch | dict[str, pa.Array], rows: int) -> tuple[dict[str, Bits], Mask]:
         """Those of the key and of the whole version, and where the key has no NULL."""
@@ -141,13 +147,13 @@ class _Match:
         columns = columns if wanted.all() else {name: cells[wanted] for name, cells in columns.items()}
         spill.scatter(columns, columns["id"] % self.buckets)
 
-    def _join(self, bucket: int) -> Counter[str]:
+    def _join(self, bucket: int) -> tuple[Counter[str], BitMap]:
         """One key may be on millions of rows, as when a small file is looked up, so the rows pass in slices."""
         no_copies = dict.fromkeys(("id", "version"), pl.UInt64) | dict.fromkeys(("unit", "at"), pl.UInt32)
         read = self.of_copies.take(bucket)
         copies = pl.DataFrame(schema=no_copies) if read is None else pl.DataFrame(read)
         copies, most = copies.with_row_index("copy"), int(copies["id"].unique_counts().to_numpy().max(initial=1))
-        counts, used, ids, pairs = Counter[str](), np.zeros(copies.height, bool), [], 0
+        counts, used, ids, numbers, pairs = Counter[str](), np.zeros(copies.height, bool), [], [], 0
         for piece in self.of_rows.slices(bucket, max(1, 4 * BUCKET_ROWS // most)):
             rows = pl.DataFrame(piece).with_row_index("n")
             of_same_key = rows.join(copies, on="id")
@@ -164,12 +170,14 @@ class _Match:
             keyed, matched = int(np.count_nonzero(with_key)), int(np.count_nonzero(with_version))
             counts.update(unread=rows.height - keyed, other_version_only=keyed - matched)
             ids.append(rows["id"].to_numpy())
-        counts.update(values_unmatched=-int(used.sum()), duplicate_ids=repeated(np.concatenate(ids)))
-        return counts
+            numbers.append(rows["row"].to_numpy())
+        keys, sharing = repeated(np.concatenate(ids), np.concatenate(numbers))
+        counts.update(values_unmatched=-int(used.sum()), duplicate_ids=keys)
+        return counts, sharing
 
 
-def repeated(ids: Bits) -> int:
-    """How many of the distinct values occur more than once."""
-    ids.sort()
-    again = ids[1:] == ids[:-1]
-    return int(np.count_nonzero(np.diff(again, prepend=False) & again))
+def repeated(ids: Bits, rows: Indices) -> tuple[int, BitMap]:
+    """How many of the distinct values occur more than once, and the rows that have those."""
+    ordered = np.sort(ids)
+    again = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
+    return len(again), from_indices(rows[np.isin(ids, again)]) if len(again) else BitMap()

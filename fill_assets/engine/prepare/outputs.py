@@ -1,12 +1,13 @@
 """Writes a prepare's Parquet files from its decisions, and states their columns."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyroaring import BitMap
 
 from fill_assets.engine.cells import single
 from fill_assets.engine.digest import digest_together
@@ -16,11 +17,14 @@ from fill_assets.engine.prepare.rules import Decision
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
+from resources.catalog.positions import from_indices, to_text
 from resources.parquet import stored
 
 ROW_GROUP_ROWS = 1 << 17
 _TEXT = pa.large_string()
-FILES_SCHEMA = pa.schema([("path", _TEXT), *((name, pa.int64()) for name in ("rows", "bytes", "sequence", "changes"))])
+FILES_SCHEMA = pa.schema(
+    [("path", _TEXT), *((name, pa.int64()) for name in ("rows", "bytes", "sequence", "changes")), ("sharing", _TEXT)]
+)
 DRIFT_SCHEMA = pa.schema((name, _TEXT) for name in ("column", "row", "held", "read", "hint"))
 
 
@@ -50,12 +54,13 @@ def _listing(table: pa.Schema, spec: FillSpec, **own: pa.DataType) -> pa.Schema:
 
 
 def write_outputs(
-    decisions: Iterable[Decision], table: TableRows, values: Values, out: Path
+    decisions: Iterable[Decision], table: TableRows, values: Values, sharing: BitMap, out: Path
 ) -> Counter[tuple[str, str]]:
     """Return the counts. The rows of fill.parquet are in table order, and no row group spans two data files."""
     types, spec = table.state.arrow_schema, values.spec
     schema, counts = fill_schema(types, spec, values.replaceable), Counter[tuple[str, str]]()
     changes, drift, listed = Counter[int](), dict[str, dict[str, str | None]](), dict[str, set[int]]()
+    sharing_by_file = defaultdict[int, BitMap](BitMap)
     with (
         stored.writer(out / receipt.FILL, schema, receipt.FILL_FORMAT, **_encodings(schema, spec)) as fill,
         stored.writer(out / receipt.CONFLICTS, conflicts_schema(types, spec), receipt.CONFLICTS_FORMAT) as conflicts,
@@ -65,6 +70,9 @@ def write_outputs(
             for index, rows in _by_file(decision, table, schema):
                 fill.write_table(rows, -(-rows.num_rows // max(1, round(rows.num_rows / ROW_GROUP_ROWS))))
                 changes[index] += rows.num_rows
+                if sharing:
+                    start = int(table.starts[index])
+                    sharing_by_file[index] |= (sharing & from_indices(rows[POSITION].to_numpy() + start)).shift(-start)
             for name, versions in decision.conflicts.items():
                 conflicts.write_table(_unlisted(versions, spec, listed.setdefault(name, set())).cast(conflicts.schema))
             for refused in decision.refusals:
@@ -73,7 +81,14 @@ def write_outputs(
             counts += decision.counts
     sequences = table.state.sequence_numbers
     files = [
-        (file.file_path, file.record_count, file.file_size_in_bytes, sequences[file.file_path], changes[index])
+        (
+            file.file_path,
+            file.record_count,
+            file.file_size_in_bytes,
+            sequences[file.file_path],
+            changes[index],
+            to_text(sharing_by_file[index]),
+        )
         for index, file in enumerate(table.files)
     ]
     stored.write(out / receipt.FILES, pa.table(list(zip(*files, strict=True)), FILES_SCHEMA), receipt.FILES_FORMAT)

@@ -54,7 +54,7 @@ def prepare(work: WorkDir, catalog: Catalog, source: Source, request: Request, r
                     yield decision
                     advance(1)
 
-        counts = write_outputs(decisions(), table, values, scratch)
+        counts = write_outputs(decisions(), table, values, gathered.sharing, scratch)
         sha256 = sha256_of(scratch / receipt.FILL)
         result = Receipt(
             prepare_id=f"{state.snapshot_id}-{sha256[:12]}-{secrets.token_hex(4)}",
@@ -81,6 +81,8 @@ def prepare(work: WorkDir, catalog: Catalog, source: Source, request: Request, r
             needs_lock=values.needs_lock,
             **_counts(gathered.counts, counts, spec.columns),
         )
+        if result.rows_to_fill and (limit := result.limit_of_undo):
+            reporter.say(limit)
         abandon_built(work, state.uuid)
         return _publish(work, scratch, result)
 

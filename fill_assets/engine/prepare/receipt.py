@@ -17,7 +17,7 @@ RECEIPT = "prepare.json"
 OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
 FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
 PREPARE_AGAIN = "Run `fill-comment-fields prepare` again."
-FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
+FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(3, PREPARE_AGAIN)
 CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
 DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
 
@@ -78,6 +78,16 @@ class Receipt:
     def stated_flags(self) -> Conditions:
         """The flags of `prepare` that would make this prepare again."""
         return version_1.flags(self.scope, self.reads, self.profile) if self.flags is None else self.flags
+
+    @property
+    def limit_of_undo(self) -> str | None:
+        if self.key and not (self.duplicate_ids or self.null_keys):
+            return None
+        rows = "rows whose key is repeated or NULL" if self.key else "rows, since the fill has no --key"
+        return (
+            "Once another writer has changed them, or has moved them and the fill's snapshots have expired, "
+            f"an undo cannot find the {rows}."
+        )
 
     @property
     def extent(self) -> str:

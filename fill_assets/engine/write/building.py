@@ -55,6 +55,7 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
                     fill.extract([source.path], out, PREIMAGE)
                 sync(preimage)
                 advance(source.changes)
+                made = replace(made, sharing=source.sharing)
                 return replace(made, preimage=preimage.name, preimage_hash=preimage_hash(preimage)), changed
 
             edits, changed = zip(*sink.each(edit, range(len(job.plan.files))), strict=True)

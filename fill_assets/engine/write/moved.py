@@ -1,149 +1,210 @@
-"""Finds the rows of a batch that are no longer where it wrote them, by key, version and filled cells.
+"""Finds the rows that a commit wrote, by three proofs: position, a unique key, and likeness in every column.
 
-Where several live rows fit and it would matter which is taken, the batch's own snapshot tells them apart, or else
-nothing is undone. Digests only find a row: the cells themselves are compared before it is changed.
+Equal filled values prove nothing, and neither do equal counts. A row that no proof covers is not found.
+Rows are joined as digests. The cells themselves are compared before a row is changed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import Mask, single
-from fill_assets.engine.digest import Digests, digest_cells, digest_together, joined
-from fill_assets.engine.journal.difference import file_digests, only_in
+from fill_assets.engine.cells import Mask, is_stated, single
+from fill_assets.engine.digest import Digests, digest_cells, digest_rows, digest_together
+from fill_assets.engine.journal.difference import only_in
 from fill_assets.engine.journal.states import Line
-from fill_assets.engine.prepare.candidates import column_bit
-from fill_assets.engine.prepare.fill_file import is_changed
-from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
-from fill_assets.engine.write.reversal import changed_since, listed, partners
-from resources.catalog.positions import Indices, from_indices
+from fill_assets.engine.prepare.fill_file import held_values, is_changed
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.spec import FILE, POSITION, FillSpec
+from resources.catalog.positions import Indices, from_indices, to_indices
 from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
-from resources.errors import Refused
 from resources.workers import in_order
+
+Places = Mapping[str, BitMap]
+"""Rows of one snapshot, by data file."""
+UNIQUE = "\x1funique"
+"""A column of the rows that are sought: prepare found the row's key on no other row in its scope."""
+_PLACE = ["file", "pos"]
+FOUND = pl.Schema({"row": pl.UInt32, "file": pl.String, "pos": pl.Int64})
+"""What a proof gives: the number of a row among those sought, and where it is now."""
+
+
+def by_position(state: TableState, path: str, positions: Indices) -> Mask:
+    """A row that is live where the commit put it is that row, since files never change."""
+    return np.isin(positions, to_indices(state.live(path)), kind="table")
+
+
+def not_found(sought: pa.Table, found: pl.DataFrame) -> pa.Table:
+    return sought.take(np.setdiff1d(np.arange(sought.num_rows), found["row"].to_numpy()))
 
 
 @dataclass(frozen=True)
-class _Found:
-    """Rows of one snapshot, in the order of their files and positions, with digests of their cells."""
+class Search:
+    """For rows that are no longer where the commit put them.
+
+    They are given as changes turned round, each with the file and the position that the commit gave it. So what such
+    a change calls held is what the commit wrote.
+    """
 
     state: TableState
-    files: Indices
-    """Indices into the snapshot's data files."""
-    positions: Indices
-    identities: Digests
-    cells: list[Digests]
+    commit: Line
+    spec: FillSpec
+    rows: pa.Table
+    refilled: Collection[str] = ()
+    """The columns that later commits of this tool have changed."""
 
-    def whole_rows(self, wanted: Mask) -> Digests:
-        """The digests of every column of the wanted rows; 0 for the others."""
-        digests, files = np.zeros(len(wanted), np.uint64), list(self.state.data_files.values())
-        for index in np.unique(self.files[wanted]):
-            here = wanted & (self.files == index)
-            digests[here] = file_digests(self.state, files[index], from_indices(self.positions[here]))
-        return digests
+    def run(self) -> pl.DataFrame:
+        keyed = self.by_key()
+        return pl.concat([keyed, self.by_likeness(keyed)])
 
+    def by_key(self) -> pl.DataFrame:
+        """Its key was on no other row then, and is on one row now, which holds the version and the cells as written."""
+        if not self.spec.key:
+            return FOUND.to_frame()
+        ours = self._ours.filter("has_key")
+        now = self._read(self.state, _everywhere(self.state), ours).filter(pl.col("key").is_unique())
+        pairs = ours.join(now.filter(pl.col("file").is_in(self._later_files)), on="key", suffix="_now")
+        as_written = (~pl.col(f"changed{n}") | _same(f"cell{n}") for n in range(len(self.spec.columns)))
+        pairs = pairs.filter(_same("identity"), *as_written)
 
-def find_moved(state: TableState, commit: Line, spec: FillSpec, rows: pa.Table) -> Iterator[tuple[str, pa.Table]]:
-    """For each data file, those of the turned-round changes `rows` that are in it, by their positions there."""
-    ours = digest_together([single(rows[name]) for name in spec.identity], rows.num_rows)
-    then = state.at(commit.snapshot_after)
-    places = only_in(state, then) if then else {p: state.live(p) for p in state.data_files if p not in commit.new_files}
-    found = _scan(state, places, spec, ours, spec.columns)
-    earlier = _scan(then, only_in(then, state), spec, ours, ()) if then else None
+        unique_then = pl.concat([self._unique_in_witness(pairs), self._unique_at_prepare(pairs)])
+        return unique_then.select("row", file="file_now", pos="pos_now")
 
-    contested = _repeated(ours, found.identities, earlier.identities if earlier else ours)
-    whole = found.whole_rows(among(found.identities, contested))
-    chosen, free = np.full(rows.num_rows, -1), np.ones(len(whole), bool)
-    if earlier and len(contested):
-        _by_the_old_snapshot(earlier, rows, contested, whole, chosen, free)
-    unclear = _by_the_filled_cells(found, rows, spec, ours, whole, chosen, free)
-    if (missing := (chosen < 0) & ~unclear).any():
-        raise changed_since(commit.batch, rows.filter(missing), spec.key)
-    if unclear.any():
-        raise Refused(
-            f"{int(unclear.sum()):,} rows of batch {commit.batch} cannot be told from other rows with the same key and "
-            f"values: {listed(rows.filter(unclear), spec.key)}. Nothing was undone. Repair them by hand."
+    def by_likeness(self, taken: pl.DataFrame | None = None) -> pl.DataFrame:
+        """It equals the row in the commit's own file, on every column that no later commit of ours has changed."""
+        taken = FOUND.to_frame() if taken is None else taken
+        ours = self._ours.filter("witnessed").join(taken, on="row", how="anti")
+        if ours.is_empty():
+            return FOUND.to_frame()
+        went = self._read(self._witness, only_in(self._witness, self.state), ours, whole=True)
+        came = self._read(self.state, only_in(self.state, self._witness), ours, whole=True)
+        ours = ours.join(went.select(*_PLACE, "likeness"), on=_PLACE)
+
+        # Where rows were alike and one of them is gone, nothing tells whether that one was ours.
+        counts = went.group_by("likeness").len("then").join(came.group_by("likeness").len("now"), on="likeness")
+        ours = ours.join(counts.filter(pl.col("now") >= pl.col("then")), on="likeness", how="semi")
+        free = came.join(ours, on="likeness", how="semi").join(taken, on=_PLACE, how="anti")
+
+        found, changed = [FOUND.to_frame()], [f"changed{n}" for n in range(len(self.spec.columns))]
+        groups = ours.partition_by(changed) if changed else [ours]
+        for group in sorted(groups, key=lambda group: -sum(group[name].any() for name in changed)):
+            written = [f"cell{n}" for n, name in enumerate(changed) if group[name].any()]
+            found.append(_paired_if_interchangeable(group, free, ["likeness", "identity", *written]))
+            free = free.join(found[-1], on=_PLACE, how="anti")
+        return pl.concat(found)
+
+    def _unique_in_witness(self, pairs: pl.DataFrame) -> pl.DataFrame:
+        if (witnessed := pairs.filter("witnessed")).is_empty():
+            return witnessed
+        then = self._read(self._witness, _everywhere(self._witness), witnessed)
+        return witnessed.join(then.filter(pl.col("key").is_unique()), on="key", how="semi")
+
+    def _unique_at_prepare(self, pairs: pl.DataFrame) -> pl.DataFrame:
+        """Prepare saw only its scope, so a row outside the scope may be one that had the same key all along."""
+        pairs = pairs.filter(~pl.col("witnessed"), "unique")
+        if pairs.is_empty() or not self.spec.where:
+            return pairs
+        table, files = TableRows(self.state, self.spec.where), set(pairs["file_now"].unique())
+        in_scope = (
+            pl.DataFrame({"pos_now": positions}).with_columns(file_now=pl.lit(file.file_path))
+            for index, file in enumerate(table.files)
+            if file.file_path in files
+            for _, positions in table.in_scope(index)
         )
-    order, paths = np.argsort(chosen), list(state.data_files)
-    for index in np.unique(files := found.files[chosen[order]]):
-        here = order[files == index]
-        yield (
-            paths[index],
-            rows.drop_columns(FILE).take(here).set_column(0, POSITION, pa.array(found.positions[chosen[here]])),
+        return pl.concat([pairs[:0], *(pairs.join(rows, on=["file_now", "pos_now"], how="semi") for rows in in_scope)])
+
+    @cached_property
+    def _witness(self) -> TableState:
+        """The commit's own snapshot, or else the oldest later one that is kept. It may show the rows in their place."""
+        later = [s for s in self.state.history() if (s.sequence_number or 0) > (self.commit.sequence_after or 0)]
+        oldest = self.state.at(later[-1].snapshot_id) if later else None
+        return self.state.at(self.commit.snapshot_after) or oldest or self.state
+
+    @cached_property
+    def _later_files(self) -> list[str]:
+        """A row that has moved is in one of these. A compaction may give its files the commit's own sequence number."""
+        sequences, own = self.state.sequence_numbers, set(self.commit.new_files)
+        return [p for p in self.state.data_files if sequences[p] >= (self.commit.sequence_after or 0) and p not in own]
+
+    @cached_property
+    def _ours(self) -> pl.DataFrame:
+        rows, spec, count = self.rows, self.spec, self.rows.num_rows
+        cells = {name: single(rows[name]) for name in spec.identity} | {n: held_values(rows, n) for n in spec.columns}
+        ours = pl.DataFrame(
+            {
+                "file": pl.Series(rows[FILE]).cast(pl.String),
+                "pos": rows[POSITION].to_numpy(),
+                "has_key": np.logical_and.reduce([np.ones(count, bool), *(is_stated(rows[n]) for n in spec.key)]),
+                "unique": rows[UNIQUE].to_numpy(),
+                "restored": digest_cells(enumerate(single(rows[name]) for name in spec.columns), count),
+                **self._digests(cells, count),
+                **{f"changed{n}": is_changed(rows, name) for n, name in enumerate(spec.columns)},
+            }
+        ).with_row_index("row")
+        return pl.concat(
+            of_file.with_columns(witnessed=by_position(self._witness, str(path), of_file["pos"].to_numpy()))
+            for (path,), of_file in ours.group_by("file")
         )
 
+    def _digests(self, cells: Mapping[str, pa.Array], count: int) -> dict[str, Digests]:
+        return {
+            "key": digest_together([cells[name] for name in self.spec.key], count),
+            "identity": digest_together([cells[name] for name in self.spec.identity], count),
+            **{f"cell{n}": digest_cells([(n, cells[name])], count) for n, name in enumerate(self.spec.columns)},
+        }
 
-def among(digests: Digests, others: Digests) -> Mask:
-    return pl.Series(digests).is_in(pl.Series(others).implode()).to_numpy()
+    def _read(self, state: TableState, places: Places, ours: pl.DataFrame, whole: bool = False) -> pl.DataFrame:
+        """The digests of those rows at `places` that have the key of one of `ours`. With no key, that is all rows."""
+        keys, schema = np.unique(ours["key"].to_numpy()), state.arrow_schema
+        names = schema.names if whole else [*self.spec.identity, *self.spec.columns]
+        compared = [name for name in schema.names if name not in self.refilled]
 
+        def digested(path: str, positions: Indices, batch: pa.RecordBatch) -> pl.DataFrame:
+            digests = self._digests({name: batch[name] for name in names}, len(positions))
+            if whole:
+                digests |= {"likeness": digest_rows(batch.select(compared)), "whole": digest_rows(batch)}
+            return pl.DataFrame({"pos": positions, **digests}).with_columns(file=pl.lit(path))
 
-def _scan(
-    state: TableState, places: dict[str, BitMap], spec: FillSpec, ours: Digests, columns: tuple[str, ...]
-) -> _Found:
-    """The rows at `places` that have the key and version of one of ours."""
-    known = np.unique(ours)
+        def of_file(path: str) -> list[pl.DataFrame]:
+            file, positions = state.data_files[path], places[path]
+            if self.spec.key:
+                positions = BitMap().union(
+                    *(
+                        from_indices(at[_among(digest_together([batch[n] for n in self.spec.key], len(at)), keys)])
+                        for at, batch in read_rows(state, file, positions, self.spec.key)
+                    )
+                )
+            return [digested(path, *rows) for rows in read_rows(state, file, positions, names)]
 
-    def scan_file(item: tuple[int, str]) -> list[list[Digests]]:
-        pieces = []
-        for at, batch in read_rows(state, state.data_files[item[1]], places[item[1]], [*spec.identity, *columns]):
-            identities = digest_together([batch[name] for name in spec.identity], len(at))
-            hit = np.flatnonzero(among(identities, known))
-            cells = [digest_cells([(n, batch[name].take(hit))], len(hit)) for n, name in enumerate(columns)]
-            pieces.append([np.full(len(hit), item[0], np.uint64), at[hit].astype(np.uint64), identities[hit], *cells])
-        return pieces
-
-    files = [item for item in enumerate(state.data_files) if item[1] in places]
-    pieces = [piece for of_file in in_order(scan_file, files) for piece in of_file]
-    file, position, identities, *cells = (joined(piece[n] for piece in pieces) for n in range(3 + len(columns)))
-    return _Found(state, file.astype(np.int64), position.astype(np.int64), identities, cells)
-
-
-def _repeated(*sides: Digests) -> Digests:
-    return joined(side[pl.Series(side).is_duplicated().to_numpy()] for side in sides)
-
-
-def _by_the_old_snapshot(
-    earlier: _Found, rows: pa.Table, contested: Digests, whole: Digests, chosen: Indices, free: Mask
-) -> None:
-    """A live row that equals a row of that snapshot on every column is that row, be it the batch's or not."""
-    wanted, numbers = among(earlier.identities, contested), {path: n for n, path in enumerate(earlier.state.data_files)}
-    files = single(rows[FILE])
-    indices = np.array([numbers.get(path, -1) for path in files.dictionary.to_pylist()])[files.indices.to_numpy()]
-    owner = partners((earlier.files << 32) + earlier.positions, (indices << 32) + rows[POSITION].to_numpy())
-    order = np.flatnonzero(wanted)[np.argsort(owner[wanted] < 0, kind="stable")]  # The batch's rows choose first.
-    taken = partners(earlier.whole_rows(wanted)[order], whole)
-    free[taken[taken >= 0]] = False
-    chosen[owner[order][owner[order] >= 0]] = taken[owner[order] >= 0]
+        none = digested("", np.empty(0, np.int64), pa.RecordBatch.from_pylist([], schema))
+        return pl.concat([none, *(frame for frames in in_order(of_file, places) for frame in frames)])
 
 
-def _by_the_filled_cells(
-    found: _Found, rows: pa.Table, spec: FillSpec, ours: Digests, whole: Digests, chosen: Indices, free: Mask
-) -> Mask:
-    """Match the rows that are left. Return those for which the choice would be a guess."""
-    count, unclear = rows.num_rows, np.zeros(rows.num_rows, bool)
-    masks = np.bitwise_or.reduce([is_changed(rows, name) * column_bit(n) for n, name in enumerate(spec.columns)])
-    filled, restored = (
-        digest_cells(enumerate(single(rows[prefix + name]) for name in spec.columns), count) for prefix in (HELD, "")
-    )
-    for mask in sorted(np.unique(masks[chosen < 0]).tolist(), key=lambda mask: -mask.bit_count()):
-        left, right = np.flatnonzero((masks == mask) & (chosen < 0)), np.flatnonzero(free)
-        wanted = ours[left] + filled[left]
-        offered = sum((c[right] for n, c in enumerate(found.cells) if mask >> n & 1), found.identities[right])
-        sides = [
-            pl.DataFrame({"fit": fit, "kind": kind}).group_by("fit").agg(rows=pl.len(), kinds=pl.col("kind").n_unique())
-            for fit, kind in ((wanted, restored[left]), (offered, whole[right]))
-        ]
-        guesses = (
-            sides[0]
-            .join(sides[1], on="fit")
-            .filter(pl.col("kinds_right") > 1, (pl.col("rows_right") > pl.col("rows")) | (pl.col("kinds") > 1))
-        )
-        unclear[left] = among(wanted, guesses["fit"].to_numpy())
-        taken = partners(wanted, offered)
-        chosen[left[taken >= 0]] = right[taken[taken >= 0]]
-        free[right[taken[taken >= 0]]] = False
-    return unclear
+def _paired_if_interchangeable(ours: pl.DataFrame, offered: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:
+    """Pair rows that agree `on` these columns, where every way of pairing them would give the same table."""
+    wanted = ours.group_by(on).agg(sought=pl.len(), restored=pl.col("restored").n_unique())
+    there = offered.group_by(on).agg(offered=pl.len(), kinds=pl.col("whole").n_unique())
+    all_the_same_row = (pl.col("kinds") == 1) & (pl.col("offered") >= pl.col("sought"))
+    all_undone_alike = (pl.col("restored") == 1) & (pl.col("offered") == pl.col("sought"))
+    sure = wanted.join(there, on=on).filter(all_the_same_row | all_undone_alike)
+
+    turn = pl.int_range(pl.len()).over(on).alias("turn")
+    in_turn = ours.join(sure, on=on, how="semi").select("row", *on, turn)
+    return in_turn.join(offered.with_columns(turn), on=[*on, "turn"]).select(FOUND.names())
+
+
+def _same(digest: str) -> pl.Expr:
+    return pl.col(digest) == pl.col(f"{digest}_now")
+
+
+def _among(digests: Digests, ascending: Digests) -> Mask:
+    return np.asarray(ascending[np.searchsorted(ascending[:-1], digests)] == digests)
+
+
+def _everywhere(state: TableState) -> Places:
+    return {path: state.live(path) for path in state.data_files}

@@ -3,8 +3,9 @@
 This is for a damaged commit, and for one whose pre-image is of version 1 or is lost.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -13,16 +14,23 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyiceberg.manifest import DataFile
+from pyiceberg.schema import index_by_id
 from pyroaring import BitMap
 
 from fill_assets.engine import version_1
-from fill_assets.engine.cells import row_names, single
+from fill_assets.engine.cells import single
 from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_together, fingerprint, joined
+from fill_assets.engine.journal.audits import is_condemned
 from fill_assets.engine.journal.build import PREIMAGE, load_build, preimage_path
 from fill_assets.engine.journal.difference import digests_at, file_digests, only_in
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.states import Line
 from fill_assets.engine.prepare.candidates import column_bit
+from fill_assets.engine.spec import FILE, POSITION, FillSpec
+from fill_assets.engine.write import unproven
+from fill_assets.engine.write.moved import UNIQUE, Search, not_found
+from fill_assets.engine.write.second_reader import row_hashes
+from fill_assets.engine.write.unfilling import now_required
 from resources.catalog.positions import Indices, from_indices, from_text, to_indices
 from resources.catalog.projection import field_id
 from resources.catalog.rows import read_rows
@@ -31,8 +39,6 @@ from resources.catalog.store import UNREADABLE
 from resources.errors import Refused
 from resources.parquet import stored
 from resources.workers import in_order
-
-_ROWS_NAMED = 10
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,14 @@ class Returning:
 
 
 @dataclass(frozen=True)
+class Copied:
+    """An old file that comes back byte for byte under a new name, so that no reader's fault can touch it."""
+
+    file: DataFile
+    live: BitMap
+
+
+@dataclass(frozen=True)
 class Reversal:
     going: dict[str, BitMap]
     """By position in the table as it is now."""
@@ -57,25 +71,32 @@ class Reversal:
     """Files of the commit that cannot be read. Their rows go by position alone, and have no digests."""
     version: int = VERSION
     """Of the digests."""
+    copies: Sequence[Copied] = ()
+    copied_digests: Digests = field(default_factory=lambda: joined([]))
+    """Of the rows that come back in the `copies`."""
+
+    @property
+    def returning_digests(self) -> Digests:
+        return joined([self.copied_digests, *(rows.digests for rows in self.returning)])
 
     @property
     def net_rows(self) -> int:
-        return sum(len(rows.digests) for rows in self.returning) - sum(map(len, self.going.values()))
+        return len(self.returning_digests) - sum(map(len, self.going.values()))
 
     @property
     def net_fingerprint(self) -> int:
-        return (sum(fingerprint(rows.digests) for rows in self.returning) - fingerprint(self.going_digests)) % MODULUS
+        return (fingerprint(self.returning_digests) - fingerprint(self.going_digests)) % MODULUS
 
 
-def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str]) -> Reversal:
+def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str], copy_on_write: bool) -> Reversal:
     """`key` narrows the search for the rows, and names them. It may be empty."""
     before, after = state.at(commit.snapshot_before), state.at(commit.snapshot_after)
     if before and after:
-        return _from_snapshots(state, before, after, commit, key)
-    if commit.state != "verified":
+        return _from_snapshots(state, before, after, commit, key, copy_on_write)
+    if commit.state != "verified" or is_condemned(journal, commit):
         raise Refused(
-            f"Batch {commit.batch} was never verified, and snapshot {commit.snapshot_before}, which holds its rows "
-            "as they were, has expired. Repair the rows by hand, then run `write --clear-failure`."
+            f"Batch {commit.batch} is damaged or was never verified, and snapshot {commit.snapshot_before}, which "
+            "holds its rows as they were, has expired. Repair the rows by hand, then run `write --clear-failure`."
         )
     return _from_preimage(state, journal, commit)
 
@@ -92,22 +113,22 @@ def partners(left: Digests, right: Digests) -> Indices:
 
 
 def _from_snapshots(
-    state: TableState, before: TableState, after: TableState, commit: Line, key: Sequence[str]
+    state: TableState, before: TableState, after: TableState, commit: Line, key: Sequence[str], copy_on_write: bool
 ) -> Reversal:
     """The commit's own difference, on every column: right for a damaged commit too."""
+    _require_no_newly_required(state, after)
     went, (came, unread, came_digests) = only_in(before, after), _readable(after, only_in(after, before))
     for path, positions in unread.items():
         if state.live(path) != positions:
             raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
     went_digests = joined(digests_at(before, went))
-    lost, new = partners(went_digests, came_digests) < 0, partners(came_digests, went_digests) < 0
-    keys = [
-        rows.batch
-        for path, positions, _ in _chosen(came, new)
-        for rows in read_rows(after, after.data_files[path], positions, key)
-    ]
-    schema = pa.schema(field for field in state.arrow_schema if field.name in key)
-    found = _locate(state, pa.Table.from_batches(keys, schema), came_digests[new], commit, unread)
+    if all(positions == state.live(path) for path, positions in came.items()):
+        copies = [Copied(before.data_files[path], rows | state.live(path)) for path, rows in went.items()]
+        if not copy_on_write or all(len(copy.live) == copy.file.record_count for copy in copies):
+            return Reversal(came | unread, came_digests, [], list(unread), copies=copies, copied_digests=went_digests)
+    old, now = went_digests + row_hashes(before, went), came_digests + row_hashes(after, came)
+    lost, new = partners(old, now) < 0, partners(now, old) < 0
+    going = _where_now(state, after, commit, {path: positions for path, positions, _ in _chosen(came, new)}, key)
 
     def old_rows(path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
         return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
@@ -116,8 +137,35 @@ def _from_snapshots(
         Returning(before.data_files[path], partial(old_rows, path, positions), went_digests[indices], positions)
         for path, positions, indices in _chosen(went, lost)
     ]
-    going = {path: positions for path, (positions, _) in found.items()} | unread
-    return Reversal(going, came_digests[new], returning, list(unread))
+    return Reversal(going | unread, came_digests[new], returning, list(unread))
+
+
+def _require_no_newly_required(state: TableState, after: TableState) -> None:
+    assert after.snapshot is not None
+    then = index_by_id(state.in_schema(after.snapshot.schema_id).schema)
+    for key, column in index_by_id(state.schema).items():
+        if column.required and key in then and not then[key].required:
+            raise now_required(column.name)
+
+
+def _where_now(
+    state: TableState, after: TableState, commit: Line, rows: dict[str, BitMap], key: Sequence[str]
+) -> dict[str, BitMap]:
+    """A whole row is about to go, so one that has moved must be as the commit wrote it in every column."""
+    found = defaultdict(BitMap, {path: positions & state.live(path) for path, positions in rows.items()})
+    moved = [
+        pa.table({**{n: batch[n] for n in key}, POSITION: at, FILE: [path] * len(at), UNIQUE: np.zeros(len(at), bool)})
+        for path, positions in rows.items()
+        for at, batch in read_rows(after, after.data_files[path], positions - state.live(path), key)
+    ]
+    if moved:
+        sought = pa.concat_tables(moved)
+        alike = Search(state, commit, FillSpec(tuple(key), (), ()), sought).by_likeness()
+        if (lacking := not_found(sought, alike)).num_rows:
+            raise unproven.refusal(commit.batch, lacking, key, unproven.REPAIR_THEM)
+        for (path,), here in alike.group_by("file"):
+            found[str(path)] |= from_indices(here["pos"].to_numpy())
+    return {path: positions for path, positions in found.items() if positions}
 
 
 def _readable(state: TableState, rows: dict[str, BitMap]) -> tuple[dict[str, BitMap], dict[str, BitMap], Digests]:
@@ -144,17 +192,17 @@ def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversa
     preimage = pa.concat_tables(pieces)
     before, after, filled = (preimage[name].to_numpy() for name in ("digest_before", "digest_after", "filled"))
     replaced = preimage["replaced"].combine_chunks()
-    found = _locate(state, preimage.select(version_1.KEY), after, commit, version=build.version)
+    found = _locate(state, preimage.select(version_1.KEY), after, commit, build.version)
 
     def unfilled(path: str) -> Iterator[pa.RecordBatch]:
         positions, indices = found[path]
         for _, batch in read_rows(state, state.data_files[path], positions):
             here, indices = indices[: batch.num_rows], indices[batch.num_rows :]
             columns = dict(zip(map(field_id, batch.schema), batch.columns, strict=True))
-            for bit, field in enumerate(build.field_ids):
-                if field in columns:
-                    was = replaced.take(here) if field == build.replaced_field_id else None
-                    columns[field] = pc.if_else(filled[here] & column_bit(bit) != 0, was, columns[field])
+            for bit, key in enumerate(build.field_ids):
+                if key in columns:
+                    was = replaced.take(here) if key == build.replaced_field_id else None
+                    columns[key] = pc.if_else(filled[here] & column_bit(bit) != 0, was, columns[key])
             yield pa.record_batch(list(columns.values()), batch.schema)
 
     names = [field.name for field in state.schema.fields if field.field_id in build.field_ids]
@@ -177,18 +225,13 @@ def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterat
 
 
 def _locate(
-    state: TableState,
-    keys: pa.Table,
-    digests: Digests,
-    commit: Line,
-    unread: Collection[str] = (),
-    version: int = VERSION,
+    state: TableState, keys: pa.Table, digests: Digests, commit: Line, version: int
 ) -> dict[str, tuple[BitMap, Indices]]:
     """Find each row as it was written, wherever it is now: by file, the positions and which row each one is."""
     found, missing = {}, np.arange(len(digests))
     key = keys.column_names
     wanted = digest_together([single(keys[name]) for name in key], len(digests))
-    for path in sorted(state.data_files.keys() - unread, key=lambda path: (path not in commit.new_files, path)):
+    for path in sorted(state.data_files, key=lambda path: (path not in commit.new_files, path)):
         if not len(missing):
             break
         file = state.data_files[path]
@@ -205,17 +248,5 @@ def _locate(
             found[path] = from_indices(positions[matched >= 0]), missing[matched[matched >= 0]]
             missing = np.delete(missing, matched[matched >= 0])
     if len(missing):
-        raise changed_since(commit.batch, keys.take(missing) if key else pa.table({"": missing}), key)
+        raise unproven.refusal(commit.batch, keys.take(missing), key, unproven.REPAIR_THEM)
     return found
-
-
-def changed_since(batch: int, rows: pa.Table, key: Sequence[str]) -> Refused:
-    return Refused(
-        f"{rows.num_rows:,} rows of batch {batch} have been changed or deleted since it wrote them: "
-        f"{listed(rows, key)}. "
-        "Nothing was undone. If a later batch changed them, undo that one first; otherwise repair by hand."
-    )
-
-
-def listed(rows: pa.Table, key: Sequence[str]) -> str:
-    return ", ".join(row_names(rows[:_ROWS_NAMED], key)) + (", ..." if rows.num_rows > _ROWS_NAMED else "")

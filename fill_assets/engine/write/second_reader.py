@@ -16,14 +16,14 @@ from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
 from fill_assets.engine import duck_rows
-from fill_assets.engine.digest import Digests
+from fill_assets.engine.digest import Digests, digest_together, joined
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
 from resources import duck
 from resources.catalog.new_file import NewFile
 from resources.catalog.positions import to_indices
 from resources.catalog.rows import opened
 from resources.catalog.state import TableState
-from resources.errors import first_line
+from resources.errors import Refused, first_line
 
 _REMEDY = f"{NOTHING_COMMITTED} Compact that file with the engine that wrote it, then prepare again."
 
@@ -35,10 +35,12 @@ def require_carried(
     outputs: list[NewFile],
     changed: Mapping[str, BitMap],
     columns: Collection[str] | None = None,
+    converted_only: bool = True,
 ) -> None:
     """The `outputs` hold the rows of `source` at `positions`: the same but for each column's `changed` positions."""
-    names = [name for name in _converted(state, source) if columns is None or name in columns] if outputs else []
-    if not names:
+    suspect = _converted(state, source) if converted_only else state.arrow_schema.names
+    names = [name for name in suspect if columns is None or name in columns]
+    if not (names and outputs):
         return
     expected, at = f"the cells of {source.file_path} carried as they were", to_indices(positions)
     try:
@@ -51,6 +53,19 @@ def require_carried(
         altered = np.setdiff1d(at[was != now], to_indices(changed.get(name, BitMap())))
         found = f"that DuckDB reads {len(altered):,} cells of {name} otherwise"
         Verdict("digest", not len(altered), expected, found, _REMEDY).require()
+
+
+def row_hashes(state: TableState, rows: Mapping[str, BitMap]) -> Digests:
+    """A hash of each of these rows as DuckDB reads it. It is never stored."""
+
+    def of_file(path: str) -> Digests:
+        cells = _hashes(state, state.data_files[path], state.arrow_schema.names)[:, to_indices(rows[path])]
+        return digest_together(list(map(pa.array, cells.view(np.int64))), len(rows[path]))
+
+    try:
+        return joined(map(of_file, rows))
+    except duckdb.Error as error:
+        raise Refused(f"DuckDB cannot read the batch's rows ({first_line(error)}). Repair them by hand.") from None
 
 
 def _converted(state: TableState, file: DataFile) -> list[str]:

@@ -3,32 +3,42 @@
 import json
 import secrets
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fill_assets.engine import version_1
 from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.audits import is_condemned
 from fill_assets.engine.journal.build import Build, load_build
 from fill_assets.engine.journal.confirm import rows_as_built
-from fill_assets.engine.journal.difference import file_digests
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.outcome import BATCH_NOTE, CELLS_NOTE, NET_NOTE, PREPARE_NOTE, UNDO_NOTE, UNREAD_NOTE
+from fill_assets.engine.journal.outcome import (
+    BATCH_NOTE,
+    CELLS_NOTE,
+    COLUMNS_NOTE,
+    NET_NOTE,
+    PREPARE_NOTE,
+    SKIPPED_NOTE,
+    TAKEN_BACK_NOTE,
+    UNDO_NOTE,
+    UNREAD_NOTE,
+)
 from fill_assets.engine.journal.states import Batch, Line
-from fill_assets.engine.prepare.batches import is_replaced_whole
+from fill_assets.engine.options import Mode
 from fill_assets.engine.prepare.receipt import FILL, all_prepared
 from fill_assets.engine.verdict import Verdict
+from fill_assets.engine.write import unproven
 from fill_assets.engine.write.change import Change, propose
 from fill_assets.engine.write.commit import Committer, files_intact
 from fill_assets.engine.write.editing import edit_file
 from fill_assets.engine.write.file_changes import FileChanges
 from fill_assets.engine.write.hold import hold
-from fill_assets.engine.write.reversal import Returning, Reversal, reverse
-from fill_assets.engine.write.second_reader import require_carried
+from fill_assets.engine.write.mode import is_copy_on_write
+from fill_assets.engine.write.restoring import restore
+from fill_assets.engine.write.reversal import reverse
 from fill_assets.engine.write.sink import Sink
-from fill_assets.engine.write.unfilling import names_now, unfill
-from fill_assets.engine.write.verify import require_read_back
+from fill_assets.engine.write.unfilling import Unfill, names_now, unfill
 from resources.catalog.client import Catalog
-from resources.catalog.new_file import NewFile
-from resources.catalog.rows import read_rows
 from resources.catalog.state import TableState
 from resources.catalog.store import UNREADABLE
 from resources.errors import Refused
@@ -39,8 +49,22 @@ from resources.reporter import Reporter
 from resources.workdir import WorkDir, scratch_folder
 
 
+@dataclass(frozen=True)
+class How:
+    skip_changed: bool = False
+    mode: Mode | None = None
+    """By default that which was asked of the batch, if one was."""
+
+
 def undo(
-    work: WorkDir, catalog: Catalog, lock: Lock, number: int, expected: int, prepare_id: str | None, reporter: Reporter
+    work: WorkDir,
+    catalog: Catalog,
+    lock: Lock,
+    number: int,
+    expected: int,
+    prepare_id: str | None,
+    reporter: Reporter,
+    how: How | None = None,
 ) -> tuple[Journal, Batch]:
     """The table's ref is never moved back: DuckDB would then fail its next write."""
     with work.exclusive(work.fill):
@@ -57,7 +81,7 @@ def undo(
         if batch.pending_undo:
             verdicts = committer.resend(journal, batch.pending_undo, state)
         else:
-            pending, intact = _pending(state, journal, batch)
+            pending, intact = _pending(state, journal, batch, how or How())
             verdicts = committer.commit(journal, pending, state, intact)
         if verdicts is None:
             _require_at(catalog.load(), expected)
@@ -99,12 +123,12 @@ def _require_at(state: TableState, expected: int) -> None:
         )
 
 
-def _pending(state: TableState, journal: Journal, batch: Batch) -> tuple[Line, Verdict]:
+def _pending(state: TableState, journal: Journal, batch: Batch, how: How) -> tuple[Line, Verdict]:
     assert batch.commit is not None
     state.require_writable()
     notes = {PREPARE_NOTE: journal.prepare_id, BATCH_NOTE: str(batch.number), UNDO_NOTE: str(batch.commit.build)}
     with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
-        change, noted = _taken_back(sink, state, journal, batch.commit, scratch)
+        change, noted = _taken_back(sink, state, journal, batch.commit, how, scratch)
         attempt = propose(sink, state, change, secrets.token_hex(8), notes | noted)
         (intact := files_intact(state, attempt)).require()
     return Line(
@@ -121,27 +145,53 @@ def _pending(state: TableState, journal: Journal, batch: Batch) -> tuple[Line, V
 
 
 def _taken_back(
-    sink: Sink, state: TableState, journal: Journal, commit: Line, scratch: Path
+    sink: Sink, state: TableState, journal: Journal, commit: Line, how: How, scratch: Path
 ) -> tuple[Change, dict[str, str]]:
     """A sound batch is undone by its cells, and any other by whole rows. Return the change and its notes."""
     key: Sequence[str] = ()
     try:
         build = load_build(journal, commit.build)
+        how = replace(how, mode=how.mode or build.mode)
         key = names_now(state, build)[0].key if build.spec else version_1.KEY
-        if build.spec and _is_sound(state, commit, build):
+        if build.spec and not is_condemned(journal, commit) and _is_sound(state, commit, build):
             back = unfill(state, journal, commit, build, scratch / FILL)
-            made = sink.each(
-                lambda path: edit_file(sink, FileChanges(state, back.spec, back.fill, path)), back.fill.rows_by_file()
-            )
-            return hold(state, [edit for edit, _ in made]), {CELLS_NOTE: str(back.gain)}
+            return _by_cells(sink, state, journal, commit, back, how)
     except Damaged:
         if not (state.at(commit.snapshot_before) and state.at(commit.snapshot_after)):
             raise
-    reversal = reverse(state, journal, commit, [name for name in key if name in state.arrow_schema.names])
-    notes = {NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}"}
-    return _build(sink, state, reversal), notes | (
-        {UNREAD_NOTE: json.dumps(reversal.unread)} if reversal.unread else {}
-    )
+    copy_on_write = _is_copy_on_write(state, journal, how)
+    reversal = reverse(state, journal, commit, [n for n in key if n in state.arrow_schema.names], copy_on_write)
+    notes = {
+        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}",
+        TAKEN_BACK_NOTE: str(commit.rows_changed or len(reversal.returning_digests)),
+    }
+    if reversal.unread:
+        notes[UNREAD_NOTE] = json.dumps(reversal.unread)
+    return restore(sink, state, reversal, copy_on_write), notes
+
+
+def _by_cells(
+    sink: Sink, state: TableState, journal: Journal, commit: Line, back: Unfill, how: How
+) -> tuple[Change, dict[str, str]]:
+    rows, copy_on_write = back.fill.rows_by_file(), _is_copy_on_write(state, journal, how)
+    notes = {
+        CELLS_NOTE: str(back.gain),
+        COLUMNS_NOTE: ",".join(str(field.field_id) for field in state.schema.fields if field.name in back.spec.columns),
+        TAKEN_BACK_NOTE: str(sum(rows.values())),
+    }
+    unproven.list_path(journal, commit.batch).unlink(missing_ok=True)
+    if back.unproven is not None:
+        if not how.skip_changed:
+            raise unproven.refusal(commit.batch, back.unproven, back.spec.key, unproven.SKIP_THEM)
+        unproven.save(journal, commit.batch, back.unproven)
+        notes[SKIPPED_NOTE] = str(back.unproven.num_rows)
+    made = sink.each(lambda path: edit_file(sink, FileChanges(state, back.spec, back.fill, path, copy_on_write)), rows)
+    return hold(state, [edit for edit, _ in made]), notes
+
+
+def _is_copy_on_write(state: TableState, journal: Journal, how: How) -> bool:
+    prepared = all_prepared(journal.work).get(journal.prepare_id)
+    return is_copy_on_write(state, how.mode, from_archive=prepared is not None and prepared.receipt.needs_lock)
 
 
 def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
@@ -157,31 +207,10 @@ def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
         return False
 
 
-def _build(sink: Sink, state: TableState, reversal: Reversal) -> Change:
-    change = Change(net_rows=reversal.net_rows)
-    streams = list(reversal.returning)
-    for path, going in reversal.going.items():
-        if is_replaced_whole(len(going), len(state.live(path))):
-            change.removed.add(path)
-            streams.append(_staying(state, path, reversal))
-        else:
-            change.deleted_rows[path] = going
-
-    def write(stream: Returning) -> list[NewFile]:
-        outputs = sink.write(stream.rows(), state.schema, stream.beside)
-        require_read_back(sink, state, outputs, stream.digests, version=reversal.version)
-        require_carried(
-            state, stream.beside, stream.positions, outputs, dict.fromkeys(stream.restored, stream.positions)
-        )
-        return outputs
-
-    for stream, outputs in zip(streams, sink.each(write, streams), strict=True):
-        change.added += [output.entry(beside=stream.beside) for output in outputs]
-    return change
-
-
-def _staying(state: TableState, path: str, reversal: Reversal) -> Returning:
-    """The other rows of a file that is replaced whole."""
-    file, positions = state.data_files[path], state.live(path) - reversal.going[path]
-    digests = file_digests(state, file, positions, reversal.version)
-    return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests, positions)
+def describe(journal: Journal, batch: Batch) -> str:
+    line = batch.last
+    taken = "" if line.rows_changed is None else f" {line.rows_changed:,} rows were taken back."
+    text = f"Batch {batch.number} of {journal.prepare_id} is undone, as snapshot {line.snapshot_after}.{taken}"
+    if line.skipped:
+        text += f" {line.skipped:,} were skipped, and are listed in {unproven.list_path(journal, batch.number)}."
+    return text
