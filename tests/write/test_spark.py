@@ -47,5 +47,6 @@ def test_spark_reads_filters_and_deletes(rest, sql):
     sql("DELETE FROM TABLE WHERE id IN (2, 12)")
     rest.prepare(key="id", set="c = 'all'", where="country=DE")
     rest.write(batch_bytes=None)
+    sql("refresh table TABLE")
     assert sql("SELECT id FROM TABLE WHERE c = 'all'") == [n for n in range(20) if n not in (1, 2, 11, 12)]
     assert [verdict.passed for verdict in rest.audit()] == [True] * 3
