@@ -3,6 +3,7 @@
 import re
 import secrets
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from pyiceberg.table import Table
 from fill_assets.engine import filling, options
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import batches_now
+from fill_assets.engine.prepare import repetition
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.audit import audit
 from fill_assets.engine.sources.duck_results import exact
@@ -88,6 +90,7 @@ def backfill(
     overwrite: Names = (),
     null: Names = (),
     encoding: str | None = None,
+    again: bool = False,
     dry_run: bool = False,
     accept_drift: bool = False,
     batch_bytes: int = options.BATCH_BYTES,
@@ -128,9 +131,12 @@ def backfill(
         }
     )
     receipts = []
-    for attempt in filling.attempts(reporter.say):
+    for attempt in filling.attempts(work, reporter.say):
         with attempt:
-            receipts.append(prepare(work, catalog, stated.source(work), stated.request(), reporter).receipt)
+            source, request = stated.source(work), stated.request()
+            receipts.append(prepare(work, catalog, source, request, reporter, again=again, resume=not dry_run).receipt)
+            if first := receipts[-1].repeats:
+                warnings.warn(repetition.warning(first), stacklevel=2)
             if not dry_run:
                 write(work, catalog, Lock(work), writing, reporter)
     commits = [
@@ -140,6 +146,8 @@ def backfill(
         if batch.commit
     ]
     table.refresh()
+    if not dry_run:
+        filling.finish(work, reporter)
     return Result(work.root, receipts[0].rows_to_fill, msgspec.to_builtins(receipts[0]), commits, table)
 
 

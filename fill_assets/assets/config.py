@@ -70,6 +70,7 @@ PREPARE = {
     "columns": _several("The columns to fill. Default: all that the source has."),
     "overwrite": _several("The columns in which a differing value is replaced too."),
     "where": _several("COLUMN=VALUE: cover these rows only."),
+    "again": _with(False, "Prepare although that changes the cells of a partly written fill a second time."),
     "reads": _optional("From the archive: a staged read, or `parts`. Default: the one last staged, or else the parts."),
     "profile": _optional("From the archive: all, attachments, or a TOML file."),
     **_NARROWED,

@@ -124,11 +124,11 @@ def _profile_key(step: Step) -> str:
     return as_segment(load_profile(step.config.get("profile", defaults.PROFILE), step.work.profiles).name)
 
 
-def _prepared(step: Step) -> Results:
+def _prepared(step: Step, resume: bool = False) -> Results:
     stated = Stated.of(step.config)
     if stated.is_archive and "reads" not in step.config:
         stated = stated.but(reads=str(step.work.staged(_profile_key(step)) / READS))
-    yield from prepare.prepared(step, stated)
+    yield from prepare.prepared(step, stated, resume)
     yield from prepare.checked(step)
 
 
@@ -143,7 +143,7 @@ def _whole_fill(step: Step) -> Results:
     needed = Stated.of(step.config).is_archive or step.catalog(step.settings).is_shared_r2
     step.lock.needed_if(needed and not step.config["build_only"]).holder()
     yield from _gathered(step)
-    for attempt in filling.attempts(step.reporter.say):
+    for attempt in filling.attempts(step.work, step.reporter.say):
         with attempt:
-            yield from _prepared(step)
+            yield from _prepared(step, resume=True)
             yield from write.written(step)

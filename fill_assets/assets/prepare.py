@@ -98,9 +98,10 @@ def _materialized(step: Step) -> Results:
     yield from prepared(step, stated)
 
 
-def prepared(step: Step, stated: Stated) -> Results:
+def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     catalog = step.catalog(step.settings)
-    made = prepare(step.work, catalog, stated.source(step.work), stated.request(), step.reporter)
+    source, again = stated.source(step.work), step.config["again"]
+    made = prepare(step.work, catalog, source, stated.request(), step.reporter, again=again, resume=resume)
     result, state = made.receipt, catalog.load()
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
     sections = {

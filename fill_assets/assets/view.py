@@ -13,7 +13,6 @@ from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.options import BATCH_BYTES
 from fill_assets.engine.prepare import receipt
-from fill_assets.engine.prepare.receipt import PREPARE_AGAIN
 from fill_assets.engine.review.status import Standing, standing
 from fill_assets.engine.verdict import Verdict
 from resources.catalog.state import TableState
@@ -21,6 +20,7 @@ from resources.catalog.state import TableState
 FILL, COMMITS = "fill", "batch_commits"
 CURRENT = "current"
 _WARN, _ERROR = dg.AssetCheckSeverity.WARN, dg.AssetCheckSeverity.ERROR
+_JOBS = {"write": "commit_every_batch", "undo": "undo"}
 _HISTORY = 10_000
 
 
@@ -40,14 +40,14 @@ def refresh(step: Step, state: TableState, budget: int | None = BATCH_BYTES) -> 
 def currency(step: Step, state: TableState) -> Iterator[Checked]:
     if (prepared := receipt.whole_current(step.work)) is None:
         return
-    now = standing(step.work, state)
+    now, way_on = standing(step.work, state), prepared.receipt.way_on
     scopes = step.instance.get_materialized_partitions(step.graph.key(FILL)) | {prepared.receipt.scope}
     for scope in sorted(scopes):
         fault = _outdated(now, now.prepare_id if scope == now.scope else None)
-        yield Checked(FILL, scope, _verdict(f"the current prepare, {now.prepare_id}", fault), _WARN)
+        yield Checked(FILL, scope, _verdict(f"the current prepare, {now.prepare_id}", fault, way_on), _WARN)
     for journal, batch in batches_now(step.work, state):
         gone = _out_of_the_table(batch)
-        verdict = _verdict("a batch of the current prepare", gone or _outdated(now, journal.prepare_id))
+        verdict = _verdict("a batch of the current prepare", gone or _outdated(now, journal.prepare_id), way_on)
         for key in {batch_key(journal.prepare_id, batch.number), shown_key(journal, batch)}:
             if batch.commit or not verdict.passed:
                 yield Checked(COMMITS, key, verdict, _ERROR if gone else _WARN)
@@ -58,7 +58,7 @@ def say_what_is_left(step: Step) -> str:
     found = status(step.work)
     if not found.next:
         return found.summary
-    job = step.graph.named("commit_every_batch" if found.next.split()[1] == "write" else "prepare_for_review")
+    job = step.graph.named(_JOBS.get(found.next.split()[1], "prepare_for_review"))
     step.warn(left := f"The table is not filled yet. {found.summary} Launch the job {job}, or run: {found.next}")
     return left
 
@@ -78,10 +78,8 @@ def _out_of_the_table(batch: Batch) -> str | None:
     return f"that it is {batch.standing}, so its values are not in the table" if gone else None
 
 
-def _verdict(expected: str, fault: str | None) -> Verdict:
-    return replace(
-        Verdict.compare(CURRENT, expected, fault or expected, ""), remedy=f"To fill what is left: {PREPARE_AGAIN}"
-    )
+def _verdict(expected: str, fault: str | None, way_on: str) -> Verdict:
+    return replace(Verdict.compare(CURRENT, expected, fault or expected, ""), remedy=f"To fill what is left: {way_on}")
 
 
 def _recorded(step: Step, asset: str) -> dict[str | None, object]:

@@ -98,6 +98,8 @@ def written(step: Step, only: Collection[int] | None = None) -> Results:
                 verdicts = {(prepare_id, number): [] for number in only} | verdicts
             yield from _recorded(step, verdicts, every=bool(only))
             yield from view.refresh(step, catalog.load(), options.batch_bytes)
+    if not options.build_only:
+        filling.finish(step.work, step.reporter)
 
 
 def settled(step: Step) -> Results:

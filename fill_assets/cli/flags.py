@@ -28,6 +28,9 @@ Docket = Annotated[str | None, Option(help="Cover this docket only.")]
 Agency = Annotated[str | None, Option(help="Cover this agency only.")]
 Scheduler = Annotated[str | None, Option(metavar="URL", help="Do the work on this Dask scheduler's cluster.")]
 AcceptDrift = Annotated[bool, Option("--accept-drift", help="Write although the check no_drift failed.")]
+Again = Annotated[
+    bool, Option("--again", help="Prepare although that changes the cells of a partly written fill a second time.")
+]
 From = Annotated[
     str | None,
     Option("--from", metavar="PATH", help="Take the values from a Parquet, CSV, TSV or JSON Lines file, or a folder."),

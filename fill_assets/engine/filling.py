@@ -1,10 +1,13 @@
-"""What a whole fill adds to its steps, for the CLI, the UI and Python alike: settling, and going again."""
+"""What a whole fill adds to its steps, for the CLI, the UI and Python alike: settling, retrying, finishing."""
 
 from collections.abc import Callable
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.prepare import fills
+from fill_assets.engine.prepare.receipt import require_current
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.engine.write.hold import Stale
 from resources.catalog.client import Catalog
@@ -14,11 +17,15 @@ from resources.workdir import WorkDir
 _MOST_PREPARES = 3
 
 
-def attempts(say: Callable[[str], None]) -> Retrying:
-    """Run a block that prepares and writes again, a few times, while other writers replace its files."""
+def attempts(work: WorkDir, say: Callable[[str], None]) -> Retrying:
+    """Run a block that prepares and writes again, a few times, while other writers replace its files.
+
+    Only a prepare that is known to be repeatable is followed by another.
+    """
 
     def overtaken(error: BaseException) -> bool:
-        return isinstance(error, Stale) or (isinstance(error, CheckFailed) and error.verdict.name == "snapshot_usable")
+        stale = isinstance(error, Stale) or (isinstance(error, CheckFailed) and error.verdict.name == "snapshot_usable")
+        return stale and bool(require_current(work).receipt.repeatable)
 
     return Retrying(
         retry=retry_if_exception(overtaken),
@@ -26,6 +33,17 @@ def attempts(say: Callable[[str], None]) -> Retrying:
         before_sleep=lambda _: say("Other writers changed the table's files. Preparing again."),
         reraise=True,
     )
+
+
+def finish(work: WorkDir, reporter: Reporter) -> None:
+    """If the current prepare is wholly written, say so and mark it: from then on, the same command is a new fill.
+
+    Call it last, so that a command that is cut short anywhere before is resumed.
+    """
+    last = require_current(work).receipt
+    if not fills.rows_left(last, Journal(work, last.prepare_id).batches().values()):
+        reporter.say(f"Finished {last.fill_name}.")
+        fills.mark_finished(work, last)
 
 
 def settle(work: WorkDir, catalog: Catalog, reporter: Reporter, clear: recovery.Clear | None) -> recovery.Verdicts:

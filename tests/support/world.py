@@ -135,10 +135,11 @@ class World:
         list(read_missing(self.work, archive or self.archive, chunks, limits, scheduler, Reporter()))
         return self
 
-    def prepare(self, docket=None, values=None, **flags):
+    def prepare(self, docket=None, values=None, again=False, **flags):
         """From the parts, unless the flags name another source."""
         stated = Stated.of({"docket": docket, "from": values, **flags})
-        return prepare(self.work, self.catalog, stated.source(self.work), stated.request(), Reporter()).receipt
+        source = stated.source(self.work)
+        return prepare(self.work, self.catalog, source, stated.request(), Reporter(), again=again).receipt
 
     def write(self, **options):
         """One file a batch, unless told otherwise."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.batches import source_files
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, PREPARE_AGAIN, Prepared, Receipt
+from fill_assets.engine.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, Prepared, Receipt
 from fill_assets.engine.sections import differing_parts
 from fill_assets.engine.verdict import Verdict
 from resources.files import sha256_of
@@ -20,7 +20,9 @@ _FEWEST_COMPARED = 20
 def digest_matches(prepared: Prepared) -> Verdict:
     path = prepared.folder / FILL
     found = sha256_of(path) if path.exists() else "no file"
-    return Verdict.compare("digest", prepared.receipt.fill_sha256, found, f"{path} has changed. {PREPARE_AGAIN}")
+    return Verdict.compare(
+        "digest", prepared.receipt.fill_sha256, found, f"{path} has changed. {prepared.receipt.way_on}"
+    )
 
 
 def counts_add_up(prepared: Prepared) -> Verdict:
@@ -35,7 +37,7 @@ def counts_add_up(prepared: Prepared) -> Verdict:
         rows == receipt.rows_to_fill <= matched and cells == stated,
         f"{receipt.rows_to_fill:,} rows and {sum(stated.values()):,} values, among {matched:,} matched rows",
         f"{rows:,} rows and {sum(cells.values()):,} values",
-        PREPARE_AGAIN,
+        receipt.way_on,
     )
 
 
@@ -71,7 +73,7 @@ def same_table(receipt: Receipt, state: "TableState") -> Verdict:
         found = f"a table that was rebuilt or is another one (UUID {state.uuid}, was {receipt.table_uuid})"
     elif state.schema.schema_id != receipt.schema_id:
         found = f"a changed schema (id {state.schema.schema_id}, was {receipt.schema_id})"
-    return Verdict.compare("snapshot_usable", expected, found, PREPARE_AGAIN)
+    return Verdict.compare("snapshot_usable", expected, found, receipt.way_on)
 
 
 def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "TableState") -> Verdict:
@@ -85,5 +87,5 @@ def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "Tab
         "snapshot_usable",
         f"{len(files_left)} files to change, all in the table",
         f"{len(files_left)} files to change, {'all' if present == len(files_left) else present} in the table",
-        f"The others were compacted or rewritten. {PREPARE_AGAIN}",
+        f"The others were compacted or rewritten. {prepared.receipt.way_on}",
     )

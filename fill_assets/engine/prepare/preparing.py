@@ -11,7 +11,7 @@ from typing import Any
 
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import abandon_built, require_no_committed_failure, settle_all
-from fill_assets.engine.prepare import receipt, rules
+from fill_assets.engine.prepare import fills, receipt, repetition, rules
 from fill_assets.engine.prepare.gather import gather
 from fill_assets.engine.prepare.outputs import write_outputs
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
@@ -20,7 +20,7 @@ from fill_assets.engine.sources.values import Source
 from fill_assets.engine.spec import Request
 from resources.catalog.client import Catalog
 from resources.errors import Refused
-from resources.files import now, sha256_of, sync, write_record
+from resources.files import now, sha256_of, sync, write_bytes, write_record
 from resources.reporter import Reporter
 from resources.workdir import WorkDir, scratch_folder
 from resources.workers import in_order
@@ -28,7 +28,20 @@ from resources.workers import in_order
 _MOST_ROWS = 2**32 - 1
 
 
-def prepare(work: WorkDir, catalog: Catalog, source: Source, request: Request, reporter: Reporter) -> Prepared:
+def prepare(
+    work: WorkDir,
+    catalog: Catalog,
+    source: Source,
+    request: Request,
+    reporter: Reporter,
+    *,
+    again: bool = False,
+    resume: bool = False,
+) -> Prepared:
+    """A request that is not repeatable, and is begun but not finished, gets no new prepare without `again`.
+
+    A caller that goes on to write asks to `resume`, and is handed the begun prepare in place of that refusal.
+    """
     with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
         state = catalog.load()
         state.require_writable()
@@ -36,6 +49,16 @@ def prepare(work: WorkDir, catalog: Catalog, source: Source, request: Request, r
         require_no_committed_failure(work, state)
         values = source.open(state, request, scratch)
         catalog.require_fillable(from_archive=values.needs_lock)
+        digest = fills.request_digest(state.uuid, values)
+        if begun := repetition.last_begun(work, state, values, digest):
+            if resume and begun.here and begun.can_be_resumed(again):
+                reporter.say(f"Resuming {begun.fill}: a new prepare would change its cells a second time.")
+                return _reopened(work, state.uuid, scratch, begun.here)
+            if begun.finished:
+                reporter.say(repetition.warning(begun.fill))
+            elif not again:
+                raise begun.refusal()
+        fill = fills.fill_for(work, state, digest)
         spec, table = values.spec, TableRows(state, values.spec.where)
         if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
             raise Refused(f"{state.name} has {table.starts[-1]:,} rows, expected 1 to {_MOST_ROWS:,}. Check --table.")
@@ -79,6 +102,12 @@ def prepare(work: WorkDir, catalog: Catalog, source: Source, request: Request, r
             flags=request.flags,
             catalog=catalog.label,
             needs_lock=values.needs_lock,
+            fill=fill.name,
+            started_at=fill.started_at,
+            request=digest,
+            repeatable=gathered.repeatable,
+            again=again,
+            repeats=begun.fill if begun and begun.finished else None,
             **_counts(gathered.counts, counts, spec.columns),
         )
         if result.rows_to_fill and (limit := result.limit_of_undo):
@@ -97,15 +126,24 @@ def _counts(of_rows: Counter[str], of_cells: Counter[tuple[str, str]], columns: 
     )
 
 
+def _reopened(work: WorkDir, table_uuid: str, scratch: Path, prepared: Prepared) -> Prepared:
+    """Make a prepare the current one, if another has taken its place."""
+    if prepared.folder == work.fill:
+        return prepared
+    for name in receipt.OUTPUTS:
+        shutil.copyfile(prepared.folder / name, scratch / name)
+    abandon_built(work, table_uuid)
+    return _publish(work, scratch, prepared.receipt)
+
+
 def _publish(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
     """prepare.json goes first and comes back last, so a crash never pairs it with another prepare's files."""
-    earlier = receipt.whole_current(work)
-    if earlier and any(line.state == "built" for line in Journal(work, earlier.receipt.prepare_id).lines()):
+    if earlier := receipt.whole_current(work):
         kept = receipt.kept_folder(work) / earlier.receipt.prepare_id
-        kept.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(work.fill / receipt.RECEIPT, kept / receipt.RECEIPT)
+        write_bytes(kept / receipt.RECEIPT, (work.fill / receipt.RECEIPT).read_bytes())
+        built = any(line.state == "built" for line in Journal(work, earlier.receipt.prepare_id).lines())
         for name in receipt.OUTPUTS:
-            if (work.fill / name).exists():
+            if built and (work.fill / name).exists():
                 os.replace(work.fill / name, kept / name)
     (work.fill / receipt.RECEIPT).unlink(missing_ok=True)
     for name in receipt.OUTPUTS:

@@ -17,6 +17,10 @@ RECEIPT = "prepare.json"
 OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
 FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
 PREPARE_AGAIN = "Run `fill-comment-fields prepare` again."
+START_ANEW = (
+    "This fill would change its own results again, so `undo` any of its batches that are in the table, newest first, "
+    "and then start it anew."
+)
 FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(3, PREPARE_AGAIN)
 CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
 DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
@@ -26,7 +30,7 @@ DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
 class Receipt:
     """What was asked, and counts. A column whose count is 0 is left out. The defaults are what version 1 meant."""
 
-    FORMAT: ClassVar[Format] = Format(2, PREPARE_AGAIN, sealed=True)
+    FORMAT: ClassVar[Format] = Format(3, PREPARE_AGAIN, sealed=True)
 
     prepare_id: str
     fill_sha256: str
@@ -68,6 +72,24 @@ class Receipt:
     catalog: str | None = None
     """`Catalog.label`."""
     needs_lock: bool = True
+    fill: str | None = None
+    """The name of its fill. This and the next three are None before version 3."""
+    started_at: str | None = None
+    request: str | None = None
+    """`fills.request_digest`."""
+    repeatable: bool | None = None
+    again: bool = False
+    repeats: str | None = None
+    """The finished fill whose cells this one changes again."""
+
+    @property
+    def fill_name(self) -> str:
+        return self.fill or self.prepare_id
+
+    @property
+    def way_on(self) -> str:
+        """What to do when this prepare can be written no further."""
+        return START_ANEW if self.repeatable is False else PREPARE_AGAIN
 
     @property
     def spec(self) -> FillSpec:

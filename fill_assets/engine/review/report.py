@@ -42,7 +42,7 @@ def write_report(
     alike = [
         p.receipt
         for p in receipt.all_prepared(work).values()
-        if (p.receipt.table_uuid, p.receipt.scope) == (state.uuid, result.scope)
+        if (p.receipt.table_uuid, p.receipt.scope) == (state.uuid, result.scope) and (p.folder / receipt.FILL).exists()
     ]
     earliest = next(filter(None, (state.at(earlier.snapshot) for earlier in alike)), state)
     goes_on = found.outcome in ("forecast", "partly written")

@@ -101,6 +101,13 @@ def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
         done = {path for batch in own.values() if batch.can_be_undone for path in batch.last.files}
         files_left = sum(file.path not in done for file in source_files(prepared))
         outcome, summary, step = _judge(work, prepared, own, files_left, state)
+        newest = _newest_standing(own) if uuid == prepared.receipt.table_uuid else None
+        if prepared.receipt.repeatable is False and newest and step == prepare_again(work, prepared.receipt):
+            step = None
+            if outcome not in ("written", "written and audited"):
+                summary += f" {receipt.START_ANEW}"
+                now = state.snapshot_id if state else _last_snapshot(journaled)
+                step = _undo(work, prepared.receipt.prepare_id, newest, now)
     elif not repair:
         step = command(work, "prepare --help")
     if repair and repair[0]:
@@ -126,6 +133,18 @@ def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
     )
 
 
+def _undo(work: WorkDir, prepare_id: str, batch: Batch, snapshot: int | None) -> str:
+    return command(work, f"undo --batch {batch.number} --prepare {prepare_id} --expected-snapshot {snapshot}")
+
+
+def _newest_standing(own: dict[int, Batch]) -> Batch | None:
+    return max((b for b in own.values() if b.can_be_undone), key=lambda b: b.last.sequence_after or 0, default=None)
+
+
+def _last_snapshot(journaled: list[tuple[str, Batch]]) -> int | None:
+    return max((batch.last for _, batch in journaled), key=lambda line: line.sequence_after or 0).snapshot_after
+
+
 def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: "TableState | None") -> tuple[str, str] | None:
     """What is wrong, if anything, and the command that the journals call for before any other."""
     for prepare_id, batch in batches:
@@ -140,8 +159,7 @@ def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: "TableState 
             failed = (
                 f"Failed: batch {batch.number} of prepare {prepare_id} is in the table, and did not pass its checks."
             )
-            step = command(work, f"undo --batch {batch.number} --prepare {prepare_id} --expected-snapshot {at}")
-            return "" if batch.pending_undo else failed, step
+            return "" if batch.pending_undo else failed, _undo(work, prepare_id, batch, at)
     return ("", command(work, "write")) if any(batch.unsettled for _, batch in batches) else None
 
 

@@ -22,6 +22,7 @@ from resources.catalog.state import TableState
 from resources.errors import Refused, UsageError, first_line
 
 _ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
+_LITERAL_OR_NOT = re.compile(r"""('[^']*')|("[^"]*"|[^'"]+)""")
 _ONLY_ITS_ROW = "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use --from."
 
 
@@ -46,6 +47,7 @@ class ExpressionSource:
         spec = resolve(state, request, request.columns or columns, types)
         texts, mutex = dict(zip(columns, (text for _, text in stated), strict=True)), threading.Lock()
         chosen = [texts[name] for name in spec.columns]
+        canonical = {name: _canonical(db, texts[name], state.arrow_schema) for name in spec.columns}
 
         def evaluate(db: duckdb.DuckDBPyConnection, rows: pa.RecordBatch) -> pa.Table:
             with mutex:
@@ -60,7 +62,7 @@ class ExpressionSource:
 
         # In one transaction, now() is the same for every row.
         first, again = (partial(evaluate, connection.begin()) for connection in (db, duck.sealed()))
-        return Values(spec, Computed(references.columns, first, again), "; ".join(self.assignments))
+        return Values(spec, Computed(references.columns, first, again, canonical), "; ".join(self.assignments))
 
 
 def _split(assignments: Sequence[str]) -> list[tuple[str, str]]:
@@ -75,9 +77,18 @@ def _split(assignments: Sequence[str]) -> list[tuple[str, str]]:
 def _resolved(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
     """The expression in the names that DuckDB will be handed. Most need no other, and stay as they were typed."""
     tree = _parsed(db, text)
-    if (resolved := references.resolved(tree)) == tree:
-        return text
-    query: str = db.execute("SELECT json_deserialize_sql(?)", [json.dumps(resolved)]).fetchall()[0][0]
+    return text if (resolved := references.resolved(tree)) == tree else _printed(db, resolved)
+
+
+def _canonical(db: duckdb.DuckDBPyConnection, text: str, schema: pa.Schema) -> str:
+    """The expression as DuckDB prints it, in lower case but for its text, and the exact names of what it reads."""
+    references = References(schema)
+    printed = _printed(db, references.resolved(_parsed(db, text)))
+    return json.dumps([_LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), printed), references.paths])
+
+
+def _printed(db: duckdb.DuckDBPyConnection, tree: Any) -> str:
+    query: str = db.execute("SELECT json_deserialize_sql(?)", [json.dumps(tree)]).fetchall()[0][0]
     return query.removeprefix("SELECT ")
 
 

@@ -27,6 +27,10 @@ class References:
     def columns(self) -> list[str]:
         return [name for name in self._row.names if any(path[0] == name for path in self._handed)]
 
+    @property
+    def paths(self) -> list[FieldPath]:
+        return list(self._handed)
+
     def handed(self, rows: pa.Table | pa.RecordBatch) -> pa.Table:
         """What DuckDB sees of rows that have `columns`."""
         cells = {

@@ -38,6 +38,8 @@ class Computed:
     evaluate: Callable[[pa.RecordBatch], pa.Table]
     evaluate_again: Callable[[pa.RecordBatch], pa.Table]
     """As a later fill would, for which the time is another."""
+    canonical: Mapping[str, str]
+    """For each column, what computes it, in a spelling that is the same however it was typed."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fill_assets.engine.journal.build import Edit
 from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, known_history, note
 from fill_assets.engine.prepare.batches import SourceFile
-from fill_assets.engine.prepare.receipt import PREPARE_AGAIN, Receipt
+from fill_assets.engine.prepare.receipt import Receipt
 from fill_assets.engine.write.change import Change
 from resources.catalog.positions import ranks
 from resources.catalog.state import TableState
@@ -65,5 +65,5 @@ def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
     if current != receipt.snapshot:
         raise ForeignCommit(
             f"Another writer committed snapshot {current} after prepare read {receipt.snapshot}, and --strict stops "
-            f"at any foreign commit. {PREPARE_AGAIN} Or write without --strict."
+            f"at any foreign commit. {receipt.way_on} Or write without --strict."
         )

@@ -12,10 +12,10 @@ from fill_assets.engine.journal.journal import Journal, all_batches, following
 from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, as_of, landed
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.options import BATCH_BYTES, WRITERS, Mode
-from fill_assets.engine.prepare import checks
+from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import BatchPlan, batches_left, source_files
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, require_current, whole_current
+from fill_assets.engine.prepare.receipt import FILL, Prepared, require_current, whole_current
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.engine.write import builders, building, hold
 from fill_assets.engine.write.change import propose
@@ -96,7 +96,7 @@ class _Run:
         verdicts: recovery.Verdicts,
     ) -> None:
         self.work, self.committer, self.catalog = work, committer, committer.catalog
-        self.prepared, self.receipt = prepared, prepared.receipt
+        self.prepared, self.receipt, self.way_on = prepared, prepared.receipt, prepared.receipt.way_on
         self.options, self.reporter, self.verdicts = options, reporter, verdicts
         self.journal = Journal(work, self.receipt.prepare_id)
         self.preimages = work.preimages / self.receipt.prepare_id
@@ -134,7 +134,7 @@ class _Run:
             n for n, batch in self.journal.batches().items() if batch.state == "stale" and (only is None or n in only)
         ]
         if stale:
-            raise hold.Stale(f"{len(stale)} batches are stale: other writers got to their files first. {PREPARE_AGAIN}")
+            raise hold.Stale(f"{len(stale)} batches are stale: other writers got to their files first. {self.way_on}")
         if len(left) > len(plans):
             raise MoreBatches(f"--max-batches is reached, and {len(left) - len(plans)} batches are left. Run it again.")
 
@@ -153,9 +153,9 @@ class _Run:
         for batch in (as_of(state, batch) for batch in self.journal.batches().values()):
             if batch.rolled_back:
                 what = "The undo of batch" if batch.rolled_back == "undo" else "Batch"
-                raise Refused(f"{what} {batch.number} was rolled back out of the table's history. {PREPARE_AGAIN}")
+                raise Refused(f"{what} {batch.number} was rolled back out of the table's history. {self.way_on}")
             if batch.state == "undone":
-                raise Refused(f"Batch {batch.number} was undone, which spends this prepare. {PREPARE_AGAIN}")
+                raise Refused(f"Batch {batch.number} was undone, which spends this prepare. {self.way_on}")
             if batch.state == "failed":
                 raise Refused(
                     f"Batch {batch.number} failed before its commit. {batch.last.reason} "
@@ -220,6 +220,7 @@ class _Run:
                 verdicts = recovery.record_landed(self.journal, line, state, snapshot)
                 break
             attempt, notes = None, {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
+            notes |= repetition.notes(self.receipt, self.journal.batches().values(), plan.changes)
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
                 hold.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 hold.require_present(state, plan.files)
@@ -260,7 +261,7 @@ class _Run:
             self.journal.append(following(line, "stale", reason=str(error)))
             self._discard(line.build, line.new_files)
         except PreimageAbsent as error:
-            raise PreimageAbsent(f"{error} If it is lost for good, prepare again.") from None
+            raise PreimageAbsent(f"{error} If it is lost for good: {self.way_on}") from None
         except Exception as error:
             self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
             self.reporter.say(f"Batch {line.batch} failed before its commit. `write --clear-failure` builds it again.")

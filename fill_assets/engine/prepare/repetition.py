@@ -1,0 +1,114 @@
+"""Never twice: what a request that is not repeatable has already done to the table, and what may follow from that.
+
+The work directory knows its own prepares. Those of any other are known by the notes in their snapshots.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from fill_assets.engine.journal.outcome import (
+    BATCHES_NOTE,
+    FILL_NOTE,
+    PREPARE_NOTE,
+    REPEATABLE_NOTE,
+    REQUEST_NOTE,
+    ROWS_LEFT_NOTE,
+    UNDO_NOTE,
+    known_history,
+    note,
+)
+from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.prepare import fills
+from fill_assets.engine.prepare.computing import may_feed_on_itself
+from fill_assets.engine.prepare.receipt import OUTPUTS, Prepared, Receipt, all_prepared
+from fill_assets.engine.sources.values import Computed, Values
+from resources.catalog.state import TableState
+from resources.errors import Refused
+from resources.workdir import WorkDir
+
+
+@dataclass(frozen=True)
+class Begun:
+    """A prepare that is not repeatable, and has a commit in the table or on its way there."""
+
+    fill: str
+    prepare_id: str
+    sequence: float
+    """Of its latest commit."""
+    finished: bool
+    here: Prepared | None = None
+
+    def can_be_resumed(self, again: bool) -> bool:
+        """With `again`, the same command is only one that had it too."""
+        if self.finished or self.here is None or (again and not self.here.receipt.again):
+            return False
+        return all((self.here.folder / name).exists() for name in OUTPUTS)
+
+    def refusal(self) -> Refused:
+        where = "" if self.here else "In the work directory that began it, "
+        return Refused(
+            f"This request was begun as {self.fill} (prepare {self.prepare_id}), which has not finished, and a new "
+            f"prepare would change its cells a second time. {where}`run` with the same flags resumes it, and `undo` "
+            "takes its batches back. To change those cells again all the same, give --again."
+        )
+
+
+def warning(first: str) -> str:
+    return f"This request was already carried out as {first}. This is a new fill, which changes those cells again."
+
+
+def notes(receipt: Receipt, batches: Collection[Batch], rows: int) -> dict[str, str]:
+    """For the commit of `rows` more. The counts are running totals, since earlier snapshots may expire."""
+    known = {REQUEST_NOTE: receipt.request, REPEATABLE_NOTE: str(receipt.repeatable).lower()} if receipt.request else {}
+    return known | {
+        FILL_NOTE: receipt.fill_name,
+        BATCHES_NOTE: str(1 + sum(batch.can_be_undone for batch in batches)),
+        ROWS_LEFT_NOTE: str(fills.rows_left(receipt, batches) - rows),
+    }
+
+
+def last_begun(work: WorkDir, state: TableState, values: Values, request: str) -> Begun | None:
+    """The latest prepare of this request that is begun. An unfinished one that is here goes before any other's."""
+    here = list(_here(work, state, values, request))
+    own = max(here, key=lambda begun: begun.sequence, default=None)
+    if own and not own.finished:
+        return own
+    known = {begun.prepare_id for begun in here}
+    others = [begun for begun in _in_history(state, request) if begun.prepare_id not in known]
+    return max([*here, *others], key=lambda begun: begun.sequence, default=None)
+
+
+def _here(work: WorkDir, state: TableState, values: Values, request: str) -> Iterator[Begun]:
+    for prepared in all_prepared(work).values():
+        if _would_be_doubled(receipt := prepared.receipt, state, values, request):
+            batches = fills.batches_of(work, state, receipt)
+            sequences: list[float] = [b.commit.sequence_after or 0 for b in batches if b.commit and b.can_be_undone]
+            sequences += [math.inf for batch in batches if batch.state == "pending"]
+            if sequences:
+                finished = fills.has_finished(work, receipt) and not fills.rows_left(receipt, batches)
+                yield Begun(receipt.fill_name, receipt.prepare_id, max(sequences), finished, prepared)
+
+
+def _would_be_doubled(earlier: Receipt, state: TableState, values: Values, request: str) -> bool:
+    """Earlier releases did not find out whether a prepare is repeatable, so one that may not be is taken not to be."""
+    if earlier.request is not None:
+        return earlier.request == request and not earlier.repeatable
+    same = (earlier.table_uuid, earlier.reads, earlier.spec) == (state.uuid, values.name, values.spec)
+    return same and isinstance(values.copies, Computed) and may_feed_on_itself(values, values.copies)
+
+
+def _in_history(state: TableState, request: str) -> Iterator[Begun]:
+    """An undo spends its prepare, so a prepare's undos all follow its latest commit."""
+    history = sorted(known_history(state), key=lambda snapshot: snapshot.sequence_number or 0)
+    latest = {
+        str(note(snapshot, PREPARE_NOTE)): snapshot
+        for snapshot in history
+        if (note(snapshot, REQUEST_NOTE), note(snapshot, REPEATABLE_NOTE)) == (request, "false")
+    }
+    undos = {(note(s, PREPARE_NOTE), note(s, UNDO_NOTE)) for s in history if note(s, UNDO_NOTE)}
+    for prepare_id, snapshot in latest.items():
+        undone = sum(of == prepare_id for of, _ in undos)
+        if undone < int(note(snapshot, BATCHES_NOTE) or 1):
+            finished = not undone and note(snapshot, ROWS_LEFT_NOTE) == "0"
+            yield Begun(str(note(snapshot, FILL_NOTE)), prepare_id, snapshot.sequence_number or 0, finished)
