@@ -41,7 +41,7 @@ def finish(work: WorkDir, reporter: Reporter) -> None:
     Call it last, so that a command that is cut short anywhere before is resumed.
     """
     last = require_current(work).receipt
-    if not fills.rows_left(last, Journal(work, last.prepare_id).batches().values()):
+    if not (fills.has_finished(work, last) or fills.rows_left(last, Journal(work, last.prepare_id).batches().values())):
         reporter.say(f"Finished {last.fill_name}.")
         fills.mark_finished(work, last)
 

@@ -130,12 +130,23 @@ def test_only_a_fill_that_is_wholly_undone_blocks_nothing(prices):
     result, other = fill(prices), elsewhere(prices)
     prices.undo(1)
     for world in (prices, other):
-        with pytest.raises(FillError, match="undo"):
+        with pytest.raises(FillError, match="partly undone"):
             fill(world)
     result.undo()
     assert prices.prepare(**CENTS).fill != result.counts["fill"]
     fill(other)
     assert prices.column("price") == [500, 700]
+
+
+def test_a_row_that_an_undo_skipped_is_not_changed_again(prices):
+    interrupt(prices)
+    prices.delete(1, key="id")
+    prices.append([{"id": 3, "price": 500}])
+    prices.undo(0, skip_changed=True)
+    for world in (prices, elsewhere(prices)):
+        with pytest.raises(FillError, match=r"skipped.*--again"):
+            fill(world)
+    assert prices.column("price") == [7, 500]
 
 
 def test_a_superseded_row_does_not_lead_to_a_second_prepare(prices):

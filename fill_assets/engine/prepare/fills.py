@@ -79,6 +79,11 @@ def batches_of(work: WorkDir, state: TableState, receipt: Receipt) -> list[Batch
     return [as_of(state, batch) for batch in Journal(work, receipt.prepare_id).batches().values()]
 
 
+def leaves_cells(batch: Batch) -> bool:
+    """The table may hold values of the batch. A row that its undo skipped may have kept them."""
+    return batch.can_be_undone or (batch.standing == "undone" and bool(batch.last.skipped))
+
+
 def rows_left(receipt: Receipt, batches: Iterable[Batch]) -> int:
     """The planned rows that no verified batch in the table accounts for."""
     done = [batch.last for batch in batches if batch.can_be_undone and batch.state == "verified"]
@@ -93,8 +98,7 @@ def has_finished(work: WorkDir, receipt: Receipt) -> bool:
 
 
 def mark_finished(work: WorkDir, receipt: Receipt) -> None:
-    if not (path := _marker(work, receipt)).exists():
-        write_record(path, Finished(receipt.fill_name, now()))
+    write_record(_marker(work, receipt), Finished(receipt.fill_name, now()))
 
 
 def _marker(work: WorkDir, receipt: Receipt) -> Path:
@@ -103,4 +107,4 @@ def _marker(work: WorkDir, receipt: Receipt) -> Path:
 
 def _is_taken_back(work: WorkDir, state: TableState, fill: Fill) -> bool:
     committed = [b for prepared in fill.prepares for b in batches_of(work, state, prepared.receipt) if b.commit]
-    return bool(committed) and not any(batch.can_be_undone for batch in committed)
+    return bool(committed) and not any(map(leaves_cells, committed))

@@ -14,6 +14,7 @@ from fill_assets.engine.journal.outcome import (
     REPEATABLE_NOTE,
     REQUEST_NOTE,
     ROWS_LEFT_NOTE,
+    SKIPPED_NOTE,
     UNDO_NOTE,
     known_history,
     note,
@@ -37,20 +38,25 @@ class Begun:
     sequence: float
     """Of its latest commit."""
     finished: bool
+    partly_undone: bool
     here: Prepared | None = None
 
     def can_be_resumed(self, again: bool) -> bool:
         """With `again`, the same command is only one that had it too."""
-        if self.finished or self.here is None or (again and not self.here.receipt.again):
+        if self.finished or self.partly_undone or self.here is None or (again and not self.here.receipt.again):
             return False
         return all((self.here.folder / name).exists() for name in OUTPUTS)
 
     def refusal(self) -> Refused:
         where = "" if self.here else "In the work directory that began it, "
+        if self.partly_undone:
+            how, step = "is partly undone", "`undo` takes back any batch that is left, but no row that was skipped"
+        else:
+            how, step = "has not finished", "`run` with the same flags resumes it, and `undo` takes its batches back"
         return Refused(
-            f"This request was begun as {self.fill} (prepare {self.prepare_id}), which has not finished, and a new "
-            f"prepare would change its cells a second time. {where}`run` with the same flags resumes it, and `undo` "
-            "takes its batches back. To change those cells again all the same, give --again."
+            f"This request was begun as {self.fill} (prepare {self.prepare_id}), which {how}, and a new prepare "
+            f"would change its cells a second time. {where}{step}. "
+            "To change those cells again all the same, give --again."
         )
 
 
@@ -83,11 +89,13 @@ def _here(work: WorkDir, state: TableState, values: Values, request: str) -> Ite
     for prepared in all_prepared(work).values():
         if _would_be_doubled(receipt := prepared.receipt, state, values, request):
             batches = fills.batches_of(work, state, receipt)
-            sequences: list[float] = [b.commit.sequence_after or 0 for b in batches if b.commit and b.can_be_undone]
+            commits = [batch.commit for batch in batches if batch.commit and fills.leaves_cells(batch)]
+            sequences: list[float] = [commit.sequence_after or 0 for commit in commits]
             sequences += [math.inf for batch in batches if batch.state == "pending"]
             if sequences:
                 finished = fills.has_finished(work, receipt) and not fills.rows_left(receipt, batches)
-                yield Begun(receipt.fill_name, receipt.prepare_id, max(sequences), finished, prepared)
+                undone = any(batch.state == "undone" for batch in batches)
+                yield Begun(receipt.fill_name, receipt.prepare_id, max(sequences), finished, undone, prepared)
 
 
 def _would_be_doubled(earlier: Receipt, state: TableState, values: Values, request: str) -> bool:
@@ -106,9 +114,11 @@ def _in_history(state: TableState, request: str) -> Iterator[Begun]:
         for snapshot in history
         if (note(snapshot, REQUEST_NOTE), note(snapshot, REPEATABLE_NOTE)) == (request, "false")
     }
-    undos = {(note(s, PREPARE_NOTE), note(s, UNDO_NOTE)) for s in history if note(s, UNDO_NOTE)}
     for prepare_id, snapshot in latest.items():
-        undone = sum(of == prepare_id for of, _ in undos)
-        if undone < int(note(snapshot, BATCHES_NOTE) or 1):
-            finished = not undone and note(snapshot, ROWS_LEFT_NOTE) == "0"
-            yield Begun(str(note(snapshot, FILL_NOTE)), prepare_id, snapshot.sequence_number or 0, finished)
+        undos = {note(s, UNDO_NOTE): s for s in history if note(s, UNDO_NOTE) and note(s, PREPARE_NOTE) == prepare_id}
+        gone = sum(not int(note(undo, SKIPPED_NOTE) or 0) for undo in undos.values())
+        if gone < int(note(snapshot, BATCHES_NOTE) or 1):
+            finished = not undos and note(snapshot, ROWS_LEFT_NOTE) == "0"
+            yield Begun(
+                str(note(snapshot, FILL_NOTE)), prepare_id, snapshot.sequence_number or 0, finished, bool(undos)
+            )
