@@ -170,7 +170,7 @@ def _remove_every_file(state, added, removed, *rest, honest=change.write_snapsho
     ("failing", "fault"),
     [
         ({"digest"}, lambda: faults.sabotaged("alters-an-untouched-column")),
-        ({"snapshot", "count"}, lambda: patch.object(change, "write_snapshot", _remove_every_file)),
+        ({"snapshot", "count"}, lambda: faults.with_wrong_manifests(_remove_every_file)),
     ],
 )
 def test_each_check_of_a_batch_fails(world, materialize, failing, fault):

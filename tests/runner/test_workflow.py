@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,6 +17,7 @@ from fill_assets.comments.stage.staging import stage
 from fill_assets.comments.stage.transfer import upload_staged
 from fill_assets.engine.write import change
 from resources.reporter import Reporter
+from tests.support import faults
 from tests.support.actions import WORKFLOW, Actions
 from tests.support.apis import GITHUB_TOKEN
 from tests.support.comments import LETTER, LETTER_JSON, WITHHELD, in_order, key, row, source
@@ -146,7 +146,7 @@ def test_no_action_is_of_a_version_that_needs_node_20():
 
 def test_a_committed_failure_stops_the_next_run_until_it_is_undone(lake, staged, cloudflare, cli, tmp_path):
     actions, honest = Actions(tmp_path / "actions", cli), change.write_snapshot
-    with patch.object(change, "write_snapshot", lambda state, added, *rest: honest(state, added[:1], *rest)):
+    with faults.with_wrong_manifests(lambda state, added, *rest: honest(state, added[:1], *rest)):
         damaged = actions.dispatch(operation="fill", **staged)
     assert (damaged.results["commit"], len(lake.rows()), "FAILED" in damaged.summary) == ("failure", 12, True)
 

@@ -15,7 +15,7 @@ import pytest
 
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.write import apply, building, change, copying, verify
+from fill_assets.engine.write import apply, building, change, copying, entries, verify
 from fill_assets.engine.write.sink import Sink
 from fill_assets.engine.write.undo import undo as undo_batch
 from fill_assets.engine.write.writing import Options, write
@@ -142,6 +142,14 @@ def sabotaged(name):
 def row_writer():
     stack = ExitStack()
     stack.enter_context(patch.object(copying, "copy_file", side_effect=NotUnderstood("a test says so")))
+    return stack
+
+
+def with_wrong_manifests(write_snapshot):
+    """The manifests are written by this function instead, and are not read back."""
+    stack = ExitStack()
+    stack.enter_context(patch.object(change, "write_snapshot", write_snapshot))
+    stack.enter_context(patch.object(entries, "faults", return_value=[]))
     return stack
 
 
