@@ -7,11 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pyiceberg.transforms import IdentityTransform, TruncateTransform
-from pyroaring import BitMap
 
-from fill_assets.comments.sandbox.aged_table import delete_rows
 from fill_assets.engine.prepare import gather, matching
-from tests.support import readers
+from tests.support import other_writer, readers
 from tests.support.any_type import KEY_TYPES, random_type, random_value
 
 
@@ -29,6 +27,10 @@ def model(row, copies, key, version, columns, overwrite):
 
 def as_table(rows, schema):
     return pa.table([pa.array([row[field.name] for row in rows], field.type) for field in schema], schema)
+
+
+def paths(world):
+    return {task.file.file_path for task in world.table.scan().plan_files()}
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "12"))))
@@ -52,9 +54,11 @@ def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch,
         lacking, part = random.sample(columns, random.randint(0, 2)), random.choice([None, 10, 20])
         file = [drawn(schema.names) | dict.fromkeys(lacking) | {"part": part} for _ in range(random.randint(2, 14))]
         partition = [part] if transform and number else []
+        earlier = paths(world)
         world.add_file(as_table(file, schema).drop_columns(lacking), partition, row_group_size=random.choice([3, 99]))
-        if deleted := BitMap(random.sample(range(len(file)), random.choice([0, 1, len(file) - 1]))):
-            delete_rows(world.catalog, {list(world.catalog.load().data_files)[-1]: deleted})
+        if deleted := random.sample(range(len(file)), random.choice([0, 1, len(file) - 1])):
+            [added] = paths(world) - earlier
+            other_writer.delete_places(world.table, [(added, position) for position in deleted])
         rows += [row for position, row in enumerate(file) if position not in deleted]
 
     copies = [drawn(types) | {name: row[name] for name in (*key, *version)} for row in random.choices(rows, k=6)]

@@ -19,7 +19,7 @@ from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
 from fill_assets.comments.record.scope import Scope
-from fill_assets.comments.sandbox.aged_table import SCHEMA, delete_rows
+from fill_assets.comments.sandbox.aged_table import SCHEMA
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
 from fill_assets.engine.prepare import receipt
@@ -31,13 +31,11 @@ from fill_assets.engine.write.writing import Options, write
 from fill_assets.stated import Stated
 from resources.archive import Archive
 from resources.catalog.client import Catalog
-from resources.catalog.positions import from_indices
-from resources.catalog.rows import read_rows
 from resources.lock import Lock
 from resources.reporter import Reporter
 from resources.settings import Settings
 from resources.workdir import WorkDir
-from tests.support import comments, etl
+from tests.support import comments, etl, other_writer
 from tests.support.minio import REPOSITORY
 
 TABLE = "default.comments"
@@ -213,12 +211,8 @@ class World:
         return self
 
     def delete(self, *ids, key="comment_id"):
-        state, found = self.catalog.load(), {}
-        for path, file in state.data_files.items():
-            for at, batch in read_rows(state, file, state.live(path), [key]):
-                if hits := [p for p, i in zip(at, batch[0].to_pylist(), strict=True) if i in ids]:
-                    found[path] = from_indices([*found.get(path, ()), *hits])
-        delete_rows(self.catalog, found)
+        rows = other_writer.rows_by_place(table := self.table, key)
+        other_writer.delete_places(table, [place for place, row in rows.items() if row[key] in ids])
 
     def compact(self, paths=None):
         """Rewrite files (all, by default) as one with pyiceberg, applying their deletes and shuffling their rows."""
@@ -237,10 +231,10 @@ class World:
 
     def expire(self):
         """Keep only the current snapshot, and delete the files that only the others used, as R2 does."""
-        table, needed_before = self.table, self.catalog.load().referenced()
+        table, needed_before = self.table, other_writer.files_in_use(self.table)
         old = [s.snapshot_id for s in table.snapshots() if s.snapshot_id != table.metadata.current_snapshot_id]
         table.maintenance.expire_snapshots().by_ids(old).commit()
-        for path in needed_before - self.catalog.load().referenced():
+        for path in needed_before - other_writer.files_in_use(self.table):
             table.io.delete(path)
 
 

@@ -12,6 +12,7 @@ from pyiceberg.expressions import EqualTo
 from pyiceberg.types import LongType, StringType
 from thrift.Thrift import TType
 
+from fill_assets.engine.options import Mode
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.engine.write import apply, building, copying, editing
 from resources.errors import Refused, StorageError
@@ -166,7 +167,7 @@ def _with_an_unknown_field(world):
 )
 def test_the_journal_says_why_rows_were_written_instead(prepared, change, why):
     change(prepared)
-    prepared.write()
+    prepared.write(mode=Mode.MERGE_ON_READ)
     assert (why in way(prepared), "new" in prepared.column("channel")) == (True, True)
     assert [verdict.passed for verdict in prepared.audit()] == [True]
 

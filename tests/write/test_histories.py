@@ -26,6 +26,7 @@ from pyiceberg.types import StringType
 from fill_assets.engine.filling import settle
 from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.journal.recovery import Clear
+from fill_assets.engine.options import Mode
 from resources.errors import Refused, Unfinished
 from resources.reporter import Reporter
 from tests.support import comments, faults
@@ -38,6 +39,7 @@ EXPECTED = "spends this prepare|same `undo` again|rolled back|changed schema"
 OF_DAMAGE = "damaged|has changed|failed before its commit"
 
 some_row = st.sampled_from([*range(20), 2, 7, 12, 17])
+some_mode = st.sampled_from([None, *Mode])
 some_crash = st.none() | st.integers(0, 24)
 
 
@@ -121,13 +123,13 @@ class Histories(RuleBasedStateMachine):
         }
         self.planned[receipt.prepare_id] = [(c["_file"], self.rows[c[self.kind.key]]) for c in plan]
 
-    @rule(crash=some_crash)
-    def build(self, crash):
-        self.attempt(crash, lambda: self.world.write(build_only=True))
+    @rule(crash=some_crash, mode=some_mode)
+    def build(self, crash, mode):
+        self.attempt(crash, lambda: self.world.write(build_only=True, mode=mode))
 
-    @rule(crash=some_crash, most=st.sampled_from([1, None]))
-    def commit(self, crash, most):
-        self.attempt(crash, lambda: self.world.write(max_batches=most, clear_failure=self.damaged))
+    @rule(crash=some_crash, most=st.sampled_from([1, None]), mode=some_mode)
+    def commit(self, crash, most, mode):
+        self.attempt(crash, lambda: self.world.write(max_batches=most, clear_failure=self.damaged, mode=mode))
 
     @rule(crash=st.sampled_from([faults.crash_before_sending, faults.crash_after_landing]))
     def crash_around_the_commit(self, crash):
