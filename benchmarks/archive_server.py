@@ -12,7 +12,7 @@ from typing import Any
 
 import uvloop
 
-from fill_assets.comments.sandbox.synthetic import objects
+from fill_assets.examples.comments.synthetic import objects
 
 _POOL = [body.replace(json.loads(body)["data"]["id"].encode(), b"<id>") for _, body in objects(2_000, 0) if body]
 

@@ -14,7 +14,7 @@ from benchmarks.dataset import NEW_COLUMN, Dataset, create_table
 from benchmarks.measure import PRODUCT, Bench, Measured, module, size_of
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare.receipt import require_current
-from resources.workdir import WorkDir
+from fill_assets.lake.workdir import WorkDir
 from tests.support import etl
 from tests.support.rest_catalog import TOKEN, RestFront
 

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from resources.errors import FillError
+from fill_assets.errors import FillError
 
 if TYPE_CHECKING:
-    from fill_assets.api import Commit, Result, backfill
+    from fill_assets.app.library import Commit, Result, backfill
 
 __all__ = ["Commit", "FillError", "Result", "backfill"]
 
@@ -14,6 +14,6 @@ def __getattr__(name: str) -> Any:
     """The engine takes a second to import, which `--help` should not wait for."""
     if name not in __all__:
         raise AttributeError(name)
-    from fill_assets import api
+    from fill_assets.app import library
 
-    return getattr(api, name)
+    return getattr(library, name)

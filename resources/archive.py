@@ -14,9 +14,9 @@ import uvloop
 from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import LocalStore, S3Store
 
-from resources.errors import Refused, Unfinished, first_line
-from resources.http import retries
-from resources.settings import Settings, number, variable
+from fill_assets.errors import Refused, Unfinished, first_line
+from fill_assets.lake.http import retries
+from fill_assets.lake.settings import Settings, number, variable
 
 ROOT = "raw-data"
 MAX_OBJECT_BYTES = 16 << 20

@@ -12,8 +12,8 @@ from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import BotoCoreError, ClientError
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
-from resources.errors import Refused, first_line
-from resources.http import retries
+from fill_assets.errors import Refused, first_line
+from fill_assets.lake.http import retries
 
 _PART_BYTES = 16 << 20
 """R2 needs every part but the last to be the same size."""

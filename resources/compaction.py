@@ -8,10 +8,10 @@ from urllib.parse import quote, urlsplit
 import msgspec
 import requests
 
-from resources.errors import Refused
-from resources.formats import Format
-from resources.http import JsonApi, wait_until_none
-from resources.settings import required, variable
+from fill_assets.errors import Refused
+from fill_assets.lake.formats import Format
+from fill_assets.lake.http import JsonApi, wait_until_none
+from fill_assets.lake.settings import required, variable
 
 _OFF = "disabled"
 

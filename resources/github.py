@@ -10,9 +10,9 @@ from urllib.parse import quote
 import msgspec
 import yaml
 
-from resources.errors import Refused
-from resources.http import JsonApi, wait_until_none
-from resources.settings import variable
+from fill_assets.errors import Refused
+from fill_assets.lake.http import JsonApi, wait_until_none
+from fill_assets.lake.settings import variable
 
 GROUP = "comments-catalog-write"
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from resources.errors import Refused
-from resources.files import read_record
-from resources.formats import Format
-from resources.settings import variable
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.files import read_record
+from fill_assets.lake.formats import Format
+from fill_assets.lake.settings import variable
+from fill_assets.lake.workdir import WorkDir
 
 HOLDER_VARIABLE = "SPICY_REGS_CATALOG_LOCK"
 WORKSTATION = "workstation-"

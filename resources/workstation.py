@@ -7,12 +7,12 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from fill_assets.errors import FillError, Refused
+from fill_assets.lake.files import now, read_record, write_record
+from fill_assets.lake.workdir import WorkDir
 from resources.compaction import Compaction, Setting
-from resources.errors import FillError, Refused
-from resources.files import now, read_record, write_record
 from resources.github import GitHub, Workflow, require_writers
 from resources.lock import WORKSTATION, Taken
-from resources.workdir import WorkDir
 
 Say = Callable[[str], None]
 

@@ -6,7 +6,7 @@ from fill_assets.assets.graph import Graph
 from fill_assets.assets.step import Step
 from fill_assets.comments.runner.exchange import push
 from fill_assets.comments.stage.transfer import fetched_prefix, prefix_of
-from resources.settings import variable
+from fill_assets.lake.settings import variable
 
 
 def push_journals_on_failure(graph: Graph) -> dg.SensorDefinition:

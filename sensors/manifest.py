@@ -12,7 +12,7 @@ from fill_assets.comments.read.chunks import chunks_of, last_shape
 from fill_assets.comments.read.plan import plan_path
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
-from resources.settings import variable
+from fill_assets.lake.settings import variable
 
 _READ_OF = "fill-comment-fields/plan"
 

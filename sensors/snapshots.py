@@ -8,7 +8,7 @@ from fill_assets.assets.step import Step
 from fill_assets.engine.journal.outcome import PREPARE_NOTE, note
 from fill_assets.engine.prepare import receipt
 from fill_assets.engine.review.status import standing
-from resources.errors import FillError
+from fill_assets.errors import FillError
 
 
 def table_snapshots(graph: Graph) -> dg.SensorDefinition:

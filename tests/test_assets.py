@@ -15,9 +15,9 @@ import pytest
 from fill_assets.comments.read.chunks import chunks_of, plan_files
 from fill_assets.comments.stage import copies, staging
 from fill_assets.definitions import Settings, build_definitions
+from fill_assets.engine.commit import proposal
 from fill_assets.engine.prepare.receipt import Receipt
-from fill_assets.engine.write import change
-from resources.files import read_record, write_record
+from fill_assets.lake.files import read_record, write_record
 from tests.support import faults
 from tests.support.comments import key, standard_source
 
@@ -162,7 +162,7 @@ def test_each_check_of_the_fill_fails(world, materialize, check, spoil):
     assert {name for name, passed in checks.items() if not passed} - {"current"} == {check}
 
 
-def _remove_every_file(state, added, removed, *rest, honest=change.write_snapshot):
+def _remove_every_file(state, added, removed, *rest, honest=proposal.write_snapshot):
     return honest(state, added, set(state.data_files), *rest)
 
 

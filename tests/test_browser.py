@@ -14,9 +14,9 @@ from playwright.sync_api import expect, sync_playwright
 from tenacity import retry, stop_after_delay, wait_fixed
 
 from fill_assets.engine.review.coverage import nulls
-from resources.catalog.client import Catalog
-from resources.settings import Settings
-from resources.workdir import WorkDir
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.settings import Settings
+from fill_assets.lake.workdir import WorkDir
 from tests.support.http_server import free_port
 from tests.support.manual import UI_COMMAND, in_bash
 from tests.support.minio import wait_for

@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 from fill_assets.comments.read import chunks
-from fill_assets.engine.write.sink import Sink
+from fill_assets.engine.build.sink import Sink
 from resources.archive import Archive
 from tests.support import comments
 

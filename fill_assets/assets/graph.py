@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 
 from fill_assets.comments.record.shapes import SHAPES
-from resources.errors import UsageError
+from fill_assets.errors import UsageError
 
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)
 warnings.filterwarnings("ignore", category=dg.BetaWarning)

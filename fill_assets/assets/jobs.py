@@ -6,6 +6,7 @@ from typing import Any
 
 import dagster as dg
 
+from fill_assets.app.stated import Stated
 from fill_assets.assets import attributes, config, prepare, read, review, stage, view, write
 from fill_assets.assets.graph import PROFILES, Graph
 from fill_assets.assets.step import Results, Step, run
@@ -17,7 +18,6 @@ from fill_assets.comments.stage.staging import READS
 from fill_assets.engine import filling
 from fill_assets.engine.prepare.receipt import whole_current
 from fill_assets.engine.spec import as_segment
-from fill_assets.stated import Stated
 
 
 def assets(graph: Graph) -> list[dg.AssetsDefinition | dg.AssetSpec]:

@@ -11,8 +11,8 @@ from fill_assets.engine.options import BATCH_BYTES
 from fill_assets.engine.prepare import receipt
 from fill_assets.engine.prepare.batches import batches_left, source_files
 from fill_assets.engine.spec import EVERYTHING, as_segment
-from resources.errors import UsageError
-from resources.workdir import WorkDir
+from fill_assets.errors import UsageError
+from fill_assets.lake.workdir import WorkDir
 
 _UNDONE = " (undone)"
 

@@ -5,6 +5,7 @@ from typing import Any
 import dagster as dg
 import pyarrow.parquet as pq
 
+from fill_assets.app.stated import Stated
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import SCOPES, Graph
 from fill_assets.assets.stage import last_staged
@@ -23,6 +24,7 @@ from fill_assets.assets.step import (
 )
 from fill_assets.assets.view import FILL
 from fill_assets.engine import options
+from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import checks, receipt, summary
 from fill_assets.engine.prepare.batches import batches_left, source_files
@@ -30,9 +32,7 @@ from fill_assets.engine.prepare.outputs import FILES_SCHEMA
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.sections import as_text
 from fill_assets.engine.spec import FILE, POSITION, Scope
-from fill_assets.engine.write.mode import is_copy_on_write
-from fill_assets.stated import Stated
-from resources.catalog.state import TableState
+from fill_assets.lake.catalog.state import TableState
 
 _KEY = {"(the key and the version)": "as in the table"}
 _OUTPUTS = {

@@ -18,7 +18,7 @@ from fill_assets.comments.record.copy import PART_SCHEMA
 from fill_assets.comments.record.scope import Scope
 from fill_assets.engine import options
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
-from resources.errors import Refused
+from fill_assets.errors import Refused
 
 PLAN, PARTS = "manifest_chunks", "read_parts"
 

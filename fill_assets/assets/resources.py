@@ -11,15 +11,15 @@ import dagster as dg
 from dagster_duckdb import DuckDBResource
 from pydantic import Field
 
-from resources import duck
+from fill_assets.lake import duck
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.http import retries
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.settings import Settings, required, variable
+from fill_assets.lake.workdir import WorkDir
 from resources.archive import Archive
 from resources.bucket import Bucket
-from resources.catalog.client import Catalog
-from resources.http import retries
 from resources.lock import HOLDER_VARIABLE, Lock
-from resources.reporter import Reporter
-from resources.settings import Settings, required, variable
-from resources.workdir import WorkDir
 
 
 def _setting(description: str) -> Any:

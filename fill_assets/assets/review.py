@@ -11,7 +11,7 @@ from fill_assets.assets.view import COMMITS
 from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.prepare.receipt import all_prepared
 from fill_assets.engine.review.audit import audit
-from resources.errors import Refused
+from fill_assets.errors import Refused
 
 
 def audit_check(graph: Graph) -> dg.AssetsDefinition:

@@ -19,14 +19,14 @@ from fill_assets.assets.ui_terms import in_ui_terms
 from fill_assets.engine.prepare.receipt import remembered
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
-from resources import duck
+from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
+from fill_assets.lake import duck
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.settings import Settings
+from fill_assets.lake.workdir import WorkDir
 from resources.archive import Archive
-from resources.catalog.client import Catalog
-from resources.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
 from resources.lock import Lock
-from resources.reporter import Reporter
-from resources.settings import Settings
-from resources.workdir import WorkDir
 
 _MAY_WRAP_AFTER = re.compile(r"([_/]|[^\s_/-]{12})(?=\S)")
 

@@ -15,7 +15,7 @@ from fill_assets.engine.options import BATCH_BYTES
 from fill_assets.engine.prepare import receipt
 from fill_assets.engine.review.status import Standing, standing
 from fill_assets.engine.verdict import Verdict
-from resources.catalog.state import TableState
+from fill_assets.lake.catalog.state import TableState
 
 FILL, COMMITS = "fill", "batch_commits"
 CURRENT = "current"

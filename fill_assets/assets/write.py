@@ -14,14 +14,14 @@ from fill_assets.assets.step import Checked, Made, Results, Step, run, with_tota
 from fill_assets.assets.view import COMMITS
 from fill_assets.comments.runner.exchange import kept_in
 from fill_assets.engine import filling
+from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.journal.build import COPIED
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import Verdicts, batches_now, check_again
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.receipt import remembered, require_current
-from fill_assets.engine.write import undo
-from fill_assets.engine.write.writing import Options, write
-from resources.errors import FillError, Refused, UsageError
+from fill_assets.engine.undo import undoing
+from fill_assets.errors import FillError, Refused, UsageError
 
 CHECKS = {
     "snapshot": "The commit is the one child of the checked snapshot, with exactly the batch's files.",
@@ -112,9 +112,9 @@ def undone(step: Step) -> Results:
     if not (expected := step.config["expected_snapshot"].strip()).isdecimal():
         raise UsageError(f"expected_snapshot is {expected!r}. Give the table's current snapshot id.")
     catalog, number, prepare_id = step.catalog(), step.config["batch"], step.config.get("prepare")
-    how = undo.How(step.config["skip_changed"], step.config.get("mode"))
-    journal, batch = undo.undo(step.work, catalog, step.lock, number, int(expected), prepare_id, step.reporter, how)
-    step.reporter.say(undo.describe(journal, batch))
+    how = undoing.How(step.config["skip_changed"], step.config.get("mode"))
+    journal, batch = undoing.undo(step.work, catalog, step.lock, number, int(expected), prepare_id, step.reporter, how)
+    step.reporter.say(undoing.describe(journal, batch))
     yield _made(journal, batch)
     yield from view.refresh(step, catalog.load())
 

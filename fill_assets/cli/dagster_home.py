@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from resources.files import write_bytes
-from resources.workdir import WorkDir
+from fill_assets.lake.files import write_bytes
+from fill_assets.lake.workdir import WorkDir
 
 _QUIET = b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
 _ONE_COMMIT_AT_A_TIME = b"concurrency:\n  pools:\n    default_limit: 1\n    granularity: run\n"

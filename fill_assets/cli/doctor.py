@@ -10,13 +10,13 @@ from fill_assets.comments.record.profile import Profile
 from fill_assets.comments.source import fill_spec
 from fill_assets.engine import options
 from fill_assets.engine.spec import Request
+from fill_assets.errors import FillError, Refused, plain_os_errors
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.settings import Settings, variable
 from resources.archive import ROOT, Archive
-from resources.catalog.client import Catalog
 from resources.compaction import Compaction
-from resources.errors import FillError, Refused, plain_os_errors
 from resources.github import GitHub, require_writers
 from resources.lock import Lock
-from resources.settings import Settings, variable
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from fill_assets.cli import flags
 from fill_assets.comments import defaults
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine import options
-from resources.settings import Settings
+from fill_assets.lake.settings import Settings
 
 app = Typer()
 

@@ -8,7 +8,7 @@ from typer import BadParameter, Option
 
 from fill_assets.cli.startup import importing
 from fill_assets.engine import options
-from resources.settings import Settings
+from fill_assets.lake.settings import Settings
 
 if TYPE_CHECKING:
     from fill_assets.cli.launch import Launcher

@@ -12,6 +12,7 @@ from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
 
+from fill_assets.app.stated import Stated
 from fill_assets.assets.graph import CHUNKS, PROFILES, SCOPES, Graph
 from fill_assets.assets.instance import fail_dead_runs, process_tags
 from fill_assets.assets.step import Stopped
@@ -23,9 +24,8 @@ from fill_assets.comments.record.shapes import CURRENT_SHAPE, require_known
 from fill_assets.comments.stage.copies import PARTS
 from fill_assets.definitions import build_definitions
 from fill_assets.engine.spec import as_segment
-from fill_assets.stated import Stated
-from resources.errors import Refused, first_line
-from resources.settings import Settings
+from fill_assets.errors import Refused, first_line
+from fill_assets.lake.settings import Settings
 
 _GRAPH = Graph()
 _DATABASE_ERRORS = (sqlite3.DatabaseError, DatabaseError)

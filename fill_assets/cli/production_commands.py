@@ -8,10 +8,10 @@ from typing import Annotated
 from typer import Option, Typer
 
 from fill_assets.cli import flags
-from resources.errors import UsageError
+from fill_assets.errors import UsageError
+from fill_assets.lake.reporter import Reporter, printable
+from fill_assets.lake.settings import Settings
 from resources.lock import HOLDER_VARIABLE
-from resources.reporter import Reporter, printable
-from resources.settings import Settings
 
 app = Typer()
 

@@ -11,12 +11,12 @@ from typer import Argument, Option, Typer
 from fill_assets.cli import flags
 from fill_assets.comments import defaults
 from fill_assets.engine import options
-from resources.errors import FillError, Refused
-from resources.reporter import Reporter, printable
-from resources.settings import Settings
+from fill_assets.errors import FillError, Refused
+from fill_assets.lake.reporter import Reporter, printable
+from fill_assets.lake.settings import Settings
 
 if TYPE_CHECKING:
-    from resources.catalog.state import TableState
+    from fill_assets.lake.catalog.state import TableState
 
 app = Typer()
 
@@ -55,9 +55,9 @@ def diff(
     out: Annotated[str | None, Option(metavar="F", help="Write a .csv or .parquet file.")] = None,
 ) -> None:
     """List every planned change, one line a cell."""
+    from fill_assets.app.stated import Stated
     from fill_assets.engine.prepare.receipt import require_current
     from fill_assets.engine.review import diff
-    from fill_assets.stated import Stated
 
     settings = Settings(workdir)
     request = Stated.of({"where": where, "docket": docket, "agency": agency, "columns": column}).request()
@@ -75,7 +75,7 @@ def explain(
     workdir: flags.Workdir = None,
 ) -> None:
     """For one key: its rows and copies, and what the fill does to each cell or why it leaves it."""
-    from fill_assets.explaining import explained
+    from fill_assets.app.explaining import explained
 
     settings = Settings(workdir)
     Reporter().say(explained(settings.work(), _load(settings), keys))
@@ -83,7 +83,7 @@ def explain(
 
 def _load(settings: Settings) -> "TableState":
     from fill_assets.engine.prepare.receipt import remembered
-    from resources.catalog.client import Catalog
+    from fill_assets.lake.catalog.client import Catalog
 
     return Catalog.from_settings(remembered(settings)).load()
 
@@ -111,9 +111,9 @@ def sweep(
     table: flags.Table = None,
 ) -> None:
     """List, or delete, the files that a crash orphaned."""
+    from fill_assets.engine.commit.sweep import sweep
     from fill_assets.engine.prepare.receipt import remembered
-    from fill_assets.engine.write.sweep import sweep
-    from resources.catalog.client import Catalog
+    from fill_assets.lake.catalog.client import Catalog
 
     settings = Settings(workdir, None, catalog, table)
     settings = settings if catalog or table else remembered(settings)
@@ -128,7 +128,7 @@ def sweep(
 @app.command()
 def report(workdir: flags.Workdir = None, catalog: flags.Catalog = None, table: flags.Table = None) -> None:
     """Write W/report.html: the fill, for a person to review."""
-    from fill_assets.explaining import write_report
+    from fill_assets.app.explaining import write_report
 
     settings = Settings(workdir, None, catalog, table)
     Reporter().say(f"Wrote {write_report(settings.work(), _load(settings))}")
@@ -144,9 +144,9 @@ def doctor(
     table: flags.Table = None,
 ) -> None:
     """Check all that a real run needs, changing nothing."""
+    from fill_assets.app.stated import Stated
     from fill_assets.cli.doctor import examine
     from fill_assets.comments.record.profile import load_profile
-    from fill_assets.stated import Stated
 
     request = Stated.of({"columns": columns}).request()
     settings, to_fix = Settings(workdir, archive, catalog, table), []

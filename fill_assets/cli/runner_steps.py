@@ -3,23 +3,23 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from fill_assets.app.explaining import write_report
 from fill_assets.assets.resources import data_bucket
 from fill_assets.cli.launch import Launcher
 from fill_assets.comments.runner import exchange, paused_compaction
 from fill_assets.comments.runner.inputs import is_undo, read_inputs, staging_prefix
 from fill_assets.comments.runner.job_summary import add_to_summary
 from fill_assets.comments.stage import transfer
+from fill_assets.engine.build.staleness import Stale
+from fill_assets.engine.commit.writing import MoreBatches
 from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.prepare import receipt, summary
 from fill_assets.engine.sections import Section
-from fill_assets.engine.write.hold import Stale
-from fill_assets.engine.write.writing import MoreBatches
-from fill_assets.explaining import write_report
-from resources.catalog.client import Catalog
-from resources.errors import FillError
+from fill_assets.errors import FillError
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.settings import Settings, required
 from resources.github import GitHub, require_writers
-from resources.reporter import Reporter
-from resources.settings import Settings, required
 
 _THIS_WORKFLOW = "fill-comment-fields.yml"
 _settings, _say = Settings(), Reporter().say

@@ -10,9 +10,9 @@ from typer import Option, Typer
 from fill_assets.cli import flags
 from fill_assets.comments import defaults
 from fill_assets.comments.record.columns import FILL_COLUMNS
-from resources.errors import UsageError
-from resources.reporter import Reporter
-from resources.settings import Settings
+from fill_assets.errors import UsageError
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.settings import Settings
 
 app = Typer()
 
@@ -34,10 +34,10 @@ def demo(
     example: Which = Example.comments,
 ) -> None:
     """Build a sandbox, fill it, and show the NULLs before and after."""
-    from fill_assets import orders
     from fill_assets.engine.review.coverage import nulls
     from fill_assets.engine.sections import Section, as_text
-    from resources.catalog.client import Catalog
+    from fill_assets.examples import orders
+    from fill_assets.lake.catalog.client import Catalog
 
     settings = Settings(workdir or tempfile.mkdtemp(prefix="fill-demo-"))
     held, root = settings.work().sandbox(), settings.work().root
@@ -72,8 +72,8 @@ def sandbox(
     example: Which = Example.comments,
 ) -> None:
     """Build a local table to practise on, with values for it. It needs no account and no server."""
-    from fill_assets.comments.sandbox.sandbox import build_sandbox
-    from fill_assets.orders import build_orders
+    from fill_assets.examples.comments.sandbox import build_sandbox
+    from fill_assets.examples.orders import build_orders
     from resources.archive import Archive
 
     given = {"--archive": archive, "--comments": comments, "--example orders": example is Example.orders}

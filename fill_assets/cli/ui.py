@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from fill_assets.cli.dagster_home import dagster_home
-from resources.errors import Refused
-from resources.settings import Settings, variable
+from fill_assets.errors import Refused
+from fill_assets.lake.settings import Settings, variable
 
 _HOST = "127.0.0.1"
 

@@ -11,10 +11,10 @@ from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shap
 from fill_assets.engine.prepare import receipt
 from fill_assets.engine.review.status import Standing, command, prepare_again, standing
 from fill_assets.engine.sections import Section
-from resources.workdir import WorkDir
+from fill_assets.lake.workdir import WorkDir
 
 if TYPE_CHECKING:
-    from resources.catalog.state import TableState
+    from fill_assets.lake.catalog.state import TableState
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,9 +19,9 @@ from fill_assets.engine.cells import single
 from fill_assets.engine.sources.lossless import Typed, one_by_one
 from fill_assets.engine.sources.values import Rule, Values
 from fill_assets.engine.spec import FillSpec, Request, matching_name, nearest, resolve
-from resources.catalog.state import TableState
-from resources.errors import Refused, UsageError
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused, UsageError
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workdir import WorkDir
 
 
 def _shape_hint(held: str) -> str | None:

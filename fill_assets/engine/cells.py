@@ -9,8 +9,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from resources.catalog.positions import Indices
-from resources.catalog.projection import parts, plain
+from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.projection import parts, plain
 
 Mask = npt.NDArray[np.bool_]
 

@@ -4,15 +4,15 @@ from collections.abc import Callable
 
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
+from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.receipt import require_current
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.engine.write.hold import Stale
-from resources.catalog.client import Catalog
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
 
 _MOST_PREPARES = 3
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-from resources.errors import Refused, UsageError
+from fill_assets.errors import Refused, UsageError
 
 if TYPE_CHECKING:
-    from resources.catalog.state import TableState
+    from fill_assets.lake.catalog.state import TableState
 
 FILE, POSITION, HELD = "_file", "_pos", "_held_"
 """The names that fill.parquet adds to the table's own."""

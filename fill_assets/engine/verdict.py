@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from resources.errors import Refused
+from fill_assets.errors import Refused
 
 NOTHING_COMMITTED = "Nothing was committed."
 

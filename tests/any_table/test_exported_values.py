@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets import backfill
+from fill_assets.app.stated import Stated
 from fill_assets.engine.sources.lossless import typed
-from fill_assets.stated import Stated
-from resources.errors import FillError
+from fill_assets.errors import FillError
 
 TEXT, LONG, CENTS = pa.large_string(), pa.int64(), pa.decimal128(18, 2)
 

@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from resources.errors import FillError
+from fill_assets.errors import FillError
 from tests.any_table.test_exported_values import TEXT, column, filled, saved, table_of
 
 

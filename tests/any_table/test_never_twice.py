@@ -9,9 +9,9 @@ import pytest
 
 from fill_assets import FillError, backfill
 from fill_assets.definitions import Settings, build_definitions
+from fill_assets.engine.commit.committer import Committer
 from fill_assets.engine.prepare.fills import all_fills
 from fill_assets.engine.review.status import standing
-from fill_assets.engine.write.commit import Committer
 from tests.support import faults
 
 CENTS = {"set": "price = price * 100", "overwrite": "price"}

@@ -2,10 +2,10 @@
 
 import pyarrow as pa
 
+from fill_assets.app.stated import Stated
 from fill_assets.engine.prepare.gather import gather
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.stated import Stated
-from resources.reporter import Reporter
+from fill_assets.lake.reporter import Reporter
 from tests.any_table.test_exported_values import TEXT, saved, table_of
 
 

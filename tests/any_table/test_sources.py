@@ -12,8 +12,8 @@ from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import LongType, NestedField, StringType
 
 from fill_assets.engine.sources import file as file_source
-from resources.catalog.rows import StoredFile
-from resources.errors import FillError
+from fill_assets.errors import FillError
+from fill_assets.lake.catalog.rows import StoredFile
 
 CLEAN = 'order_id,channel\n1,007\n2,"café, ""x"""\n3,\n'
 

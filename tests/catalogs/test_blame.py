@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from resources.catalog.rows import StoredFile
-from resources.catalog.store import DamagedFile, blamed_on
-from resources.errors import as_fill_error
+from fill_assets.errors import as_fill_error
+from fill_assets.lake.catalog.rows import StoredFile
+from fill_assets.lake.catalog.store import DamagedFile, blamed_on
 from tests.support import faults
 
 FULL_MEMORY = pa.ArrowMemoryError("malloc of size 64 failed")

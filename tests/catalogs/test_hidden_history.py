@@ -2,8 +2,8 @@
 
 import pytest
 
-from fill_assets.engine.write.commit import delete_unreferenced
-from resources.errors import Refused
+from fill_assets.engine.commit.committer import delete_unreferenced
+from fill_assets.errors import Refused
 from tests.support.rest_catalog import TOKEN, error
 
 

@@ -13,9 +13,9 @@ from pyiceberg.catalog.dynamodb import DynamoDbCatalog
 from pyiceberg.catalog.sql import SqlCatalog
 
 from fill_assets import backfill
-from fill_assets.comments.sandbox.aged_table import SCHEMA
-from resources.catalog.client import Catalog
-from resources.errors import Refused, Unfinished
+from fill_assets.errors import Refused, Unfinished
+from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.lake.catalog.client import Catalog
 from tests.support.http_server import HANG_UP
 from tests.support.metastores import Glue, Hive, glue_error
 from tests.support.rest_catalog import TOKEN

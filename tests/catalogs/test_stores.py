@@ -16,9 +16,9 @@ from pyiceberg.io import FileIO, load_file_io
 from pyiceberg.io.fsspec import FsspecFileIO
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from resources.catalog.store import Store
-from resources.errors import Refused, StorageError
-from resources.secrecy import learn, redact
+from fill_assets.errors import Refused, StorageError
+from fill_assets.lake.catalog.store import Store
+from fill_assets.secrecy import learn, redact
 from tests.support.blobs import AzureBlobs, GoogleObject, azure_error
 from tests.support.http_server import Server
 from tests.support.minio import ACCESS_KEY, REPOSITORY, SECRET_KEY, FaultyProxy
@@ -159,7 +159,7 @@ def test_a_file_io_of_ones_own_fills_but_cannot_sweep(on_s3, minio):
 TAGS = """
 import json, sys
 from pyiceberg.io.pyarrow import PyArrowFileIO
-from resources.catalog.store import Store
+from fill_assets.lake.catalog.store import Store
 store = Store(PyArrowFileIO(json.loads(sys.argv[1])), None)
 print(store.tag("gs://lake/file"), flush=True)
 print(store.tag("gs://lake/file", like="xxh3:0"))

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from fill_assets.record.profile import BUILT_IN
 from fill_assets.stage.staging import stage
-
 from resources.reporter import Reporter
+
 from tests.support import faults
 from tests.support.world import World
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from resources.catalog.client import Catalog
-from resources.errors import Refused
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.workdir import WorkDir
 from tests.support import faults, readers
 from tests.support.comments import in_order, standard_row
 from tests.support.world import TABLE, World

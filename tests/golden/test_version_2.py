@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from resources.catalog.client import Catalog
-from resources.workdir import WorkDir
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.workdir import WorkDir
 from tests.support import readers
 from tests.support.world import World
 

@@ -4,8 +4,8 @@ import pytest
 
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.states import IllegalLine, Line, fold
-from resources.errors import Refused
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.workdir import WorkDir
 
 
 def line(word, files=("f",)):

@@ -8,8 +8,8 @@ from unittest.mock import patch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from fill_assets.engine.build import sink
 from fill_assets.engine.prepare import gather, matching
-from fill_assets.engine.write import sink
 from tests.support.comments import BOTH_JSON, LETTER, LETTER_JSON, WITHHELD, in_order, key, row, source
 from tests.support.world import World
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from fill_assets.comments.sandbox.aged_table import SCHEMA
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.examples.comments.aged_table import SCHEMA
 from tests.support.comments import LETTER, LETTER_JSON, key, row, source
 
 IN_S4 = LETTER_JSON[:-2] + ', "attachment_id": "0900"}]'

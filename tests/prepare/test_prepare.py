@@ -8,10 +8,10 @@ from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import Record
 
 from fill_assets.engine.prepare.batches import SourceFile, batches_left
-from resources.catalog.manifests import write_snapshot
-from resources.catalog.new_file import new_location
-from resources.catalog.rows import StoredFile
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.manifests import write_snapshot
+from fill_assets.lake.catalog.new_file import new_location
+from fill_assets.lake.catalog.rows import StoredFile
 from tests.support.comments import DATE, LETTER, LETTER_JSON, key, row, source
 
 

@@ -7,7 +7,7 @@ import pytest
 from fill_assets.comments.read import chunks
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.record.scope import Scope
-from resources.errors import Refused
+from fill_assets.errors import Refused
 from tests.support.comments import key, source
 
 

@@ -9,8 +9,8 @@ import pytest
 from fill_assets.comments.read import chunks, reader
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.record.scope import Scope
+from fill_assets.errors import Refused, Unfinished
 from resources.archive import Archive
-from resources.errors import Refused, Unfinished
 from tests.support.comments import BOTH_JSON, LETTER, LETTER_JSON, WITHHELD, key, source
 from tests.support.http_server import HANG_UP
 from tests.support.minio import FaultyProxy, s3_error

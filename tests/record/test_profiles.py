@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets.comments.record.profile import load_profile
-from resources.errors import Refused
+from fill_assets.errors import Refused
 from tests.support.comments import in_order, key, row, source
 
 

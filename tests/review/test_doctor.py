@@ -2,7 +2,7 @@ import os
 
 import pyarrow as pa
 
-from resources.workdir import WorkDir
+from fill_assets.lake.workdir import WorkDir
 
 
 def findings(output):

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from resources.errors import Unfinished
+from fill_assets.errors import Unfinished
 from tests.support.comments import LETTER, LETTER_JSON, WITHHELD, key, row, source
 
 HOSTILE = "</td><script>alert(1)</script>"

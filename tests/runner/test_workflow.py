@@ -12,11 +12,11 @@ from pyiceberg.types import StringType
 
 from fill_assets.assets.resources import data_bucket
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
-from fill_assets.comments.sandbox.aged_table import SCHEMA
 from fill_assets.comments.stage.staging import stage
 from fill_assets.comments.stage.transfer import upload_staged
-from fill_assets.engine.write import change
-from resources.reporter import Reporter
+from fill_assets.engine.commit import proposal
+from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.lake.reporter import Reporter
 from tests.support import faults
 from tests.support.actions import WORKFLOW, Actions
 from tests.support.apis import GITHUB_TOKEN
@@ -145,7 +145,7 @@ def test_no_action_is_of_a_version_that_needs_node_20():
 
 
 def test_a_committed_failure_stops_the_next_run_until_it_is_undone(lake, staged, cloudflare, cli, tmp_path):
-    actions, honest = Actions(tmp_path / "actions", cli), change.write_snapshot
+    actions, honest = Actions(tmp_path / "actions", cli), proposal.write_snapshot
     with faults.with_wrong_manifests(lambda state, added, *rest: honest(state, added[:1], *rest)):
         damaged = actions.dispatch(operation="fill", **staged)
     assert (damaged.results["commit"], len(lake.rows()), "FAILED" in damaged.summary) == ("failure", 12, True)

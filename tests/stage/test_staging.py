@@ -7,9 +7,9 @@ import pytest
 from fill_assets.comments.record.columns import FILL_COLUMNS
 from fill_assets.comments.record.profile import BUILT_IN
 from fill_assets.comments.stage.staging import stage
-from resources import files
-from resources.errors import Refused
-from resources.reporter import Reporter
+from fill_assets.errors import Refused
+from fill_assets.lake import files
+from fill_assets.lake.reporter import Reporter
 from tests.support import faults
 from tests.support.comments import key, source
 

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets.assets.resources import data_bucket
-from resources.errors import Refused, Unfinished
-from resources.files import sha256_of
+from fill_assets.errors import Refused, Unfinished
+from fill_assets.lake.files import sha256_of
 from tests.support.minio import FaultyProxy, s3_error
 
 

@@ -13,24 +13,25 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.engine.build import apply, building, copying, verify
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.commit import entries, proposal
+from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.write import apply, building, change, copying, entries, verify
-from fill_assets.engine.write.sink import Sink
-from fill_assets.engine.write.undo import undo as undo_batch
-from fill_assets.engine.write.writing import Options, write
-from resources.catalog.client import Catalog
-from resources.catalog.store import Store
+from fill_assets.engine.undo.undoing import undo as undo_batch
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.store import Store
+from fill_assets.lake.parquet.compact import NotUnderstood
+from fill_assets.lake.reporter import Reporter
 from resources.lock import Lock
-from resources.parquet.compact import NotUnderstood
-from resources.reporter import Reporter
 
 STEPS = [
     (Store, "upload"),
     (Sink, "put"),
     (verify, "require_rows"),
     (building, "write_record"),
-    (change, "write_snapshot"),
+    (proposal, "write_snapshot"),
     (Journal, "append"),
     (Catalog, "commit"),
 ]
@@ -98,7 +99,7 @@ def start(world, command, boundary=None, signal_number=signal.SIGKILL, **options
     """Run `write` or `undo` in a process of its own, which signals itself at a boundary."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["fill_assets.engine.write.writing", "fill_assets.engine.write.undo", "pyiceberg.catalog.sql"]
+        ["fill_assets.engine.commit.writing", "fill_assets.engine.undo.undoing", "pyiceberg.catalog.sql"]
     )
     arguments = (dict(os.environ), world.work, world.catalog, command, boundary, signal_number, options)
     process = context.Process(target=_child, args=arguments)
@@ -148,7 +149,7 @@ def row_writer():
 def with_wrong_manifests(write_snapshot):
     """The manifests are written by this function instead, and are not read back."""
     stack = ExitStack()
-    stack.enter_context(patch.object(change, "write_snapshot", write_snapshot))
+    stack.enter_context(patch.object(proposal, "write_snapshot", write_snapshot))
     stack.enter_context(patch.object(entries, "faults", return_value=[]))
     return stack
 
@@ -158,5 +159,5 @@ def unverified():
     stack = ExitStack()
     stack.enter_context(patch.object(verify, "require_rows"))
     stack.enter_context(patch.object(copying, "Verdict"))
-    stack.enter_context(patch.object(change, "Verdict"))
+    stack.enter_context(patch.object(proposal, "Verdict"))
     return stack

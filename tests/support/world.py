@@ -15,26 +15,26 @@ from pyiceberg.io.pyarrow import ArrowScan, _dataframe_to_data_files
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.typedef import Record
 
+from fill_assets.app.stated import Stated
 from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
 from fill_assets.comments.record.scope import Scope
-from fill_assets.comments.sandbox.aged_table import SCHEMA
+from fill_assets.engine.commit.sweep import sweep
+from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
 from fill_assets.engine.prepare import receipt
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.audit import audit
-from fill_assets.engine.write.sweep import sweep
-from fill_assets.engine.write.undo import How, undo
-from fill_assets.engine.write.writing import Options, write
-from fill_assets.stated import Stated
+from fill_assets.engine.undo.undoing import How, undo
+from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.settings import Settings
+from fill_assets.lake.workdir import WorkDir
 from resources.archive import Archive
-from resources.catalog.client import Catalog
 from resources.lock import Lock
-from resources.reporter import Reporter
-from resources.settings import Settings
-from resources.workdir import WorkDir
 from tests.support import comments, etl, other_writer
 from tests.support.minio import REPOSITORY
 

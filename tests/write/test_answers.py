@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 from pyiceberg.catalog.rest import RestCatalog
 
-from resources.errors import Refused
+from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import in_order, row
 from tests.support.rest_catalog import error

@@ -11,8 +11,8 @@ from pyiceberg.expressions import EqualTo
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import DoubleType, StringType
 
-from fill_assets.comments.sandbox.aged_table import SCHEMA
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.examples.comments.aged_table import SCHEMA
 from tests.support import readers
 from tests.support.any_type import PRIMITIVES, random_type, random_value
 from tests.support.comments import filled, standard_row

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from fill_assets.comments.review import status
-from fill_assets.engine.write.hold import Stale
-from fill_assets.engine.write.writing import MoreBatches
-from resources.errors import Refused
+from fill_assets.engine.build.staleness import Stale
+from fill_assets.engine.commit.writing import MoreBatches
+from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import row
 from tests.support.faults import crashed

@@ -12,11 +12,11 @@ from pyiceberg.expressions import EqualTo
 from pyiceberg.types import LongType, StringType
 from thrift.Thrift import TType
 
+from fill_assets.engine.build import apply, building, copying, rewriting
 from fill_assets.engine.options import Mode
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.engine.write import apply, building, copying, editing
-from resources.errors import Refused, StorageError
-from resources.parquet import footer, splice
+from fill_assets.errors import Refused, StorageError
+from fill_assets.lake.parquet import footer, splice
 from tests.support import faults
 from tests.support.minio import FaultyProxy
 
@@ -194,7 +194,7 @@ def test_files_of_later_batches_are_built_meanwhile_and_discarded_if_the_run_sto
         world.stored(),
         next(iter(world.catalog.load().data_files)),
         threading.Barrier(3),
-        editing.edit_file,
+        rewriting.edit_file,
     )
 
     def edit(sink, changes):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 from pyiceberg import types
 
-from resources.catalog import rows as rows_module
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog import rows as rows_module
 from tests.support import faults, readers
 
 COUNT = 20
@@ -91,7 +91,7 @@ def test_a_writer_that_forgets_a_default_is_stopped_or_else_found_by_the_audit(w
     with faults.row_writer(), patch.object(rows_module.StoredFile, "_absent", {}):
         with pytest.raises(Refused, match="20 cells of tier otherwise"):
             fill(world, COUNT)
-        with patch("fill_assets.engine.write.second_reader.require_carried"):
+        with patch("fill_assets.engine.build.second_reader.require_carried"):
             fill(world, COUNT)
     assert [(verdict.passed, verdict.conclusive) for verdict in world.audit()] == [(False, True)]
 

@@ -20,10 +20,11 @@ from pyiceberg.table.sorting import NullOrder
 from pyiceberg.transforms import BucketTransform, DayTransform, IdentityTransform, TruncateTransform, VoidTransform
 from pyiceberg.typedef import Record
 
+from fill_assets.engine.build import building, verify
+from fill_assets.engine.commit import proposal
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.engine.write import building, change, verify
-from resources.catalog.new_file import NewFile
-from resources.catalog.pruning import may_hold
+from fill_assets.lake.catalog.new_file import NewFile
+from fill_assets.lake.catalog.pruning import may_hold
 from tests.support import faults, readers
 from tests.support.any_type import KEY_TYPES, PRIMITIVES, random_value
 
@@ -159,7 +160,7 @@ def test_a_false_entry_is_refused_or_else_found_by_the_audit(world, claim):
         with pytest.raises(CheckFailed, match=claim):
             world.write()
         assert world.snapshot_id == snapshot
-        with patch.object(change, "Verdict"):
+        with patch.object(proposal, "Verdict"):
             world.write(clear_failure=True)
     [verdict] = world.audit()
     assert (verdict.passed, verdict.conclusive, claim in verdict.found) == (False, True, True)
@@ -169,7 +170,7 @@ def test_a_false_entry_is_refused_or_else_found_by_the_audit(world, claim):
 def test_a_false_nan_count_is_refused_or_else_found_by_the_audit(world, writer):
     scores(world)
     with (
-        patch(f"fill_assets.engine.write.{writer}.count_nans", return_value={3: 0}),
+        patch(f"fill_assets.engine.build.{writer}.count_nans", return_value={3: 0}),
         faults.row_writer() if writer == "fragment" else nullcontext(),
     ):
         with pytest.raises(CheckFailed, match="NaN"):

@@ -27,8 +27,8 @@ from fill_assets.engine.filling import settle
 from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.journal.recovery import Clear
 from fill_assets.engine.options import Mode
-from resources.errors import Refused, Unfinished
-from resources.reporter import Reporter
+from fill_assets.errors import Refused, Unfinished
+from fill_assets.lake.reporter import Reporter
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
 from tests.support.world import LakeWorld, World

@@ -19,8 +19,8 @@ from fill_assets.engine.filling import settle
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE
 from fill_assets.engine.options import Mode
-from resources.errors import Refused
-from resources.reporter import Reporter
+from fill_assets.errors import Refused
+from fill_assets.lake.reporter import Reporter
 from tests.support import faults, other_writer, readers
 from tests.support.identities import Model, Row
 
@@ -177,11 +177,11 @@ class History:
                 self.world.undo(number, prepare_id, at, skip, mode)
             self.world.undo(number, prepare_id, at, skip, mode)
         except Refused as refusal:
-            print(f"  refused: {refusal}")
+            print(f"  refused: {(message := str(refusal))}")
             assert self.world.snapshot_id == at
             assert proven < rows
             assert not (skip and proven)
-            assert re.search(NOT_FOUND, str(refusal))
+            assert re.search(NOT_FOUND, message)
             return
         print(f"  restored {self.model.undo(name, other_writer.rows_by_place(self.world.table), skip)}")
         self.past[self.world.snapshot_id] = self.model.cells()

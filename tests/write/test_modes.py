@@ -7,8 +7,8 @@ import pytest
 from pyiceberg.manifest import DataFileContent
 
 from fill_assets import FillError, backfill
+from fill_assets.engine.commit import writing
 from fill_assets.engine.options import Mode
-from fill_assets.engine.write import writing
 
 ROWS = [(number, "DE", "secret" if number == 7 else "web") for number in range(100)]
 MASK = {"set": "channel = 'masked'", "overwrite": "channel", "where": "order_id=7"}

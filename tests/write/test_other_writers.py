@@ -5,9 +5,9 @@ from unittest.mock import patch
 import pytest
 from pyiceberg.types import StringType
 
-from fill_assets.engine.write import writing
-from fill_assets.engine.write.hold import Stale
-from resources.errors import Refused
+from fill_assets.engine.build.staleness import Stale
+from fill_assets.engine.commit import writing
+from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import in_order, row
 from tests.support.world import BOTH_WAYS, TABLE

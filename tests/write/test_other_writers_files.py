@@ -10,11 +10,11 @@ from pyiceberg.io.pyarrow import _pyarrow_to_schema_without_ids
 from pyiceberg.types import IntegerType
 
 from fill_assets.engine.cells import same, single
-from resources.catalog.projection import field_id
-from resources.errors import Refused
-from resources.parquet import splice
-from resources.parquet.compact import NotUnderstood
-from resources.parquet.footer import Footer
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.projection import field_id
+from fill_assets.lake.parquet import splice
+from fill_assets.lake.parquet.compact import NotUnderstood
+from fill_assets.lake.parquet.footer import Footer
 from tests.support import readers
 from tests.support.minio import REPOSITORY
 

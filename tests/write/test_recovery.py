@@ -11,9 +11,9 @@ import psutil
 import pytest
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from fill_assets.engine.write import fragment
-from resources.catalog.store import Store
-from resources.errors import Refused, StorageError, Unfinished
+from fill_assets.engine.build import fragment
+from fill_assets.errors import Refused, StorageError, Unfinished
+from fill_assets.lake.catalog.store import Store
 from tests.support import faults
 from tests.support.comments import in_order, row
 from tests.support.http_server import HANG_UP

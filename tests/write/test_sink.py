@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.engine.write import sink as sink_module
-from fill_assets.engine.write import verify
-from fill_assets.engine.write.sink import Sink
-from resources.catalog import rows as rows_module
-from resources.catalog.store import Store
-from resources.errors import Refused, StorageError
+from fill_assets.engine.build import sink as sink_module
+from fill_assets.engine.build import verify
+from fill_assets.engine.build.sink import Sink
+from fill_assets.errors import Refused, StorageError
+from fill_assets.lake.catalog import rows as rows_module
+from fill_assets.lake.catalog.store import Store
 from tests.support import faults
 from tests.support.comments import row
 

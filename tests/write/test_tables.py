@@ -11,9 +11,9 @@ from pyiceberg.expressions import EqualTo
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import LongType
 
-from fill_assets.comments.sandbox.aged_table import ADDED_LATER, SCHEMA
-from fill_assets.engine.write import sink
-from resources.errors import Unfinished
+from fill_assets.engine.build import sink
+from fill_assets.errors import Unfinished
+from fill_assets.examples.comments.aged_table import ADDED_LATER, SCHEMA
 from tests.support import faults
 from tests.support.comments import filled, in_order, standard_row
 from tests.support.world import BOTH_WAYS

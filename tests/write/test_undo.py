@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.types import StringType
 
-from fill_assets.engine.write.sink import Sink
-from resources.errors import Refused
+from fill_assets.engine.build.sink import Sink
+from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import filled, in_order, row, standard_row
 from tests.support.world import BOTH_WAYS, World

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.manifest import DataFileContent
 
-from resources.catalog.rows import StoredFile
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.rows import StoredFile
 from tests.support import faults
 
 AGEING = pytest.mark.parametrize("since", [(), ("compact",), ("expire",), ("compact", "expire")], ids="+".join)

@@ -7,8 +7,8 @@ import duckdb
 import pytest
 from pyiceberg.io.pyarrow import PyArrowFile
 
-from resources.catalog.client import Catalog
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.client import Catalog
 from tests.support import faults
 from tests.support.world import TABLE
 

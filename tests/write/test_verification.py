@@ -6,10 +6,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.engine.commit import proposal
 from fill_assets.engine.prepare import preparing
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.engine.write import change
-from resources.errors import Refused
+from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.world import BOTH_WAYS
 
@@ -70,13 +70,13 @@ def test_a_committed_failure_cleared_by_hand_is_not_written_again(world):
 
 def test_a_snapshot_that_removes_another_file_fails_its_confirmation_and_is_undone(world):
     world.standard(files=2).prepare()
-    honest = change.write_snapshot
+    honest = proposal.write_snapshot
 
     def remove_everything(state, added, removed, *rest):
         return honest(state, added, set(state.data_files), *rest)
 
     with (
-        patch.object(change, "write_snapshot", remove_everything),
+        patch.object(proposal, "write_snapshot", remove_everything),
         faults.unverified(),
         pytest.raises(Refused, match="Check snapshot failed"),
     ):
@@ -90,8 +90,8 @@ def test_wrong_position_deletes_are_stopped_before_the_commit(world, docket):
     world.standard(files=1).prepare(docket)
     world.write(build_only=True)
     world.delete("c0-02")
-    rows, honest = world.rows(), change.to_indices
-    with patch.object(change, "to_indices", lambda positions: honest(positions) + 1), pytest.raises(CheckFailed):
+    rows, honest = world.rows(), proposal.to_indices
+    with patch.object(proposal, "to_indices", lambda positions: honest(positions) + 1), pytest.raises(CheckFailed):
         world.write()
     assert world.rows() == rows
 

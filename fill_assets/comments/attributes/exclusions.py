@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 
 from fill_assets.comments.record.values import compact_json
+from fill_assets.errors import Refused
+from fill_assets.lake.files import read_typed_text
 from resources.archive import Archive
-from resources.errors import Refused
-from resources.files import read_typed_text
 
 _FORM = 'Write a JSON list of {"comment_id": ..., "canonical_sha256": ..., "reason": ...}.'
 

@@ -16,13 +16,13 @@ from fill_assets.comments.attributes.part import Refusal, convert_part
 from fill_assets.comments.attributes.row import SCHEMA
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, read_chunks
 from fill_assets.engine.verdict import Verdict
-from resources import duck, workers
+from fill_assets.lake import duck, workers
+from fill_assets.lake.files import whole_file, write_record
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
 from resources.archive import Archive
-from resources.files import whole_file, write_record
-from resources.formats import Format
-from resources.parquet import stored
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
 
 _PARTS = "read_parquet($parts, hive_partitioning = false, file_row_number = true)"
 _RANK = "row_number() OVER (PARTITION BY comment_id ORDER BY modify_date DESC NULLS LAST, etag, key)"

@@ -9,11 +9,11 @@ from typing import ClassVar
 import pyarrow as pa
 
 from fill_assets.engine.spec import as_segment
-from resources.errors import Refused
-from resources.files import decode_record, encode_record, read_record, write_bytes, write_record
-from resources.formats import Damaged, Format
-from resources.parquet import stored
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.files import decode_record, encode_record, read_record, write_bytes, write_record
+from fill_assets.lake.formats import Damaged, Format
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.workdir import WorkDir
 
 CHUNK_KEYS = 20_000
 PLAN = Format(1, "Delete it and run `plan` again.")

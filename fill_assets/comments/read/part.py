@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from fill_assets.comments.read.chunks import PART, Chunk, DamagedPart, UnreadableKey, read_part
 from fill_assets.comments.record.columns import ATTACHMENTS
 from fill_assets.comments.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, shaped, to_copy, to_table
+from fill_assets.lake.parquet import stored
 from resources.archive import Archive
-from resources.parquet import stored
 
 _HELD_AS_OBJECTS = 2_000
 """Copies are turned into columns this many at a time, while they are still in the processor's cache."""

@@ -14,13 +14,13 @@ from fill_assets.comments.read import chunks
 from fill_assets.comments.record.scope import Scope
 from fill_assets.engine.sources.text_files import read_column
 from fill_assets.engine.verdict import Verdict
-from resources import duck
+from fill_assets.errors import Refused, first_line
+from fill_assets.lake import duck
+from fill_assets.lake.files import sha256_of, whole_file
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.workdir import WorkDir, scratch_folder
 from resources.archive import ROOT, Archive
-from resources.errors import Refused, first_line
-from resources.files import sha256_of, whole_file
-from resources.formats import Format
-from resources.parquet import stored
-from resources.workdir import WorkDir, scratch_folder
 
 PLAN_SCHEMA = pa.schema([("key", pa.string()), ("agency", pa.string()), ("chunk", pa.int32())])
 

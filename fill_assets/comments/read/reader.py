@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
 from fill_assets.comments.read.part import Made, make_part, order_for
 from fill_assets.engine.verdict import Verdict
-from resources import workers
+from fill_assets.errors import Unfinished, UsageError
+from fill_assets.lake import workers
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
 from resources.archive import Archive, TransportError
-from resources.errors import Unfinished, UsageError
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
 
 _MOST_FAILURES_IN_A_ROW = 10
 """After this many chunks fail one after another the archive is down, and trying the rest would take hours."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fill_assets.comments.record.columns import AGENCY, DOCKET
 from fill_assets.engine.spec import Conditions, as_segment
-from resources.errors import UsageError
+from fill_assets.errors import UsageError
 
 SCOPE_COLUMNS = {"docket": DOCKET, "agency": AGENCY}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from resources.errors import UsageError
+from fill_assets.errors import UsageError
 
 Entries = list[dict[str, Any]]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from fill_assets.engine.journal.build import RECORD, KeptElsewhere, preimage_hash
 from fill_assets.engine.journal.journal import PREFIX, SUFFIX, journals, whole_lines
+from fill_assets.errors import Refused
+from fill_assets.lake.files import whole_file, write_bytes
+from fill_assets.lake.workdir import WorkDir
 from resources.bucket import Bucket
-from resources.errors import Refused
-from resources.files import whole_file, write_bytes
-from resources.workdir import WorkDir
 
 _JOURNAL_NAME = re.compile(rf"{PREFIX}[\w-]+{SUFFIX}")
 _PREIMAGE_NAME = re.compile(r"[\w-]+/\w+/\w+\.(parquet|json)")

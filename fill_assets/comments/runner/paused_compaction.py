@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from fill_assets.lake.files import decode_record, encode_record
 from resources.bucket import Bucket
 from resources.compaction import Compaction, Setting
-from resources.files import decode_record, encode_record
 
 
 def _key(table: str) -> str:

@@ -16,10 +16,10 @@ from fill_assets.comments.record.profile import Profile, unknown_attribute
 from fill_assets.engine.cells import single
 from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
-from resources.errors import Refused
-from resources.files import sha256_of
-from resources.formats import Format
-from resources.parquet import stored
+from fill_assets.errors import Refused
+from fill_assets.lake.files import sha256_of
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
 
 IDENTITY = ("key", c.ID, c.DATE)
 PARTS = "parts"

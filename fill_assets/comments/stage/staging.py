@@ -16,13 +16,13 @@ from fill_assets.comments.stage import copies
 from fill_assets.engine.digest import MODULUS, digest_cells, fingerprint
 from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
-from resources import duck
-from resources.files import now, read_record, sha256_of, whole_file, write_bytes, write_record
-from resources.formats import Format
-from resources.parquet import stored
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
-from resources.workers import in_order
+from fill_assets.lake import duck
+from fill_assets.lake.files import now, read_record, sha256_of, whole_file, write_bytes, write_record
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
+from fill_assets.lake.workers import in_order
 
 READS, _RECORD = "reads.parquet", "staging.json"
 _NO_FILE_KEPT = "No new file was kept. Stage again; if this recurs, delete the parts and read them again."

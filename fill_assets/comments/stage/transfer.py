@@ -8,11 +8,11 @@ from typing import ClassVar
 
 from fill_assets.comments.stage.copies import digest_file, digest_matches
 from fill_assets.comments.stage.staging import READS, require_public
+from fill_assets.errors import Refused, UsageError
+from fill_assets.lake.files import read_record, sha256_of, whole_file, write_record
+from fill_assets.lake.formats import Format
+from fill_assets.lake.workdir import WorkDir
 from resources.bucket import Bucket
-from resources.errors import Refused, UsageError
-from resources.files import read_record, sha256_of, whole_file, write_record
-from resources.formats import Format
-from resources.workdir import WorkDir
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.states import Line
-from resources.files import read_record, write_record
-from resources.formats import Damaged, Format
-from resources.workdir import WorkDir
+from fill_assets.lake.files import read_record, write_record
+from fill_assets.lake.formats import Damaged, Format
+from fill_assets.lake.workdir import WorkDir
 
 
 @dataclass(frozen=True)

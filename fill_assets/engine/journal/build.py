@@ -10,12 +10,12 @@ from pyroaring import BitMap
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.options import Mode
 from fill_assets.engine.spec import FillSpec
-from resources.catalog.new_file import NewFile
-from resources.catalog.positions import from_text
-from resources.catalog.store import hash_of
-from resources.files import read_record
-from resources.formats import Damaged, Format
-from resources.parquet import stored
+from fill_assets.lake.catalog.new_file import NewFile
+from fill_assets.lake.catalog.positions import from_text
+from fill_assets.lake.catalog.store import hash_of
+from fill_assets.lake.files import read_record
+from fill_assets.lake.formats import Damaged, Format
+from fill_assets.lake.parquet import stored
 
 RECORD = "build.json"
 COPIED = "copied"

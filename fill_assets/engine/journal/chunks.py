@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import xxhash
 
-from resources.catalog.projection import every_id
-from resources.catalog.rows import StoredFile, chunk_span
-from resources.catalog.store import hash_of
+from fill_assets.lake.catalog.projection import every_id
+from fill_assets.lake.catalog.rows import StoredFile, chunk_span
+from fill_assets.lake.catalog.store import hash_of
 
 Place = tuple[int, int]
 """A top-level field id, and the number of a row group."""

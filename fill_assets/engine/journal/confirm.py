@@ -13,10 +13,10 @@ from fill_assets.engine.journal.difference import file_digests, net_fingerprint,
 from fill_assets.engine.journal.outcome import CELLS_NOTE, NET_NOTE, UNREAD_NOTE, note
 from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.verdict import Verdict
-from resources.catalog.positions import every, from_indices, ranks, to_indices
-from resources.catalog.rows import opened
-from resources.catalog.state import TableState
-from resources.workers import in_order
+from fill_assets.lake.catalog.positions import every, from_indices, ranks, to_indices
+from fill_assets.lake.catalog.rows import opened
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workers import in_order
 
 _UNDO_IT = "Undo the batch before anything else."
 _OTHER_ROWS = "other rows"

@@ -6,9 +6,9 @@ from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
 from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_rows, fingerprint, joined
-from resources.catalog.rows import read_rows
-from resources.catalog.state import TableState
-from resources.workers import in_order
+from fill_assets.lake.catalog.rows import read_rows
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workers import in_order
 
 
 def only_in(state: TableState, other: TableState) -> dict[str, BitMap]:

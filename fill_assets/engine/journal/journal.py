@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 
 from fill_assets.engine.journal.states import Batch, IllegalLine, Line, State, advance, fold
-from resources.errors import Refused
-from resources.files import decode_record, encode_record, now, sync
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.files import decode_record, encode_record, now, sync
+from fill_assets.lake.workdir import WorkDir
 
 PREFIX, SUFFIX = "write-journal-", ".jsonl"
 

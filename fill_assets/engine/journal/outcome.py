@@ -7,8 +7,8 @@ from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.engine.journal.journal import following
 from fill_assets.engine.journal.states import Attempt, Batch, Line, advance
-from resources.catalog.history import showing, why_hidden
-from resources.catalog.state import TableState
+from fill_assets.lake.catalog.history import showing, why_hidden
+from fill_assets.lake.catalog.state import TableState
 
 PREPARE_NOTE = "fill-comment-fields.prepare"
 BATCH_NOTE = "fill-comment-fields.batch"

@@ -21,13 +21,13 @@ from fill_assets.engine.journal.outcome import (
 )
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.verdict import Verdict
-from resources.catalog.positions import to_text
-from resources.catalog.state import TableState
-from resources.catalog.store import UNREADABLE
-from resources.errors import Refused
-from resources.formats import Damaged
-from resources.reporter import Reporter
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import to_text
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.catalog.store import UNREADABLE
+from fill_assets.lake.formats import Damaged
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
 
 Verdicts = dict[tuple[str, int], list[Verdict]]
 """By prepare and batch."""

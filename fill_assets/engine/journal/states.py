@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from resources.formats import Format
+from fill_assets.lake.formats import Format
 
 State = Literal["built", "pending", "verified", "failed", "stale", "abandoned", "cleared", "undone"]
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.receipt import FILES, FILES_FORMAT, FILL, PREPARE_AGAIN, Prepared
-from resources.errors import Refused
-from resources.parquet import stored
+from fill_assets.errors import Refused
+from fill_assets.lake.parquet import stored
 
 if TYPE_CHECKING:
-    from resources.catalog.state import TableState
+    from fill_assets.lake.catalog.state import TableState
 
 _REPLACE_FROM = 0.25
 

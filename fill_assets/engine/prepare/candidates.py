@@ -13,8 +13,8 @@ import pyarrow as pa
 from fill_assets.engine.cells import Mask, is_stated, spelled
 from fill_assets.engine.sources.lossless import Typed, typed
 from fill_assets.engine.sources.values import Typing, Values
-from resources.catalog.positions import Indices
-from resources.catalog.rows import Rows
+from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.rows import Rows
 
 Bits = npt.NDArray[np.uint64]
 

@@ -8,11 +8,11 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, Prepared, Receipt
 from fill_assets.engine.sections import differing_parts
 from fill_assets.engine.verdict import Verdict
-from resources.files import sha256_of
-from resources.parquet import stored
+from fill_assets.lake.files import sha256_of
+from fill_assets.lake.parquet import stored
 
 if TYPE_CHECKING:
-    from resources.catalog.state import TableState
+    from fill_assets.lake.catalog.state import TableState
 
 _FEWEST_COMPARED = 20
 

@@ -8,7 +8,7 @@ from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
 from fill_assets.engine.sources.values import Computed, Values
 from fill_assets.engine.spec import HELD
-from resources.errors import Refused
+from fill_assets.errors import Refused
 
 
 def with_replaceable(bits: c.Bits, rows: pa.RecordBatch, values: Values) -> c.Bits:

@@ -18,11 +18,11 @@ from pyroaring import BitMap
 from fill_assets.engine.cells import Mask, is_stated, single
 from fill_assets.engine.prepare.receipt import FILL_FORMAT
 from fill_assets.engine.spec import FILE, HELD, POSITION
-from resources.catalog.positions import from_indices
-from resources.catalog.projection import conform
-from resources.formats import Format
-from resources.parquet import splice, stored
-from resources.parquet.footer import Footer
+from fill_assets.lake.catalog.positions import from_indices
+from fill_assets.lake.catalog.projection import conform
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import splice, stored
+from fill_assets.lake.parquet.footer import Footer
 
 
 def is_changed(changes: pa.RecordBatch | pa.Table, name: str) -> Mask:

@@ -13,10 +13,10 @@ from fill_assets.engine.journal.outcome import as_of
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.receipt import Prepared, Receipt, all_prepared
 from fill_assets.engine.sources.values import Computed, Values
-from resources.catalog.state import TableState
-from resources.files import now, write_record
-from resources.formats import Format
-from resources.workdir import WorkDir
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.files import now, write_record
+from fill_assets.lake.formats import Format
+from fill_assets.lake.workdir import WorkDir
 
 
 @dataclass(frozen=True)

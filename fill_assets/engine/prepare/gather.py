@@ -19,10 +19,10 @@ from fill_assets.engine.prepare.matching import identities, match, repeated, rep
 from fill_assets.engine.prepare.spill import Spill
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Computed, Unit, Values
-from resources.catalog.positions import Indices
-from resources.catalog.rows import Rows
-from resources.reporter import Reporter
-from resources.workers import in_order
+from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.rows import Rows
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workers import in_order
 
 BUCKET_ROWS = 1 << 18
 _BUCKET_BYTES = 64 << 20

@@ -23,10 +23,10 @@ from fill_assets.engine.prepare.spill import Spill
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.engine.spec import FillSpec
-from resources.catalog.positions import Indices, from_indices
-from resources.errors import Refused
-from resources.reporter import Reporter
-from resources.workers import in_order
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import Indices, from_indices
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workers import in_order
 
 BUCKET_ROWS = 1_000_000
 _FEW_ROWS = 200_000

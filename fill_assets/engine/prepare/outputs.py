@@ -17,8 +17,8 @@ from fill_assets.engine.prepare.rules import Decision
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
-from resources.catalog.positions import from_indices, to_text
-from resources.parquet import stored
+from fill_assets.lake.catalog.positions import from_indices, to_text
+from fill_assets.lake.parquet import stored
 
 ROW_GROUP_ROWS = 1 << 17
 _TEXT = pa.large_string()

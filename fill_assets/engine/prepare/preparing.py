@@ -18,12 +18,12 @@ from fill_assets.engine.prepare.receipt import Prepared, Receipt
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Source
 from fill_assets.engine.spec import Request
-from resources.catalog.client import Catalog
-from resources.errors import Refused
-from resources.files import now, sha256_of, sync, write_bytes, write_record
-from resources.reporter import Reporter
-from resources.workdir import WorkDir, scratch_folder
-from resources.workers import in_order
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.files import now, sha256_of, sync, write_bytes, write_record
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir, scratch_folder
+from fill_assets.lake.workers import in_order
 
 _MOST_ROWS = 2**32 - 1
 

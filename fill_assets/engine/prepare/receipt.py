@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from fill_assets.engine import version_1
 from fill_assets.engine.spec import Conditions, FillSpec, Scope
-from resources.errors import Refused
-from resources.files import read_record
-from resources.formats import Damaged, Format
-from resources.settings import Settings
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.files import read_record
+from fill_assets.lake.formats import Damaged, Format
+from fill_assets.lake.settings import Settings
+from fill_assets.lake.workdir import WorkDir
 
 RECEIPT = "prepare.json"
 OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")

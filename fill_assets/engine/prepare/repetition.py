@@ -24,9 +24,9 @@ from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.computing import may_feed_on_itself
 from fill_assets.engine.prepare.receipt import OUTPUTS, Prepared, Receipt, all_prepared
 from fill_assets.engine.sources.values import Computed, Values
-from resources.catalog.state import TableState
-from resources.errors import Refused
-from resources.workdir import WorkDir
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workdir import WorkDir
 
 
 @dataclass(frozen=True)

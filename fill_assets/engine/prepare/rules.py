@@ -17,7 +17,7 @@ from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.values import Computed, Values
 from fill_assets.engine.spec import HELD
-from resources.catalog.positions import Indices
+from fill_assets.lake.catalog.positions import Indices
 
 Held = Callable[[Indices, Sequence[str]], pa.Table]
 

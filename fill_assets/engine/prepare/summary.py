@@ -12,8 +12,8 @@ from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.fill_file import held_values, is_changed
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
 from fill_assets.engine.sections import SAMPLE_ROWS, Section, differing_parts
-from resources.formats import Format
-from resources.parquet import stored
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
 
 _LOOKED_AT = 2_000
 

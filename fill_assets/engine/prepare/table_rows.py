@@ -12,12 +12,12 @@ from pyiceberg.manifest import DataFile
 from fill_assets.engine.cells import decoded
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.spec import Conditions
-from resources.catalog.positions import Indices, from_indices, to_indices
-from resources.catalog.projection import plain
-from resources.catalog.pruning import may_hold
-from resources.catalog.rows import StoredFile, opened, read_rows
-from resources.catalog.state import TableState
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
+from fill_assets.lake.catalog.projection import plain
+from fill_assets.lake.catalog.pruning import may_hold
+from fill_assets.lake.catalog.rows import StoredFile, opened, read_rows
+from fill_assets.lake.catalog.state import TableState
 
 
 @dataclass(frozen=True)

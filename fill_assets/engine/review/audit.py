@@ -19,12 +19,12 @@ from fill_assets.engine.prepare.receipt import FILL, PREPARE_AGAIN, Prepared, al
 from fill_assets.engine.review.duck_entries import false_claims
 from fill_assets.engine.spec import FILE, HELD, POSITION
 from fill_assets.engine.verdict import Verdict
-from resources import duck
-from resources.catalog import claims
-from resources.catalog.state import TableState
-from resources.errors import FillError, first_line
-from resources.workdir import WorkDir, scratch_folder
-from resources.workers import in_order
+from fill_assets.errors import FillError, first_line
+from fill_assets.lake import duck
+from fill_assets.lake.catalog import claims
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workdir import WorkDir, scratch_folder
+from fill_assets.lake.workers import in_order
 
 _EXPECTED = "the planned cells changed, and nothing else"
 

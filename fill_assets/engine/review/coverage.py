@@ -7,13 +7,13 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from fill_assets.engine.build.apply import Aligned, align
 from fill_assets.engine.cells import is_stated, spelled
 from fill_assets.engine.prepare.fill_file import FillFile, is_changed
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.spec import POSITION, Conditions
-from fill_assets.engine.write.apply import Aligned, align
-from resources.catalog.state import TableState
-from resources.workers import in_order
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workers import in_order
 
 ROWS = "rows"
 

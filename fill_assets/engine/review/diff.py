@@ -17,10 +17,10 @@ from fill_assets.engine.prepare.receipt import Prepared
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sections import differing_parts
 from fill_assets.engine.spec import FILE, POSITION, Request, matching_name, nearest, where_of
-from resources.catalog.positions import Indices
-from resources.catalog.state import TableState
-from resources.errors import Refused, UsageError
-from resources.files import whole_file
+from fill_assets.errors import Refused, UsageError
+from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.files import whole_file
 
 _TEXT = pa.large_string()
 _ROWS_AT_A_TIME = 1 << 15

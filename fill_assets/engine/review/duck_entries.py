@@ -8,9 +8,9 @@ from pyiceberg.transforms import BucketTransform
 from pyiceberg.types import NestedField, StructType
 
 from fill_assets.engine.duck_rows import Scan
-from resources.catalog import claims
-from resources.catalog.ordered import FLOATS, ordered
-from resources.catalog.state import TableState
+from fill_assets.lake.catalog import claims
+from fill_assets.lake.catalog.ordered import FLOATS, ordered
+from fill_assets.lake.catalog.state import TableState
 
 
 def false_claims(db: DuckDBPyConnection, state: TableState, file: DataFile, scan: Scan) -> list[str]:

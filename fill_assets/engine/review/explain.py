@@ -20,14 +20,14 @@ from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sections import Section, differing_parts
 from fill_assets.engine.sources.values import Computed, Unit, Values
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
-from resources.catalog.positions import from_text
-from resources.catalog.projection import plain
-from resources.catalog.state import TableState
-from resources.errors import UsageError
-from resources.formats import Format
-from resources.parquet import stored
-from resources.workdir import WorkDir
-from resources.workers import in_order
+from fill_assets.errors import UsageError
+from fill_assets.lake.catalog.positions import from_text
+from fill_assets.lake.catalog.projection import plain
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.workdir import WorkDir
+from fill_assets.lake.workers import in_order
 
 Cells = dict[str, Any]
 """A row with every cell spelled as text."""

@@ -8,6 +8,7 @@ import jinja2
 import polars as pl
 
 from fill_assets.engine import options
+from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal, journals
 from fill_assets.engine.prepare import checks, receipt, summary
 from fill_assets.engine.prepare.batches import batches_left, source_files
@@ -15,10 +16,9 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.review.coverage import ROWS, Grouping, coverage
 from fill_assets.engine.review.status import standing
 from fill_assets.engine.sections import Section
-from fill_assets.engine.write.mode import is_copy_on_write
-from resources.catalog.state import TableState
-from resources.files import now, write_bytes
-from resources.workdir import WorkDir
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.files import now, write_bytes
+from fill_assets.lake.workdir import WorkDir
 
 _MOST_GROUPS, _MOST_LISTED, _MOST_EVENTS = 30, 50, 300
 """These keep the page small at any size of table."""

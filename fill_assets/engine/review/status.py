@@ -10,11 +10,11 @@ from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare import checks, receipt
 from fill_assets.engine.prepare.batches import source_files
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
-from resources.settings import R2
-from resources.workdir import WorkDir
+from fill_assets.lake.settings import R2
+from fill_assets.lake.workdir import WorkDir
 
 if TYPE_CHECKING:
-    from resources.catalog.state import TableState
+    from fill_assets.lake.catalog.state import TableState
 
 Outcome = Literal[
     "nothing prepared",

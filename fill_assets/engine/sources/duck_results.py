@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from duckdb import DuckDBPyRelation
 from duckdb.sqltypes import DuckDBPyType
 
-from resources.errors import Refused
+from fill_assets.errors import Refused
 
 _AS_TEXT = ("hugeint", "uhugeint", "bignum", "bit", "interval", "time with time zone")
 """Arrow would be given another number, raw bytes or a time without its zone. Their text is exact."""

@@ -17,9 +17,9 @@ from fill_assets.engine.sources.lossless import sql_type
 from fill_assets.engine.sources.references import References
 from fill_assets.engine.sources.values import Computed, Values
 from fill_assets.engine.spec import Request, nearest, resolve, table_names
-from resources import duck
-from resources.catalog.state import TableState
-from resources.errors import Refused, UsageError, first_line
+from fill_assets.errors import Refused, UsageError, first_line
+from fill_assets.lake import duck
+from fill_assets.lake.catalog.state import TableState
 
 _ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
 _LITERAL_OR_NOT = re.compile(r"""('[^']*')|("[^"]*"|[^'"]+)""")

@@ -25,12 +25,12 @@ from fill_assets.engine.spec import (
     nearest,
     resolve,
 )
-from resources.catalog.positions import Indices
-from resources.catalog.state import TableState
-from resources.errors import Refused, UsageError
-from resources.files import sha256_of
-from resources.formats import Format
-from resources.parquet import stored
+from fill_assets.errors import Refused, UsageError
+from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.files import sha256_of
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
 
 _KINDS = {
     **dict.fromkeys((".parquet", ".pq"), "Parquet"),

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from fill_assets.engine.cells import Mask, decoded, is_stated, merged, only, spelled
 from fill_assets.engine.sources import spelling
 from fill_assets.engine.spec import matching_name
-from resources.catalog.projection import assemble, children, conform, is_list, parts, plain
+from fill_assets.lake.catalog.projection import assemble, children, conform, is_list, parts, plain
 
 
 class Typed(NamedTuple):

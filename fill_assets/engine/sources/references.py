@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fill_assets.engine.spec import alike, matching_name, require_unambiguous
-from resources.catalog.projection import children
-from resources.errors import Refused
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.projection import children
 
 FieldPath = tuple[str, ...]
 """A column, and the struct fields that lead down from it, as the table spells them."""

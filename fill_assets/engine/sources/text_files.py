@@ -17,7 +17,7 @@ from fill_assets.engine.sources.dialect import Dialect
 from fill_assets.engine.sources.lossless import json_text, typed
 from fill_assets.engine.sources.values import Typing
 from fill_assets.engine.spec import matching_name
-from resources.errors import Refused, UsageError
+from fill_assets.errors import Refused, UsageError
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from fill_assets.engine.sources.lossless import Typed, optional_fields, typed
 from fill_assets.engine.spec import FillSpec, Request
-from resources.catalog.positions import Indices
-from resources.catalog.state import TableState
+from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.state import TableState
 
 Typing = Callable[[pa.Array, pa.DataType], Typed]
 

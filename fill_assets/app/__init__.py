@@ -1,0 +1,1 @@
+"""Internal: what the CLI, the assets and Python share."""

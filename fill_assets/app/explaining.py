@@ -1,0 +1,48 @@
+"""`explain` and `report` for any source: the engine's own, with what only the source can add."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fill_assets.app.stated import Stated
+from fill_assets.comments import review
+from fill_assets.comments.record.columns import AGENCY
+from fill_assets.engine.prepare.receipt import require_current
+from fill_assets.engine.review import report
+from fill_assets.engine.review.coverage import Grouping
+from fill_assets.engine.review.explain import explain
+from fill_assets.engine.sections import as_text
+from fill_assets.errors import FillError
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workdir import WorkDir
+
+_OF_COMMENTS = (Grouping("By agency", AGENCY), Grouping("By posted year", "posted_date", 4))
+
+
+def write_report(work: WorkDir, state: TableState) -> Path:
+    if Stated(require_current(work).receipt.stated_flags).is_archive:
+        return report.write_report(work, state, _OF_COMMENTS, [review.unreadable_objects(work)])
+    return report.write_report(work, state)
+
+
+def explained(work: WorkDir, state: TableState, words: Sequence[str]) -> str:
+    """`words` holds one key, or several one after another."""
+    prepared, told = require_current(work), []
+    last, stated = prepared.receipt, Stated(prepared.receipt.stated_flags)
+    with tempfile.TemporaryDirectory(prefix=".explain-", dir=work.root) as scratch:
+        try:
+            values = stated.source(work).open(state.in_schema(last.schema_id), stated.request(), Path(scratch))
+        except FillError as error:
+            values = None
+            told.append(f"The source cannot be read, so its copies are not shown. {error}")
+        if values and (values.sha256, values.shape or last.shape) != (last.reads_sha256, last.shape or values.shape):
+            values = None
+            told.append(f"{last.reads} has changed since the prepare, so its copies are not shown.")
+        width = len(last.key) or len(words)
+        for key in (words[start : start + width] for start in range(0, len(words), width)):
+            unreadable = review.unreadable_for(work, key[0]) if stated.is_archive else []
+            found = explain(work, state, prepared, values, key, unreadable)
+            named = ", ".join(f"{name} {value}" for name, value in zip(last.key, key, strict=True))
+            told.append(f"{named}, in prepare {last.prepare_id}" + ": the table has no such row." * (not found.rows))
+            told.append(as_text([found.copies, *found.rows]))
+    return "\n".join(told).rstrip()

@@ -1,0 +1,97 @@
+"""What to fill, as a person states it in flags, in the launchpad or in Python, and the source that this means."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fill_assets.comments import defaults
+from fill_assets.comments.record.profile import load_profile
+from fill_assets.comments.record.scope import SCOPE_COLUMNS
+from fill_assets.comments.record.scope import Scope as ArchiveScope
+from fill_assets.comments.source import ArchiveSource
+from fill_assets.comments.stage.copies import PARTS
+from fill_assets.engine.sources.expression import ExpressionSource
+from fill_assets.engine.sources.file import FileSource
+from fill_assets.engine.sources.text_files import PLAIN, TextOptions
+from fill_assets.engine.sources.values import Source
+from fill_assets.engine.spec import Conditions, Request, Scope
+from fill_assets.errors import UsageError
+from fill_assets.lake.workdir import WorkDir
+
+_LISTS = ("key", "version", "columns", "overwrite")
+
+
+@dataclass(frozen=True)
+class Stated:
+    flags: Conditions
+    """Each by the name of its flag. One that may be repeated is here once for each value."""
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Stated":
+        """Paths become absolute, so that the flags can be suggested from any folder."""
+        flags = []
+        for name in ("from", "set", "reads", "profile", "null", "encoding", *_LISTS, "where", "docket", "agency"):
+            stated = settings.get(name)
+            for value in [stated] if isinstance(stated, str | Path) else stated or ():
+                path = Path(value).expanduser() if name in ("from", "reads", "profile") else Path()
+                is_path = (
+                    name == "from" or (name == "reads" and value != PARTS) or (name == "profile" and path.is_file())
+                )
+                if name == "from" and "://" in str(value):
+                    raise UsageError(f"--from takes a path on this machine. Download {value} first.")
+                flags.append((name, str(path.resolve() if is_path else value)))
+        return cls(tuple(flag for flag in flags if flag != ("reads", PARTS)))
+
+    def all(self, name: str) -> list[str]:
+        return [value for flag, value in self.flags if flag == name]
+
+    def one(self, name: str) -> str | None:
+        return next(iter(self.all(name)), None)
+
+    def but(self, **flags: str) -> "Stated":
+        return replace(self, flags=(*(flag for flag in self.flags if flag[0] not in flags), *flags.items()))
+
+    @property
+    def is_archive(self) -> bool:
+        return not (self.all("from") or self.all("set"))
+
+    @property
+    def archive_scope(self) -> ArchiveScope:
+        return ArchiveScope.of(self.one("docket"), self.one("agency"))
+
+    @property
+    def scope(self) -> Scope:
+        return Scope((*self.archive_scope.conditions, *Scope.of(self.all("where")).conditions))
+
+    def within(self, scope: Scope) -> "Stated":
+        """The same, for the scope of a partition."""
+        if scope == self.scope:
+            return self
+        if self.scope.conditions:
+            raise UsageError(
+                f"The partition is of {scope}, but the config states {self.scope}. Leave the config's out."
+            )
+        return replace(self, flags=(*self.flags, *(("where", f"{name}={value}") for name, value in scope.conditions)))
+
+    def request(self) -> Request:
+        key, version, columns, overwrite = (_names(self.all(name)) for name in _LISTS)
+        return Request(key, version, columns, overwrite, self.scope, SCOPE_COLUMNS, self.flags)
+
+    def source(self, work: WorkDir) -> Source:
+        path, reads = self.one("from"), self.one("reads")
+        if len(given := [name for name in ("from", "set", "reads") if self.all(name)]) > 1:
+            raise UsageError(f"Both --{given[0]} and --{given[1]} are given. A prepare has one source; give one.")
+        options = TextOptions(tuple(self.all("null")), self.one("encoding"))
+        if options != PLAIN and not path:
+            raise UsageError("--null and --encoding are for a text file. Name it with --from, or leave them out.")
+        if self.is_archive:
+            profile = load_profile(self.one("profile") or defaults.PROFILE, work.profiles)
+            return ArchiveSource(work, Path(reads) if reads else None, profile)
+        if self.one("profile"):
+            raise UsageError(f"--profile is for the archive. With --{given[0]}, choose the columns with --columns.")
+        return FileSource(Path(path), options) if path else ExpressionSource(self.all("set"))
+
+
+def _names(stated: Sequence[str]) -> list[str]:
+    return [name.strip() for names in stated for name in names.split(",") if name.strip()]

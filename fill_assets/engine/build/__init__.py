@@ -1,0 +1,1 @@
+"""Internal: copying chunks, writing rows, the sink, and verifying what it stored."""

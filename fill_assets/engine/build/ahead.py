@@ -1,0 +1,72 @@
+"""Builds batches ahead of their commits, here or on a cluster, so that no core waits for a batch to end."""
+
+import io
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from fill_assets.engine.build import building
+from fill_assets.engine.build.sink import Writers
+from fill_assets.engine.journal.build import Build
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.lake import workers
+from fill_assets.lake.files import write_bytes
+from fill_assets.lake.reporter import Advance
+
+Builders = dict[int, Callable[[], Build]]
+"""For each batch, a call that waits for its build."""
+
+
+@contextmanager
+def here(
+    jobs: list[building.Job],
+    fill: FillFile,
+    preimages: Path,
+    count: int,
+    advance: Advance,
+    discard: Callable[[Build], None],
+) -> Iterator[Builders]:
+    """A build that nobody has asked for when the block ends is stopped, or else discarded."""
+    writers, ahead, futures = Writers(count), ThreadPoolExecutor(count, "builder"), dict[int, Future[Build]]()
+
+    def result(number: int) -> Build:
+        build = futures[number].result()
+        del futures[number]
+        return build
+
+    try:
+        for job in jobs:
+            futures[job.plan.number] = ahead.submit(building.build, job, fill, preimages, writers, advance)
+        yield {number: partial(result, number) for number in futures}
+    finally:
+        writers.stop.set()
+        while True:
+            with suppress(KeyboardInterrupt):
+                ahead.shutdown(cancel_futures=True)
+                break
+        writers.pool.shutdown()
+        for future in futures.values():
+            if not (future.cancelled() or future.exception()):
+                discard(future.result())
+
+
+@contextmanager
+def on_cluster(
+    jobs: list[building.Job], fill: FillFile, preimages: Path, count: int, advance: Advance, scheduler: str
+) -> Iterator[Builders]:
+    def collect(future: Future[tuple[Build, dict[str, bytes]]], changes: int) -> Build:
+        build, files = future.result()
+        for name, content in files.items():
+            write_bytes(preimages / build.token / name, content)
+        advance(changes)
+        return build
+
+    with workers.cluster(scheduler) as pool:
+        builders: Builders = {}
+        for job in jobs:
+            fill.extract(job.plan.paths, changes := io.BytesIO())
+            future = pool.executor.submit(building.build_elsewhere, job, changes.getvalue(), count)
+            builders[job.plan.number] = partial(collect, future, job.plan.changes)
+        yield builders

@@ -1,0 +1,129 @@
+"""Replaces a file by one with the same row groups, in which only the chunks with a changed cell are encoded."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from fill_assets.engine.build import apply, layout, second_reader, verify
+from fill_assets.engine.build.file_changes import FileChanges
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.digest import fingerprint, placed
+from fill_assets.engine.journal.build import COPIED, Edit
+from fill_assets.engine.journal.chunks import Place, chunks_of, copied_hash
+from fill_assets.engine.prepare.fill_file import is_changed
+from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.lake.catalog.metrics import count_nans, keep_what_is_borne_out, leaves
+from fill_assets.lake.catalog.new_file import NewFile
+from fill_assets.lake.catalog.positions import every, to_text
+from fill_assets.lake.catalog.projection import field_id
+from fill_assets.lake.catalog.rows import StoredFile, opened
+from fill_assets.lake.parquet import splice
+from fill_assets.lake.parquet.compact import NotUnderstood
+from fill_assets.lake.parquet.footer import Footer
+
+MOST_ENCODED_BYTES = 192 << 20
+"""The changed columns of one row group are held in memory at once."""
+
+
+def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
+    """Raise NotUnderstood, leaving nothing stored, where the rows must be written instead."""
+    state, expectation = changes.state, verify.Expectation(changes.columns)
+    with opened(state, changes.file) as source, source.mirror.path.open("rb") as content:
+        footer = Footer.read(content)
+        slots = layout.slots(state, source, footer, changes.columns)
+        source.mirror.fetch([range(source.mirror.size)])
+        copied: list[Place] = []
+        nans = Counter[int]()
+
+        def write(out: IO[bytes]) -> None:
+            writer = splice.Writer(out, footer, [slot.column for slot in slots])
+            stream = sink.watched(_applied(source, changes, expectation, nans))
+            with sink.decoding:
+                for group, rows in enumerate(group.num_rows for group in source.groups):
+                    parts = _encoded(stream, rows, slots, changes)
+                    for slot in slots:
+                        if slot.name not in parts and slot.source:
+                            parts[slot.name] = splice.Part(content, footer, group, slot.source)
+                            copied.append((slot.field_id, group))
+                    writer.add_group([parts.pop(slot.name) for slot in slots])
+                next(stream, None)  # Lets go of the last slice.
+            writer.close()
+
+        path, size = sink.put(write, changes.file)
+        chunks, groups = chunks_of(source, copied), [group.num_rows for group in source.groups]
+
+    tag = state.store.tag(path)
+    with opened(state, NewFile(path, sum(groups), size, []).entry(beside=changes.file), counted=False) as new:
+        _require_same(groups, [group.num_rows for group in new.groups], "count", "row groups of {} rows")
+        found = chunks_of(new, copied)
+        altered = [place for place in copied if place not in found or found[place] != chunks.get(place)]
+        _require_same([], altered[:1], "digest", "copied chunks that differ, by field id and row group: {}")
+        known_nans = {**(changes.file.nan_value_counts or {}), **nans}
+        output = NewFile.describe(state, path, size, tag, new.footer, known_nans, state.schema)
+        carried = leaves(field for field in state.arrow_schema if field.name not in changes.columns)
+        keep_what_is_borne_out(output, changes.file, (field_id(leaf) or 0 for leaf in carried), state.schema)
+        with sink.decoding:
+            read = verify.holding_nan_counts(output, sink.watched(_read_back(new, changes)))
+            verify.require_rows(read, expectation.digests, expectation.nulls)
+
+    positions, ids = every(output.rows), [slot.field_id for slot in slots if slot.name in changes.columns]
+    changed = dict.fromkeys(changes.columns, changes.positions)
+    second_reader.require_carried(state, changes.file, positions, [output], changed, changes.columns)
+    edit = Edit(
+        changes.path,
+        True,
+        to_text(positions),
+        to_text(changes.positions),
+        [output],
+        fingerprint(placed(expectation.digests)),
+        way=COPIED,
+        encoded=ids,
+        copied_hash=copied_hash(chunks, ids),
+    )
+    return edit, expectation.changed
+
+
+def _applied(
+    source: StoredFile, changes: FileChanges, expectation: verify.Expectation, nans: Counter[int]
+) -> Iterator[tuple[pa.RecordBatch, set[str]]]:
+    """The changed columns of every row, deleted or not, and which of them change in each slice."""
+    rows = source.rows(np.arange(changes.file.record_count), changes.columns)
+    for aligned in apply.align(rows, changes.tables(changes.columns)):
+        expectation.add(aligned)
+        touched = {name for name in changes.columns if is_changed(aligned.changes, name).any()}
+        batch = apply.apply(aligned, changes.columns)
+        nans.update(count_nans(batch.schema, batch.columns))
+        yield batch, touched
+
+
+def _encoded(
+    stream: Iterator[tuple[pa.RecordBatch, set[str]]], rows: int, slots: list[layout.Slot], changes: FileChanges
+) -> dict[str, splice.Part]:
+    """The next row group's columns that cannot be copied."""
+    names, batches, size = {slot.name for slot in slots if slot.source is None}, [], 0
+    while rows > 0:
+        batch, touched = next(stream)
+        batches.append(batch)
+        names, rows, size = names | touched, rows - batch.num_rows, size + batch.nbytes
+        if size > MOST_ENCODED_BYTES:
+            raise NotUnderstood("the changed columns of a row group are too large to hold")
+    if not (ordered := [name for name in changes.columns if name in names]):
+        return {}
+    content, footer = layout.encode(pa.Table.from_batches(batches).select(ordered), changes.state.table.properties)
+    return {name: splice.Part(content, footer, 0, column) for name, column in zip(ordered, footer.columns, strict=True)}
+
+
+def _read_back(new: StoredFile, changes: FileChanges) -> Iterator[pa.RecordBatch]:
+    """The changed columns as they were stored, holding the key of each changed row against prepare's on the way."""
+    identity = changes.spec.identity
+    rows = new.rows(np.arange(changes.file.record_count), [*identity, *changes.columns])
+    for aligned in apply.align(rows, changes.tables(identity)):
+        verify.require_identity(aligned, identity)
+        yield aligned.rows.batch.select(changes.columns)
+
+
+def _require_same(expected: object, found: object, check: str, words: str) -> None:
+    Verdict.compare(check, words.format(expected), words.format(found), NOTHING_COMMITTED).require()

@@ -1,0 +1,40 @@
+"""The changes to one data file, which a fill and an undo both hand to the same code."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import pyarrow as pa
+from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
+
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.spec import FillSpec
+from fill_assets.lake.catalog.state import TableState
+
+
+@dataclass(frozen=True)
+class FileChanges:
+    state: TableState
+    spec: FillSpec
+    fill: FillFile
+    path: str
+    copy_on_write: bool = False
+    """No delete file may be written for them."""
+
+    @property
+    def file(self) -> DataFile:
+        return self.state.data_files[self.path]
+
+    @cached_property
+    def positions(self) -> BitMap:
+        return self.fill.positions(self.path)
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Those with a changed cell in this file, in the table's order."""
+        changed = self.fill.changed_columns(self.path, self.spec.columns)
+        return [name for name in self.state.arrow_schema.names if name in changed]
+
+    def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
+        return self.fill.changes(self.path, {name: self.state.arrow_schema.field(name).type for name in names})

@@ -1,0 +1,57 @@
+"""The columns of a file that is made by copying chunks: the table's own, in its order and under its names. No I/O."""
+
+import io
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fill_assets.engine.build.fragment import write_group, writer_options
+from fill_assets.lake.catalog.projection import every_id
+from fill_assets.lake.catalog.rows import StoredFile
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.parquet.compact import NotUnderstood
+from fill_assets.lake.parquet.field_ids import identified, numbered_schema
+from fill_assets.lake.parquet.footer import Column, Element, Footer
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    field_id: int
+    column: Column
+    """As the new footer states it."""
+    source: Column | None
+    """The source's column, if its chunks can stand under that statement."""
+
+
+def encode(rows: pa.Table, table_properties: Mapping[str, str]) -> tuple[io.BytesIO, Footer]:
+    """Rows as a Parquet file of one row group, in memory."""
+    out = io.BytesIO()
+    with pq.ParquetWriter(out, rows.schema, **writer_options(rows, table_properties)) as writer:
+        if rows.num_rows:
+            write_group(writer, rows)
+    return out, Footer.read(out)
+
+
+def slots(state: TableState, file: StoredFile, footer: Footer, changed: Collection[str]) -> list[Slot]:
+    """A column that the table has dropped is left out, as is one that the file lacks and that does not change."""
+    empty = pa.schema(field for field in state.arrow_schema if field.name in changed).empty_table()
+    fresh = {column.name.decode(): column for column in encode(empty, state.table.properties)[1].columns}
+    lacks_ids = not any(Element.FIELD_ID in column.elements[0] for column in footer.columns)
+    numbered, found = numbered_schema(footer) if lacks_ids else None, []
+    for field in state.schema.fields:
+        source = None
+        if (index := file.places.get(field.field_id)) is not None:
+            source = footer.columns[index]
+            if numbered:
+                if "uint64" in str(numbered.field(index).type):  # With a field id, iceberg-rust refuses it.
+                    raise NotUnderstood("it has no field ids, and a type that Iceberg lacks")
+                ids = zip(every_id(numbered.field(index)), every_id(file.schema.field(index)), strict=True)
+                source = identified(footer, index, list(ids))
+            source = source.named(field.name)
+        if column := fresh.get(field.name, source):
+            alike = source is not None and (source.elements, source.orders) == (column.elements, column.orders)
+            found.append(Slot(field.name, field.field_id, column, source if alike else None))
+    return found

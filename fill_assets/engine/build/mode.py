@@ -1,0 +1,19 @@
+"""Whether a commit may write delete files. No I/O."""
+
+from pyiceberg.manifest import DataFileContent
+
+from fill_assets.engine.options import Mode
+from fill_assets.lake.catalog.state import TableState
+
+_PROPERTIES = ("write.update.mode", "write.merge.mode")
+
+
+def is_copy_on_write(state: TableState, stated: Mode | None, from_archive: bool) -> bool:
+    """Some engines cannot read delete files, so none is written unless the table's readers are known to."""
+    if stated:
+        return stated == Mode.COPY_ON_WRITE
+    asks_for_deletes = any(
+        state.table.properties.get(name, "").strip().lower() == Mode.MERGE_ON_READ for name in _PROPERTIES
+    )
+    has_deletes = any(entry.data_file.content != DataFileContent.DATA for entry in state.live_entries)
+    return not (from_archive or asks_for_deletes or has_deletes)

@@ -1,0 +1,97 @@
+"""Has DuckDB compare the cells that were converted on their way into a new file.
+
+The writer and its verifier decode with the same library, so a value that it misreads would pass both. Columns that
+are stored flat and in the table's own type need no conversion, and are left to the digests. So are those that the
+file lacks, unless a default or a partition gives them a value.
+"""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
+
+from fill_assets.engine import duck_rows
+from fill_assets.engine.digest import Digests, digest_together, joined
+from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
+from fill_assets.errors import Refused, first_line
+from fill_assets.lake import duck
+from fill_assets.lake.catalog.new_file import NewFile
+from fill_assets.lake.catalog.positions import to_indices
+from fill_assets.lake.catalog.rows import opened
+from fill_assets.lake.catalog.state import TableState
+
+_REMEDY = f"{NOTHING_COMMITTED} Compact that file with the engine that wrote it, then prepare again."
+
+
+def require_carried(
+    state: TableState,
+    source: DataFile,
+    positions: BitMap,
+    outputs: list[NewFile],
+    changed: Mapping[str, BitMap],
+    columns: Collection[str] | None = None,
+    converted_only: bool = True,
+) -> None:
+    """The `outputs` hold the rows of `source` at `positions`: the same but for each column's `changed` positions."""
+    suspect = _converted(state, source) if converted_only else state.arrow_schema.names
+    names = [name for name in suspect if columns is None or name in columns]
+    if not (names and outputs):
+        return
+    expected, at = f"the cells of {source.file_path} carried as they were", to_indices(positions)
+    try:
+        before = _hashes(state, source, names)[:, at]
+        after = np.concatenate([_hashes(state, output.entry(beside=source), names) for output in outputs], axis=1)
+    except duckdb.Error as error:
+        found = f"DuckDB cannot read {source.file_path} to compare it ({first_line(error)})"
+        raise CheckFailed(Verdict("digest", False, expected, found, _REMEDY, conclusive=False)) from None
+    for name, was, now in zip(names, before, after, strict=True):
+        altered = np.setdiff1d(at[was != now], to_indices(changed.get(name, BitMap())))
+        found = f"that DuckDB reads {len(altered):,} cells of {name} otherwise"
+        Verdict("digest", not len(altered), expected, found, _REMEDY).require()
+
+
+def row_hashes(state: TableState, rows: Mapping[str, BitMap]) -> Digests:
+    """A hash of each of these rows as DuckDB reads it. It is never stored."""
+
+    def of_file(path: str) -> Digests:
+        cells = _hashes(state, state.data_files[path], state.arrow_schema.names)[:, to_indices(rows[path])]
+        return digest_together(list(map(pa.array, cells.view(np.int64))), len(rows[path]))
+
+    try:
+        return joined(map(of_file, rows))
+    except duckdb.Error as error:
+        raise Refused(f"DuckDB cannot read the batch's rows ({first_line(error)}). Repair them by hand.") from None
+
+
+def _converted(state: TableState, file: DataFile) -> list[str]:
+    given = {*state.defaults, *(partition.source_id for partition in state.specs[file.spec_id].fields)}
+    with opened(state, file) as stored:
+
+        def is_converted(place: int, wanted: pa.DataType) -> bool:
+            physical = stored.footer.schema.column(stored.leaves[place][0]).physical_type
+            kinds = {str(kind).removeprefix("large_") for kind in (stored.schema.field(place).type, wanted)}
+            return pa.types.is_nested(wanted) or physical == "INT96" or len(kinds) > 1
+
+        fields = zip(state.schema.fields, state.arrow_schema.types, strict=True)
+        return [
+            f.name
+            for f, kind in fields
+            if (is_converted(stored.places[f.field_id], kind) if f.field_id in stored.places else f.field_id in given)
+        ]
+
+
+def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
+    """A row for each column, with an element for each row of the file."""
+    ids = [field.field_id for field in state.schema.fields if field.name in names]
+    with (
+        state.store.local(file.file_path, file.file_size_in_bytes) as local,
+        duck.connect(Path(tempfile.gettempdir())) as db,
+    ):
+        scan = duck_rows.scan(db, state, file, local)
+        query = f"SELECT {', '.join(f'hash(c{key})' for key in ids)} FROM ({scan.sql}) ORDER BY pos"
+        return np.stack([column.to_numpy() for column in db.execute(query, scan.parameters).to_arrow_table().columns])

@@ -1,0 +1,28 @@
+"""Whether a batch's positions still mean what they did at its prepare. No I/O."""
+
+from collections.abc import Iterable
+
+from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, known_history, note
+from fill_assets.engine.prepare.batches import SourceFile
+from fill_assets.errors import Unfinished
+from fill_assets.lake.catalog.state import TableState
+
+
+class Stale(Unfinished):
+    """The batch's positions no longer mean what they did."""
+
+
+def require_present(state: TableState, sources: Iterable[SourceFile]) -> None:
+    """A path alone does not name a file: another may have been imported in its place."""
+    for source in sources:
+        if (file := state.data_files.get(source.path)) is None:
+            raise Stale(f"{source.path} is no longer in the table")
+        if not source.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_numbers[source.path]):
+            raise Stale(f"{source.path} is another file than the one that prepare read")
+
+
+def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:
+    """A copy of the prepare may have built the batch itself. Only that copy has the pre-image to check or undo it."""
+    for snapshot in known_history(state):
+        if (note(snapshot, PREPARE_NOTE), note(snapshot, BATCH_NOTE)) == (prepare_id, str(number)):
+            raise Stale(f"another copy of this prepare built it too, and committed snapshot {snapshot.snapshot_id}")

@@ -1,0 +1,127 @@
+"""Checks before the commit. What the new files must hold is worked out here without the writer's apply step."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fill_assets.engine.build.apply import Aligned
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.cells import Mask, is_stated, same
+from fill_assets.engine.digest import VERSION, Digests, digest_cells, digest_rows, joined
+from fill_assets.engine.prepare.fill_file import held_values, is_changed
+from fill_assets.engine.prepare.receipt import PREPARE_AGAIN
+from fill_assets.engine.spec import HELD
+from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
+from fill_assets.lake.catalog.new_file import NewFile
+from fill_assets.lake.catalog.projection import field_id
+from fill_assets.lake.catalog.rows import read_rows
+from fill_assets.lake.catalog.state import TableState
+
+
+class Expectation:
+    """The digest of each row to be written, and the NULLs that each column must be left with."""
+
+    def __init__(self, columns: Sequence[str]) -> None:
+        self._columns = columns
+        self._digests: list[Digests] = []
+        self.nulls: Counter[str] = Counter()
+        self.changed = 0
+
+    @property
+    def digests(self) -> Digests:
+        return joined(self._digests)
+
+    def add(self, aligned: Aligned) -> None:
+        """Take in source rows, in the columns that are to be written, and their changes."""
+        batch, at, changes = aligned.rows.batch, aligned.at, aligned.changes
+        self.nulls.update(_nulls(batch))
+        for name in self._columns:
+            held = held_values(changes, name)
+            as_seen = same(batch[name].take(at), held) if held.null_count < len(at) else ~is_stated(batch[name])[at]
+            _require_as_prepared(aligned, name, as_seen | ~is_changed(changes, name))
+            self.nulls[name] += changes[name].null_count - held.null_count
+        digests = digest_rows(batch)
+        digests[at] += gains(changes, self._columns, batch.schema)
+        self._digests.append(digests)
+        self.changed += len(at)
+
+
+def gains(changes: pa.RecordBatch, columns: Sequence[str], schema: pa.Schema) -> Digests:
+    """What each change adds to its row's digest."""
+    new, held = (
+        [(field_id(schema.field(n)) or 0, changes[prefix + n]) for n in columns if prefix + n in changes.column_names]
+        for prefix in ("", HELD)
+    )
+    return digest_cells(new, changes.num_rows) - digest_cells(held, changes.num_rows)
+
+
+def require_identity(aligned: Aligned, identity: Sequence[str]) -> None:
+    """A row is changed only where its key and its version are what prepare saw."""
+    for name in identity:
+        cells = aligned.rows.batch[name]
+        cells = cells if len(cells) == len(aligned.at) else cells.take(aligned.at)
+        _require_as_prepared(aligned, name, same(cells, aligned.changes[name]))
+
+
+def _require_as_prepared(aligned: Aligned, name: str, as_prepared: Mask) -> None:
+    if not as_prepared.all():
+        found = f"another {name} at position {aligned.rows.positions[aligned.at[np.argmin(as_prepared)]]} of its file"
+        remedy = f"{NOTHING_COMMITTED} {PREPARE_AGAIN}"
+        raise CheckFailed(Verdict("as_prepared", False, "the rows that prepare saw", found, remedy))
+
+
+def require_read_back(
+    sink: Sink,
+    state: TableState,
+    outputs: list[NewFile],
+    expected: Digests,
+    nulls: Counter[str] | None = None,
+    version: int = VERSION,
+) -> None:
+    """Read the new files from storage: they must hold exactly the expected rows, in order."""
+
+    def batches(output: NewFile) -> Iterator[pa.RecordBatch]:
+        return holding_nan_counts(output, (rows.batch for rows in sink.watched(read_rows(state, output.entry()))))
+
+    require_rows((batch for output in outputs for batch in batches(output)), expected, nulls, version)
+
+
+def holding_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Pass on all rows of a new file, in some or all of its columns, and then hold its NaN counts against them."""
+    found = Counter[int]()
+    for batch in batches:
+        waiting = list(zip(batch.schema, batch.columns, strict=True))
+        while waiting:
+            field, cells = waiting.pop()
+            if pa.types.is_struct(field.type):
+                waiting += zip(field.type, cells.flatten(), strict=True)
+            elif (key := field_id(field) or 0) in output.nan_value_counts and pa.types.is_floating(field.type):
+                found[key] += int(np.isnan(cells.drop_null().to_numpy()).sum())
+        yield batch
+    stated = {key: output.nan_value_counts[key] for key in found}
+    Verdict.compare("count", f"NaN by field id {stated}", f"NaN by field id {dict(found)}", NOTHING_COMMITTED).require()
+
+
+def require_rows(
+    batches: Iterable[pa.RecordBatch], expected: Digests, nulls: Counter[str] | None, version: int = VERSION
+) -> None:
+    seen, found_nulls = 0, Counter[str]()
+    for batch in batches:
+        digests = digest_rows(batch, version)
+        wanted = expected[seen : seen + len(digests)]
+        if not np.array_equal(digests, wanted):
+            index = seen + int(np.argmax(np.append(digests[: len(wanted)] != wanted, True)))
+            found = f"that row {index:,} of what was written differs or is out of place"
+            raise CheckFailed(Verdict("digest", False, "the source rows as planned", found, NOTHING_COMMITTED))
+        seen += len(digests)
+        found_nulls.update(_nulls(batch))
+    Verdict.compare("count", f"{len(expected):,} rows written", f"{seen:,} rows written", NOTHING_COMMITTED).require()
+    if nulls is not None:
+        left, found_left = (dict(sorted((+counts).items())) for counts in (nulls, found_nulls))
+        Verdict.compare("count", f"NULLs {left}", f"NULLs {found_left}", NOTHING_COMMITTED).require()
+
+
+def _nulls(batch: pa.RecordBatch) -> dict[str, int]:
+    return {name: column.null_count for name, column in zip(batch.schema.names, batch.columns, strict=True)}

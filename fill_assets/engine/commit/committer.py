@@ -1,0 +1,128 @@
+"""The one way to a commit, for fill and undo alike: journal it, send it, and learn from the table what became of it."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from pyiceberg.table.snapshots import Snapshot
+
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.commit.proposal import Change, propose
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import NotLanded, outcome, recalled
+from fill_assets.engine.journal.states import Attempt, Line
+from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.errors import Refused, Unfinished
+from fill_assets.lake.catalog.answer import Answer, Kind
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.history import why_hidden
+from fill_assets.lake.catalog.new_file import other_than
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.http import retries
+from fill_assets.lake.workers import in_order, threads
+from resources.lock import Lock
+
+_FIRST_PAUSE = 0.25
+
+
+@dataclass(frozen=True)
+class Committer:
+    catalog: Catalog
+    lock: Lock
+    say: Callable[[str], None]
+
+    def commit(self, journal: Journal, pending: Line, state: TableState, intact: Verdict) -> list[Verdict] | None:
+        """Journal and send a new attempt. Return its checks if it landed, or None if another commit came first."""
+        assert pending.attempt is not None
+        self.lock.holder()
+        journal.append(pending)
+        return self._send(journal, pending, state, pending.attempt, intact)
+
+    def resend(self, journal: Journal, pending: Line, state: TableState, sound: bool = True) -> list[Verdict] | None:
+        """Send an earlier run's attempt again: of the two requests, at most one can land.
+
+        If it is no longer `sound`, or its files have changed, an empty snapshot is committed in its place. That is
+        the one way to be sure that the first request will never land.
+        """
+        assert pending.attempt is not None
+        if sound and files_intact(state, pending.attempt).passed:
+            return self._send(journal, pending, state, pending.attempt)
+        with Sink(state) as sink:
+            empty = propose(sink, state, Change(), secrets.token_hex(8), {})
+        return self._send(journal, pending, state, empty)
+
+    def _send(
+        self, journal: Journal, pending: Line, state: TableState, offered: Attempt, intact: Verdict | None = None
+    ) -> list[Verdict] | None:
+        """`intact` is given for an attempt that has never been sent."""
+        assert pending.attempt is not None
+        may_land = intact is None
+        parent = state.table.snapshot_by_id(pending.attempt.snapshot["parent-snapshot-id"])
+        for sends in range(1 + retries()):
+            self.lock.holder()
+            answer = self.catalog.commit(state, Snapshot.model_validate(offered.snapshot))
+            may_land |= answer.may_land
+            if answer.kind is Kind.REJECTED and not may_land:
+                recovery.abandon(journal, pending, answer.kind.value)
+                raise _rejected(state, answer)
+            state = self.catalog.load()
+            if state.uuid != pending.table_uuid:
+                raise Refused(f"{state.name} was rebuilt during the commit. Run `fill-comment-fields prepare` again.")
+            accepted = answer.kind is Kind.ACCEPTED and offered is pending.attempt
+            state = recalled(state, pending.attempt, parent, accepted)
+            result = outcome(state, pending.attempt)
+            if isinstance(result, Snapshot):
+                watched = intact if accepted else None
+                return recovery.record_landed(journal, pending, state, result, intact=watched)
+            if result is NotLanded.LOST or (result is NotLanded.UNTOLD and not may_land):
+                recovery.abandon(journal, pending, Kind.CONFLICT.value)
+                return None
+            if result is NotLanded.UNTOLD:
+                raise recovery.cannot_tell(journal, pending)
+            if answer.kind is Kind.REJECTED:
+                raise _rejected(state, answer)
+            if answer.kind is Kind.FAULT:
+                break
+            if sends < retries():
+                self.say(f"Batch {pending.batch}: {answer.kind.value} ({answer.cause}). It will be sent again.")
+                time.sleep(max(answer.wait, _FIRST_PAUSE * 2**sends))
+        raise (Refused if answer.kind is Kind.FAULT else Unfinished)(
+            f"Batch {pending.batch} is not committed{', and may yet land' * may_land}: {answer.kind.value} "
+            f"({answer.cause}). It stays pending and its files are kept; run the same command again."
+        )
+
+
+def _rejected(state: TableState, answer: Answer) -> Refused:
+    return Refused(f"Cannot commit to {state.name} ({answer.cause}). {answer.remedy}.")
+
+
+def files_intact(state: TableState, attempt: Attempt) -> Verdict:
+    """Each file of the attempt is still the one that was verified. Of a version-1 attempt only the size is known."""
+
+    def fault(path: str) -> str | None:
+        tag = attempt.tags.get(path)
+        found = state.store.tag(path, like=tag) if tag else state.store.size(path)
+        if found is None:
+            return f"that {path} is gone"
+        return None if found == tag or (not tag and attempt.sizes[path] in (-1, found)) else f"that {path} has changed"
+
+    with threads(8) as pool:
+        faults = list(filter(None, in_order(fault, attempt.sizes, pool)))
+    expected = f"the {len(attempt.sizes)} new files as they were when they were verified"
+    return Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED)
+
+
+def delete_unreferenced(catalog: Catalog, paths: Iterable[str]) -> list[str]:
+    """Delete those of our files that no snapshot references as of now, and return them.
+
+    Where the catalog may hide snapshots, that is known of no file.
+    """
+    state = catalog.load()
+    if why_hidden(state):
+        return []
+    doomed = other_than(paths, state.referenced())
+    for path in doomed:
+        state.store.delete(path)
+    return doomed

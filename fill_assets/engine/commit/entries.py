@@ -1,0 +1,115 @@
+"""Reads a proposed snapshot's manifests back, and holds them against the table and the new files' footers.
+
+Nothing is decoded here. NaN counts, which no footer has, are checked where the new rows are read back.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg import types
+from pyiceberg.manifest import DataFile, DataFileContent, ManifestEntry
+from pyiceberg.table.snapshots import Snapshot
+
+from fill_assets.lake.catalog import claims
+from fill_assets.lake.catalog.ordered import ordered
+from fill_assets.lake.catalog.projection import children, field_id
+from fill_assets.lake.catalog.rows import StoredFile, opened
+from fill_assets.lake.catalog.state import Immutables, TableState, read_deletes
+from fill_assets.lake.catalog.store import DamagedFile, MissingFile
+from fill_assets.lake.workers import in_order, threads
+
+_READERS = 8
+_NEVER_CUT = 12
+"""A writer may shorten the bounds of text or bytes in a footer, but not to fewer bytes than this."""
+
+
+def faults(state: TableState, snapshot: Snapshot, added: Collection[str], removed: Collection[str]) -> list[str]:
+    """What is wrong with a child of `state`'s snapshot that is meant to add and remove these files."""
+    after = replace(state, snapshot=snapshot, known=Immutables(dict(state.known.entries)))
+    had, has = ({entry.data_file.file_path: entry for entry in side.live_entries} for side in (state, after))
+    if stray := has.keys() ^ {*(had.keys() - removed), *added}:
+        return [f"that {path} is wrongly listed or left out" for path in sorted(stray)]
+    found = [f"that the entry of {path} has changed" for path in had if path in has and _differ(had[path], has[path])]
+    found += map(_false, claims.of_manifest_list(after))
+    with threads(_READERS) as pool:
+        for of_file in in_order(lambda path: _of_new_file(after, has[path].data_file), added, pool):
+            found += of_file
+    return found
+
+
+def _false(claim: str) -> str:
+    return f"that a manifest misstates {claim}"
+
+
+def _differ(one: ManifestEntry, other: ManifestEntry) -> bool:
+    return one is not other and _content(one) != _content(other)
+
+
+def _content(entry: ManifestEntry) -> list[object]:
+    """The partition is taken as text, in which a NaN equals itself."""
+    file = entry.data_file
+    partition = [repr(ordered(file.partition[place])) for place in range(len(file.partition))]
+    fields = [file[place] for place in range(len(file)) if file[place] is not file.partition]
+    return [entry.snapshot_id, entry.sequence_number, entry.file_sequence_number, file.spec_id, partition, *fields]
+
+
+def _of_new_file(state: TableState, file: DataFile) -> list[str]:
+    try:
+        if file.content != DataFileContent.DATA:
+            named = read_deletes(state.store, file.file_path, file.file_size_in_bytes)
+            return list(map(_false, claims.of_delete_file(state, file, sum(map(len, named.values())), named)))
+        with opened(state, file, counted=False) as stored:
+            rows, seen = sum(group.num_rows for group in stored.groups), dict(_seen(state, stored))
+    except MissingFile:
+        return [f"that {file.file_path} is gone"]
+    except DamagedFile:
+        return [f"that {file.file_path} has changed"]
+    return list(map(_false, claims.of_data_file(state, file, rows, seen)))
+
+
+def _seen(state: TableState, stored: StoredFile) -> Iterator[tuple[int, claims.Seen]]:
+    known = set(state.schema.field_ids)
+    for number, field in enumerate(leaf for column in stored.schema for leaf in _leaves(column)):
+        key, column = field_id(field), stored.footer.schema.column(number)
+        if key is None or key not in known or column.max_repetition_level:
+            continue
+        statistics = [group.column(number).statistics for group in stored.groups]
+        statistics_with_values = [s for s in statistics if s is not None and s.has_min_max]
+        counted = all(s is not None and s.has_null_count for s in statistics)
+        ranges = [ends for s in statistics_with_values if (ends := _ends(s, field.type, state.schema.find_type(key)))]
+        yield (
+            key,
+            claims.Seen(
+                nulls=sum(s.null_count for s in statistics) if counted else None,
+                least=min((least for least, _ in ranges), default=None),
+                most=max((most for _, most in ranges), default=None),
+                cells=[end for ends in ranges for end in ends if ends[0] == ends[1] or _is_whole(end, field.type)],
+            ),
+        )
+
+
+def _leaves(field: pa.Field) -> Iterator[pa.Field]:
+    if not pa.types.is_nested(field.type):
+        yield field
+    for child in children(field.type):
+        yield from _leaves(child)
+
+
+def _ends(statistics: pq.Statistics, stored: pa.DataType, kind: types.IcebergType) -> tuple[Any, Any] | None:
+    """A chunk's least and greatest value, if it is stored in the table's own unit."""
+    if pa.types.is_decimal(stored) != isinstance(kind, types.DecimalType) or pa.types.is_float16(stored):
+        return None
+    if pa.types.is_decimal(stored):
+        return statistics.min, statistics.max
+    if pa.types.is_unsigned_integer(stored) or getattr(stored, "unit", "us") != "us":
+        return None
+    least, most = statistics.min_raw, statistics.max_raw
+    return (least, most) if statistics.physical_type != "INT96" and least <= most else None
+
+
+def _is_whole(end: Any, stored: pa.DataType) -> bool:
+    is_uuid = isinstance(stored, pa.UuidType)
+    return is_uuid or not isinstance(end, bytes) or len(end) < _NEVER_CUT

@@ -1,0 +1,49 @@
+"""Rebases a built batch on the current snapshot, so that nothing another writer committed is lost or revived."""
+
+from collections.abc import Sequence
+
+from fill_assets.engine.build.staleness import Stale
+from fill_assets.engine.commit.proposal import Change
+from fill_assets.engine.journal.build import Edit
+from fill_assets.engine.journal.outcome import PREPARE_NOTE, note
+from fill_assets.engine.prepare.receipt import Receipt
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import ranks
+from fill_assets.lake.catalog.state import TableState
+
+
+class ForeignCommit(Refused):
+    """Under --strict, another writer has committed. The batch itself is sound."""
+
+
+def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
+    """The change that commits these edits on this snapshot, with the deletes since carried into its new files."""
+    change = Change(tags={file.path: file.tag for edit in edits for file in edit.outputs})
+    for edit in edits:
+        live, written = state.live(edit.source), edit.written_positions()
+        if edit.whole and not live <= written:
+            raise Stale(f"rows of {edit.source} that were deleted at the build are back")
+        if edit.whole:
+            change.removed.add(edit.source)
+        elif written & live:
+            change.deleted_rows[edit.source] = written & live
+        for output, sources in edit.sources_of_outputs():
+            if output.path in state.data_files:
+                raise Stale("its files are in the table already, from a commit whose snapshot has expired")
+            change.added.append(output.entry(beside=state.data_files[edit.source]))
+            if deleted_since := sources - live:
+                change.deleted_rows[output.path] = ranks(sources, deleted_since)
+    return change
+
+
+def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
+    current = state.snapshot_id
+    for snapshot in state.history():
+        if current == receipt.snapshot or note(snapshot, PREPARE_NOTE) != receipt.prepare_id:
+            break
+        current = snapshot.parent_snapshot_id
+    if current != receipt.snapshot:
+        raise ForeignCommit(
+            f"Another writer committed snapshot {current} after prepare read {receipt.snapshot}, and --strict stops "
+            f"at any foreign commit. {receipt.way_on} Or write without --strict."
+        )

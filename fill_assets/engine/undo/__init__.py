@@ -1,0 +1,1 @@
+"""Internal: finding the rows of a batch, and taking it back by cells or by rows."""

@@ -1,0 +1,160 @@
+"""Undoing a sound batch by its cells: its changes turned round, each addressed to where its row is now.
+
+Whatever other jobs have since written to a row's other columns is kept.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap
+
+from fill_assets.engine.build.verify import gains
+from fill_assets.engine.cells import is_stated, single
+from fill_assets.engine.digest import MODULUS, plain_sum
+from fill_assets.engine.journal.build import PREIMAGE, Build, Edit, preimage_path
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import COLUMNS_NOTE, PREPARE_NOTE, note
+from fill_assets.engine.journal.states import Line
+from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_changed
+from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_file
+from fill_assets.engine.prepare.receipt import FILL_FORMAT, all_prepared
+from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
+from fill_assets.engine.undo.moved import UNIQUE, Search, by_position, not_found
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import from_text, to_indices
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.parquet import stored
+
+
+@dataclass(frozen=True)
+class Unfill:
+    spec: FillSpec
+    fill: FillFile
+    gain: int
+    """What the plain sum of the rows' digests gains by it."""
+    unproven: pa.Table | None
+    """The changes turned round whose rows were not found, at the places that the commit gave them."""
+
+
+def names_now(state: TableState, build: Build) -> tuple[FillSpec, dict[str, str]]:
+    """The build's spec under the table's present names, less the columns since dropped, and each name's old one."""
+    assert build.spec is not None
+    spec, names = build.spec, {field.field_id: field.name for field in state.schema.fields}
+    ids = zip((*spec.identity, *spec.columns), (*build.identity_ids, *build.field_ids), strict=True)
+    now = {old: names[field_id] for old, field_id in ids if field_id in names}
+    key, version, columns = (tuple(now[n] for n in part if n in now) for part in (spec.key, spec.version, spec.columns))
+    return replace(spec, key=key, version=version, columns=columns), {new: old for old, new in now.items()}
+
+
+def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path: Path) -> Unfill:
+    """Write the changes that take a batch back to `path`, as a fill file."""
+    spec, old_names = names_now(state, build)
+    state.require_writable(spec.columns)
+    schema, moved, gain, unproven = fill_schema(state.arrow_schema, spec, spec.columns), [], 0, None
+
+    with stored.writer(path, schema, FILL_FORMAT) as out:
+
+        def address(rows: pa.Table, data_file: str) -> None:
+            nonlocal gain
+            _require_optional(state, rows, spec)
+            out.write_table(in_file({n: rows[n] for n in rows.column_names}, data_file, schema), ROW_GROUP_ROWS)
+            gain += sum(plain_sum(gains(batch, spec.columns, state.arrow_schema)) for batch in rows.to_batches())
+
+        for edit in build.edits:
+            superseded = from_text(text) if (text := commit.superseded_positions.get(edit.source)) else BitMap()
+            turned = _turned(state, journal, build, edit, spec, old_names)
+            for output, rows in _as_written(edit, turned, superseded):
+                stays = by_position(state, output, rows[POSITION].to_numpy())
+                if stays.any():
+                    address(rows.filter(stays), output)
+                if not stays.all():
+                    gone = rows.filter(~stays)
+                    moved.append(gone.append_column(FILE, pa.repeat(output, gone.num_rows).dictionary_encode()))
+        if moved:
+            sought = pa.concat_tables(moved)
+            found = Search(state, commit, spec, sought, _refilled(state, journal, commit)).run().sort("pos")
+            for (data_file,), here in found.group_by("file"):
+                rows = sought.drop_columns(FILE).take(here["row"].to_numpy())
+                address(rows.set_column(0, POSITION, pa.array(here["pos"].to_numpy())), str(data_file))
+            if found.height < sought.num_rows:
+                unproven = not_found(sought, found)
+    return Unfill(spec, FillFile(path), gain % MODULUS, unproven)
+
+
+def _require_optional(state: TableState, rows: pa.Table, spec: FillSpec) -> None:
+    for name in spec.columns:
+        if not state.arrow_schema.field(name).nullable and (is_changed(rows, name) & ~is_stated(rows[name])).any():
+            raise now_required(name)
+
+
+def now_required(name: str) -> Refused:
+    return Refused(
+        f"The column {name} has been made required since the fill, so its NULLs cannot be put back. "
+        "Nothing was undone. Make the column optional again, then undo."
+    )
+
+
+def _refilled(state: TableState, journal: Journal, commit: Line) -> set[str]:
+    """The columns that this tool has changed since the commit. Older releases named them only in the receipt."""
+    ids, names, prepares = set[str](), set[str](), all_prepared(journal.work)
+    for snapshot in state.history():
+        if (snapshot.sequence_number or 0) <= (commit.sequence_after or 0):
+            break
+        if (noted := note(snapshot, COLUMNS_NOTE)) is not None:
+            ids.update(noted.split(","))
+        elif prepared := prepares.get(note(snapshot, PREPARE_NOTE) or ""):
+            names.update(prepared.receipt.columns)
+    return {field.name for field in state.schema.fields if str(field.field_id) in ids or field.name in names}
+
+
+def _turned(
+    state: TableState, journal: Journal, build: Build, edit: Edit, spec: FillSpec, old_names: dict[str, str]
+) -> Iterator[pa.Table]:
+    """The new values become the held ones, and the held ones the new."""
+    assert build.spec is not None
+    preimage = FillFile(preimage_path(journal, build, edit), PREIMAGE)
+    types = {old: state.arrow_schema.field(name).type for name, old in old_names.items()}
+    # What prepare found of a key says nothing once a column of the key or of the scope is gone.
+    still_applies = len(spec.key) == len(build.spec.key) and _names_the_same(state, build, [*dict(spec.where)])
+    sharing = to_indices(_sharing(journal, edit) if still_applies else edit.planned_positions())
+
+    for changes in preimage.changes(edit.source, types):
+        cells = {name: single(changes[old_names[name]]) for name in spec.identity}
+        changed = np.zeros(changes.num_rows, bool)
+        for name in spec.columns:
+            cells |= {name: held_values(changes, old_names[name]), HELD + name: changes[old_names[name]]}
+            changed |= is_changed(changes, old_names[name])
+        cells[UNIQUE] = pa.array(~np.isin(changes[POSITION].to_numpy(), sharing, kind="table"))
+        yield pa.table({POSITION: changes[POSITION], **cells}).filter(changed)
+
+
+def _names_the_same(state: TableState, build: Build, names: list[str]) -> bool:
+    """Each of the names is still that of the column which had it at the build."""
+    then = state.in_schema(build.schema_id).schema
+    now = {field.name: field.field_id for field in state.schema.fields}
+    return all(now.get(name) == {f.name: f.field_id for f in then.fields}.get(name, -1) for name in names)
+
+
+def _sharing(journal: Journal, edit: Edit) -> BitMap:
+    """The rows whose key may not have been unique. Version 2 only counted the repeated keys, in its receipt."""
+    if edit.sharing is not None:
+        return from_text(edit.sharing)
+    prepared = all_prepared(journal.work).get(journal.prepare_id)
+    return BitMap() if prepared and prepared.receipt.duplicate_ids == 0 else edit.planned_positions()
+
+
+def _as_written(edit: Edit, turned: Iterator[pa.Table], superseded: BitMap) -> Iterator[tuple[str, pa.Table]]:
+    """The rows that the commit changed, by their file and position in it."""
+    outputs = [(output.path, to_indices(sources)) for output, sources in edit.sources_of_outputs()]
+    kept = to_indices(edit.written_positions() - superseded)
+    for rows in turned:
+        rows = rows.filter(np.isin(rows[POSITION].to_numpy(), kept, kind="table"))
+        positions = rows[POSITION].to_numpy()
+        for path, sources in outputs:
+            low, high = np.searchsorted(positions, (sources[0], sources[-1] + 1))
+            if low < high:
+                placed = pa.array(np.searchsorted(sources, positions[low:high]))
+                yield path, rows[low:high].set_column(0, POSITION, placed)

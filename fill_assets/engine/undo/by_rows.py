@@ -1,0 +1,252 @@
+"""Undoing a commit by whole rows: those that go, where they are now, and those that come back.
+
+This is for a damaged commit, and for one whose pre-image is of version 1 or is lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyiceberg.manifest import DataFile
+from pyiceberg.schema import index_by_id
+from pyroaring import BitMap
+
+from fill_assets.engine import version_1
+from fill_assets.engine.build.second_reader import row_hashes
+from fill_assets.engine.cells import single
+from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_together, fingerprint, joined
+from fill_assets.engine.journal.audits import is_condemned
+from fill_assets.engine.journal.build import PREIMAGE, load_build, preimage_path
+from fill_assets.engine.journal.difference import digests_at, file_digests, only_in
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.states import Line
+from fill_assets.engine.prepare.candidates import column_bit
+from fill_assets.engine.spec import FILE, POSITION, FillSpec
+from fill_assets.engine.undo import unproven
+from fill_assets.engine.undo.by_cells import now_required
+from fill_assets.engine.undo.moved import UNIQUE, Search, not_found
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import Indices, from_indices, from_text, to_indices
+from fill_assets.lake.catalog.projection import field_id
+from fill_assets.lake.catalog.rows import read_rows
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.catalog.store import UNREADABLE
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.workers import in_order
+
+
+@dataclass(frozen=True)
+class Returning:
+    """Rows to write back, in the partition of the file they are read from."""
+
+    beside: DataFile
+    rows: Callable[[], Iterator[pa.RecordBatch]]
+    digests: Digests
+    positions: BitMap
+    restored: Collection[str] = ()
+    """The columns in which they differ from the file's."""
+
+
+@dataclass(frozen=True)
+class Copied:
+    """An old file that comes back byte for byte under a new name, so that no reader's fault can touch it."""
+
+    file: DataFile
+    live: BitMap
+
+
+@dataclass(frozen=True)
+class Reversal:
+    going: dict[str, BitMap]
+    """By position in the table as it is now."""
+    going_digests: Digests
+    returning: list[Returning]
+    unread: Collection[str] = ()
+    """Files of the commit that cannot be read. Their rows go by position alone, and have no digests."""
+    version: int = VERSION
+    """Of the digests."""
+    copies: Sequence[Copied] = ()
+    copied_digests: Digests = field(default_factory=lambda: joined([]))
+    """Of the rows that come back in the `copies`."""
+
+    @property
+    def returning_digests(self) -> Digests:
+        return joined([self.copied_digests, *(rows.digests for rows in self.returning)])
+
+    @property
+    def net_rows(self) -> int:
+        return len(self.returning_digests) - sum(map(len, self.going.values()))
+
+    @property
+    def net_fingerprint(self) -> int:
+        return (fingerprint(self.returning_digests) - fingerprint(self.going_digests)) % MODULUS
+
+
+def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str], copy_on_write: bool) -> Reversal:
+    """`key` narrows the search for the rows, and names them. It may be empty."""
+    before, after = state.at(commit.snapshot_before), state.at(commit.snapshot_after)
+    if before and after:
+        return _from_snapshots(state, before, after, commit, key, copy_on_write)
+    if commit.state != "verified" or is_condemned(journal, commit):
+        raise Refused(
+            f"Batch {commit.batch} is damaged or was never verified, and snapshot {commit.snapshot_before}, which "
+            "holds its rows as they were, has expired. Repair the rows by hand, then run `write --clear-failure`."
+        )
+    return _from_preimage(state, journal, commit)
+
+
+def partners(left: Digests, right: Digests) -> Indices:
+    """For each of `left`, the index of an equal element of `right`, or -1. Equal elements are matched by count."""
+    left_order, right_order = np.argsort(left, kind="stable"), np.argsort(right, kind="stable")
+    ordered, others = left[left_order], right[right_order]
+    place = np.searchsorted(others, ordered) + np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    found = place < np.searchsorted(others, ordered, side="right")
+    result = np.full(len(left), -1)
+    result[left_order[found]] = right_order[place[found]]
+    return result
+
+
+def _from_snapshots(
+    state: TableState, before: TableState, after: TableState, commit: Line, key: Sequence[str], copy_on_write: bool
+) -> Reversal:
+    """The commit's own difference, on every column: right for a damaged commit too."""
+    _require_no_newly_required(state, after)
+    went, (came, unread, came_digests) = only_in(before, after), _readable(after, only_in(after, before))
+    for path, positions in unread.items():
+        if state.live(path) != positions:
+            raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
+    went_digests = joined(digests_at(before, went))
+    if all(positions == state.live(path) for path, positions in came.items()):
+        copies = [Copied(before.data_files[path], rows | state.live(path)) for path, rows in went.items()]
+        if not copy_on_write or all(len(copy.live) == copy.file.record_count for copy in copies):
+            return Reversal(came | unread, came_digests, [], list(unread), copies=copies, copied_digests=went_digests)
+    old, now = went_digests + row_hashes(before, went), came_digests + row_hashes(after, came)
+    lost, new = partners(old, now) < 0, partners(now, old) < 0
+    going = _where_now(state, after, commit, {path: positions for path, positions, _ in _chosen(came, new)}, key)
+
+    def old_rows(path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
+        return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
+
+    returning = [
+        Returning(before.data_files[path], partial(old_rows, path, positions), went_digests[indices], positions)
+        for path, positions, indices in _chosen(went, lost)
+    ]
+    return Reversal(going | unread, came_digests[new], returning, list(unread))
+
+
+def _require_no_newly_required(state: TableState, after: TableState) -> None:
+    assert after.snapshot is not None
+    then = index_by_id(state.in_schema(after.snapshot.schema_id).schema)
+    for key, column in index_by_id(state.schema).items():
+        if column.required and key in then and not then[key].required:
+            raise now_required(column.name)
+
+
+def _where_now(
+    state: TableState, after: TableState, commit: Line, rows: dict[str, BitMap], key: Sequence[str]
+) -> dict[str, BitMap]:
+    """A whole row is about to go, so one that has moved must be as the commit wrote it in every column."""
+    found = defaultdict(BitMap, {path: positions & state.live(path) for path, positions in rows.items()})
+    moved = [
+        pa.table({**{n: batch[n] for n in key}, POSITION: at, FILE: [path] * len(at), UNIQUE: np.zeros(len(at), bool)})
+        for path, positions in rows.items()
+        for at, batch in read_rows(after, after.data_files[path], positions - state.live(path), key)
+    ]
+    if moved:
+        sought = pa.concat_tables(moved)
+        alike = Search(state, commit, FillSpec(tuple(key), (), ()), sought).by_likeness()
+        if (lacking := not_found(sought, alike)).num_rows:
+            raise unproven.refusal(commit.batch, lacking, key, unproven.REPAIR_THEM)
+        for (path,), here in alike.group_by("file"):
+            found[str(path)] |= from_indices(here["pos"].to_numpy())
+    return {path: positions for path, positions in found.items() if positions}
+
+
+def _readable(state: TableState, rows: dict[str, BitMap]) -> tuple[dict[str, BitMap], dict[str, BitMap], Digests]:
+    """Split rows into those of readable files and the others, and digest the first."""
+
+    def attempt(path: str) -> Digests | None:
+        try:
+            return file_digests(state, state.data_files[path], rows[path])
+        except UNREADABLE:
+            return None
+
+    read = {path: found for path, found in zip(rows, in_order(attempt, rows), strict=True) if found is not None}
+    return {path: rows[path] for path in read}, {p: rows[p] for p in rows if p not in read}, joined(read.values())
+
+
+def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversal:
+    """For a sound commit whose snapshots have expired: blank what it filled, and put back what it replaced."""
+    build, pieces = load_build(journal, commit.build), []
+    for edit in build.edits:
+        piece = stored.read(preimage_path(journal, build, edit), PREIMAGE)
+        if superseded := commit.superseded_positions.get(edit.source):
+            piece = piece.filter(~np.isin(piece["_pos"].to_numpy(), to_indices(from_text(superseded))))
+        pieces.append(piece)
+    preimage = pa.concat_tables(pieces)
+    before, after, filled = (preimage[name].to_numpy() for name in ("digest_before", "digest_after", "filled"))
+    replaced = preimage["replaced"].combine_chunks()
+    found = _locate(state, preimage.select(version_1.KEY), after, commit, build.version)
+
+    def unfilled(path: str) -> Iterator[pa.RecordBatch]:
+        positions, indices = found[path]
+        for _, batch in read_rows(state, state.data_files[path], positions):
+            here, indices = indices[: batch.num_rows], indices[batch.num_rows :]
+            columns = dict(zip(map(field_id, batch.schema), batch.columns, strict=True))
+            for bit, key in enumerate(build.field_ids):
+                if key in columns:
+                    was = replaced.take(here) if key == build.replaced_field_id else None
+                    columns[key] = pc.if_else(filled[here] & column_bit(bit) != 0, was, columns[key])
+            yield pa.record_batch(list(columns.values()), batch.schema)
+
+    names = [field.name for field in state.schema.fields if field.field_id in build.field_ids]
+    returning = [
+        Returning(state.data_files[p], partial(unfilled, p), before[i], at, names) for p, (at, i) in found.items()
+    ]
+    return Reversal(
+        {path: positions for path, (positions, _) in found.items()}, after, returning, version=build.version
+    )
+
+
+def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterator[tuple[str, BitMap, Indices]]:
+    """Split a mask over several files' rows: each file's chosen positions, and their indices in the mask."""
+    start = 0
+    for path, of_file in positions.items():
+        here = np.flatnonzero(mask[start : start + len(of_file)])
+        if len(here):
+            yield path, from_indices(to_indices(of_file)[here]), here + start
+        start += len(of_file)
+
+
+def _locate(
+    state: TableState, keys: pa.Table, digests: Digests, commit: Line, version: int
+) -> dict[str, tuple[BitMap, Indices]]:
+    """Find each row as it was written, wherever it is now: by file, the positions and which row each one is."""
+    found, missing = {}, np.arange(len(digests))
+    key = keys.column_names
+    wanted = digest_together([single(keys[name]) for name in key], len(digests))
+    for path in sorted(state.data_files, key=lambda path: (path not in commit.new_files, path)):
+        if not len(missing):
+            break
+        file = state.data_files[path]
+        scanned = [
+            (at, digest_together([batch[name] for name in key], len(at)))
+            for at, batch in read_rows(state, file, state.live(path), key)
+        ]
+        if not scanned:
+            continue
+        positions, hashes = map(np.concatenate, zip(*scanned, strict=True))
+        positions = positions[pl.Series(hashes).is_in(pl.Series(wanted[missing]).implode()).to_numpy()]
+        matched = partners(file_digests(state, file, from_indices(positions), version), digests[missing])
+        if (matched >= 0).any():
+            found[path] = from_indices(positions[matched >= 0]), missing[matched[matched >= 0]]
+            missing = np.delete(missing, matched[matched >= 0])
+    if len(missing):
+        raise unproven.refusal(commit.batch, keys.take(missing), key, unproven.REPAIR_THEM)
+    return found

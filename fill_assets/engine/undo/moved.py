@@ -1,0 +1,210 @@
+"""Finds the rows that a commit wrote, by three proofs: position, a unique key, and likeness in every column.
+
+Equal filled values prove nothing, and neither do equal counts. A row that no proof covers is not found.
+Rows are joined as digests. The cells themselves are compared before a row is changed.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from fill_assets.engine.cells import Mask, is_stated, single
+from fill_assets.engine.digest import Digests, digest_cells, digest_rows, digest_together
+from fill_assets.engine.journal.difference import only_in
+from fill_assets.engine.journal.states import Line
+from fill_assets.engine.prepare.fill_file import held_values, is_changed
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.spec import FILE, POSITION, FillSpec
+from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
+from fill_assets.lake.catalog.rows import read_rows
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workers import in_order
+
+Places = Mapping[str, BitMap]
+"""Rows of one snapshot, by data file."""
+UNIQUE = "\x1funique"
+"""A column of the rows that are sought: prepare found the row's key on no other row in its scope."""
+_PLACE = ["file", "pos"]
+FOUND = pl.Schema({"row": pl.UInt32, "file": pl.String, "pos": pl.Int64})
+"""What a proof gives: the number of a row among those sought, and where it is now."""
+
+
+def by_position(state: TableState, path: str, positions: Indices) -> Mask:
+    """A row that is live where the commit put it is that row, since files never change."""
+    return np.isin(positions, to_indices(state.live(path)), kind="table")
+
+
+def not_found(sought: pa.Table, found: pl.DataFrame) -> pa.Table:
+    return sought.take(np.setdiff1d(np.arange(sought.num_rows), found["row"].to_numpy()))
+
+
+@dataclass(frozen=True)
+class Search:
+    """For rows that are no longer where the commit put them.
+
+    They are given as changes turned round, each with the file and the position that the commit gave it. So what such
+    a change calls held is what the commit wrote.
+    """
+
+    state: TableState
+    commit: Line
+    spec: FillSpec
+    rows: pa.Table
+    refilled: Collection[str] = ()
+    """The columns that later commits of this tool have changed."""
+
+    def run(self) -> pl.DataFrame:
+        keyed = self.by_key()
+        return pl.concat([keyed, self.by_likeness(keyed)])
+
+    def by_key(self) -> pl.DataFrame:
+        """Its key was on no other row then, and is on one row now, which holds the version and the cells as written."""
+        if not self.spec.key:
+            return FOUND.to_frame()
+        ours = self._ours.filter("has_key")
+        now = self._read(self.state, _everywhere(self.state), ours).filter(pl.col("key").is_unique())
+        pairs = ours.join(now.filter(pl.col("file").is_in(self._later_files)), on="key", suffix="_now")
+        as_written = (~pl.col(f"changed{n}") | _same(f"cell{n}") for n in range(len(self.spec.columns)))
+        pairs = pairs.filter(_same("identity"), *as_written)
+
+        unique_then = pl.concat([self._unique_in_witness(pairs), self._unique_at_prepare(pairs)])
+        return unique_then.select("row", file="file_now", pos="pos_now")
+
+    def by_likeness(self, taken: pl.DataFrame | None = None) -> pl.DataFrame:
+        """It equals the row in the commit's own file, on every column that no later commit of ours has changed."""
+        taken = FOUND.to_frame() if taken is None else taken
+        ours = self._ours.filter("witnessed").join(taken, on="row", how="anti")
+        if ours.is_empty():
+            return FOUND.to_frame()
+        went = self._read(self._witness, only_in(self._witness, self.state), ours, whole=True)
+        came = self._read(self.state, only_in(self.state, self._witness), ours, whole=True)
+        ours = ours.join(went.select(*_PLACE, "likeness"), on=_PLACE)
+
+        # Where rows were alike and one of them is gone, nothing tells whether that one was ours.
+        counts = went.group_by("likeness").len("then").join(came.group_by("likeness").len("now"), on="likeness")
+        ours = ours.join(counts.filter(pl.col("now") >= pl.col("then")), on="likeness", how="semi")
+        free = came.join(ours, on="likeness", how="semi").join(taken, on=_PLACE, how="anti")
+
+        found, changed = [FOUND.to_frame()], [f"changed{n}" for n in range(len(self.spec.columns))]
+        groups = ours.partition_by(changed) if changed else [ours]
+        for group in sorted(groups, key=lambda group: -sum(group[name].any() for name in changed)):
+            written = [f"cell{n}" for n, name in enumerate(changed) if group[name].any()]
+            found.append(_paired_if_interchangeable(group, free, ["likeness", "identity", *written]))
+            free = free.join(found[-1], on=_PLACE, how="anti")
+        return pl.concat(found)
+
+    def _unique_in_witness(self, pairs: pl.DataFrame) -> pl.DataFrame:
+        if (witnessed := pairs.filter("witnessed")).is_empty():
+            return witnessed
+        then = self._read(self._witness, _everywhere(self._witness), witnessed)
+        return witnessed.join(then.filter(pl.col("key").is_unique()), on="key", how="semi")
+
+    def _unique_at_prepare(self, pairs: pl.DataFrame) -> pl.DataFrame:
+        """Prepare saw only its scope, so a row outside the scope may be one that had the same key all along."""
+        pairs = pairs.filter(~pl.col("witnessed"), "unique")
+        if pairs.is_empty() or not self.spec.where:
+            return pairs
+        table, files = TableRows(self.state, self.spec.where), set(pairs["file_now"].unique())
+        in_scope = (
+            pl.DataFrame({"pos_now": positions}).with_columns(file_now=pl.lit(file.file_path))
+            for index, file in enumerate(table.files)
+            if file.file_path in files
+            for _, positions in table.in_scope(index)
+        )
+        return pl.concat([pairs[:0], *(pairs.join(rows, on=["file_now", "pos_now"], how="semi") for rows in in_scope)])
+
+    @cached_property
+    def _witness(self) -> TableState:
+        """The commit's own snapshot, or else the oldest later one that is kept. It may show the rows in their place."""
+        later = [s for s in self.state.history() if (s.sequence_number or 0) > (self.commit.sequence_after or 0)]
+        oldest = self.state.at(later[-1].snapshot_id) if later else None
+        return self.state.at(self.commit.snapshot_after) or oldest or self.state
+
+    @cached_property
+    def _later_files(self) -> list[str]:
+        """A row that has moved is in one of these. A compaction may give its files the commit's own sequence number."""
+        sequences, own = self.state.sequence_numbers, set(self.commit.new_files)
+        return [p for p in self.state.data_files if sequences[p] >= (self.commit.sequence_after or 0) and p not in own]
+
+    @cached_property
+    def _ours(self) -> pl.DataFrame:
+        rows, spec, count = self.rows, self.spec, self.rows.num_rows
+        cells = {name: single(rows[name]) for name in spec.identity} | {n: held_values(rows, n) for n in spec.columns}
+        ours = pl.DataFrame(
+            {
+                "file": pl.Series(rows[FILE]).cast(pl.String),
+                "pos": rows[POSITION].to_numpy(),
+                "has_key": np.logical_and.reduce([np.ones(count, bool), *(is_stated(rows[n]) for n in spec.key)]),
+                "unique": rows[UNIQUE].to_numpy(),
+                "restored": digest_cells(enumerate(single(rows[name]) for name in spec.columns), count),
+                **self._digests(cells, count),
+                **{f"changed{n}": is_changed(rows, name) for n, name in enumerate(spec.columns)},
+            }
+        ).with_row_index("row")
+        return pl.concat(
+            of_file.with_columns(witnessed=by_position(self._witness, str(path), of_file["pos"].to_numpy()))
+            for (path,), of_file in ours.group_by("file")
+        )
+
+    def _digests(self, cells: Mapping[str, pa.Array], count: int) -> dict[str, Digests]:
+        return {
+            "key": digest_together([cells[name] for name in self.spec.key], count),
+            "identity": digest_together([cells[name] for name in self.spec.identity], count),
+            **{f"cell{n}": digest_cells([(n, cells[name])], count) for n, name in enumerate(self.spec.columns)},
+        }
+
+    def _read(self, state: TableState, places: Places, ours: pl.DataFrame, whole: bool = False) -> pl.DataFrame:
+        """The digests of those rows at `places` that have the key of one of `ours`. With no key, that is all rows."""
+        keys, schema = np.unique(ours["key"].to_numpy()), state.arrow_schema
+        names = schema.names if whole else [*self.spec.identity, *self.spec.columns]
+        compared = [name for name in schema.names if name not in self.refilled]
+
+        def digested(path: str, positions: Indices, batch: pa.RecordBatch) -> pl.DataFrame:
+            digests = self._digests({name: batch[name] for name in names}, len(positions))
+            if whole:
+                digests |= {"likeness": digest_rows(batch.select(compared)), "whole": digest_rows(batch)}
+            return pl.DataFrame({"pos": positions, **digests}).with_columns(file=pl.lit(path))
+
+        def of_file(path: str) -> list[pl.DataFrame]:
+            file, positions = state.data_files[path], places[path]
+            if self.spec.key:
+                positions = BitMap().union(
+                    *(
+                        from_indices(at[_among(digest_together([batch[n] for n in self.spec.key], len(at)), keys)])
+                        for at, batch in read_rows(state, file, positions, self.spec.key)
+                    )
+                )
+            return [digested(path, *rows) for rows in read_rows(state, file, positions, names)]
+
+        none = digested("", np.empty(0, np.int64), pa.RecordBatch.from_pylist([], schema))
+        return pl.concat([none, *(frame for frames in in_order(of_file, places) for frame in frames)])
+
+
+def _paired_if_interchangeable(ours: pl.DataFrame, offered: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:
+    """Pair rows that agree `on` these columns, where every way of pairing them would give the same table."""
+    wanted = ours.group_by(on).agg(sought=pl.len(), restored=pl.col("restored").n_unique())
+    there = offered.group_by(on).agg(offered=pl.len(), kinds=pl.col("whole").n_unique())
+    all_the_same_row = (pl.col("kinds") == 1) & (pl.col("offered") >= pl.col("sought"))
+    all_undone_alike = (pl.col("restored") == 1) & (pl.col("offered") == pl.col("sought"))
+    sure = wanted.join(there, on=on).filter(all_the_same_row | all_undone_alike)
+
+    turn = pl.int_range(pl.len()).over(on).alias("turn")
+    in_turn = ours.join(sure, on=on, how="semi").select("row", *on, turn)
+    return in_turn.join(offered.with_columns(turn), on=[*on, "turn"]).select(FOUND.names())
+
+
+def _same(digest: str) -> pl.Expr:
+    return pl.col(digest) == pl.col(f"{digest}_now")
+
+
+def _among(digests: Digests, ascending: Digests) -> Mask:
+    return np.asarray(ascending[np.searchsorted(ascending[:-1], digests)] == digests)
+
+
+def _everywhere(state: TableState) -> Places:
+    return {path: state.live(path) for path in state.data_files}

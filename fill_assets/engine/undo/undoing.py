@@ -1,0 +1,216 @@
+"""Undo: restores one batch as a new commit, through the same sink and commit as the fill."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fill_assets.engine import version_1
+from fill_assets.engine.build.file_changes import FileChanges
+from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.build.rewriting import edit_file
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.commit.committer import Committer, files_intact
+from fill_assets.engine.commit.proposal import Change, propose
+from fill_assets.engine.commit.rebase import rebased
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.audits import is_condemned
+from fill_assets.engine.journal.build import Build, load_build
+from fill_assets.engine.journal.confirm import rows_as_built
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import (
+    BATCH_NOTE,
+    CELLS_NOTE,
+    COLUMNS_NOTE,
+    NET_NOTE,
+    PREPARE_NOTE,
+    SKIPPED_NOTE,
+    TAKEN_BACK_NOTE,
+    UNDO_NOTE,
+    UNREAD_NOTE,
+)
+from fill_assets.engine.journal.states import Batch, Line
+from fill_assets.engine.options import Mode
+from fill_assets.engine.prepare.receipt import FILL, all_prepared
+from fill_assets.engine.undo import unproven
+from fill_assets.engine.undo.by_cells import Unfill, names_now, unfill
+from fill_assets.engine.undo.by_rows import reverse
+from fill_assets.engine.undo.restoring import restore
+from fill_assets.engine.verdict import Verdict
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.catalog.store import UNREADABLE
+from fill_assets.lake.files import now
+from fill_assets.lake.formats import Damaged
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir, scratch_folder
+from resources.lock import Lock
+
+
+@dataclass(frozen=True)
+class How:
+    skip_changed: bool = False
+    mode: Mode | None = None
+    """By default that which was asked of the batch, if one was."""
+
+
+def undo(
+    work: WorkDir,
+    catalog: Catalog,
+    lock: Lock,
+    number: int,
+    expected: int,
+    prepare_id: str | None,
+    reporter: Reporter,
+    how: How | None = None,
+) -> tuple[Journal, Batch]:
+    """The table's ref is never moved back: DuckDB would then fail its next write."""
+    with work.exclusive(work.fill):
+        state = catalog.load()
+        recovery.settle_all(work, state, reporter)
+        journal, batch = _find(work, state, number, expected, prepare_id)
+        prepared = all_prepared(work).get(journal.prepare_id)
+        lock = lock.needed_if(catalog.is_shared_r2 or prepared is None or prepared.receipt.needs_lock)
+        lock.holder()
+        committer = Committer(catalog, lock, reporter.say)
+        if batch.state == "undone":
+            return journal, batch
+        _require_at(state, expected)
+        if batch.pending_undo:
+            verdicts = committer.resend(journal, batch.pending_undo, state)
+        else:
+            pending, intact = _pending(state, journal, batch, how or How())
+            verdicts = committer.commit(journal, pending, state, intact)
+        if verdicts is None:
+            _require_at(catalog.load(), expected)
+            raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
+        for verdict in verdicts:
+            verdict.require()
+        return journal, journal.batches()[number]
+
+
+def _find(
+    work: WorkDir, state: TableState, number: int, expected: int, prepare_id: str | None
+) -> tuple[Journal, Batch]:
+    named = [
+        (journal, batch)
+        for journal, batch in recovery.batches_now(work, state)
+        if batch.number == number and batch.commit and prepare_id in (None, journal.prepare_id)
+    ]
+    this_very_undo = [
+        pair for pair in named if pair[1].standing == "undone" and pair[1].last.snapshot_before == expected
+    ]
+    found = this_very_undo or [pair for pair in named if pair[1].can_be_undone]
+    if len(found) > 1:
+        ids = ", ".join(journal.prepare_id for journal, _ in found)
+        raise Refused(f"Several prepares have committed a batch {number}: {ids}. Name one with --prepare.")
+    if not found:
+        why = "is already undone" if named else "is not committed in any journal here"
+        if any(batch.rolled_back for _, batch in named):
+            why = "was rolled back out of the table's history, so there is nothing to undo"
+        of = f" of prepare {prepare_id}" if prepare_id else ""
+        raise Refused(f"Batch {number}{of} {why}. See `fill-comment-fields status`, or pull the journals.")
+    return found[0]
+
+
+def _require_at(state: TableState, expected: int) -> None:
+    if state.snapshot_id != expected:
+        raise Refused(
+            f"{state.name} is at snapshot {state.snapshot_id}, expected {expected}. Nothing was undone. "
+            "Review what was committed since, then give the current snapshot."
+        )
+
+
+def _pending(state: TableState, journal: Journal, batch: Batch, how: How) -> tuple[Line, Verdict]:
+    assert batch.commit is not None
+    state.require_writable()
+    notes = {PREPARE_NOTE: journal.prepare_id, BATCH_NOTE: str(batch.number), UNDO_NOTE: str(batch.commit.build)}
+    with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
+        change, noted = _taken_back(sink, state, journal, batch.commit, how, scratch)
+        attempt = propose(sink, state, change, secrets.token_hex(8), notes | noted)
+        (intact := files_intact(state, attempt)).require()
+    return Line(
+        batch.number,
+        "pending",
+        batch.last.files,
+        state.snapshot_id,
+        state.uuid,
+        now(),
+        undo=True,
+        build=batch.commit.build,
+        attempt=attempt,
+    ), intact
+
+
+def _taken_back(
+    sink: Sink, state: TableState, journal: Journal, commit: Line, how: How, scratch: Path
+) -> tuple[Change, dict[str, str]]:
+    """A sound batch is undone by its cells, and any other by whole rows. Return the change and its notes."""
+    key: Sequence[str] = ()
+    try:
+        build = load_build(journal, commit.build)
+        how = replace(how, mode=how.mode or build.mode)
+        key = names_now(state, build)[0].key if build.spec else version_1.KEY
+        if build.spec and not is_condemned(journal, commit) and _is_sound(state, commit, build):
+            back = unfill(state, journal, commit, build, scratch / FILL)
+            return _by_cells(sink, state, journal, commit, back, how)
+    except Damaged:
+        if not (state.at(commit.snapshot_before) and state.at(commit.snapshot_after)):
+            raise
+    copy_on_write = _is_copy_on_write(state, journal, how)
+    reversal = reverse(state, journal, commit, [n for n in key if n in state.arrow_schema.names], copy_on_write)
+    notes = {
+        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}",
+        TAKEN_BACK_NOTE: str(commit.rows_changed or len(reversal.returning_digests)),
+    }
+    if reversal.unread:
+        notes[UNREAD_NOTE] = json.dumps(reversal.unread)
+    return restore(sink, state, reversal, copy_on_write), notes
+
+
+def _by_cells(
+    sink: Sink, state: TableState, journal: Journal, commit: Line, back: Unfill, how: How
+) -> tuple[Change, dict[str, str]]:
+    rows, copy_on_write = back.fill.rows_by_file(), _is_copy_on_write(state, journal, how)
+    notes = {
+        CELLS_NOTE: str(back.gain),
+        COLUMNS_NOTE: ",".join(str(field.field_id) for field in state.schema.fields if field.name in back.spec.columns),
+        TAKEN_BACK_NOTE: str(sum(rows.values())),
+    }
+    unproven.list_path(journal, commit.batch).unlink(missing_ok=True)
+    if back.unproven is not None:
+        if not how.skip_changed:
+            raise unproven.refusal(commit.batch, back.unproven, back.spec.key, unproven.SKIP_THEM)
+        unproven.save(journal, commit.batch, back.unproven)
+        notes[SKIPPED_NOTE] = str(back.unproven.num_rows)
+    made = sink.each(lambda path: edit_file(sink, FileChanges(state, back.spec, back.fill, path, copy_on_write)), rows)
+    return rebased(state, [edit for edit, _ in made]), notes
+
+
+def _is_copy_on_write(state: TableState, journal: Journal, how: How) -> bool:
+    prepared = all_prepared(journal.work).get(journal.prepare_id)
+    return is_copy_on_write(state, how.mode, from_archive=prepared is not None and prepared.receipt.needs_lock)
+
+
+def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
+    """While its snapshots are kept, the commit is checked again, whatever the journal says of it."""
+    snapshot = state.table.snapshot_by_id(commit.snapshot_after or 0)
+    as_it_was = state.in_schema(snapshot.schema_id if snapshot else None)
+    before, after = as_it_was.at(commit.snapshot_before), as_it_was.at(commit.snapshot_after)
+    if not (before and after):
+        return commit.state == "verified"
+    try:
+        return rows_as_built(before, after, build).passed
+    except UNREADABLE:
+        return False
+
+
+def describe(journal: Journal, batch: Batch) -> str:
+    line = batch.last
+    taken = "" if line.rows_changed is None else f" {line.rows_changed:,} rows were taken back."
+    text = f"Batch {batch.number} of {journal.prepare_id} is undone, as snapshot {line.snapshot_after}.{taken}"
+    if line.skipped:
+        text += f" {line.skipped:,} were skipped, and are listed in {unproven.list_path(journal, batch.number)}."
+    return text

@@ -1,0 +1,46 @@
+"""The rows that an undo cannot prove to be a batch's: a refusal that names them, or a list of them in a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from fill_assets.engine.cells import row_names
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.spec import FILE, POSITION
+from fill_assets.engine.undo.moved import UNIQUE
+from fill_assets.errors import Refused
+from fill_assets.lake.files import whole_file
+from fill_assets.lake.formats import Format
+from fill_assets.lake.parquet import stored
+
+SKIPPED = Format(1, "It only lists rows, and nothing reads it.")
+SKIP_THEM = "To undo the other rows and have these listed in a file, add --skip-changed."
+REPAIR_THEM = "This batch is undone by whole rows, of which none can be skipped, so otherwise repair it by hand."
+_ROWS_NAMED = 10
+
+
+def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: str) -> Refused:
+    return Refused(
+        f"{rows.num_rows:,} rows of batch {batch} have been changed or deleted since it wrote them, or cannot be told "
+        f"from other rows: {_named(rows[:_ROWS_NAMED], key)}{', ...' if rows.num_rows > _ROWS_NAMED else ''}. "
+        f"Nothing was undone. If a later batch changed them, undo that one first. {way_on}"
+    )
+
+
+def _named(rows: pa.Table, key: Sequence[str]) -> str:
+    if key:
+        return ", ".join(row_names(rows, key))
+    positions: dict[str, list[str]] = {}
+    for row in rows.select([FILE, POSITION]).to_pylist():
+        positions.setdefault(row[FILE], []).append(str(row[POSITION]))
+    return "; ".join(f"position {', '.join(at)} of {path}" for path, at in positions.items())
+
+
+def list_path(journal: Journal, batch: int) -> Path:
+    return journal.work.fill / f"skipped-{journal.prepare_id}-{batch}.parquet"
+
+
+def save(journal: Journal, batch: int, rows: pa.Table) -> None:
+    with whole_file(list_path(journal, batch)) as scratch:
+        stored.write(scratch, rows.select([name for name in rows.column_names if name != UNIQUE]), SKIPPED)

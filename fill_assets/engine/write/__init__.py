@@ -1,1 +1,0 @@
-"""Internal: building, verifying, committing and undoing batches."""

@@ -1,0 +1,87 @@
+"""The errors an operator sees, and their exit codes."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fill_assets.secrecy import redact
+
+INTERRUPTED = "Interrupted. Nothing is lost; run the same command again."
+
+_FULL_DISK = re.compile("No space left|disk is full|File too large|quota exceeded")
+_FULL_MEMORY = re.compile("(out of|not enough|insufficient|allocate) memory|bad_alloc|alloc of size", re.IGNORECASE)
+
+
+class FillError(Exception):
+    """A stop whose message names the cause and the next step. It is shown without a traceback."""
+
+    exit_code = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class Refused(FillError):
+    """The input or the table is not what the step needs, or a check failed."""
+
+
+class StorageError(FillError):
+    """A file of the table could not be read or written, even after retries."""
+
+
+class UsageError(FillError):
+    """The command was given arguments it cannot use."""
+
+    exit_code = 2
+
+
+class Unfinished(FillError):
+    """The step stopped cleanly with work left."""
+
+    exit_code = 3
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in one of ours."""
+    return (redact(str(error)).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Codecs and Thrift report a failed allocation as any other error."""
+    return isinstance(error, MemoryError) or bool(_FULL_MEMORY.search(str(error)))
+
+
+def is_undecodable(error: BaseException) -> bool:
+    """A decoder's error is about the bytes, and not about this machine. The system's own errors have a number."""
+    of_the_bytes = isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno is None)
+    return of_the_bytes and not is_out_of_memory(error) and not _FULL_DISK.search(str(error))
+
+
+@contextmanager
+def plain_os_errors() -> Iterator[None]:
+    """Report a full disk or a forbidden path as a refusal."""
+    try:
+        yield
+    except OSError as error:
+        raise as_fill_error(error) from None
+
+
+def as_fill_error(error: Exception) -> FillError:
+    """Any error as one message. A traceback is never shown, since a library's may quote a secret."""
+    if isinstance(error, FillError):
+        return error
+    if is_out_of_memory(error):
+        return Refused(
+            f"This machine ran out of memory ({first_line(error)}). Free some or lower --writers, then rerun."
+        )
+    if isinstance(error, OSError) or _FULL_DISK.search(str(error)):
+        return Refused(f"{first_line(error)}. Check the path, its permissions and free space, then rerun.")
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if {"fill_assets", "resources"} & set(Path(frame.filename).parts)] or frames
+    where = f" at {Path(ours[-1].filename).name}:{ours[-1].lineno}" if ours else ""
+    return Refused(
+        f"An unexpected {type(error).__name__}{where} ({first_line(error)}). "
+        "`status` says where the fill stands; if this recurs, please report it."
+    )

@@ -1,0 +1,242 @@
+"""Connects to a catalog, loads the table, and sends one conditional commit."""
+
+import difflib
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import requests
+from pyiceberg import exceptions as iceberg
+from pyiceberg.catalog import Catalog as IcebergCatalog
+from pyiceberg.catalog import load_catalog
+from pyiceberg.catalog.rest import Capability, RestCatalog
+from pyiceberg.io import FileIO
+from pyiceberg.io.pyarrow import PyArrowFileIO
+from pyiceberg.table import Table
+from pyiceberg.table.snapshots import Snapshot
+from pyiceberg.table.update import (
+    AddSnapshotUpdate,
+    AssertCurrentSchemaId,
+    AssertRefSnapshotId,
+    AssertTableUUID,
+    SetSnapshotRefUpdate,
+)
+from pyiceberg.utils.config import Config
+from sqlalchemy import URL
+
+from fill_assets import secrecy
+from fill_assets.errors import FillError, Refused, first_line
+from fill_assets.lake.catalog.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
+from fill_assets.lake.catalog.state import Immutables, TableState
+from fill_assets.lake.catalog.store import Store
+from fill_assets.lake.http import with_back_off, with_timeout
+from fill_assets.lake.settings import R2, Settings, required, variable
+
+_ROW_DIGESTS = "etl_receipts"
+_GIVEN = "the program's own"
+_CANNOT_COMMIT = ("pyiceberg.catalog.bigquery_metastore", "pyiceberg.catalog.dynamodb")
+"""The modules whose `commit_table` only raises NotImplementedError."""
+
+
+class _RestCatalog(RestCatalog):
+    def _create_session(self) -> requests.Session:
+        return with_back_off(super()._create_session(), ("GET", "HEAD"))
+
+
+@dataclass
+class Catalog:
+    """One table of one catalog. It is sent to a worker without its secrets, which the worker has of its own."""
+
+    table: str
+    name: str | None = None
+    sandbox_root: str | None = None
+    r2: dict[str, str | None] = field(default_factory=dict, repr=False, compare=False)
+    """Values for the R2_CATALOG_ variables, where a Dagster resource has resolved them."""
+    _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
+    _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
+    _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "Catalog":
+        sandbox = settings.work().sandbox()
+        return cls(settings.table_name(), settings.catalog_name(), sandbox.root if sandbox else None)
+
+    @classmethod
+    def of(cls, table: Table) -> "Catalog":
+        """The catalog through which a program has loaded a table. The program's own client is left as it is."""
+        secrecy.learn((client := table.catalog).properties)
+        if isinstance(client, RestCatalog):
+            client = copy(client)
+            client._session = with_timeout(copy(client._session))
+        return cls(".".join(table.name()), _GIVEN, _client=client)
+
+    @property
+    def label(self) -> str | None:
+        """What a receipt remembers it by. None says nothing: later commands then go by their own settings."""
+        return None if self.sandbox_root or self.name == _GIVEN else self.name or R2
+
+    @property
+    def is_shared_r2(self) -> bool:
+        """It is the catalog of the R2_CATALOG_ variables, whose other writers expect the lock to be taken."""
+        uri = (self._r2("R2_CATALOG_URI") or "").rstrip("/")
+        given = self._client and str(self._client.properties.get("uri")).rstrip("/")
+        return bool(uri) and (self.label == R2 or (self.name == _GIVEN and given == uri))
+
+    def _r2(self, name: str) -> str | None:
+        return (self.r2.get(name) or "").strip() or variable(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.table, self.name, self.sandbox_root)
+
+    def client(self) -> IcebergCatalog:
+        with self._turn:
+            if self._client is None:
+                name, properties = self._configuration()
+                secrecy.learn(properties)
+                rest = properties.get("type", "rest") == "rest" and str(properties.get("uri")).startswith("http")
+                self._client = _RestCatalog(name, **properties) if rest else load_catalog(name, **properties)
+            return self._client
+
+    @contextmanager
+    def _asking(self) -> Iterator[IcebergCatalog]:
+        """Threads take turns, since Hive's client has one connection. A REST client has a pool of them."""
+        client = self.client()
+        with nullcontext() if isinstance(client, RestCatalog) else self._turn:
+            yield client
+
+    def load(self) -> TableState:
+        """The table as it is now."""
+        table = self._load_table()
+        store = Store(_file_io(table), lambda: _file_io(self._load_table()))
+        return TableState(table, table.current_snapshot(), store, self._known)
+
+    def commit(self, state: TableState, snapshot: Snapshot) -> Answer:
+        """Ask once for `snapshot` to follow its parent.
+
+        pyiceberg's Transaction is avoided on purpose: its own retry of a conflict can bring deleted rows back.
+        The snapshot is stamped with the present time, since a catalog may refuse one that is over a minute old.
+        """
+        stamp = max(int(time.time() * 1000), state.table.metadata.last_updated_ms)
+        snapshot = snapshot.model_copy(update={"timestamp_ms": stamp})
+        main = state.table.refs().get("main")
+        requirements = (
+            AssertTableUUID(uuid=UUID(state.uuid)),
+            AssertCurrentSchemaId.model_validate({"current-schema-id": snapshot.schema_id}),
+            AssertRefSnapshotId.model_validate({"ref": "main", "snapshot-id": snapshot.parent_snapshot_id}),
+        )
+        branch = main.model_dump() if main else {"type": "branch"}  # It keeps its retention settings.
+        updates = (
+            AddSnapshotUpdate(snapshot=snapshot),
+            SetSnapshotRefUpdate.model_validate({**branch, "ref-name": "main", "snapshot-id": snapshot.snapshot_id}),
+        )
+        try:
+            with self._asking() as client:
+                client.commit_table(state.table, requirements, updates)
+        except Exception as error:
+            return answer_to(error)
+        return Answer(Kind.ACCEPTED)
+
+    def require_fillable(self, from_archive: bool) -> None:
+        """Refuse, before anything is built, what the table's own metadata does not show."""
+        self._require_commits()
+        _require_encryption_as_asked(_file_io(self._load_table()))
+        if from_archive or self.is_shared_r2:
+            self._require_the_etl_allows_it()
+
+    def _require_commits(self) -> None:
+        client = self.client()
+        if isinstance(client, RestCatalog) and Capability.V1_UPDATE_TABLE not in client._supported_endpoints:
+            raise Refused(f"The catalog of {self.table} offers no way to commit. Use the catalog that owns the table.")
+        if type(client).commit_table.__module__ in _CANNOT_COMMIT:
+            raise Refused(
+                f"pyiceberg cannot commit through a {type(client).__name__}. Reach {self.table} through a REST catalog."
+            )
+
+    def _require_the_etl_allows_it(self) -> None:
+        namespace, _, name = self.table.rpartition(".")
+        if self._has(twin := f"{namespace}_native.{name}"):
+            raise Refused(
+                f"{self.table} has a twin {twin}, which its ETL now writes instead, so nobody would read this fill. "
+                "Fill the twin through its own ETL."
+            )
+        if name != _ROW_DIGESTS and self._has(sibling := f"{namespace}.{_ROW_DIGESTS}"):
+            raise Refused(
+                f"{self.table} has a sibling table {sibling}, so its ETL would refuse every row that a fill changes. "
+                "Fill this table through its own ETL."
+            )
+
+    def _has(self, table: str) -> bool:
+        try:
+            with self._asking() as client:
+                return client.table_exists(table)
+        except Exception as error:
+            if is_forbidden(error) or isinstance(error, iceberg.NoSuchNamespaceError):
+                return False
+            raise Refused(f"Cannot look for {table} ({first_line(error)}). {remedy_for(error)}.") from None
+
+    def _load_table(self) -> Table:
+        try:
+            with self._asking() as client:
+                return client.load_table(self.table)
+        except FillError:
+            raise
+        except Exception as error:  # Each kind of catalog has errors of its own.
+            raise Refused(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError):
+            return (
+                f"The catalog has no table {self.table}. {self._other_tables()}Name it "
+                f"as namespace.table with --table or FILL_TABLE."
+            )
+        return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
+
+    def _other_tables(self) -> str:
+        with suppress(Exception), self._asking() as client:  # A token may be allowed one table and no listing.
+            names = [".".join(table) for space in client.list_namespaces()[:20] for table in client.list_tables(space)]
+            if close := difflib.get_close_matches(self.table, names, cutoff=0.4):
+                return f"The nearest names are {', '.join(close)}. "
+        return ""
+
+    def _configuration(self) -> tuple[str, dict[str, Any]]:
+        if self.sandbox_root:
+            if not Path(self.sandbox_root).is_dir():
+                raise Refused(f"This sandbox was built in {self.sandbox_root} and cannot move. Build a new one.")
+            uri = URL.create("sqlite", database=f"{self.sandbox_root}/catalog.db").render_as_string()
+            return "sandbox", {"type": "sql", "uri": uri, "warehouse": f"{self.sandbox_root}/warehouse"}
+        if self.name:
+            if (configured := Config().get_catalog_config(self.name)) is None:
+                raise Refused(f"pyiceberg's configuration has no catalog {self.name!r}. Add it to .pyiceberg.yaml.")
+            return self.name, {name: v.strip() if isinstance(v, str) else v for name, v in configured.items()}
+        if uri_of_r2 := self._r2("R2_CATALOG_URI"):
+            return "r2", {
+                "type": "rest",
+                "uri": uri_of_r2,
+                "warehouse": self._r2("R2_CATALOG_WAREHOUSE") or required("R2_CATALOG_WAREHOUSE", "the R2 catalog"),
+                "token": self._r2("R2_CATALOG_TOKEN") or required("R2_CATALOG_TOKEN", "the R2 catalog"),
+                "s3.region": "auto",
+                "s3.connect-timeout": "30",
+                "s3.request-timeout": "120",
+            }
+        raise Refused(
+            "No catalog is configured. Set R2_CATALOG_URI, pass --catalog, or run `fill-comment-fields sandbox`."
+        )
+
+
+def _file_io(table: Table) -> FileIO:
+    secrecy.learn(table.io.properties)
+    return table.io
+
+
+def _require_encryption_as_asked(io: FileIO) -> None:
+    if isinstance(io, PyArrowFileIO) and "s3.server-side-encryption" in io.properties:
+        raise Refused(
+            "The catalog sets s3.server-side-encryption, which pyarrow would ignore. Install fill-comment-fields[s3fs] "
+            "and set the catalog's py-io-impl to pyiceberg.io.fsspec.FsspecFileIO."
+        )

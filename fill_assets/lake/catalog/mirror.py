@@ -1,0 +1,62 @@
+"""A file of the table on this machine's disk: the file itself, or a sparse copy of the ranges that are needed.
+
+Object storage is slow to answer and quick to send, so ranges are asked for ahead of need, large, and several at once.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fill_assets.errors import StorageError, first_line
+from fill_assets.lake.workers import in_order, threads
+
+_BLOCK = 256 << 10
+_BLOCKS_IN_A_REQUEST = 32
+_REQUESTS_AT_ONCE = 4
+_SMALL_FILE = 4 << 20
+
+
+class Mirror:
+    def __init__(self, path: Path, size: int, read: Callable[[int, int], bytes] | None) -> None:
+        self.path, self.size, self._read = path, size, read
+        self._blocks: set[int] = set()
+
+    def fetch_footer(self) -> None:
+        if self._read:
+            self.fetch([range(0 if self.size <= _SMALL_FILE else self.size - _BLOCK, self.size)])
+            with self.path.open("rb") as file:
+                file.seek(max(0, self.size - 8))
+                self.fetch([range(max(0, self.size - 8 - int.from_bytes(file.read(4), "little")), self.size)])
+
+    def fetch(self, spans: Iterable[range]) -> None:
+        if not (read := self._read):
+            return
+        wanted = {b for span in spans for b in range(span.start // _BLOCK, -(-min(span.stop, self.size) // _BLOCK))}
+        requests: list[range] = []
+        for block in sorted(wanted - self._blocks):
+            joins = requests and requests[-1].stop == block and len(requests[-1]) < _BLOCKS_IN_A_REQUEST
+            requests.append(range(requests.pop().start if joins else block, block + 1))
+
+        def get(blocks: range) -> None:
+            start = blocks.start * _BLOCK
+            content = read(start, min(blocks.stop * _BLOCK, self.size) - start)
+            with local_disk(), self.path.open("r+b") as file:
+                file.seek(start)
+                file.write(content)
+
+        with threads(_REQUESTS_AT_ONCE) as pool:
+            list(in_order(get, requests, pool))
+        self._blocks |= wanted
+
+
+@contextmanager
+def local_disk(folder: Path | None = None) -> Iterator[None]:
+    """For a block that writes to a folder of this machine, by default the temporary one."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {folder or tempfile.gettempdir()} ({first_line(error)}). "
+            f"Check its free space{'' if folder else ', or set TMPDIR'}."
+        ) from None

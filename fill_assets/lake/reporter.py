@@ -1,0 +1,63 @@
+"""What a running step tells the operator: results on stdout, progress on stderr."""
+
+import io
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+from fill_assets.secrecy import redact
+
+Advance = Callable[[int], object]
+
+_PLAIN_LINE = "{desc}: {n_fmt}/{total_fmt}{unit} ({percentage:.0f}%), {rate_noinv_fmt}, ETA {remaining}"
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
+
+tqdm.set_lock(threading.RLock())
+
+
+class _Lines(io.StringIO):
+    """Turns each redraw of a progress bar into a line of its own."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
+def printable(text: str) -> str:
+    """Text with no secret in it, and nothing that a terminal would obey."""
+    return redact(text).translate(_CONTROLS)
+
+
+class Reporter:
+    def say(self, text: str) -> None:
+        tqdm.write(printable(text), file=sys.stdout)
+        sys.stdout.flush()
+
+    @contextmanager
+    def progress(self, step: str, total: int, unit: str) -> Iterator[Advance]:
+        """Show rate and ETA once a step has run for a second: a bar on a terminal, plain lines elsewhere."""
+        terminal = sys.stderr.isatty()
+        with tqdm(
+            desc=step,
+            total=total,
+            unit=f" {unit}",
+            unit_scale=True,
+            smoothing=0,
+            miniters=1,
+            delay=1,
+            file=sys.stderr if terminal else _Lines(),
+            mininterval=0.2 if terminal else 10,
+            bar_format=None if terminal else _PLAIN_LINE,
+        ) as bar:
+            yield bar.update
+
+
+class Quiet(Reporter):
+    """For a caller that takes the results as data."""
+
+    def say(self, text: str) -> None:
+        pass
