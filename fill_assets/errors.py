@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fill_assets.advice import Advice, Command, Option, Text, Wording, in_the_shell
 from fill_assets.secrecy import redact
 
 INTERRUPTED = "Interrupted. Nothing is lost; run the same command again."
@@ -19,8 +20,17 @@ class FillError(Exception):
 
     exit_code = 1
 
-    def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+    def __init__(self, *sentences: Text) -> None:
+        self.advice = Advice.joined(*sentences)
+        super().__init__(self.worded(in_the_shell))
+
+    @property
+    def next_steps(self) -> list[Option | Command]:
+        """The commands and options that the message names."""
+        return list(self.advice.steps())
+
+    def worded(self, wording: Wording) -> str:
+        return redact(self.advice.worded(wording))
 
 
 class Refused(FillError):
@@ -74,14 +84,15 @@ def as_fill_error(error: Exception) -> FillError:
         return error
     if is_out_of_memory(error):
         return Refused(
-            f"This machine ran out of memory ({first_line(error)}). Free some or lower --writers, then rerun."
+            f"This machine ran out of memory ({first_line(error)}).",
+            Advice("Free some or lower {}, then rerun.", Option("writers")),
         )
     if isinstance(error, OSError) or _FULL_DISK.search(str(error)):
         return Refused(f"{first_line(error)}. Check the path, its permissions and free space, then rerun.")
     frames = traceback.extract_tb(error.__traceback__)
-    ours = [frame for frame in frames if {"fill_assets", "resources"} & set(Path(frame.filename).parts)] or frames
+    ours = [frame for frame in frames if "fill_assets" in Path(frame.filename).parts] or frames
     where = f" at {Path(ours[-1].filename).name}:{ours[-1].lineno}" if ours else ""
     return Refused(
-        f"An unexpected {type(error).__name__}{where} ({first_line(error)}). "
-        "`status` says where the fill stands; if this recurs, please report it."
+        f"An unexpected {type(error).__name__}{where} ({first_line(error)}).",
+        Advice("{} says where the fill stands; if this recurs, please report it.", Command("status")),
     )

@@ -14,6 +14,7 @@ import uvloop
 from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import LocalStore, S3Store
 
+from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, Unfinished, first_line
 from fill_assets.lake.http import retries
 from fill_assets.lake.settings import Settings, number, variable
@@ -65,7 +66,8 @@ class Archive:
             yield
         except (BaseError, OSError, ValueError) as error:
             raise Refused(
-                f"Cannot list {self.location} ({first_line(error)}). Check the archive, or pass --manifest."
+                f"Cannot list {self.location} ({first_line(error)}).",
+                Advice("Check the archive, or pass {}.", Option("manifest")),
             ) from None
 
     def fetch(self, keys: Iterable[str], on_object: OnObject, on_absent: OnAbsent) -> None:
@@ -95,7 +97,9 @@ class Archive:
                     forbidden.append(key)
                 except FileNotFoundError as error:
                     if "NoSuchBucket" in str(error):
-                        raise Refused(f"There is no bucket {self.location}. Correct --archive.") from None
+                        raise Refused(
+                            f"There is no bucket {self.location}.", Advice("Correct {}.", Option("archive"))
+                        ) from None
                     on_absent(key, "missing: the archive has no such object")
                 except ValueError:
                     on_absent(key, "missing: no object can have this key")

@@ -12,6 +12,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import BotoCoreError, ClientError
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
+from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused, first_line
 from fill_assets.lake.http import retries
 
@@ -76,7 +77,10 @@ class Bucket:
 
     def download(self, key: str, path: Path) -> None:
         if key not in self.keys(key):
-            raise Refused(f"The bucket {self.name} has no {key}. Give the key that `upload-staged` printed.")
+            raise Refused(
+                f"The bucket {self.name} has no {key}.",
+                Advice("Give the key that {} printed.", Command("upload-staged")),
+            )
         self._whole(lambda: self._client.download_file(self.name, key, str(path)), f"read {key}")
 
     def delete(self, key: str) -> None:

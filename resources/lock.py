@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused
 from fill_assets.lake.files import read_record
 from fill_assets.lake.formats import Format
@@ -40,11 +41,14 @@ class Lock:
         holder = (self.stated or "").strip() or variable(HOLDER_VARIABLE)
         if holder is None:
             raise Refused(
-                f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock. "
-                "Run `fill-comment-fields lock acquire` and export what it prints, or use the GitHub workflow."
+                f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock.",
+                Advice("Run {} and export what it prints, or use the GitHub workflow.", Command("lock acquire")),
             )
         if self.work.lock_record.exists():
             taken = read_record(self.work.lock_record, Taken)
             if taken.state != "held" and holder.startswith(WORKSTATION):
-                raise Refused(f"{HOLDER_VARIABLE} is set, but the lock here is {taken.state}. Run `lock acquire`.")
+                raise Refused(
+                    f"{HOLDER_VARIABLE} is set, but the lock here is {taken.state}.",
+                    Advice("Run {}.", Command("lock acquire")),
+                )
         return holder

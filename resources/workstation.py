@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from fill_assets.advice import Advice, Command
 from fill_assets.errors import FillError, Refused
 from fill_assets.lake.files import now, read_record, write_record
 from fill_assets.lake.workdir import WorkDir
@@ -43,7 +44,10 @@ def acquire(work: WorkDir, table: str, say: Say) -> Record:
         if record is None or record.state == "released":
             record = Record(f"{WORKSTATION}{secrets.token_hex(6)}", "acquiring", now(), GitHub().repository, table)
         if record.table != table:
-            raise Refused(f"This work directory has a lock on {record.table}, not {table}. Run `lock release` first.")
+            raise Refused(
+                f"This work directory has a lock on {record.table}, not {table}.",
+                Advice("Run {} first.", Command("lock release")),
+            )
         github, compaction = GitHub(record.repository), Compaction(table)
         writers = github.writers()
         require_writers(writers, github.repository)
@@ -62,7 +66,9 @@ def acquire(work: WorkDir, table: str, say: Say) -> Record:
             write_record(work.lock_record, record)
             compaction.turn_off(say)
         except FillError as error:
-            raise type(error)(f"{error} The lock is not held; `lock release` puts back what was changed.") from None
+            raise type(error)(
+                error.advice, Advice("The lock is not held; {} puts back what was changed.", Command("lock release"))
+            ) from None
         record.state = "held"
         write_record(work.lock_record, record)
         return record
@@ -92,6 +98,10 @@ def release(work: WorkDir, say: Say) -> None:
             except FillError as error:
                 failures.append(str(error))
         if failures:
-            raise Refused(f"{failures[0]} {len(failures)} changes are not put back; run `lock release` again.")
+            raise Refused(
+                Advice(
+                    "{} {} changes are not put back; run {} again.", failures[0], len(failures), Command("lock release")
+                )
+            )
         record.state = "released"
         write_record(work.lock_record, record)

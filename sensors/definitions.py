@@ -12,7 +12,9 @@ from sensors.snapshots import table_snapshots
 
 def build_sensors(*, name: str | None = None, archive: bool = True) -> list[dg.SensorDefinition]:
     """For `build_definitions` with the same arguments."""
-    makers = [partitions_on_disk, table_snapshots, *[new_manifest, push_journals_on_failure] * archive]
+    makers = [partitions_on_disk, table_snapshots]
+    if archive:
+        makers += [new_manifest, push_journals_on_failure]
     return [make(Graph(name, archive)) for make in makers]
 
 

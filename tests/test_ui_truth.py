@@ -126,7 +126,7 @@ def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
     ("spoil", "words"),
     [
         ("nothing prepared", "launch the job prepare_for_review"),
-        ("no lock", "In the UI"),
+        ("no lock", "lock acquire"),
         ("another table", "set table in the launchpad"),
     ],
 )

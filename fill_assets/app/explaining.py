@@ -43,6 +43,7 @@ def explained(work: WorkDir, state: TableState, words: Sequence[str]) -> str:
             unreadable = review.unreadable_for(work, key[0]) if stated.is_archive else []
             found = explain(work, state, prepared, values, key, unreadable)
             named = ", ".join(f"{name} {value}" for name, value in zip(last.key, key, strict=True))
-            told.append(f"{named}, in prepare {last.prepare_id}" + ": the table has no such row." * (not found.rows))
+            heading = f"{named}, in prepare {last.prepare_id}"
+            told.append(heading if found.rows else f"{heading}: the table has no such row.")
             told.append(as_text([found.copies, *found.rows]))
     return "\n".join(told).rstrip()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fill_assets.advice import Advice, Option
 from fill_assets.comments import defaults
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.record.scope import SCOPE_COLUMNS
@@ -39,7 +40,9 @@ class Stated:
                     name == "from" or (name == "reads" and value != PARTS) or (name == "profile" and path.is_file())
                 )
                 if name == "from" and "://" in str(value):
-                    raise UsageError(f"--from takes a path on this machine. Download {value} first.")
+                    raise UsageError(
+                        Advice("{} takes a path on this machine.", Option("from")), f"Download {value} first."
+                    )
                 flags.append((name, str(path.resolve() if is_path else value)))
         return cls(tuple(flag for flag in flags if flag != ("reads", PARTS)))
 
@@ -84,12 +87,18 @@ class Stated:
             raise UsageError(f"Both --{given[0]} and --{given[1]} are given. A prepare has one source; give one.")
         options = TextOptions(tuple(self.all("null")), self.one("encoding"))
         if options != PLAIN and not path:
-            raise UsageError("--null and --encoding are for a text file. Name it with --from, or leave them out.")
+            raise UsageError(
+                Advice("{} and {} are for a text file.", Option("null"), Option("encoding")),
+                Advice("Name it with {}, or leave them out.", Option("from")),
+            )
         if self.is_archive:
             profile = load_profile(self.one("profile") or defaults.PROFILE, work.profiles)
             return ArchiveSource(work, Path(reads) if reads else None, profile)
         if self.one("profile"):
-            raise UsageError(f"--profile is for the archive. With --{given[0]}, choose the columns with --columns.")
+            raise UsageError(
+                Advice("{} is for the archive.", Option("profile")),
+                Advice("With --{}, choose the columns with {}.", given[0], Option("columns")),
+            )
         return FileSource(Path(path), options) if path else ExpressionSource(self.all("set"))
 
 

@@ -70,7 +70,7 @@ class Graph:
 
     def upstream(self, asset: str) -> list[str]:
         if asset.startswith("fill"):
-            return [self.table, *["staged_reads"] * self.archive]
+            return [self.table, "staged_reads"] if self.archive else [self.table]
         return _UPSTREAM.get(asset, [])
 
     def spec(

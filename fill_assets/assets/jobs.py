@@ -36,14 +36,18 @@ def jobs(graph: Graph) -> dict[str, Any]:
             selection -= dg.AssetSelection.checks(dg.AssetCheckKey(graph.key(asset), "audit"))
         return job, dg.define_asset_job(graph.named(job), selection, description=description)
 
-    def of_step(job: str, op: str, body: Callable[[Step], Results], schema: Any, description: str) -> tuple[str, Any]:
+    def of_step(
+        job: str, op: str, body: Callable[[Step], Results], schema: Any, description: str, commits: bool = False
+    ) -> tuple[str, Any]:
+        description = f"COMMITS to the table. {description}" if commits else description
+
         @dg.op(
             name=graph.named(op),
             description=description,
             out={},
             config_schema=schema,
             required_resource_keys=graph.resources,
-            pool=graph.commits if description.startswith("COMMITS") else None,
+            pool=graph.commits if commits else None,
         )
         def step(context: dg.OpExecutionContext) -> Any:
             yield from run(graph, context, body)
@@ -69,18 +73,20 @@ def jobs(graph: Graph) -> dict[str, Any]:
             "commit_batches",
             write.written,
             config.WRITE,
-            "COMMITS to the table. Step 2 of 2: builds, verifies and commits every batch of the current prepare.",
+            "Step 2 of 2: builds, verifies and commits every batch of the current prepare.",
+            commits=True,
         ),
         of_step(
             "prepare_and_commit",
             "fill_table",
             _whole_fill,
             config.GATHER_AND_PREPARE | config.WRITE,
-            "COMMITS to the table: both steps with no review, preparing again if other writers overtake it.",
+            "Both steps with no review, preparing again if other writers overtake it.",
+            commits=True,
         ),
         of_asset("prepare", view.FILL, "Works out the changes for one scope. It commits nothing."),
         of_asset("write", view.COMMITS, "COMMITS to the table: the chosen batches."),
-        of_step("undo", "undo_batch", write.undone, config.UNDO, "COMMITS to the table: takes one batch back."),
+        of_step("undo", "undo_batch", write.undone, config.UNDO, "Takes one batch back.", commits=True),
         of_step("audit", "audit_batches", review.audited, config.AUDIT, "Audits every batch that stands committed."),
         of_step(
             "settle",
@@ -93,7 +99,7 @@ def jobs(graph: Graph) -> dict[str, Any]:
             "refresh", "refresh_view", _refreshed, {}, "Holds what the UI shows against the table. It changes nothing."
         ),
     ]
-    return dict([*of_archive * graph.archive, *of_fill])
+    return dict([*of_archive, *of_fill] if graph.archive else of_fill)
 
 
 def _refreshed(step: Step) -> Results:

@@ -9,7 +9,7 @@ from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.options import BATCH_BYTES
 from fill_assets.engine.prepare import receipt
-from fill_assets.engine.prepare.batches import batches_left, source_files
+from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.spec import EVERYTHING, as_segment
 from fill_assets.errors import UsageError
 from fill_assets.lake.workdir import WorkDir
@@ -40,7 +40,7 @@ def batch_keys(work: WorkDir, budget: int | None = BATCH_BYTES) -> list[str]:
         journal = Journal(work, prepared.receipt.prepare_id)
         keys += (
             batch_key(journal.prepare_id, p.number)
-            for p in batches_left(source_files(prepared), journal.batches(), budget)
+            for p in batches_left(originals_of(prepared), journal.batches(), budget)
         )
     return _once(keys)
 

@@ -27,7 +27,7 @@ from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import checks, receipt, summary
-from fill_assets.engine.prepare.batches import batches_left, source_files
+from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.outputs import FILES_SCHEMA
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.sections import as_text
@@ -108,7 +108,7 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
         FILL: [summary.rows(result), summary.cells(result), summary.changes(made)],
         "fill_conflicts": [summary.conflicts(made)],
         "fill_refusals": [summary.refusals(made)],
-        "fill_files": [summary.batches(batches_left(source_files(made), {}, options.BATCH_BYTES), copy_on_write)],
+        "fill_files": [summary.batches(batches_left(originals_of(made), {}, options.BATCH_BYTES), copy_on_write)],
     }
     step.reporter.say(f"Prepared {result.prepare_id}: {result.rows_to_fill:,} rows to fill in {result.table}.")
     step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))

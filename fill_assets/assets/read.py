@@ -6,6 +6,7 @@ from typing import Any
 
 import dagster as dg
 
+from fill_assets.advice import Advice, Command
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
 from fill_assets.assets.partitions import on_disk
@@ -88,7 +89,7 @@ def read(step: Step, keys: Sequence[str]) -> Results:
     work, stated = step.work, step.config
     known = {chunk.name: chunk for chunk in chunks_of(work)}
     if not (chosen := [known[key] for key in keys if key in known]):
-        raise Refused(f"No plan in {work.root} has these chunks. Run `plan` first.")
+        raise Refused(f"No plan in {work.root} has these chunks.", Advice("Run {} first.", Command("plan")))
     shapes = {stated["shape"]} if "shape" in stated else {chunk.shape for chunk in chosen}
     chunks = reader.shard_of([c for c in chosen if c.shape in shapes], stated.get("shard", 0), stated.get("shards", 1))
     recorded = step.instance.get_materialized_partitions(step.graph.key(PARTS))

@@ -4,6 +4,7 @@ from typing import Any
 
 import dagster as dg
 
+from fill_assets.advice import SEE_STATUS, Advice, Command
 from fill_assets.assets.graph import BATCHES, Graph
 from fill_assets.assets.partitions import batch_key, parse_batch_key
 from fill_assets.assets.step import Checked, Results, Step, run, with_totals
@@ -32,7 +33,7 @@ def audit_check(graph: Graph) -> dg.AssetsDefinition:
 def audited(step: Step) -> Results:
     work, named = step.work, step.config.get("prepare")
     if named and not Journal(work, named).path.exists():
-        raise Refused(f"There is no journal of a prepare {named} here. See `fill-comment-fields status`.")
+        raise Refused(f"There is no journal of a prepare {named} here.", SEE_STATUS)
     every = {(journal.prepare_id, b.number) for journal, b in all_batches(work) if named in (None, journal.prepare_id)}
     state, verdicts, latest = step.catalog().load(), [], list(all_prepared(work))[-1:]
     for journal, batch, verdict in audit(
@@ -44,8 +45,8 @@ def audited(step: Step) -> Results:
             verdicts.append(verdict)
     if not verdicts:
         raise Refused(
-            f"The audit proved nothing: no batch of this work directory stands committed in {state.name}. "
-            "Check the work directory and the table, or run `write` first."
+            f"The audit proved nothing: no batch of this work directory stands committed in {state.name}.",
+            Advice("Check the work directory and the table, or run {} first.", Command("write")),
         )
     wrong, unproven = (sum(not v.passed and v.conclusive == sure for v in verdicts) for sure in (True, False))
     if wrong or unproven:

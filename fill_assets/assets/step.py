@@ -14,8 +14,9 @@ import pyarrow as pa
 from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
+from fill_assets.advice import worded
 from fill_assets.assets.graph import Graph
-from fill_assets.assets.ui_terms import in_ui_terms
+from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.engine.prepare.receipt import remembered
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
@@ -57,9 +58,7 @@ class Stopped(dg.Failure):
     """An operator's error as a Dagster failure. The CLI takes the error back out."""
 
     def __init__(self, error: FillError, graph: Graph) -> None:
-        super().__init__(
-            f"{error}{in_ui_terms(str(error), graph)}", {"exit code": error.exit_code}, allow_retries=False
-        )
+        super().__init__(error.worded(in_the_ui(graph)), {"exit code": error.exit_code}, allow_retries=False)
         self.error = error
 
 
@@ -165,7 +164,7 @@ def _evaluation(step: Step, key: dg.AssetKey, checked: Checked) -> dg.AssetCheck
             storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
         )
     told = {"expected": verdict.expected, "found": verdict.found}
-    told |= {} if verdict.passed else {"do": verdict.remedy + in_ui_terms(verdict.remedy, step.graph)}
+    told |= {} if verdict.passed else {"do": worded(verdict.remedy, in_the_ui(step.graph))}
     return dg.AssetCheckEvaluation(
         key,
         verdict.name,

@@ -1,29 +1,37 @@
-"""Says in the UI's terms what a message says in the CLI's."""
+"""Words a next step in the UI's terms: jobs, and fields of the launchpad."""
 
-import re
+import json
 
+from fill_assets.advice import Command, Option, Wording, in_the_shell
 from fill_assets.assets.graph import Graph
 
 _JOBS = {
     "plan": "plan",
     "read": "read",
     "stage": "stage",
+    "attributes": "attributes",
     "prepare": "prepare_for_review",
     "write": "commit_every_batch",
+    "run": "prepare_and_commit",
     "undo": "undo",
     "audit": "audit",
     "status": "refresh",
 }
-_COMMAND = re.compile(rf"(?:`|fill-comment-fields )({'|'.join(_JOBS)})\b|\b(prepare) again|\b(write) with")
-_FLAG = re.compile(r"(?<![\w-])--([a-z][a-z-]+)")
-_NOT_CONFIG = {"workdir", "archive", "help"}
+_OF_RESOURCES = {"workdir": "the path of the resource work", "archive": "the location of the resource archive"}
 
 
-def in_ui_terms(message: str, graph: Graph) -> str:
-    """A sentence to add to a message."""
-    jobs = dict.fromkeys(graph.named(_JOBS["".join(found)]) for found in _COMMAND.findall(message))
-    fields = dict.fromkeys(flag.replace("-", "_") for flag in _FLAG.findall(message) if flag not in _NOT_CONFIG)
-    steps = [f"launch the job {' or '.join(jobs)}"] * bool(jobs) + [f"set {', '.join(fields)} in the launchpad"] * bool(
-        fields
-    )
-    return f" In the UI: {', and '.join(steps or ['once that is done, launch the job again'])}."
+def in_the_ui(graph: Graph) -> Wording:
+    def field(option: Option) -> str:
+        value = "" if option.value is None else f": {json.dumps(option.value, default=str, ensure_ascii=False)}"
+        return f"`{option.identifier}{value}`"
+
+    def wording(term: Option | Command) -> str:
+        if isinstance(term, Option):
+            return _OF_RESOURCES.get(term.name) or f"the config field {field(term)}"
+        if term.name not in _JOBS:
+            return in_the_shell(term)
+        fields = [field(option) for option in term.options if option.name not in (*_OF_RESOURCES, "help")]
+        job = f"the job {graph.named(_JOBS[term.name])}"
+        return f"{job} with {', '.join(fields)}" if fields else job
+
+    return wording

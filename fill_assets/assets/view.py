@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import dagster as dg
 
+from fill_assets.advice import Advice, Text
 from fill_assets.assets.graph import BATCHES
 from fill_assets.assets.partitions import batch_key, batch_keys, on_disk, shown_key
 from fill_assets.assets.step import Checked, Results, Step
+from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.comments.review import status
 from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.journal.states import Batch
@@ -20,7 +22,6 @@ from fill_assets.lake.catalog.state import TableState
 FILL, COMMITS = "fill", "batch_commits"
 CURRENT = "current"
 _WARN, _ERROR = dg.AssetCheckSeverity.WARN, dg.AssetCheckSeverity.ERROR
-_JOBS = {"write": "commit_every_batch", "undo": "undo"}
 _HISTORY = 10_000
 
 
@@ -56,10 +57,10 @@ def currency(step: Step, state: TableState) -> Iterator[Checked]:
 def say_what_is_left(step: Step) -> str:
     """For a run that ends well with the table not yet filled."""
     found = status(step.work)
-    if not found.next:
+    if not found.step:
         return found.summary
-    job = step.graph.named(_JOBS.get(found.next.split()[1], "prepare_for_review"))
-    step.warn(left := f"The table is not filled yet. {found.summary} Launch the job {job}, or run: {found.next}")
+    launch = in_the_ui(step.graph)(found.step)
+    step.warn(left := f"The table is not filled yet. {found.summary} Launch {launch}, or run: {found.step}")
     return left
 
 
@@ -78,8 +79,10 @@ def _out_of_the_table(batch: Batch) -> str | None:
     return f"that it is {batch.standing}, so its values are not in the table" if gone else None
 
 
-def _verdict(expected: str, fault: str | None, way_on: str) -> Verdict:
-    return replace(Verdict.compare(CURRENT, expected, fault or expected, ""), remedy=f"To fill what is left: {way_on}")
+def _verdict(expected: str, fault: str | None, way_on: Text) -> Verdict:
+    return replace(
+        Verdict.compare(CURRENT, expected, fault or expected, ""), remedy=Advice("To fill what is left: {}", way_on)
+    )
 
 
 def _recorded(step: Step, asset: str) -> dict[str | None, object]:

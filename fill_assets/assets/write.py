@@ -139,8 +139,8 @@ def _made(journal: Journal, batch: Batch) -> Made:
         "rows taken back" if line.undo else "rows changed": line.rows_changed,
         "rows skipped": line.skipped,
         "rows superseded": line.superseded,
-        "source files": len(line.files),
-        "source files whose chunks were copied": sum(way == COPIED for way in line.ways.values()),
+        "old files": len(line.files),
+        "old files whose chunks were copied": sum(way == COPIED for way in line.ways.values()),
         "new files": len(line.new_files),
     }
     stated = {name: value for name, value in facts.items() if value is not None}

@@ -1,8 +1,6 @@
 """The commands that look at a fill, or clean up after one."""
 
-import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,7 +40,7 @@ def status(
         except FillError as error:
             print(printable(f"The table was not looked at, so this may be out of date. {error}"), file=sys.stderr)
     found = status(settings.work(), state)
-    Reporter().say(json.dumps(asdict(found), indent=2) if as_json else str(found))
+    Reporter().say(found.as_json() if as_json else str(found))
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import shlex
 from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -26,24 +25,24 @@ class Status(Standing):
 
     def progress(self) -> list[str]:
         read = f"Read: {self.chunks_read:,} of {self.chunks:,} chunks ({self.keys:,} keys, {self.shape})"
-        return [read] * bool(self.shape) + super().progress()
+        return [read, *super().progress()] if self.shape else super().progress()
 
 
 def status(work: WorkDir, state: "TableState | None" = None) -> Status:
     found, shape, prepared = standing(work, state), last_shape(work), receipt.current(work)
     chunks = chunks_of(work, shape) if shape else []
-    parts, step = [chunk.part for chunk in chunks if chunk.part.exists()], found.next
+    parts, step = [chunk.part for chunk in chunks if chunk.part.exists()], found.step
     if (prepared is None or prepared.receipt.profile) and not found.needs_repair:
         if len(parts) < len(chunks):
             step = command(work, "read")
         elif prepared is None and (chunks or work.fetched_reads.exists()):
-            step = command(work, "prepare" if chunks else f"prepare --reads {shlex.quote(str(work.fetched_reads))}")
+            step = command(work, "prepare") if chunks else command(work, "prepare", reads=str(work.fetched_reads))
         elif prepared is None:
             step = command(work, "plan") if (sandbox := work.sandbox()) is None or sandbox.archive else step
         elif step is None and any(p.stat().st_mtime > (work.fill / receipt.RECEIPT).stat().st_mtime for p in parts):
             step = prepare_again(work, prepared.receipt, without="reads")
     counts = {"keys": sum(chunk.size for chunk in chunks), "chunks": len(chunks), "chunks_read": len(parts)}
-    return Status(**{**vars(found), "next": step, "shape": shape, **counts})
+    return Status(**{**vars(found), "step": step, "shape": shape, **counts})
 
 
 def unreadable_objects(work: WorkDir) -> Section:

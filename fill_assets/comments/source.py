@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from fill_assets.advice import Advice, Option
 from fill_assets.comments.read.chunks import read_chunks
 from fill_assets.comments.record.columns import ATTACHMENTS, ATTRIBUTE_TYPES, DATE, DUPLICATES, ID
 from fill_assets.comments.record.profile import Profile
@@ -57,16 +58,25 @@ class ArchiveSource:
 def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec:
     """Refuse a table that lacks a column of the profile, or has it in a type that cannot hold the source's values."""
     if tuple(request.key) not in ((), (ID,)) or tuple(request.version) not in ((), (DATE,)):
-        raise UsageError(f"A fill from the archive goes by {ID} and {DATE}. For another key, give --from or --set.")
+        raise UsageError(
+            f"A fill from the archive goes by {ID} and {DATE}.",
+            Advice("For another key, give {} or {}.", Option("from"), Option("set")),
+        )
     if ID not in state.arrow_schema.names:
-        raise Refused(f"{state.name} has no column {ID}, so it is not the comments table. Give --from or --set.")
+        raise Refused(
+            f"{state.name} has no column {ID}, so it is not the comments table.",
+            Advice("Give {} or {}.", Option("from"), Option("set")),
+        )
     if odd := [name for name in request.columns if matching_name(name, profile.columns) is None]:
         raise Refused(f"The profile {profile.name} has no column {odd[0]}. {nearest(odd[0], profile.columns)}")
     chosen = [name for name in profile.columns if not request.columns or matching_name(name, request.columns)]
     spec = resolve(state, replace(request, key=[ID], version=[DATE]), chosen, {DUPLICATES: "int"})
     for name in (*spec.identity, *chosen):
         if name not in state.arrow_schema.names:
-            raise Refused(f"{state.name} spells {name} in other letters. Rename it, or leave it out with --columns.")
+            raise Refused(
+                f"{state.name} spells {name} in other letters.",
+                Advice("Rename it, or leave it out with {}.", Option("columns")),
+            )
         kind = state.arrow_schema.field(name).type
         if name in profile.attributes:
             fits = _converter(name, profile.attributes[name], kind) is not None

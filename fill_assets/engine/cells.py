@@ -47,16 +47,16 @@ def merged(held: pa.Array, at: Indices, new: pa.Array, changed: Mask) -> pa.Arra
     if held.null_count == len(held):
         if len(at) == len(held):
             return only(new, changed)
-        source = np.full(len(held), -1)
-        source[at[changed]] = np.flatnonzero(changed)
-        return pick(new, source, source >= 0)
+        taken = np.full(len(held), -1)
+        taken[at[changed]] = np.flatnonzero(changed)
+        return pick(new, taken, taken >= 0)
     if pa.types.is_large_string(held.type):  # For long text, this is three times as quick.
         mask = np.zeros(len(held), bool)
         mask[at[changed]] = True
         return pc.replace_with_mask(held, pa.array(mask), new if changed.all() else new.filter(changed))
-    source = np.arange(len(held))
-    source[at[changed]] = len(held) + np.flatnonzero(changed)
-    return pa.concat_arrays([held, new]).take(source)
+    taken = np.arange(len(held))
+    taken[at[changed]] = len(held) + np.flatnonzero(changed)
+    return pa.concat_arrays([held, new]).take(taken)
 
 
 def completed(new: pa.Array, held: pa.Array) -> pa.Array:

@@ -39,7 +39,8 @@ def differing_parts(one: str | None, other: str | None, width: int = 80) -> tupl
     def cut(text: str | None) -> str:
         if text is None:
             return "NULL"
-        return f"{'...' * (start > 0)}{text[start : start + width]}{'...' * (len(text) > start + width)}"
+        before, after = "..." if start else "", "..." if len(text) > start + width else ""
+        return f"{before}{text[start : start + width]}{after}"
 
     return cut(one), cut(other)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
+from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, UsageError
 
 if TYPE_CHECKING:
@@ -107,12 +108,16 @@ def resolve(state: "TableState", request: Request, columns: Sequence[str], types
     filled, overwrite = table_names(state, columns, types), table_names(state, request.overwrite)
     if not 0 < len(filled) <= MOST_COLUMNS:
         raise Refused(
-            f"There are {len(filled)} columns to fill, expected 1 to {MOST_COLUMNS}. Name them with --columns."
+            f"There are {len(filled)} columns to fill, expected 1 to {MOST_COLUMNS}.",
+            Advice("Name them with {}.", Option("columns")),
         )
     if both := [name for name in filled if name in (*key, *version)]:
         raise Refused(f"{both[0]} identifies the rows, so it cannot be filled. Leave it out of the fill or of the key.")
     if idle := [name for name in overwrite if name not in filled]:
-        raise Refused(f"--overwrite names {idle[0]}, which is not being filled ({', '.join(filled)} are). Correct it.")
+        raise Refused(
+            Advice("{} names {}, which is not being filled ({} are).", Option("overwrite"), idle[0], ", ".join(filled)),
+            "Correct it.",
+        )
     if taken := [name for name in (*key, *version, *filled) if name in (FILE, POSITION) or name.startswith(HELD)]:
         raise Refused(f"The name {taken[0]} is one that fill.parquet needs for itself. Rename that column first.")
     state.require_writable(filled)
@@ -150,7 +155,7 @@ def nearest(name: str, names: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.casefold(), known, n=3, cutoff=0.5)
     if close:
         return f"The nearest names are {', '.join(known[other] for other in close)}."
-    return f"It has {', '.join(list(known.values())[:12]) or 'none'}{', ...' * (len(known) > 12)}."
+    return f"It has {', '.join(list(known.values())[:12]) or 'none'}{', ...' if len(known) > 12 else ''}."
 
 
 def table_names(state: "TableState", names: Iterable[str], types: Mapping[str, str] | None = None) -> tuple[str, ...]:
@@ -158,12 +163,11 @@ def table_names(state: "TableState", names: Iterable[str], types: Mapping[str, s
     for name in names:
         require_unambiguous(name, own)
         if (match := matching_name(name, own)) is None:
-            message = f"{state.name} has no column {name}. {nearest(name, own)}"
-            if types is not None:
-                message += (
-                    " A fill never changes the schema: choose other columns with --columns, or add this one with "
-                    f"ALTER TABLE {state.name} ADD COLUMN {name.strip()} {types.get(name, 'string')}"
-                )
-            raise Refused(message)
+            add = types is not None and Advice(
+                "A fill never changes the schema: choose other columns with {}, or add this one with {}",
+                Option("columns"),
+                f"ALTER TABLE {state.name} ADD COLUMN {name.strip()} {types.get(name, 'string')}",
+            )
+            raise Refused(f"{state.name} has no column {name}. {nearest(name, own)}", add or "")
         found.append(match)
     return tuple(dict.fromkeys(found))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from fill_assets.advice import Advice, Text
 from fill_assets.errors import Refused
 
 NOTHING_COMMITTED = "Nothing was committed."
@@ -13,23 +14,27 @@ class Verdict:
     passed: bool
     expected: str
     found: str
-    remedy: str
+    remedy: Text
     conclusive: bool = True
     """False when the check could not be made, which says nothing against what it checks."""
 
     @classmethod
-    def compare(cls, name: str, expected: object, found: object, remedy: str) -> "Verdict":
+    def compare(cls, name: str, expected: object, found: object, remedy: Text) -> "Verdict":
         return cls(name, expected == found, str(expected), str(found), remedy)
 
     def named(self, name: str) -> "Verdict":
         return replace(self, name=name)
 
     def __str__(self) -> str:
+        return str(self.advice)
+
+    @property
+    def advice(self) -> Text:
         if self.passed:
             return f"Check {self.name} passed: {self.found}."
         if not self.conclusive:
-            return f"Check {self.name} could not be made: {self.found}. {self.remedy}"
-        return f"Check {self.name} failed: expected {self.expected}; found {self.found}. {self.remedy}"
+            return Advice.joined(f"Check {self.name} could not be made: {self.found}.", self.remedy)
+        return Advice.joined(f"Check {self.name} failed: expected {self.expected}; found {self.found}.", self.remedy)
 
     def require(self) -> None:
         if not self.passed:
@@ -38,7 +43,7 @@ class Verdict:
 
 class CheckFailed(Refused):
     def __init__(self, verdict: Verdict) -> None:
-        super().__init__(str(verdict))
+        super().__init__(verdict.advice)
         self.verdict = verdict
 
     def __reduce__(self) -> tuple[type, tuple[Verdict]]:

@@ -1,5 +1,7 @@
 """What files of format version 1 took for granted: they were all of the comments table, filled from its archive."""
 
+from typing import Any
+
 from fill_assets.engine.spec import Conditions, Scope
 
 KEY, VERSION = ("comment_id",), ("modify_date",)
@@ -11,4 +13,9 @@ def where(scope: str) -> Conditions:
 
 
 def flags(scope: str, reads: str, profile: str) -> Conditions:
-    return (*[("reads", reads)] * (reads != "parts"), ("profile", profile), *Scope.from_key(scope).conditions)
+    staged = [] if reads == "parts" else [("reads", reads)]
+    return (*staged, ("profile", profile), *Scope.from_key(scope).conditions)
+
+
+def upgraded_build(fields: dict[str, Any], number: int) -> dict[str, Any]:
+    return fields | {"edits": [edit | {"original": edit["source"]} for edit in fields["edits"]]}

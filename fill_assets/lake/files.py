@@ -63,17 +63,19 @@ def encode_record(record: Record) -> bytes:
     return msgspec.json.encode({**fields, _SEAL: _seal(fields)} if record.FORMAT.sealed else fields)
 
 
-def decode_record(content: bytes, kind: type[T], source: object) -> T:
+def decode_record(content: bytes, kind: type[T], place: object) -> T:
     try:
         fields = msgspec.json.decode(content, type=dict[str, Any])
         if VERSION_KEY not in fields:
-            raise kind.FORMAT.damaged(source, "it states no format version")
-        kind.FORMAT.require_readable(fields[VERSION_KEY], source)
+            raise kind.FORMAT.damaged(place, "it states no format version")
+        number = kind.FORMAT.require_readable(fields[VERSION_KEY], place)
         if _SEAL in fields and fields.pop(_SEAL) != _seal(fields):
-            raise kind.FORMAT.damaged(source, "it does not match its checksum")
+            raise kind.FORMAT.damaged(place, "it does not match its checksum")
+        if kind.FORMAT.upgrade and number < kind.FORMAT.version:
+            fields = kind.FORMAT.upgrade(fields, number)
         return msgspec.convert(fields, kind, str_keys=True)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise kind.FORMAT.damaged(source, str(error)) from None
+        raise kind.FORMAT.damaged(place, str(error)) from None
 
 
 def _seal(fields: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
+from fill_assets.advice import Text
 from fill_assets.secrecy import redact
 
 Advance = Callable[[int], object]
@@ -33,8 +34,8 @@ def printable(text: str) -> str:
 
 
 class Reporter:
-    def say(self, text: str) -> None:
-        tqdm.write(printable(text), file=sys.stdout)
+    def say(self, text: Text) -> None:
+        tqdm.write(printable(str(text)), file=sys.stdout)
         sys.stdout.flush()
 
     @contextmanager
@@ -59,5 +60,5 @@ class Reporter:
 class Quiet(Reporter):
     """For a caller that takes the results as data."""
 
-    def say(self, text: str) -> None:
+    def say(self, text: Text) -> None:
         pass

@@ -8,6 +8,7 @@ from pathlib import Path
 from dotenv import load_dotenv
 
 from fill_assets import secrecy
+from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.files import read_typed_text
 from fill_assets.lake.workdir import WorkDir
@@ -74,7 +75,7 @@ class Settings:
     def work(self) -> WorkDir:
         root = self.workdir or variable("FILL_WORKDIR")
         if root is None:
-            raise UsageError("No work directory is named. Pass --workdir or set FILL_WORKDIR.")
+            raise UsageError("No work directory is named.", Advice("Pass {} or set FILL_WORKDIR.", Option("workdir")))
         return WorkDir(Path(root).expanduser().resolve())
 
     def archive_location(self) -> str:
@@ -88,8 +89,8 @@ class Settings:
             return None if self.catalog == R2 else self.catalog or variable("FILL_CATALOG")
         if self.catalog:
             raise UsageError(
-                f"{self.work().root} holds a sandbox, which has its own catalog. "
-                f"Use another work directory for --catalog {self.catalog}."
+                f"{self.work().root} holds a sandbox, which has its own catalog.",
+                Advice("Use another work directory for {} {}.", Option("catalog"), self.catalog),
             )
         return None
 

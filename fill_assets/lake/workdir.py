@@ -77,6 +77,19 @@ class WorkDir:
     def manifest(self) -> Path:
         return self.root / "manifest.parquet"
 
+    @property
+    def location(self) -> str:
+        """What names it in a command."""
+        return str(self.root)
+
+    def remove(self, *paths: Path) -> None:
+        """Delete these files or folders for good."""
+        for path in paths:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
     def staged(self, profile: str) -> Path:
         return self.root / "staged" / profile
 

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import psutil
 
+from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, Unfinished, first_line
 
 A = TypeVar("A")
@@ -112,12 +113,16 @@ def cluster(scheduler: str) -> Iterator[Pool]:
     try:
         from distributed import Client, KilledWorker
     except ImportError:
-        raise Refused("--scheduler needs Dask. Install fill-comment-fields with its `cluster` extra.") from None
+        raise Refused(
+            Advice("{} needs Dask.", Option("scheduler")), "Install fill-comment-fields with its `cluster` extra."
+        ) from None
     try:
         client = Client(scheduler, timeout=15, set_as_default=False)
         client.wait_for_workers(1, timeout=60)
     except (OSError, ValueError) as error:
-        raise Refused(f"No Dask workers answer at {scheduler} ({first_line(error)}). Check --scheduler.") from None
+        raise Refused(
+            f"No Dask workers answer at {scheduler} ({first_line(error)}).", Advice("Check {}.", Option("scheduler"))
+        ) from None
     with client:
         try:
             yield Pool(client.get_executor(pure=False), sum(client.nthreads().values()))

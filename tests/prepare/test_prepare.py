@@ -7,7 +7,7 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.typedef import Record
 
-from fill_assets.engine.prepare.batches import SourceFile, batches_left
+from fill_assets.engine.prepare.batches import Original, batches_left
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.manifests import write_snapshot
 from fill_assets.lake.catalog.new_file import new_location
@@ -116,7 +116,7 @@ def test_a_v1_table_and_a_column_of_the_wrong_type_are_refused(world):
 
 
 def test_batches_are_whole_files_up_to_the_budget_and_a_larger_file_is_alone():
-    files = [SourceFile(name, 1, size, 1) for name, size in zip("abcde", (4, 6, 30, 1, 1), strict=True)]
+    files = [Original(name, 1, size, 1) for name, size in zip("abcde", (4, 6, 30, 1, 1), strict=True)]
     assert [(plan.number, plan.paths) for plan in batches_left(files, {}, 10)] == [
         (0, ["a", "b"]),
         (1, ["c"]),

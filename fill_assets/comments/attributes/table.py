@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
+from fill_assets.advice import Advice, Command
 from fill_assets.comments.attributes.exclusions import require_unchanged
 from fill_assets.comments.attributes.part import Refusal, convert_part
 from fill_assets.comments.attributes.row import SCHEMA
@@ -27,14 +28,14 @@ from resources.archive import Archive
 _PARTS = "read_parquet($parts, hive_partitioning = false, file_row_number = true)"
 _RANK = "row_number() OVER (PARTITION BY comment_id ORDER BY modify_date DESC NULLS LAST, etag, key)"
 _ROW_GROUP_ROWS = 100_000
-_FORMAT = Format(1, "Run `attributes` again.")
+_FORMAT = Format(1, Advice("Run {} again.", Command("attributes")))
 
 
 @dataclass(frozen=True)
 class Refusals:
     """attribute_refusals.json"""
 
-    FORMAT: ClassVar[Format] = Format(1, "Run `attributes` again.")
+    FORMAT: ClassVar[Format] = Format(1, Advice("Run {} again.", Command("attributes")))
 
     refused: list[Refusal]
 
@@ -122,5 +123,9 @@ def _one_row_per_comment(work: WorkDir, path: Path, expected: int) -> Verdict:
         "one_row_per_comment",
         f"{expected:,} rows of {expected:,} comments",
         f"{rows:,} rows of {comments:,} comments",
-        "The earlier file, if any, was kept. Check the parts with `read`, and run `attributes` again.",
+        Advice(
+            "The earlier file, if any, was kept. Check the parts with {}, and run {} again.",
+            Command("read"),
+            Command("attributes"),
+        ),
     )

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import pyarrow as pa
 
+from fill_assets.advice import Advice, Command
 from fill_assets.engine.spec import as_segment
 from fill_assets.errors import Refused
 from fill_assets.lake.files import decode_record, encode_record, read_record, write_bytes, write_record
@@ -16,8 +17,8 @@ from fill_assets.lake.parquet import stored
 from fill_assets.lake.workdir import WorkDir
 
 CHUNK_KEYS = 20_000
-PLAN = Format(1, "Delete it and run `plan` again.")
-PART = Format(1, "Run `fill-comment-fields read`, which reads its chunk again.")
+PLAN = Format(1, Advice("Delete it and run {} again.", Command("plan")))
+PART = Format(1, Advice("Run {}, which reads its chunk again.", Command("read")))
 
 
 class DamagedPart(Damaged):
@@ -26,7 +27,7 @@ class DamagedPart(Damaged):
 
 @dataclass(frozen=True)
 class UnreadableKey:
-    FORMAT: ClassVar[Format] = Format(1, "Delete it with its chunk's part, and run `read` again.")
+    FORMAT: ClassVar[Format] = Format(1, Advice("Delete it with its chunk's part, and run {} again.", Command("read")))
 
     key: str
     reason: str
@@ -34,7 +35,7 @@ class UnreadableKey:
 
 @dataclass(frozen=True)
 class _LastPlanned:
-    FORMAT: ClassVar[Format] = Format(1, "Delete it and run `plan` again.")
+    FORMAT: ClassVar[Format] = Format(1, Advice("Delete it and run {} again.", Command("plan")))
 
     shape: str
 
@@ -134,8 +135,9 @@ def set_last_shape(work: WorkDir, shape: str) -> None:
 
 def require_shape(work: WorkDir) -> str:
     if (shape := last_shape(work)) is None:
-        hint = f", or pass --reads {work.fetched_reads} to prepare" if work.fetched_reads.exists() else ""
-        raise Refused(f"Nothing is planned in {work.root}. Run `fill-comment-fields plan` first{hint}.")
+        fetched = Command.of("prepare", reads=work.fetched_reads)
+        hint = Advice(", or {}", fetched) if work.fetched_reads.exists() else ""
+        raise Refused(f"Nothing is planned in {work.root}.", Advice("Run {} first{}.", Command("plan"), hint))
     return shape
 
 
@@ -144,10 +146,10 @@ def read_chunks(work: WorkDir, shape: str | None = None) -> list[Chunk]:
     shape = shape or require_shape(work)
     chunks = chunks_of(work, shape)
     if not chunks:
-        raise Refused(f"Nothing is planned in shape {shape}. Run `fill-comment-fields plan --shape {shape}` first.")
+        raise Refused(f"Nothing is planned in shape {shape}.", Advice("Run {} first.", Command.of("plan", shape=shape)))
     if unread := [chunk for chunk in chunks if not chunk.part.exists()]:
         raise Refused(
-            f"{len(unread)} of {len(chunks)} planned chunks are unread, such as {unread[0].name}. "
-            "Run `fill-comment-fields read` until it exits 0."
+            f"{len(unread)} of {len(chunks)} planned chunks are unread, such as {unread[0].name}.",
+            Advice("Run {} until it exits 0.", Command("read")),
         )
     return chunks

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 from duckdb import Error as DuckDBError
 
+from fill_assets.advice import Advice, Option
 from fill_assets.comments.read import chunks
 from fill_assets.comments.record.scope import Scope
 from fill_assets.engine.sources.text_files import read_column
@@ -24,7 +25,7 @@ from resources.archive import ROOT, Archive
 
 PLAN_SCHEMA = pa.schema([("key", pa.string()), ("agency", pa.string()), ("chunk", pa.int32())])
 
-_PASS_MANIFEST = "Pass the ETL's manifest.parquet with --manifest."
+_PASS_MANIFEST = Advice("Pass the ETL's manifest.parquet with {}.", Option("manifest"))
 _MANIFEST = Format(1, _PASS_MANIFEST)
 _TEXT = (".csv", ".tsv", ".txt", "")
 _FOLDER, _SUFFIX = "/comments/", ".json"
@@ -87,7 +88,7 @@ def list_archive(archive: Archive, scope: Scope, target: Path, on_count: Callabl
 def _from_text(manifest: Path, target: Path) -> Path:
     """A CSV file with a column `key`, or one key a line."""
     if not manifest.is_file():
-        raise Refused(f"There is no file {manifest}. {_PASS_MANIFEST}")
+        raise Refused(f"There is no file {manifest}.", _PASS_MANIFEST)
     schema = pa.schema([("key", pa.string())])
     with stored.writer(target, schema, _MANIFEST) as out:
         for keys in read_column(manifest, "key"):
@@ -107,13 +108,13 @@ def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object]
     with stored.opened(manifest, _MANIFEST) as file:
         schema = file.schema_arrow
     if "key" not in schema.names or "string" not in str(schema.field("key").type):
-        raise Refused(f"{manifest} has no string column `key` (it has {', '.join(schema.names)}). {_PASS_MANIFEST}")
+        raise Refused(f"{manifest} has no string column `key` (it has {', '.join(schema.names)}).", _PASS_MANIFEST)
     try:
         [(count, unsafe)] = db.execute(
             f"SELECT count(*), min(key) FILTER ({_UNSAFE_KEY}) FROM ({_COMMENT_KEYS})", query
         ).fetchall()
     except DuckDBError as error:
-        raise Refused(f"{manifest} is damaged ({first_line(error)}). {_PASS_MANIFEST}") from None
+        raise Refused(f"{manifest} is damaged ({first_line(error)}).", _PASS_MANIFEST) from None
     if unsafe is not None:
         raise Refused(
             f"The key {unsafe[:200]!r} is unsafe: it would escape the work directory or is too long to store. "

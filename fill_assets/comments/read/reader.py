@@ -7,6 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from fill_assets.advice import Advice, Command, Option, Text
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
 from fill_assets.comments.read.part import Made, make_part, order_for
 from fill_assets.engine.verdict import Verdict
@@ -25,18 +26,23 @@ class Limits:
     max_rss_mb: int
     min_free_gb: float
 
-    def reached(self, work: WorkDir) -> str | None:
+    def reached(self, work: WorkDir) -> Advice | None:
         if (rss := workers.largest_rss() >> 20) > self.max_rss_mb:
-            return f"A process holds {rss} MB of memory, past --max-rss-mb {self.max_rss_mb}"
+            return Advice("A process holds {} MB of memory, past {}", rss, Option("max-rss-mb", self.max_rss_mb))
         if (free := work.free_bytes() / 2**30) < self.min_free_gb:
-            return f"The disk has {free:.1f} GB free, less than --min-free-gb {self.min_free_gb:g}"
+            return Advice(
+                "The disk has {} GB free, less than {}", f"{free:.1f}", Option("min-free-gb", self.min_free_gb)
+            )
         return None
 
 
 def shard_of(chunks: list[Chunk], shard: int, shards: int) -> list[Chunk]:
     """A chunk's shard depends on the chunk alone, so machines agree even if one has planned more."""
     if not 0 <= shard < shards:
-        raise UsageError(f"--shard {shard} is out of range for --shards {shards}. Shards are numbered from 0.")
+        raise UsageError(
+            Advice("{} {} is out of range for {} {}.", Option("shard"), shard, Option("shards"), shards),
+            "Shards are numbered from 0.",
+        )
     return [chunk for chunk in chunks if (zlib.crc32(chunk.agency.encode()) + chunk.number) % shards == shard]
 
 
@@ -50,7 +56,8 @@ def read_missing(
     keys, left = sum(chunk.size for chunk in waiting), len(waiting)
     planned = chunks_of(work)
     running: dict[Future[Made], Chunk] = {}
-    stop = failure = None
+    stop: Text | None = None
+    failure = None
     failures_in_a_row = 0
     with _pool(keys, scheduler) as pool, reporter.progress("read", keys, "keys") as advance:
         while True:
@@ -74,7 +81,9 @@ def read_missing(
                 advance(chunk.size)
                 yield chunk, made
     if left:
-        raise Unfinished(f"{stop or failure}. {left} chunks are left; run `fill-comment-fields read` again.")
+        raise Unfinished(
+            Advice("{}.", stop or failure), Advice("{} chunks are left; run {} again.", left, Command("read"))
+        )
 
 
 def keys_accounted(chunks: list[Chunk]) -> Verdict:
@@ -86,7 +95,7 @@ def keys_accounted(chunks: list[Chunk]) -> Verdict:
         not wrong,
         "rows + unreadable = keys in every part",
         f"{len(wrong)} of {len(read)} parts that differ" + (f", such as {wrong[0].part}" if wrong else ""),
-        "Delete those parts and run `read` again.",
+        Advice("Delete those parts and run {} again.", Command("read")),
     )
 
 

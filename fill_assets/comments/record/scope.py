@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from fill_assets.advice import Advice, Option
 from fill_assets.comments.record.columns import AGENCY, DOCKET
 from fill_assets.engine.spec import Conditions, as_segment
 from fill_assets.errors import UsageError
@@ -17,7 +18,7 @@ class Scope:
     @classmethod
     def of(cls, docket: str | None, agency: str | None) -> "Scope":
         if docket is not None and agency is not None:
-            raise UsageError("Both --docket and --agency are given. Give one.")
+            raise UsageError(Advice("Both {} and {} are given.", Option("docket"), Option("agency")), "Give one.")
         for kind, value in (("docket", docket), ("agency", agency)):
             if value is not None:
                 if not value.strip():

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import pyarrow as pa
 
+from fill_assets.advice import Advice, Command
 from fill_assets.comments.read.chunks import Chunk, read_part
 from fill_assets.comments.record import columns as c
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES, PART_SCHEMA
@@ -27,7 +28,7 @@ PARTS = "parts"
 PROFILE_NOTE = "profile"
 SHAPE_NOTE = "shape"
 _PARTS_IN_A_UNIT = 8
-_RESTAGE = "Run `stage` or `fetch` again."
+_RESTAGE = Advice("Run {} or {} again.", Command("stage"), Command("fetch"))
 STAGED = Format(1, _RESTAGE)
 
 

@@ -8,6 +8,7 @@ from typing import ClassVar
 import msgspec
 import pyarrow as pa
 
+from fill_assets.advice import Advice, Command
 from fill_assets.comments.read.chunks import Chunk, chunks_of, last_shape, read_chunks
 from fill_assets.comments.read.reader import keys_accounted
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES
@@ -32,7 +33,7 @@ _NO_FILE_KEPT = "No new file was kept. Stage again; if this recurs, delete the p
 class Staging:
     """staging.json"""
 
-    FORMAT: ClassVar[Format] = Format(1, "Run `stage` again.")
+    FORMAT: ClassVar[Format] = Format(1, Advice("Run {} again.", Command("stage")))
 
     sha256: str
     rows: int

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from fill_assets.advice import Advice, Command
 from fill_assets.comments.stage.copies import digest_file, digest_matches
 from fill_assets.comments.stage.staging import READS, require_public
 from fill_assets.errors import Refused, UsageError
@@ -17,7 +18,7 @@ from resources.bucket import Bucket
 
 @dataclass(frozen=True)
 class Staged:
-    FORMAT: ClassVar[Format] = Format(1, "Run `fetch` again.")
+    FORMAT: ClassVar[Format] = Format(1, Advice("Run {} again.", Command("fetch")))
 
     key: str
     sha256: str
@@ -27,21 +28,25 @@ def prefix_of(stated: str) -> str:
     """A staging prefix, from itself or from a key or folder under it, as someone might paste either."""
     prefix = re.sub(rf"/({READS}|journals)$", "", stated.strip().strip("/"))
     if not prefix:
-        raise UsageError("The staging key is empty. Give the key that `upload-staged` printed.")
+        raise UsageError("The staging key is empty.", Advice("Give the key that {} printed.", Command("upload-staged")))
     return prefix
 
 
 def digest_of(stated: str) -> str:
     """A digest as pasted: in either case, with spaces around it, or as a whole line of sha256sum."""
     if not (found := re.fullmatch(r"([0-9a-f]{64})(\s+\S+)?", stated.strip().lower())):
-        raise UsageError(f"{stated!r} is not a SHA-256. Give the 64 hex digits that `upload-staged` printed.")
+        raise UsageError(
+            f"{stated!r} is not a SHA-256.", Advice("Give the 64 hex digits that {} printed.", Command("upload-staged"))
+        )
     return found[1]
 
 
 def upload_staged(bucket: Bucket, out: Path) -> Staged:
     path = out / READS
     if not (path.is_file() and digest_file(path).is_file()):
-        raise Refused(f"{out} holds no staged read with its digest. Run `fill-comment-fields stage --out` first.")
+        raise Refused(
+            f"{out} holds no staged read with its digest.", Advice("Run {} first.", Command.of("stage", out=True))
+        )
     sha256 = sha256_of(path)
     digest_matches(path, sha256).require()
     require_public(path)

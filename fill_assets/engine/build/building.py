@@ -49,13 +49,13 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
             folder.mkdir(parents=True)
 
             def edit(index: int) -> tuple[Edit, int]:
-                source, preimage = job.plan.files[index], folder / f"{index}.parquet"
-                made, changed = edit_file(sink, FileChanges(state, spec, fill, source.path, job.copy_on_write))
+                original, preimage = job.plan.files[index], folder / f"{index}.parquet"
+                made, changed = edit_file(sink, FileChanges(state, spec, fill, original.path, job.copy_on_write))
                 with preimage.open("wb") as out:
-                    fill.extract([source.path], out, PREIMAGE)
+                    fill.extract([original.path], out, PREIMAGE)
                 sync(preimage)
-                advance(source.changes)
-                made = replace(made, sharing=source.sharing)
+                advance(original.changes)
+                made = replace(made, sharing=original.sharing)
                 return replace(made, preimage=preimage.name, preimage_hash=preimage_hash(preimage)), changed
 
             edits, changed = zip(*sink.each(edit, range(len(job.plan.files))), strict=True)

@@ -31,29 +31,29 @@ MOST_ENCODED_BYTES = 192 << 20
 def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     """Raise NotUnderstood, leaving nothing stored, where the rows must be written instead."""
     state, expectation = changes.state, verify.Expectation(changes.columns)
-    with opened(state, changes.file) as source, source.mirror.path.open("rb") as content:
+    with opened(state, changes.file) as original, original.mirror.path.open("rb") as content:
         footer = Footer.read(content)
-        slots = layout.slots(state, source, footer, changes.columns)
-        source.mirror.fetch([range(source.mirror.size)])
+        slots = layout.slots(state, original, footer, changes.columns)
+        original.mirror.fetch([range(original.mirror.size)])
         copied: list[Place] = []
         nans = Counter[int]()
 
         def write(out: IO[bytes]) -> None:
             writer = splice.Writer(out, footer, [slot.column for slot in slots])
-            stream = sink.watched(_applied(source, changes, expectation, nans))
+            stream = sink.watched(_applied(original, changes, expectation, nans))
             with sink.decoding:
-                for group, rows in enumerate(group.num_rows for group in source.groups):
+                for group, rows in enumerate(group.num_rows for group in original.groups):
                     parts = _encoded(stream, rows, slots, changes)
                     for slot in slots:
-                        if slot.name not in parts and slot.source:
-                            parts[slot.name] = splice.Part(content, footer, group, slot.source)
+                        if slot.name not in parts and slot.original:
+                            parts[slot.name] = splice.Part(content, footer, group, slot.original)
                             copied.append((slot.field_id, group))
                     writer.add_group([parts.pop(slot.name) for slot in slots])
                 next(stream, None)  # Lets go of the last slice.
             writer.close()
 
         path, size = sink.put(write, changes.file)
-        chunks, groups = chunks_of(source, copied), [group.num_rows for group in source.groups]
+        chunks, groups = chunks_of(original, copied), [group.num_rows for group in original.groups]
 
     tag = state.store.tag(path)
     with opened(state, NewFile(path, sum(groups), size, []).entry(beside=changes.file), counted=False) as new:
@@ -87,10 +87,10 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
 
 
 def _applied(
-    source: StoredFile, changes: FileChanges, expectation: verify.Expectation, nans: Counter[int]
+    original: StoredFile, changes: FileChanges, expectation: verify.Expectation, nans: Counter[int]
 ) -> Iterator[tuple[pa.RecordBatch, set[str]]]:
     """The changed columns of every row, deleted or not, and which of them change in each slice."""
-    rows = source.rows(np.arange(changes.file.record_count), changes.columns)
+    rows = original.rows(np.arange(changes.file.record_count), changes.columns)
     for aligned in apply.align(rows, changes.tables(changes.columns)):
         expectation.add(aligned)
         touched = {name for name in changes.columns if is_changed(aligned.changes, name).any()}
@@ -103,7 +103,7 @@ def _encoded(
     stream: Iterator[tuple[pa.RecordBatch, set[str]]], rows: int, slots: list[layout.Slot], changes: FileChanges
 ) -> dict[str, splice.Part]:
     """The next row group's columns that cannot be copied."""
-    names, batches, size = {slot.name for slot in slots if slot.source is None}, [], 0
+    names, batches, size = {slot.name for slot in slots if slot.original is None}, [], 0
     while rows > 0:
         batch, touched = next(stream)
         batches.append(batch)

@@ -59,7 +59,7 @@ def writer_options(sample: pa.Table, table_properties: Mapping[str, str]) -> dic
 
 
 def write_group(writer: pq.ParquetWriter, rows: pa.Table) -> None:
-    """A source file is open meanwhile, and must not be blamed for rows that the table's schema does not allow."""
+    """An original file is open meanwhile, and must not be blamed for rows that the table's schema does not allow."""
     try:
         writer.write_table(rows, rows.num_rows)
     except pa.ArrowInvalid as error:

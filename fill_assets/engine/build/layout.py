@@ -22,8 +22,8 @@ class Slot:
     field_id: int
     column: Column
     """As the new footer states it."""
-    source: Column | None
-    """The source's column, if its chunks can stand under that statement."""
+    original: Column | None
+    """The original's column, if its chunks can stand under that statement."""
 
 
 def encode(rows: pa.Table, table_properties: Mapping[str, str]) -> tuple[io.BytesIO, Footer]:
@@ -42,16 +42,16 @@ def slots(state: TableState, file: StoredFile, footer: Footer, changed: Collecti
     lacks_ids = not any(Element.FIELD_ID in column.elements[0] for column in footer.columns)
     numbered, found = numbered_schema(footer) if lacks_ids else None, []
     for field in state.schema.fields:
-        source = None
+        original = None
         if (index := file.places.get(field.field_id)) is not None:
-            source = footer.columns[index]
+            original = footer.columns[index]
             if numbered:
                 if "uint64" in str(numbered.field(index).type):  # With a field id, iceberg-rust refuses it.
                     raise NotUnderstood("it has no field ids, and a type that Iceberg lacks")
                 ids = zip(every_id(numbered.field(index)), every_id(file.schema.field(index)), strict=True)
-                source = identified(footer, index, list(ids))
-            source = source.named(field.name)
-        if column := fresh.get(field.name, source):
-            alike = source is not None and (source.elements, source.orders) == (column.elements, column.orders)
-            found.append(Slot(field.name, field.field_id, column, source if alike else None))
+                original = identified(footer, index, list(ids))
+            original = original.named(field.name)
+        if column := fresh.get(field.name, original):
+            alike = original is not None and (original.elements, original.orders) == (column.elements, column.orders)
+            found.append(Slot(field.name, field.field_id, column, original if alike else None))
     return found

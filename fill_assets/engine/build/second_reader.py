@@ -30,24 +30,24 @@ _REMEDY = f"{NOTHING_COMMITTED} Compact that file with the engine that wrote it,
 
 def require_carried(
     state: TableState,
-    source: DataFile,
+    original: DataFile,
     positions: BitMap,
     outputs: list[NewFile],
     changed: Mapping[str, BitMap],
     columns: Collection[str] | None = None,
     converted_only: bool = True,
 ) -> None:
-    """The `outputs` hold the rows of `source` at `positions`: the same but for each column's `changed` positions."""
-    suspect = _converted(state, source) if converted_only else state.arrow_schema.names
+    """The `outputs` hold the rows of `original` at `positions`: the same but for each column's `changed` positions."""
+    suspect = _converted(state, original) if converted_only else state.arrow_schema.names
     names = [name for name in suspect if columns is None or name in columns]
     if not (names and outputs):
         return
-    expected, at = f"the cells of {source.file_path} carried as they were", to_indices(positions)
+    expected, at = f"the cells of {original.file_path} carried as they were", to_indices(positions)
     try:
-        before = _hashes(state, source, names)[:, at]
-        after = np.concatenate([_hashes(state, output.entry(beside=source), names) for output in outputs], axis=1)
+        before = _hashes(state, original, names)[:, at]
+        after = np.concatenate([_hashes(state, output.entry(beside=original), names) for output in outputs], axis=1)
     except duckdb.Error as error:
-        found = f"DuckDB cannot read {source.file_path} to compare it ({first_line(error)})"
+        found = f"DuckDB cannot read {original.file_path} to compare it ({first_line(error)})"
         raise CheckFailed(Verdict("digest", False, expected, found, _REMEDY, conclusive=False)) from None
     for name, was, now in zip(names, before, after, strict=True):
         altered = np.setdiff1d(at[was != now], to_indices(changed.get(name, BitMap())))

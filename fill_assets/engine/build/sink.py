@@ -112,12 +112,12 @@ class Sink:
 
     def write(self, batches: Iterable[pa.RecordBatch], schema: Schema, beside: DataFile | None = None) -> list[NewFile]:
         """From within a task: write one stream, in order, storing each file as soon as it is full."""
-        source = self.watched(batches)
+        stream = self.watched(batches)
         try:
-            return self._write(source, schema, beside)
+            return self._write(stream, schema, beside)
         except StorageError as error:
             self._storage_error = error
-            for _ in source:  # The input may yet be refused, and that is the verdict to report.
+            for _ in stream:  # The input may yet be refused, and that is the verdict to report.
                 pass
             raise
 
@@ -139,11 +139,11 @@ class Sink:
                 raise _Stopped
             yield item
 
-    def _write(self, source: Iterator[pa.RecordBatch], schema: Schema, beside: DataFile | None) -> list[NewFile]:
+    def _write(self, stream: Iterator[pa.RecordBatch], schema: Schema, beside: DataFile | None) -> list[NewFile]:
         files: list[NewFile] = []
         fragment: Fragment | None = None
         try:
-            for group in row_groups(source, self._file_rows, min(ROW_GROUP_BYTES, self._file_bytes // 4)):
+            for group in row_groups(stream, self._file_rows, min(ROW_GROUP_BYTES, self._file_bytes // 4)):
                 if self._storage_error:
                     raise self._storage_error
                 while group.num_rows:

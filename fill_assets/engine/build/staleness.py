@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, known_history, note
-from fill_assets.engine.prepare.batches import SourceFile
+from fill_assets.engine.prepare.batches import Original
 from fill_assets.errors import Unfinished
 from fill_assets.lake.catalog.state import TableState
 
@@ -12,13 +12,13 @@ class Stale(Unfinished):
     """The batch's positions no longer mean what they did."""
 
 
-def require_present(state: TableState, sources: Iterable[SourceFile]) -> None:
+def require_present(state: TableState, originals: Iterable[Original]) -> None:
     """A path alone does not name a file: another may have been imported in its place."""
-    for source in sources:
-        if (file := state.data_files.get(source.path)) is None:
-            raise Stale(f"{source.path} is no longer in the table")
-        if not source.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_numbers[source.path]):
-            raise Stale(f"{source.path} is another file than the one that prepare read")
+    for original in originals:
+        if (file := state.data_files.get(original.path)) is None:
+            raise Stale(f"{original.path} is no longer in the table")
+        if not original.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_numbers[original.path]):
+            raise Stale(f"{original.path} is another file than the one that prepare read")
 
 
 def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:

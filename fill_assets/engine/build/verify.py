@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from fill_assets.advice import Advice
 from fill_assets.engine.build.apply import Aligned
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.cells import Mask, is_stated, same
@@ -34,7 +35,7 @@ class Expectation:
         return joined(self._digests)
 
     def add(self, aligned: Aligned) -> None:
-        """Take in source rows, in the columns that are to be written, and their changes."""
+        """Take in original rows, in the columns that are to be written, and their changes."""
         batch, at, changes = aligned.rows.batch, aligned.at, aligned.changes
         self.nulls.update(_nulls(batch))
         for name in self._columns:
@@ -68,7 +69,7 @@ def require_identity(aligned: Aligned, identity: Sequence[str]) -> None:
 def _require_as_prepared(aligned: Aligned, name: str, as_prepared: Mask) -> None:
     if not as_prepared.all():
         found = f"another {name} at position {aligned.rows.positions[aligned.at[np.argmin(as_prepared)]]} of its file"
-        remedy = f"{NOTHING_COMMITTED} {PREPARE_AGAIN}"
+        remedy = Advice.joined(NOTHING_COMMITTED, PREPARE_AGAIN)
         raise CheckFailed(Verdict("as_prepared", False, "the rows that prepare saw", found, remedy))
 
 
@@ -114,7 +115,7 @@ def require_rows(
         if not np.array_equal(digests, wanted):
             index = seen + int(np.argmax(np.append(digests[: len(wanted)] != wanted, True)))
             found = f"that row {index:,} of what was written differs or is out of place"
-            raise CheckFailed(Verdict("digest", False, "the source rows as planned", found, NOTHING_COMMITTED))
+            raise CheckFailed(Verdict("digest", False, "the original rows as planned", found, NOTHING_COMMITTED))
         seen += len(digests)
         found_nulls.update(_nulls(batch))
     Verdict.compare("count", f"{len(expected):,} rows written", f"{seen:,} rows written", NOTHING_COMMITTED).require()

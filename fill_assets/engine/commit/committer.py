@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pyiceberg.table.snapshots import Snapshot
 
+from fill_assets.advice import Advice, Command, Text
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.journal import recovery
@@ -31,7 +32,7 @@ _FIRST_PAUSE = 0.25
 class Committer:
     catalog: Catalog
     lock: Lock
-    say: Callable[[str], None]
+    say: Callable[[Text], None]
 
     def commit(self, journal: Journal, pending: Line, state: TableState, intact: Verdict) -> list[Verdict] | None:
         """Journal and send a new attempt. Return its checks if it landed, or None if another commit came first."""
@@ -69,7 +70,9 @@ class Committer:
                 raise _rejected(state, answer)
             state = self.catalog.load()
             if state.uuid != pending.table_uuid:
-                raise Refused(f"{state.name} was rebuilt during the commit. Run `fill-comment-fields prepare` again.")
+                raise Refused(
+                    f"{state.name} was rebuilt during the commit.", Advice("Run {} again.", Command("prepare"))
+                )
             accepted = answer.kind is Kind.ACCEPTED and offered is pending.attempt
             state = recalled(state, pending.attempt, parent, accepted)
             result = outcome(state, pending.attempt)
@@ -89,7 +92,7 @@ class Committer:
                 self.say(f"Batch {pending.batch}: {answer.kind.value} ({answer.cause}). It will be sent again.")
                 time.sleep(max(answer.wait, _FIRST_PAUSE * 2**sends))
         raise (Refused if answer.kind is Kind.FAULT else Unfinished)(
-            f"Batch {pending.batch} is not committed{', and may yet land' * may_land}: {answer.kind.value} "
+            f"Batch {pending.batch} is not committed{', and may yet land' if may_land else ''}: {answer.kind.value} "
             f"({answer.cause}). It stays pending and its files are kept; run the same command again."
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.proposal import Change
 from fill_assets.engine.journal.build import Edit
@@ -20,19 +21,19 @@ def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
     """The change that commits these edits on this snapshot, with the deletes since carried into its new files."""
     change = Change(tags={file.path: file.tag for edit in edits for file in edit.outputs})
     for edit in edits:
-        live, written = state.live(edit.source), edit.written_positions()
+        live, written = state.live(edit.original), edit.written_positions()
         if edit.whole and not live <= written:
-            raise Stale(f"rows of {edit.source} that were deleted at the build are back")
+            raise Stale(f"rows of {edit.original} that were deleted at the build are back")
         if edit.whole:
-            change.removed.add(edit.source)
+            change.removed.add(edit.original)
         elif written & live:
-            change.deleted_rows[edit.source] = written & live
-        for output, sources in edit.sources_of_outputs():
+            change.deleted_rows[edit.original] = written & live
+        for output, came_from in edit.outputs_with_positions():
             if output.path in state.data_files:
                 raise Stale("its files are in the table already, from a commit whose snapshot has expired")
-            change.added.append(output.entry(beside=state.data_files[edit.source]))
-            if deleted_since := sources - live:
-                change.deleted_rows[output.path] = ranks(sources, deleted_since)
+            change.added.append(output.entry(beside=state.data_files[edit.original]))
+            if deleted_since := came_from - live:
+                change.deleted_rows[output.path] = ranks(came_from, deleted_since)
     return change
 
 
@@ -44,6 +45,12 @@ def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
         current = snapshot.parent_snapshot_id
     if current != receipt.snapshot:
         raise ForeignCommit(
-            f"Another writer committed snapshot {current} after prepare read {receipt.snapshot}, and --strict stops "
-            f"at any foreign commit. {receipt.way_on} Or write without --strict."
+            Advice(
+                "Another writer committed snapshot {} after prepare read {}, and {} stops at any foreign commit.",
+                current,
+                receipt.snapshot,
+                Option("strict"),
+            ),
+            receipt.way_on,
+            Advice("Or write without {}.", Option("strict")),
         )

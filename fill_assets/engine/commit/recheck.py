@@ -38,10 +38,10 @@ def _with_safe_bounds(state: TableState, edit: Edit) -> Edit:
 def _verified(state: TableState, build: Build, edit: Edit) -> Edit:
     """Version 1 recorded no tags and asked no second reader, so its files are verified again."""
     outputs = [replace(output, tag=state.store.tag(output.path)) for output in edit.outputs]
-    expected = f"the rows of {edit.source} as they were built"
+    expected = f"the rows of {edit.original} as they were built"
     Verdict("digest", confirm.holds_its_rows(state, build, edit), expected, "other rows", NOTHING_COMMITTED).require()
     filled = {
         field.name: edit.planned_positions() for field in state.schema.fields if field.field_id in build.field_ids
     }
-    require_carried(state, state.data_files[edit.source], edit.written_positions(), outputs, filled)
+    require_carried(state, state.data_files[edit.original], edit.written_positions(), outputs, filled)
     return replace(edit, outputs=outputs)

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
+from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.build import ahead, building, staleness
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import rebase
 from fill_assets.engine.commit.committer import Committer, delete_unreferenced, files_intact
+from fill_assets.engine.commit.newcomers import Newcomers
 from fill_assets.engine.commit.proposal import propose
 from fill_assets.engine.commit.recheck import checked_build, is_whole
 from fill_assets.engine.journal import recovery
@@ -20,14 +22,15 @@ from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.options import BATCH_BYTES, WRITERS, Mode
 from fill_assets.engine.prepare import checks, repetition
-from fill_assets.engine.prepare.batches import BatchPlan, batches_left, source_files
+from fill_assets.engine.prepare.batches import BatchPlan, batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import FILL, Prepared, require_current, whole_current
+from fill_assets.engine.prepare.receipt import FILES, FILES_FORMAT, FILL, Prepared, require_current, whole_current
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Refused, Unfinished, as_fill_error
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import now
+from fill_assets.lake.parquet import stored
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
 from resources.lock import Lock
@@ -111,7 +114,7 @@ class _Run:
             checks.no_drift(self.prepared).require()
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
-        left = batches_left(source_files(self.prepared, state), journaled, self.options.batch_bytes)
+        left = batches_left(originals_of(self.prepared, state), journaled, self.options.batch_bytes)
         left = [plan for plan in left if only is None or plan.number in only]
         built = {number for number, batch in journaled.items() if batch.state in ("built", "pending")}
         if self.options.build_only:
@@ -136,10 +139,13 @@ class _Run:
         ]
         if stale:
             raise staleness.Stale(
-                f"{len(stale)} batches are stale: other writers got to their files first. {self.way_on}"
+                f"{len(stale)} batches are stale: other writers got to their files first.", self.way_on
             )
         if len(left) > len(plans):
-            raise MoreBatches(f"--max-batches is reached, and {len(left) - len(plans)} batches are left. Run it again.")
+            raise MoreBatches(
+                Advice("{} is reached, and {} batches are left.", Option("max-batches"), len(left) - len(plans)),
+                "Run it again.",
+            )
 
     def _batch(self, plan: BatchPlan) -> Batch:
         return self.journal.batches()[plan.number]
@@ -156,13 +162,17 @@ class _Run:
         for batch in (as_of(state, batch) for batch in self.journal.batches().values()):
             if batch.rolled_back:
                 what = "The undo of batch" if batch.rolled_back == "undo" else "Batch"
-                raise Refused(f"{what} {batch.number} was rolled back out of the table's history. {self.way_on}")
+                raise Refused(f"{what} {batch.number} was rolled back out of the table's history.", self.way_on)
             if batch.state == "undone":
-                raise Refused(f"Batch {batch.number} was undone, which spends this prepare. {self.way_on}")
+                raise Refused(f"Batch {batch.number} was undone, which spends this prepare.", self.way_on)
             if batch.state == "failed":
                 raise Refused(
-                    f"Batch {batch.number} failed before its commit. {batch.last.reason} "
-                    "Once the cause is fixed, run `write --clear-failure`."
+                    f"Batch {batch.number} failed before its commit.",
+                    Advice(
+                        "{} Once the cause is fixed, run {}.",
+                        batch.last.reason,
+                        Command.of("write", clear_failure=True),
+                    ),
                 )
 
     def _resend_pending(self) -> int:
@@ -171,8 +181,8 @@ class _Run:
         for journal, batch in all_batches(self.work, self.receipt.table_uuid):
             if batch.pending_undo:
                 raise Refused(
-                    f"The undo of batch {batch.number} of prepare {journal.prepare_id} is pending. "
-                    "Run the same `undo` again first."
+                    f"The undo of batch {batch.number} of prepare {journal.prepare_id} is pending.",
+                    Advice("Run the same {} again first.", Command("undo")),
                 )
             if batch.unsettled:
                 state = self.catalog.load()
@@ -183,6 +193,11 @@ class _Run:
                 landed_here += verdicts is not None and journal == self.journal
                 recovery.require_no_committed_failure(self.work, self.catalog.load())
         return landed_here
+
+    @cached_property
+    def _newcomers(self) -> Newcomers:
+        seen = stored.read(self.prepared.folder / FILES, FILES_FORMAT)["path"]
+        return Newcomers(self.receipt.key, set(seen.to_pylist()))
 
     @cached_property
     def _fill(self) -> FillFile:
@@ -205,7 +220,7 @@ class _Run:
         with self._before_the_commit(line):
             build = builder()
             self.built_here.add(build.token)
-            new_files, ways = [file.path for file in build.new_files], {edit.source: edit.way for edit in build.edits}
+            new_files, ways = [file.path for file in build.new_files], {edit.original: edit.way for edit in build.edits}
             self.journal.append(
                 following(
                     line, "built", build=build.token, snapshot_before=build.snapshot, new_files=new_files, ways=ways
@@ -227,6 +242,8 @@ class _Run:
                 notes[COLUMNS_NOTE] = ",".join(map(str, build.field_ids))
                 change = rebase.rebased(state, build.edits)
                 if not (change.deleted_rows and (self.options.mode or build.mode) == Mode.COPY_ON_WRITE):
+                    own = (path for batch in self.journal.batches().values() for path in batch.last.new_files)
+                    sharing = self._newcomers.sharing(state, build.edits, list(own))
                     attempt = propose(sink, state, change, build.token, notes)
                     (intact := files_intact(state, attempt)).require()
             if attempt is None and self._batch(plan).state == "built":
@@ -235,12 +252,15 @@ class _Run:
                 return
             if attempt is None:
                 continue
-            pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt)
+            pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt, sharing=sharing)
             if (confirmed := self.committer.commit(self.journal, pending, state, intact)) is not None:
                 verdicts = confirmed
                 break
         else:
-            raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row. Run `write` again.")
+            raise Unfinished(
+                f"Other writers came first {_MOST_LOST_RACES} times in a row.",
+                Advice("Run {} again.", Command("write")),
+            )
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, self.catalog.load())
 
@@ -260,10 +280,11 @@ class _Run:
             self.journal.append(following(line, "stale", reason=str(error)))
             self._discard(line.build, line.new_files)
         except PreimageAbsent as error:
-            raise PreimageAbsent(f"{error} If it is lost for good: {self.way_on}") from None
+            raise PreimageAbsent(Advice("{} If it is lost for good: {}", error.advice, self.way_on)) from None
         except Exception as error:
             self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
-            self.reporter.say(f"Batch {line.batch} failed before its commit. `write --clear-failure` builds it again.")
+            again = Command.of("write", clear_failure=True)
+            self.reporter.say(Advice("Batch {} failed before its commit. {} builds it again.", line.batch, again))
             if isinstance(error, CheckFailed):
                 self.verdicts[self.receipt.prepare_id, line.batch] = [error.verdict]
             self._discard_if_built_here(line)
@@ -282,7 +303,7 @@ class _Run:
             if token and len(delete_unreferenced(self.catalog, new_files)) == len(new_files):
                 shutil.rmtree(build_folder(self.journal, token), ignore_errors=True)
         except FillError as error:
-            self.reporter.say(f"The files of a batch are left for `sweep`. {error}")
+            self.reporter.say(Advice("The files of a batch are left for {}. {}", Command("sweep"), error.advice))
 
 
 def describe(batch: Batch) -> str:

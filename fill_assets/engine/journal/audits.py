@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
+from fill_assets.advice import Advice, Command
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.states import Line
 from fill_assets.lake.files import read_record, write_record
@@ -14,7 +15,7 @@ from fill_assets.lake.workdir import WorkDir
 
 @dataclass(frozen=True)
 class Audits:
-    FORMAT: ClassVar[Format] = Format(1, "Run `audit` again.", sealed=True)
+    FORMAT: ClassVar[Format] = Format(1, Advice("Run {} again.", Command("audit")), sealed=True)
 
     passed: dict[int, bool] = field(default_factory=dict)
     """By the snapshot of a batch. An audit that could not be made is not kept."""

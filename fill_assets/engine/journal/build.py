@@ -7,6 +7,8 @@ from typing import ClassVar
 
 from pyroaring import BitMap
 
+from fill_assets.advice import Advice, Command
+from fill_assets.engine import version_1
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.options import Mode
 from fill_assets.engine.spec import FillSpec
@@ -19,7 +21,7 @@ from fill_assets.lake.parquet import stored
 
 RECORD = "build.json"
 COPIED = "copied"
-_FETCH = "Pull it with `fill-comment-fields journals`, or copy fill/preimage/ from the run's artifact."
+_FETCH = Advice("Pull it with {}, or copy fill/preimage/ from the run's artifact.", Command("journals"))
 PREIMAGE = Format(2, _FETCH)
 
 
@@ -35,15 +37,15 @@ class PreimageAbsent(Damaged):
 class Edit:
     """What a build does to one data file."""
 
-    source: str
+    original: str
     whole: bool
     """The file is replaced. Otherwise only its changed rows are deleted and written anew."""
     written: str
-    """The source positions of the rows in `outputs`, which keep their order."""
+    """The original positions of the rows in `outputs`, which keep their order."""
     planned: str
     outputs: list[NewFile]
     fingerprint: int
-    """Of the rows that `outputs` must hold, worked out from the source and the changes. Only of their `encoded`
+    """Of the rows that `outputs` must hold, worked out from the original and the changes. Only of their `encoded`
     columns, where the others are copied."""
     preimage: str = ""
     preimage_hash: str | None = None
@@ -52,7 +54,7 @@ class Edit:
     encoded: list[int] = field(default_factory=list)
     """The field ids of the columns that were not copied whole."""
     copied_hash: str | None = None
-    """Of the source's chunks of all other columns."""
+    """Of the original's chunks of all other columns."""
     sharing: str | None = None
     """The planned positions whose key another row in scope had too, where the prepare tells."""
 
@@ -62,8 +64,8 @@ class Edit:
     def planned_positions(self) -> BitMap:
         return from_text(self.planned)
 
-    def sources_of_outputs(self) -> Iterator[tuple[NewFile, BitMap]]:
-        """Each new file, with the source positions of its rows."""
+    def outputs_with_positions(self) -> Iterator[tuple[NewFile, BitMap]]:
+        """Each new file, with the original positions of its rows."""
         written, start = self.written_positions(), 0
         for output in self.outputs:
             yield output, written[start : start + output.rows]
@@ -72,7 +74,7 @@ class Edit:
 
 @dataclass(frozen=True)
 class Build:
-    FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True)
+    FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True, upgrade=version_1.upgraded_build)
 
     token: str
     snapshot: int
@@ -102,7 +104,7 @@ def build_folder(journal: Journal, token: str) -> Path:
 def load_build(journal: Journal, token: str | None) -> Build:
     path = build_folder(journal, str(token)) / RECORD
     if not path.exists():
-        raise PreimageAbsent(f"The batch's pre-image {path.parent} is not here. {_FETCH}")
+        raise PreimageAbsent(f"The batch's pre-image {path.parent} is not here.", _FETCH)
     return read_record(path, Build)
 
 
@@ -110,7 +112,7 @@ def preimage_path(journal: Journal, build: Build, edit: Edit) -> Path:
     """A pre-image that is here, and whole."""
     path = build_folder(journal, build.token) / edit.preimage
     if not path.exists():
-        raise PreimageAbsent(f"The batch's pre-image {path} is not here. {_FETCH}")
+        raise PreimageAbsent(f"The batch's pre-image {path} is not here.", _FETCH)
     if edit.preimage_hash is None:
         stored.read(path, PREIMAGE)
     elif preimage_hash(path) != edit.preimage_hash:

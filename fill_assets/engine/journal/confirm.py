@@ -10,7 +10,7 @@ from fill_assets.engine.digest import MODULUS, VERSION, digest_rows, fingerprint
 from fill_assets.engine.journal.build import COPIED, Build, Edit
 from fill_assets.engine.journal.chunks import chunks_of, copied_hash
 from fill_assets.engine.journal.difference import file_digests, net_fingerprint, only_in
-from fill_assets.engine.journal.outcome import CELLS_NOTE, NET_NOTE, UNREAD_NOTE, note
+from fill_assets.engine.journal.outcome import CELLS_NOTE, UNREAD_NOTE, Net, note
 from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.verdict import Verdict
 from fill_assets.lake.catalog.positions import every, from_indices, ranks, to_indices
@@ -47,9 +47,8 @@ def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> 
     """For an undo: read every row that it touched, and compare them with what its own summary says."""
     if (cells := note(snapshot, CELLS_NOTE)) is not None:
         return rows_found(None if net_fingerprint(before, after, (), VERSION, plain_sum) == int(cells) else _OTHER_ROWS)
-    _, expected, version = map(int, [*str(note(snapshot, NET_NOTE)).split(), "1"][:3])
-    unread = json.loads(note(snapshot, UNREAD_NOTE) or "[]")
-    return rows_found(None if net_fingerprint(before, after, unread, version) == expected else _OTHER_ROWS)
+    net, unread = Net.of(snapshot), json.loads(note(snapshot, UNREAD_NOTE) or "[]")
+    return rows_found(None if net_fingerprint(before, after, unread, net.digests) == net.fingerprint else _OTHER_ROWS)
 
 
 def rows_as_built(before: TableState | None, after: TableState, build: Build) -> Verdict:
@@ -74,10 +73,10 @@ def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
 def _in_place(before: TableState, after: TableState, build: Build) -> bool:
     went, came = {}, {}
     for edit in build.edits:
-        live = before.live(edit.source)
-        went[edit.source] = live & edit.written_positions()
-        for output, sources in edit.sources_of_outputs():
-            came[output.path] = every(output.rows) - ranks(sources, sources - live)
+        live = before.live(edit.original)
+        went[edit.original] = live & edit.written_positions()
+        for output, came_from in edit.outputs_with_positions():
+            came[output.path] = every(output.rows) - ranks(came_from, came_from - live)
     expected = [{path: rows for path, rows in side.items() if rows} for side in (went, came)]
     return [only_in(before, after), only_in(after, before)] == expected
 
@@ -85,22 +84,22 @@ def _in_place(before: TableState, after: TableState, build: Build) -> bool:
 def _old_rows_gone(after: TableState, build: Build) -> bool:
     """All that can be told once the commit's parent has expired."""
     return all(file.path in after.data_files for file in build.new_files) and not any(
-        after.live(edit.source) & edit.written_positions() for edit in build.edits
+        after.live(edit.original) & edit.written_positions() for edit in build.edits
     )
 
 
 def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:
-    """For each source file, the planned rows that the commit did not change because they had been deleted."""
+    """For each original file, the planned rows that the commit did not change because they had been deleted."""
     superseded = {}
     for edit in build.edits:
         positions = edit.planned_positions() - edit.written_positions()
-        for output, sources in edit.sources_of_outputs():
+        for output, came_from in edit.outputs_with_positions():
             carried = every(output.rows) - after.live(output.path)
             positions |= (
-                from_indices(to_indices(sources)[to_indices(carried & every(len(sources)))]) if carried else carried
+                from_indices(to_indices(came_from)[to_indices(carried & every(len(came_from)))]) if carried else carried
             )
         if positions := positions & edit.planned_positions():
-            superseded[edit.source] = positions
+            superseded[edit.original] = positions
     return superseded
 
 

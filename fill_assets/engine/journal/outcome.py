@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from enum import Enum
+from typing import NamedTuple
 
 from pyiceberg.table.snapshots import Snapshot
 
@@ -34,6 +35,18 @@ CELLS_NOTE = "fill-comment-fields.cells"
 """For an undo that changes only cells: what the plain sum of the rows' digests is meant to gain."""
 UNREAD_NOTE = "fill-comment-fields.unread"
 """For an undo: a JSON list of the unreadable files that it removes, whose rows are in no fingerprint."""
+
+
+class Net(NamedTuple):
+    """What NET_NOTE holds. The first release named no definition of its digests, and had only the first."""
+
+    rows: int = 0
+    fingerprint: int = 0
+    digests: int = 1
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> "Net":
+        return cls(*map(int, (note(snapshot, NET_NOTE) or "").split()))
 
 
 class NotLanded(Enum):

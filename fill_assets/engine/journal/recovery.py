@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 from pyiceberg.table.snapshots import Snapshot
 
+from fill_assets.advice import SEE_STATUS, Advice, Command, Option
 from fill_assets.engine.journal import confirm
 from fill_assets.engine.journal.build import Build, PreimageAbsent, load_build
 from fill_assets.engine.journal.journal import Journal, all_batches, following
 from fill_assets.engine.journal.outcome import (
-    NET_NOTE,
     SKIPPED_NOTE,
     TAKEN_BACK_NOTE,
     UNDO_NOTE,
+    Net,
     NotLanded,
     as_of,
     landed,
@@ -72,7 +73,7 @@ def check_landed(
         counts = _counts(after, build) if build else _counts_of_undo(snapshot)
         if before:
             verdicts += [confirm.files_as_sent(before, after, attempt)] if attempt else []
-            verdicts.append(confirm.rows_balance(before, after, int((note(snapshot, NET_NOTE) or "0").split()[0])))
+            verdicts.append(confirm.rows_balance(before, after, Net.of(snapshot).rows))
         if intact and attempt:
             verdicts.append(intact)
         elif build:
@@ -152,8 +153,12 @@ def _to_close(work: WorkDir, state: TableState, clear: Clear) -> set[tuple[str, 
         named = {key for key in stuck if key[1] == clear.batch and clear.prepare_id in (None, key[0])}
         if len(named) != 1:
             ids = ", ".join(sorted(prepare_id for prepare_id, _ in named))
-            why = f"in several prepares ({ids}). Name one with --prepare" if named else "in no journal. See `status`"
-            raise Refused(f"Batch {clear.batch} has a failure to clear {why}.")
+            if not named:
+                raise Refused(f"Batch {clear.batch} has a failure to clear in no journal.", SEE_STATUS)
+            raise Refused(
+                f"Batch {clear.batch} has a failure to clear in several prepares ({ids}).",
+                Advice("Name one with {}.", Option("prepare")),
+            )
         return named
     harmless = {key for key, batch in stuck.items() if batch.state == "failed" and not batch.can_be_undone}
     if len(stuck) > 1:
@@ -169,7 +174,7 @@ def _settle(journal: Journal, batch: Batch, state: TableState, close: bool) -> l
         return []
     line = batch.unsettled
     if line is None or line.attempt is None:
-        return _settle_another_copys_commit(journal, batch, state)
+        return _settle_commit_from_elsewhere(journal, batch, state)
     result = outcome(state, line.attempt)
     if isinstance(result, Snapshot):
         return _record_or_fail(journal, line, state, result)
@@ -185,7 +190,7 @@ def _settle(journal: Journal, batch: Batch, state: TableState, close: bool) -> l
     return []
 
 
-def _settle_another_copys_commit(journal: Journal, batch: Batch, state: TableState) -> list[Verdict] | None:
+def _settle_commit_from_elsewhere(journal: Journal, batch: Batch, state: TableState) -> list[Verdict] | None:
     """A copy of the journal, on a runner that has vanished perhaps, may have committed or undone the batch."""
     if batch.commit is None and (snapshot := landed(state, batch.last.build)):
         return _record_or_fail(journal, batch.last, state, snapshot)
@@ -223,20 +228,31 @@ def abandon_built(work: WorkDir, table_uuid: str) -> None:
 
 def cannot_tell(journal: Journal, line: Line) -> Refused:
     assert line.attempt is not None
+    what = f"the undo of batch {line.batch}" if line.undo else f"batch {line.batch}"
     return Refused(
-        f"The table's history no longer shows whether {'the undo of ' * line.undo}batch {line.batch} of prepare "
-        f"{journal.prepare_id} landed as snapshot {line.attempt.snapshot['snapshot-id']}: it expired or was rolled "
-        f"back. Inspect the rows listed in fill/preimage/{journal.prepare_id}/{line.build}, then run "
-        f"`write --clear-failure --batch {line.batch} --prepare {journal.prepare_id}` to close the batch."
+        f"The table's history no longer shows whether {what} of prepare {journal.prepare_id} landed as snapshot "
+        f"{line.attempt.snapshot['snapshot-id']}: it expired or was rolled back.",
+        Advice(
+            "Inspect the rows listed in {}, then run {} to close the batch.",
+            f"fill/preimage/{journal.prepare_id}/{line.build}",
+            Command.of("write", clear_failure=True, batch=line.batch, prepare=journal.prepare_id),
+        ),
     )
 
 
 def require_no_committed_failure(work: WorkDir, state: TableState) -> None:
-    for journal, batch in batches_now(work, state):
+    for journal, batch in all_batches(work, state.uuid):
+        # Only a failed batch can block, or one whose undo may have been rolled back. The others need no history.
+        if "failed" in (batch.state, batch.commit and batch.commit.state):
+            batch = as_of(state, batch)
         if batch.blocks_everything:
-            named = f"--batch {batch.number} --prepare {journal.prepare_id}"
+            named = {"batch": batch.number, "prepare": journal.prepare_id}
             raise Refused(
-                f"Batch {batch.number} of prepare {journal.prepare_id} is committed and failed its checks. "
-                f"{batch.last.reason} Run `undo {named} --expected-snapshot {state.snapshot_id}`, "
-                f"or repair it by hand and run `write --clear-failure {named}`."
+                f"Batch {batch.number} of prepare {journal.prepare_id} is committed and failed its checks.",
+                batch.last.reason or "",
+                Advice(
+                    "Run {}, or repair it by hand and run {}.",
+                    Command.of("undo", **named, expected_snapshot=str(state.snapshot_id)),
+                    Command.of("write", clear_failure=True, **named),
+                ),
             )

@@ -23,7 +23,7 @@ def is_replaced_whole(changed: int, live: int, copy_on_write: bool = False) -> b
 
 
 @dataclass(frozen=True)
-class SourceFile:
+class Original:
     path: str
     rows: int
     bytes: int
@@ -46,7 +46,7 @@ class BatchPlan:
     """Every check judges one file as its rows pass, but for `count`, which needs the whole batch."""
 
     number: int
-    files: tuple[SourceFile, ...]
+    files: tuple[Original, ...]
 
     @property
     def paths(self) -> list[str]:
@@ -60,7 +60,7 @@ class BatchPlan:
         return sum(file.bytes_to_write(copy_on_write) for file in self.files)
 
 
-def source_files(prepared: Prepared, state: "TableState | None" = None) -> list[SourceFile]:
+def originals_of(prepared: Prepared, state: "TableState | None" = None) -> list[Original]:
     """The data files that have a row to change, in table order.
 
     Version 1 listed neither the changes nor the sequence numbers, which its snapshot has while `state` keeps it.
@@ -73,16 +73,16 @@ def source_files(prepared: Prepared, state: "TableState | None" = None) -> list[
         if "changes" not in file.schema_arrow.names:
             changes = FillFile(prepared.folder / FILL).rows_by_file()
         return [
-            SourceFile(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p], listed[p].get("sharing"))
+            Original(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p], listed[p].get("sharing"))
             for p, rows in changes.items()
         ]
 
 
-def batches_left(files: list[SourceFile], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:
+def batches_left(files: list[Original], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:
     """The batches with work left, by number. With no budget, all files not yet in a batch make one."""
     by_path = {file.path: file for file in files}
     if unknown := [path for batch in journaled.values() for path in batch.last.files if path not in by_path]:
-        raise Refused(f"The journal names {unknown[0]}, which its prepare does not: one is damaged. {PREPARE_AGAIN}")
+        raise Refused(f"The journal names {unknown[0]}, which its prepare does not: one is damaged.", PREPARE_AGAIN)
     plans = [
         BatchPlan(batch.number, tuple(by_path[path] for path in batch.last.files))
         for batch in journaled.values()
@@ -94,9 +94,9 @@ def batches_left(files: list[SourceFile], journaled: dict[int, Batch], budget: i
     return sorted(plans, key=lambda plan: plan.number)
 
 
-def _packed(files: list[SourceFile], taken: set[str], budget: int | None) -> Iterator[list[SourceFile]]:
+def _packed(files: list[Original], taken: set[str], budget: int | None) -> Iterator[list[Original]]:
     """A group ends at a taken file, so that batches done out of order leave the others' numbers as they were."""
-    group: list[SourceFile] = []
+    group: list[Original] = []
     size = 0
     for file in files:
         if budget is not None and (file.path in taken or size + file.bytes > budget):

@@ -78,9 +78,9 @@ def columns_of(name: str, stated: pa.Array, result: Typed) -> dict[str, pa.Array
     """The typed values of one column, beside the stated ones that were refused and why."""
     columns = {name: result.values}
     if reasons := result.reasons:
-        source = np.full(len(stated), -1)
-        source[list(reasons)] = np.arange(len(reasons))
-        spread = pa.array(source, mask=source < 0)
+        places = np.full(len(stated), -1)
+        places[list(reasons)] = np.arange(len(reasons))
+        spread = pa.array(places, mask=places < 0)
         columns[UNFIT + name] = spelled(stated.take(list(reasons))).take(spread)
         columns[REASON + name] = pa.array(reasons.values(), pa.large_string()).take(spread)
     return columns

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.journal.states import Batch
-from fill_assets.engine.prepare.batches import source_files
+from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, Prepared, Receipt
 from fill_assets.engine.sections import differing_parts
@@ -21,7 +22,7 @@ def digest_matches(prepared: Prepared) -> Verdict:
     path = prepared.folder / FILL
     found = sha256_of(path) if path.exists() else "no file"
     return Verdict.compare(
-        "digest", prepared.receipt.fill_sha256, found, f"{path} has changed. {prepared.receipt.way_on}"
+        "digest", prepared.receipt.fill_sha256, found, Advice("{} has changed. {}", path, prepared.receipt.way_on)
     )
 
 
@@ -57,9 +58,10 @@ def no_drift(prepared: Prepared) -> Verdict:
                 f"that {differing:,} of {compared:,} compared cells of {name} differ; "
                 f"for {example['row']} the table holds {held} and the source states {read}"
             )
-            remedy = (
-                f"{example['hint'] or 'Check the source.'} To fill only the NULLs all the same, "
-                f"write with --accept-drift."
+            remedy = Advice(
+                "{} To fill only the NULLs all the same, give {}.",
+                example["hint"] or "Check the source.",
+                Option("accept-drift", True),
             )
             return Verdict("no_drift", False, expected, found, remedy)
     most = sum(receipt.held_compared_by_column.values())
@@ -81,11 +83,11 @@ def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "Tab
     if not (verdict := same_table(prepared.receipt, state)).passed:
         return verdict
     sent = {path for batch in journaled.values() if batch.commit or batch.unsettled for path in batch.last.files}
-    files_left = {file.path for file in source_files(prepared)} - sent
+    files_left = {file.path for file in originals_of(prepared)} - sent
     present = sum(path in state.data_files for path in files_left)
     return Verdict.compare(
         "snapshot_usable",
         f"{len(files_left)} files to change, all in the table",
         f"{len(files_left)} files to change, {'all' if present == len(files_left) else present} in the table",
-        f"The others were compacted or rewritten. {prepared.receipt.way_on}",
+        Advice("The others were compacted or rewritten. {}", prepared.receipt.way_on),
     )

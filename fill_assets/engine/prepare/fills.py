@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from fill_assets.advice import Advice, Command
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.outcome import as_of
 from fill_assets.engine.journal.states import Batch
@@ -34,7 +35,7 @@ class Fill:
 class Finished:
     """The marker. It is written once, and counts by being there."""
 
-    FORMAT: ClassVar[Format] = Format(1, "Run `write` again.")
+    FORMAT: ClassVar[Format] = Format(1, Advice("Run {} again.", Command("write")))
 
     fill: str
     at: str

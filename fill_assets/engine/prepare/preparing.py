@@ -9,6 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import abandon_built, require_no_committed_failure, settle_all
 from fill_assets.engine.prepare import fills, receipt, repetition, rules
@@ -61,7 +62,10 @@ def prepare(
         fill = fills.fill_for(work, state, digest)
         spec, table = values.spec, TableRows(state, values.spec.where)
         if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
-            raise Refused(f"{state.name} has {table.starts[-1]:,} rows, expected 1 to {_MOST_ROWS:,}. Check --table.")
+            raise Refused(
+                f"{state.name} has {table.starts[-1]:,} rows, expected 1 to {_MOST_ROWS:,}.",
+                Advice("Check {}.", Option("table")),
+            )
 
         gathered = gather(table, values, scratch, reporter)
         for warning in values.warnings:

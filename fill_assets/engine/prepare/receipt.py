@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+from fill_assets.advice import Advice, Command
 from fill_assets.engine import version_1
 from fill_assets.engine.spec import Conditions, FillSpec, Scope
 from fill_assets.errors import Refused
@@ -16,10 +17,11 @@ from fill_assets.lake.workdir import WorkDir
 RECEIPT = "prepare.json"
 OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
 FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
-PREPARE_AGAIN = "Run `fill-comment-fields prepare` again."
-START_ANEW = (
-    "This fill would change its own results again, so `undo` any of its batches that are in the table, newest first, "
-    "and then start it anew."
+PREPARE_AGAIN = Advice("Run {} again.", Command("prepare"))
+START_ANEW = Advice(
+    "This fill would change its own results again, so {} any of its batches that are in the table, "
+    "newest first, and then start it anew.",
+    Command("undo"),
 )
 FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(3, PREPARE_AGAIN)
 CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
@@ -87,7 +89,7 @@ class Receipt:
         return self.fill or self.prepare_id
 
     @property
-    def way_on(self) -> str:
+    def way_on(self) -> Advice:
         """What to do when this prepare can be written no further."""
         return START_ANEW if self.repeatable is False else PREPARE_AGAIN
 
@@ -105,7 +107,7 @@ class Receipt:
     def limit_of_undo(self) -> str | None:
         if self.key and not (self.duplicate_ids or self.null_keys):
             return None
-        rows = "rows whose key is repeated or NULL" if self.key else "rows, since the fill has no --key"
+        rows = "rows whose key is repeated or NULL" if self.key else "rows, since the fill has no key"
         return (
             "Once another writer has changed them, or has moved them and the fill's snapshots have expired, "
             f"an undo cannot find the {rows}."
@@ -142,7 +144,7 @@ def whole_current(work: WorkDir) -> Prepared | None:
 
 def require_current(work: WorkDir) -> Prepared:
     if (prepared := current(work)) is None:
-        raise Refused(f"Nothing is prepared in {work.root}. Run `fill-comment-fields prepare` first.")
+        raise Refused(f"Nothing is prepared in {work.root}.", Advice("Run {} first.", Command("prepare")))
     return prepared
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.journal.outcome import (
     BATCHES_NOTE,
     FILL_NOTE,
@@ -48,15 +49,19 @@ class Begun:
         return all((self.here.folder / name).exists() for name in OUTPUTS)
 
     def refusal(self) -> Refused:
-        where = "" if self.here else "In the work directory that began it, "
+        undo = Command.of("undo", fill=self.fill)
         if self.partly_undone:
-            how, step = "is partly undone", "`undo` takes back any batch that is left, but no row that was skipped"
+            how, step = "is partly undone", Advice("{} takes back what is left, but no row that was skipped.", undo)
         else:
-            how, step = "has not finished", "`run` with the same flags resumes it, and `undo` takes its batches back"
+            how, step = (
+                "has not finished",
+                Advice("{} with the same flags resumes it, and {} takes it back.", Command("run"), undo),
+            )
         return Refused(
             f"This request was begun as {self.fill} (prepare {self.prepare_id}), which {how}, and a new prepare "
-            f"would change its cells a second time. {where}{step}. "
-            "To change those cells again all the same, give --again."
+            "would change its cells a second time.",
+            step if self.here else Advice("In the work directory that began it, {}", step),
+            Advice("To change those cells again all the same, give {}.", Option("again", True)),
         )
 
 
@@ -66,12 +71,19 @@ def warning(first: str) -> str:
 
 def notes(receipt: Receipt, batches: Collection[Batch], rows: int) -> dict[str, str]:
     """For the commit of `rows` more. The counts are running totals, since earlier snapshots may expire."""
+    standing, left = 1 + sum(batch.can_be_undone for batch in batches), fills.rows_left(receipt, batches) - rows
+    return _of_request(receipt) | {BATCHES_NOTE: str(standing), ROWS_LEFT_NOTE: str(left)}
+
+
+def notes_of_undo(receipt: Receipt, batches: Collection[Batch], skips: bool) -> dict[str, str]:
+    """For the undo of one of these batches, which leaves some of its cells if it skips rows."""
+    standing = sum(map(fills.leaves_cells, batches)) - (0 if skips else 1)
+    return _of_request(receipt) | {BATCHES_NOTE: str(standing)}
+
+
+def _of_request(receipt: Receipt) -> dict[str, str]:
     known = {REQUEST_NOTE: receipt.request, REPEATABLE_NOTE: str(receipt.repeatable).lower()} if receipt.request else {}
-    return known | {
-        FILL_NOTE: receipt.fill_name,
-        BATCHES_NOTE: str(1 + sum(batch.can_be_undone for batch in batches)),
-        ROWS_LEFT_NOTE: str(fills.rows_left(receipt, batches) - rows),
-    }
+    return known | {FILL_NOTE: receipt.fill_name}
 
 
 def last_begun(work: WorkDir, state: TableState, values: Values, request: str) -> Begun | None:
@@ -107,7 +119,7 @@ def _would_be_doubled(earlier: Receipt, state: TableState, values: Values, reque
 
 
 def _in_history(state: TableState, request: str) -> Iterator[Begun]:
-    """An undo spends its prepare, so a prepare's undos all follow its latest commit."""
+    """A prepare's latest snapshot counts its batches. An undo that was made without the receipt has no count."""
     history = sorted(known_history(state), key=lambda snapshot: snapshot.sequence_number or 0)
     latest = {
         str(note(snapshot, PREPARE_NOTE)): snapshot
@@ -116,7 +128,8 @@ def _in_history(state: TableState, request: str) -> Iterator[Begun]:
     }
     for prepare_id, snapshot in latest.items():
         undos = {note(s, UNDO_NOTE): s for s in history if note(s, UNDO_NOTE) and note(s, PREPARE_NOTE) == prepare_id}
-        gone = sum(not int(note(undo, SKIPPED_NOTE) or 0) for undo in undos.values())
+        uncounted = (undo for undo in undos.values() if note(undo, BATCHES_NOTE) is None)
+        gone = sum(not int(note(undo, SKIPPED_NOTE) or 0) for undo in uncounted)
         if gone < int(note(snapshot, BATCHES_NOTE) or 1):
             finished = not undos and note(snapshot, ROWS_LEFT_NOTE) == "0"
             yield Begun(

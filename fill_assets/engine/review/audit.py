@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 import duckdb
 from pyiceberg.manifest import DataFile, DataFileContent
 
+from fill_assets.advice import Text
 from fill_assets.engine import duck_rows
 from fill_assets.engine.journal import audits
 from fill_assets.engine.journal.journal import Journal
@@ -45,7 +46,7 @@ def audit(
             yield journal, batch, verdict
 
 
-def _unproven(why: str, remedy: str) -> Verdict:
+def _unproven(why: str, remedy: Text) -> Verdict:
     return Verdict("audit", False, _EXPECTED, why, remedy, conclusive=False)
 
 
@@ -79,7 +80,7 @@ def _audit_batch(
         "audit",
         not faults,
         _EXPECTED,
-        found + ", but its undo was rolled back" * bool(batch.rolled_back),
+        f"{found}, but its undo was rolled back" if batch.rolled_back else found,
         "Undo the batch.",
     )
 
@@ -93,12 +94,12 @@ class _Auditor:
         stored = duck_rows.stored_columns(db, prepared.folder / FILL)
         self.in_fill = {column.name: f"s{place}" for place, column in enumerate(stored)}
 
-    def run(self, sources: list[str]) -> tuple[int, list[str]]:
+    def run(self, originals: list[str]) -> tuple[int, list[str]]:
         db = self.db
         db.execute("CREATE TABLE deleted (path VARCHAR, pos BIGINT, before BOOLEAN, after BOOLEAN)")
         db.execute("CREATE TABLE touched (digest UBIGINT, came BOOLEAN, planned BOOLEAN, stays BOOLEAN, held BOOLEAN)")
         had, has = ({e.data_file.file_path: e.data_file for e in s.live_entries} for s in (self.before, self.after))
-        files, planned = had | has, set(sources)
+        files, planned = had | has, set(originals)
         untrue = list(claims.of_manifest_list(self.after))
         for path, file in files.items():
             if file.content != DataFileContent.DATA:
@@ -134,7 +135,7 @@ class _Auditor:
         }
         return changed, [f"{count:,} {fault}" for fault, count in faults.items() if count]
 
-    def _take_in(self, file: DataFile, was_live: bool, is_live: bool, is_source: bool) -> list[str]:
+    def _take_in(self, file: DataFile, was_live: bool, is_live: bool, is_original: bool) -> list[str]:
         """Digest each row that went (as the fill would leave it) or came. Return a new file's false claims."""
         cells, overwrites, planned = {}, [], []
         for field in self.after.schema.fields:
@@ -149,7 +150,7 @@ class _Auditor:
                 cells[field.name] = f"CASE WHEN {changes} THEN {new} ELSE {cell} END"
         with self.after.store.local(file.file_path, file.file_size_in_bytes) as local, self.db.cursor() as db:
             scan = duck_rows.scan(db, self.after, file, local)
-            flags = {"was_live": was_live, "is_live": is_live, "is_source": is_source}
+            flags = {"was_live": was_live, "is_live": is_live, "is_original": is_original}
             db.execute(
                 f"""
                 INSERT INTO touched
@@ -157,7 +158,7 @@ class _Auditor:
                 planned AS (
                     SELECT {self.in_fill[POSITION]} AS _pos, {", ".join(planned)}
                     FROM {duck_rows.by_place("$fill", len(self.in_fill))}
-                    WHERE {self.in_fill[FILE]} = $path AND $is_source
+                    WHERE {self.in_fill[FILE]} = $path AND $is_original
                 )
                 SELECT hash({", ".join(cells.values())}), NOT was, _pos IS NOT NULL, was AND still,
                        {" OR ".join(overwrites)}

@@ -11,7 +11,7 @@ from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal, journals
 from fill_assets.engine.prepare import checks, receipt, summary
-from fill_assets.engine.prepare.batches import batches_left, source_files
+from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.review.coverage import ROWS, Grouping, coverage
 from fill_assets.engine.review.status import standing
@@ -46,7 +46,7 @@ def write_report(
     ]
     earliest = next(filter(None, (state.at(earlier.snapshot) for earlier in alike)), state)
     goes_on = found.outcome in ("forecast", "partly written")
-    to_come = batches_left(source_files(prepared), journaled, options.BATCH_BYTES) if goes_on else []
+    to_come = batches_left(originals_of(prepared), journaled, options.BATCH_BYTES) if goes_on else []
 
     names = state.arrow_schema.names
     groupings = [grouping for grouping in groupings if grouping.column in names]

@@ -1,14 +1,15 @@
 """Where a fill stands, from the work directory and the table. It imports no engine, to stay quick."""
 
-import shlex
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
+from fill_assets.advice import Command, Option
 from fill_assets.engine.journal.audits import audited
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare import checks, receipt
-from fill_assets.engine.prepare.batches import source_files
+from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
 from fill_assets.lake.settings import R2
 from fill_assets.lake.workdir import WorkDir
@@ -56,11 +57,20 @@ class Standing:
     files_left: int | None = None
     batches: list[BatchStatus]
     needs_repair: bool = False
-    next: str | None
-    """The whole command to run next, or None when the scope is filled."""
+    step: Command | None
+    """What to run next, or None when the scope is filled."""
+
+    @property
+    def next(self) -> str | None:
+        return str(self.step) if self.step else None
+
+    def as_json(self) -> str:
+        return json.dumps(
+            {name: v for name, v in asdict(self).items() if name != "step"} | {"next": self.next}, indent=2
+        )
 
     def progress(self) -> list[str]:
-        lines = [f"Table: {self.table}, at snapshot {self.snapshot}"] * bool(self.snapshot)
+        lines = [f"Table: {self.table}, at snapshot {self.snapshot}"] if self.snapshot else []
         if self.prepare_id:
             lines.append(f"Prepare {self.prepare_id}: {self.rows_to_fill:,} rows to fill, {self.files_left} files left")
         for batch in self.batches:
@@ -70,20 +80,22 @@ class Standing:
         return lines
 
     def __str__(self) -> str:
-        place = f"Work directory: {self.workdir}{' (a sandbox)' * self.sandbox}"
+        place = f"Work directory: {self.workdir}{' (a sandbox)' if self.sandbox else ''}"
         done = "The fill is complete." if self.scope == "all" else "Rows outside that scope were not looked at."
         return "\n".join([place, *self.progress(), self.summary, f"Next: {self.next}" if self.next else done])
 
 
-def command(work: WorkDir, words: str) -> str:
-    return f"fill-comment-fields {words} --workdir {shlex.quote(str(work.root))}"
+def command(work: WorkDir, name: str, **options: object) -> Command:
+    return Command.of(name, **options, workdir=work.location)
 
 
-def prepare_again(work: WorkDir, last: Receipt, without: str = "") -> str:
+def prepare_again(work: WorkDir, last: Receipt, without: str = "") -> Command:
     """The command that prepares the same scope from the same source."""
-    flags = [*last.stated_flags, ("table", last.table), *[("catalog", last.catalog)] * (last.catalog not in (None, R2))]
-    words = (f"--{name} {shlex.quote(str(value))}" for name, value in flags if name != without)
-    return command(work, " ".join(["prepare", *words]))
+    flags = [*last.stated_flags, ("table", last.table)]
+    if last.catalog and last.catalog != R2:
+        flags.append(("catalog", last.catalog))
+    options = (Option(name, value) for name, value in flags if name != without)
+    return Command("prepare", (*options, Option("workdir", work.location)))
 
 
 def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
@@ -99,7 +111,7 @@ def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
     if prepared:
         own = {batch.number: batch for prepare_id, batch in journaled if prepare_id == prepared.receipt.prepare_id}
         done = {path for batch in own.values() if batch.can_be_undone for path in batch.last.files}
-        files_left = sum(file.path not in done for file in source_files(prepared))
+        files_left = sum(file.path not in done for file in originals_of(prepared))
         outcome, summary, step = _judge(work, prepared, own, files_left, state)
         newest = _newest_standing(own) if uuid == prepared.receipt.table_uuid else None
         if prepared.receipt.repeatable is False and newest and step == prepare_again(work, prepared.receipt):
@@ -109,12 +121,12 @@ def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
                 now = state.snapshot_id if state else _last_snapshot(journaled)
                 step = _undo(work, prepared.receipt.prepare_id, newest, now)
     elif not repair:
-        step = command(work, "prepare --help")
+        step = command(work, "prepare", help=True)
     if repair and repair[0]:
         outcome, summary = "failed", repair[0]
     last = prepared and prepared.receipt
     return Standing(
-        workdir=str(work.root),
+        workdir=work.location,
         sandbox=work.sandbox() is not None,
         outcome=outcome,
         summary=summary,
@@ -129,12 +141,12 @@ def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
             for p, b in journaled
         ],
         needs_repair=repair is not None or outcome == "failed",
-        next=repair[1] if repair else step,
+        step=repair[1] if repair else step,
     )
 
 
-def _undo(work: WorkDir, prepare_id: str, batch: Batch, snapshot: int | None) -> str:
-    return command(work, f"undo --batch {batch.number} --prepare {prepare_id} --expected-snapshot {snapshot}")
+def _undo(work: WorkDir, prepare_id: str, batch: Batch, snapshot: int | None) -> Command:
+    return command(work, "undo", batch=batch.number, prepare=prepare_id, expected_snapshot=str(snapshot))
 
 
 def _newest_standing(own: dict[int, Batch]) -> Batch | None:
@@ -145,7 +157,7 @@ def _last_snapshot(journaled: list[tuple[str, Batch]]) -> int | None:
     return max((batch.last for _, batch in journaled), key=lambda line: line.sequence_after or 0).snapshot_after
 
 
-def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: "TableState | None") -> tuple[str, str] | None:
+def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: "TableState | None") -> tuple[str, Command] | None:
     """What is wrong, if anything, and the command that the journals call for before any other."""
     for prepare_id, batch in batches:
         wrong = batch.commit and audited(work, prepare_id).get(batch.commit.snapshot_after or 0) is False
@@ -165,7 +177,7 @@ def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: "TableState 
 
 def _judge(
     work: WorkDir, prepared: Prepared, own: dict[int, Batch], files_left: int, state: "TableState | None"
-) -> tuple[Outcome, str, str | None]:
+) -> tuple[Outcome, str, Command | None]:
     last, again = prepared.receipt, prepare_again(work, prepared.receipt)
     standing, where = [b for b in own.values() if b.can_be_undone], f"{last.table} ({last.extent})"
     rows = f"{sum(b.last.rows_changed or 0 for b in standing):,} of {last.rows_to_fill:,} rows of {where} are filled"
@@ -185,7 +197,7 @@ def _judge(
         return (
             "failed",
             f"Failed: a batch was stopped before its commit, and {rows}.",
-            command(work, "write --clear-failure"),
+            command(work, "write", clear_failure=True),
         )
     if "stale" in states or (state and files_left and not checks.snapshot_usable(prepared, own, state).passed):
         return "stale", f"Stale: another writer has replaced files that this prepare would change, and {rows}.", again
@@ -202,7 +214,8 @@ def _judge(
         forecast = f"Forecast: {last.rows_to_fill:,} rows of {where} would be filled, and nothing is committed yet."
         return "forecast", forecast + drifted, command(work, "write")
     superseded = sum(batch.last.superseded or 0 for batch in standing)
-    rows += f"; another writer had replaced or deleted the other {superseded:,}" * bool(superseded)
+    if superseded:
+        rows += f"; another writer had replaced or deleted the other {superseded:,}"
     if all(audited(work, last.prepare_id).get(batch.last.snapshot_after or 0) for batch in standing):
         return "written and audited", f"Written and audited: {rows}.", again if superseded else None
     return "written", f"Written: {rows}, and no audit has covered them yet.", again if superseded else None

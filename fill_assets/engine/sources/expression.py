@@ -12,6 +12,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.duck_results import exact
 from fill_assets.engine.sources.lossless import sql_type
 from fill_assets.engine.sources.references import References
@@ -23,7 +24,9 @@ from fill_assets.lake.catalog.state import TableState
 
 _ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
 _LITERAL_OR_NOT = re.compile(r"""('[^']*')|("[^"]*"|[^'"]+)""")
-_ONLY_ITS_ROW = "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use --from."
+_ONLY_ITS_ROW = Advice(
+    "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use {}.", Option("from")
+)
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,12 @@ class ExpressionSource:
 
         columns = [table_names(state, [name], types)[0] for name, _ in stated]
         if twice := [name for name in columns if columns.count(name) > 1]:
-            raise UsageError(f"--set names {twice[0]} twice. Give each column one expression.")
+            raise UsageError(Advice("{} names {} twice.", Option("set"), twice[0]), "Give each column one expression.")
         if unset := [name for name in table_names(state, request.columns) if name not in columns]:
-            raise UsageError(f"--columns names {unset[0]}, which no --set does. Correct one of them.")
+            raise UsageError(
+                Advice("{} names {}, which no {} does.", Option("columns"), unset[0], Option("set")),
+                "Correct one of them.",
+            )
         spec = resolve(state, request, request.columns or columns, types)
         texts, mutex = dict(zip(columns, (text for _, text in stated), strict=True)), threading.Lock()
         chosen = [texts[name] for name in spec.columns]
@@ -69,7 +75,9 @@ def _split(assignments: Sequence[str]) -> list[tuple[str, str]]:
     found = []
     for assignment in assignments:
         if not (parts := _ASSIGNMENT.fullmatch(assignment)):
-            raise UsageError(f'--set {assignment!r} is no assignment. Write it as "COLUMN = EXPRESSION".')
+            raise UsageError(
+                Advice("{} {} is no assignment.", Option("set"), repr(assignment)), 'Write it as "COLUMN = EXPRESSION".'
+            )
         found.append((parts[2] or parts[1].replace('""', '"'), parts[3].rstrip().removesuffix(";")))
     return found
 
@@ -100,12 +108,12 @@ def _parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
     ]
     if failed := next((tree for tree in trees if tree["error"]), None):
         remedy = _ONLY_ITS_ROW if not trees[0]["error"] else "Correct it; text goes in single quotes."
-        raise UsageError(f"{text!r} is not one expression ({failed['error_message']}). {remedy}")
+        raise UsageError(f"{text!r} is not one expression ({failed['error_message']}).", remedy)
     for node in _nodes(trees[0]["statements"]):
         if node.get("class") in ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"):
-            raise UsageError(f"{text!r} is refused. {_ONLY_ITS_ROW}")
+            raise UsageError(f"{text!r} is refused.", _ONLY_ITS_ROW)
     if len(trees[0]["statements"][0]["node"]["select_list"]) != 1:
-        raise UsageError(f"{text!r} is several expressions. Give one --set for each column.")
+        raise UsageError(f"{text!r} is several expressions.", Advice("Give one {} for each column.", Option("set")))
     return trees[0]
 
 
@@ -126,7 +134,7 @@ def _bind(db: duckdb.DuckDBPyConnection, text: str, sql: str, sample: pa.Table, 
             raise Refused(
                 f"The table has no column {unknown[1]}. {nearest(unknown[1], columns)} Text goes in single quotes."
             ) from None
-        raise Refused(f"{text!r} cannot be worked out for a row ({first_line(error)}). {_ONLY_ITS_ROW}") from None
+        raise Refused(f"{text!r} cannot be worked out for a row ({first_line(error)}).", _ONLY_ITS_ROW) from None
     return kind
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.dialect import NULL_MARKS, NULL_WORDS
 from fill_assets.engine.sources.lossless import sql_type, typed
 from fill_assets.engine.sources.text_files import PLAIN, Batch, TextOptions, read_csv, read_json_lines
@@ -37,7 +37,7 @@ _KINDS = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), "CSV"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines"),
 }
-_THEIRS = Format(1, "Check --from.")
+_THEIRS = Format(1, Advice("Check {}.", Option("from")))
 _READING = {"coerce_int96_timestamp_unit": "us", "binary_type": pa.large_binary()}
 UNIT_ROWS, _UNIT_BYTES = 1 << 18, 64 << 20
 
@@ -62,14 +62,22 @@ class FileSource:
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         key, version = identity_of(state, request)
         if not key:
-            raise Refused(f"{state.name} has no identifier fields. Name the columns that identify a row with --key.")
+            raise Refused(
+                f"{state.name} has no identifier fields.",
+                Advice("Name the columns that identify a row with {}.", Option("key")),
+            )
         kind, paths = _files(self.path)
         if kind == "Parquet" and self.options != PLAIN:
-            raise UsageError(f"--null and --encoding are for text files, and {self.path} is Parquet. Leave them out.")
+            raise UsageError(
+                Advice(
+                    "{} and {} are for text files, and {} is Parquet.", Option("null"), Option("encoding"), self.path
+                ),
+                "Leave them out.",
+            )
         own = state.arrow_schema.names
         pieces = [piece for path in paths for piece in self._pieces(kind, path, key, own, scratch)]
         if not pieces:
-            raise Refused(f"{self.path} holds no row of values. Check --from.")
+            raise Refused(f"{self.path} holds no row of values.", Advice("Check {}.", Option("from")))
         headers = [_headers(piece, own) for piece in pieces]
         types, indexes = dict[str, str](), set[str]()
         for piece, names in zip(pieces, headers, strict=True):
@@ -101,7 +109,7 @@ def checksum(path: Path) -> str:
 def _files(path: Path) -> tuple[str, list[Path]]:
     """Names that start with a dot or an underscore are a writer's own, such as Spark's _SUCCESS."""
     if not path.exists():
-        raise Refused(f"There is no file or folder {path}. Check --from.")
+        raise Refused(f"There is no file or folder {path}.", Advice("Check {}.", Option("from")))
     inside = (p for p in sorted(path.rglob("*")) if not any(part[0] in "._" for part in p.relative_to(path).parts))
     paths = [file for file in inside if file.is_file()] if path.is_dir() else [path]
     if odd := [file for file in paths if file.suffix.lower() not in _KINDS]:
@@ -134,7 +142,7 @@ def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
     return header in listed or re.fullmatch(r"__index_level_\d+__", header) is not None
 
 
-def _null_warnings(units: Sequence[Unit], columns: Sequence[str]) -> list[str]:
+def _null_warnings(units: Sequence[Unit], columns: Sequence[str]) -> list[Advice]:
     counts, suspects = Counter[tuple[str, str]](), pa.array([*NULL_MARKS, *NULL_WORDS])
     for cells in (unit.load(columns) for unit in units if columns):
         for name in columns:
@@ -142,9 +150,14 @@ def _null_warnings(units: Sequence[Unit], columns: Sequence[str]) -> list[str]:
             for found in text.filter(pc.is_in(text, suspects)).value_counts().to_pylist():
                 counts[name, found["values"]] += found["counts"]
     return [
-        f"The file has {word} in {count:,} of its cells of {name}, which is "
-        f"{'refused' if word in NULL_MARKS else 'taken as text'}. "
-        f"If it stands for no value, prepare again with --null {shlex.quote(word)}."
+        Advice(
+            "The file has {} in {} of its cells of {}, which is {}. If it stands for no value, give {}.",
+            word,
+            f"{count:,}",
+            name,
+            "refused" if word in NULL_MARKS else "taken as text",
+            Option("null", word),
+        )
         for (name, word), count in counts.items()
     ]
 

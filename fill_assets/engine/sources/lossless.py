@@ -95,20 +95,20 @@ def _refuse_all(values: pa.Array, kind: pa.DataType) -> Typed:
 
 
 def _flat(values: pa.Array, kind: pa.DataType) -> Typed:
-    source = values.type
-    if source == kind or _casts_exactly(source, kind):
+    given = values.type
+    if given == kind or _casts_exactly(given, kind):
         with suppress(pa.ArrowInvalid):
-            if pa.types.is_decimal(source):
+            if pa.types.is_decimal(given):
                 values.validate(full=True)  # Arrow lets a decimal hold more digits than its type allows.
-            return Typed(values if source == kind else conform(values, source, kind), {})
-    if pa.types.is_nested(source) or pa.types.is_duration(source) or pa.types.is_interval(source):
+            return Typed(values if given == kind else conform(values, given, kind), {})
+    if pa.types.is_nested(given) or pa.types.is_duration(given) or pa.types.is_interval(given):
         return _refuse_all(values, kind)
-    if _is_bytes(kind) or _is_bytes(source):
+    if _is_bytes(kind) or _is_bytes(given):
         return _bytes(plain(values), kind)
-    if pa.types.is_floating(source) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind) or _is_text(kind)):
+    if pa.types.is_floating(given) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind) or _is_text(kind)):
         return _from_float(values, kind)
     text = spelled(values)
-    if not pa.types.is_temporal(source):
+    if not pa.types.is_temporal(given):
         return _from_text(text, kind)
     endless = np.asarray(pc.starts_with(text, "<").fill_null(False))  # Arrow's words for a date that it cannot spell.
     return refusing(_from_text(only(text, ~endless), kind), endless, "it is infinite, or outside the calendar")
@@ -133,14 +133,14 @@ def _without_exponents(text: pa.Array) -> pa.Array:
     return merged(text, at, written_out, np.ones(len(at), bool))
 
 
-def _casts_exactly(source: pa.DataType, kind: pa.DataType) -> bool:
+def _casts_exactly(given: pa.DataType, kind: pa.DataType) -> bool:
     """Arrow's checked cast either keeps every value of these types or fails."""
-    if pa.types.is_timestamp(source) and pa.types.is_timestamp(kind):
-        return (source.tz is None) == (kind.tz is None)
-    if pa.types.is_floating(source) and pa.types.is_floating(kind):
-        return bool(source.bit_width <= kind.bit_width)
+    if pa.types.is_timestamp(given) and pa.types.is_timestamp(kind):
+        return (given.tz is None) == (kind.tz is None)
+    if pa.types.is_floating(given) and pa.types.is_floating(kind):
+        return bool(given.bit_width <= kind.bit_width)
     families = (pa.types.is_integer, pa.types.is_time, _is_text, _is_bytes)
-    return any(is_kind(source) and is_kind(kind) for is_kind in families)
+    return any(is_kind(given) and is_kind(kind) for is_kind in families)
 
 
 def _bytes(values: pa.Array, kind: pa.DataType) -> Typed:

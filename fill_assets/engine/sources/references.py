@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.spec import alike, matching_name, require_unambiguous
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.projection import children
@@ -87,7 +88,8 @@ class References:
         if _holds_namesakes(kind):
             raise Refused(
                 f"{'.'.join(path)} holds fields whose names differ only in letter case, which an expression cannot "
-                "take as a whole. Name one field of a struct, as in column.field, or give the values with --from."
+                "take as a whole.",
+                Advice("Name one field of a struct, as in column.field, or give the values with {}.", Option("from")),
             )
         return self._handed.setdefault(path, name)
 

@@ -47,7 +47,7 @@ def plain_pattern(kind: pa.DataType) -> str | None:
         whole = min(15, kind.precision - kind.scale)  # A longer number may be a rounded double's.
         return rf"-?\d{{1,{whole}}}" + (rf"(\.\d{{1,{kind.scale}}})?" if kind.scale else "")
     if pa.types.is_timestamp(kind):
-        return f"{_DAY}[T ]{seconds}" + r"(Z|[+-]\d\d:\d\d)" * (kind.tz is not None)
+        return f"{_DAY}[T ]{seconds}" + (r"(Z|[+-]\d\d:\d\d)" if kind.tz else "")
     return _DAY if pa.types.is_date(kind) else None
 
 

@@ -13,6 +13,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.dialect import Dialect
 from fill_assets.engine.sources.lossless import json_text, typed
 from fill_assets.engine.sources.values import Typing
@@ -126,7 +127,9 @@ def _opened(path: Path, encoding: str | None = None) -> TextIO:
     try:
         return path.open(encoding=encoding or "UTF-8", newline="")
     except LookupError:
-        raise UsageError(f"--encoding {encoding} is no text encoding. Give a name such as windows-1252.") from None
+        raise UsageError(
+            Advice("{} {} is no text encoding.", Option("encoding"), encoding), "Give a name such as windows-1252."
+        ) from None
 
 
 def _without(nulls: Sequence[str], cells: pa.Table) -> pa.Table:
@@ -155,8 +158,11 @@ def _lines(file: TextIO, path: Path) -> Iterator[str]:
             yield line
     except UnicodeError:
         raise Refused(
-            f"{path} is not {file.encoding} text. Save it as UTF-8, which a spreadsheet calls CSV UTF-8, "
-            "or name its encoding, as in --encoding windows-1252."
+            f"{path} is not {file.encoding} text.",
+            Advice(
+                "Save it as UTF-8, which a spreadsheet calls CSV UTF-8, or name its encoding, as in {} windows-1252.",
+                Option("encoding"),
+            ),
         ) from None
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
+from fill_assets.advice import Text
 from fill_assets.engine.sources.lossless import Typed, optional_fields, typed
 from fill_assets.engine.spec import FillSpec, Request
 from fill_assets.lake.catalog.positions import Indices
@@ -67,7 +68,7 @@ class Values:
     profile: str = ""
     shape: str | None = None
     needs_lock: bool = False
-    warnings: Sequence[str] = ()
+    warnings: Sequence[Text] = ()
     """What a person should know of the source before writing, each as a sentence."""
 
     @property

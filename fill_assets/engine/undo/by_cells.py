@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
@@ -64,8 +65,8 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
             gain += sum(plain_sum(gains(batch, spec.columns, state.arrow_schema)) for batch in rows.to_batches())
 
         for edit in build.edits:
-            superseded = from_text(text) if (text := commit.superseded_positions.get(edit.source)) else BitMap()
-            turned = _turned(state, journal, build, edit, spec, old_names)
+            superseded = from_text(text) if (text := commit.superseded_positions.get(edit.original)) else BitMap()
+            turned = _turned(state, journal, commit, build, edit, spec, old_names)
             for output, rows in _as_written(edit, turned, superseded):
                 stays = by_position(state, output, rows[POSITION].to_numpy())
                 if stays.any():
@@ -75,7 +76,7 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
                     moved.append(gone.append_column(FILE, pa.repeat(output, gone.num_rows).dictionary_encode()))
         if moved:
             sought = pa.concat_tables(moved)
-            found = Search(state, commit, spec, sought, _refilled(state, journal, commit)).run().sort("pos")
+            found = Search(state, commit, spec, sought, _refilled(state, journal, commit, sought)).run().sort("pos")
             for (data_file,), here in found.group_by("file"):
                 rows = sought.drop_columns(FILE).take(here["row"].to_numpy())
                 address(rows.set_column(0, POSITION, pa.array(here["pos"].to_numpy())), str(data_file))
@@ -97,21 +98,37 @@ def now_required(name: str) -> Refused:
     )
 
 
-def _refilled(state: TableState, journal: Journal, commit: Line) -> set[str]:
-    """The columns that this tool has changed since the commit. Older releases named them only in the receipt."""
+def _refilled(state: TableState, journal: Journal, commit: Line, sought: pa.Table) -> set[str]:
+    """The columns in which a later commit of this tool may have changed these rows.
+
+    One of the same prepare cannot have, and nor can one that left them all in their places.
+    Older releases named the columns only in the receipt.
+    """
     ids, names, prepares = set[str](), set[str](), all_prepared(journal.work)
+    places = pl.DataFrame(sought.select([FILE, POSITION])).partition_by(FILE)
     for snapshot in state.history():
         if (snapshot.sequence_number or 0) <= (commit.sequence_after or 0):
             break
+        if (prepare_id := note(snapshot, PREPARE_NOTE)) in (None, journal.prepare_id):
+            continue
+        then = replace(state, snapshot=snapshot)
+        if all(by_position(then, rows[FILE][0], rows[POSITION].to_numpy()).all() for rows in places):
+            break
         if (noted := note(snapshot, COLUMNS_NOTE)) is not None:
             ids.update(noted.split(","))
-        elif prepared := prepares.get(note(snapshot, PREPARE_NOTE) or ""):
+        elif prepared := prepares.get(str(prepare_id)):
             names.update(prepared.receipt.columns)
     return {field.name for field in state.schema.fields if str(field.field_id) in ids or field.name in names}
 
 
 def _turned(
-    state: TableState, journal: Journal, build: Build, edit: Edit, spec: FillSpec, old_names: dict[str, str]
+    state: TableState,
+    journal: Journal,
+    commit: Line,
+    build: Build,
+    edit: Edit,
+    spec: FillSpec,
+    old_names: dict[str, str],
 ) -> Iterator[pa.Table]:
     """The new values become the held ones, and the held ones the new."""
     assert build.spec is not None
@@ -119,9 +136,9 @@ def _turned(
     types = {old: state.arrow_schema.field(name).type for name, old in old_names.items()}
     # What prepare found of a key says nothing once a column of the key or of the scope is gone.
     still_applies = len(spec.key) == len(build.spec.key) and _names_the_same(state, build, [*dict(spec.where)])
-    sharing = to_indices(_sharing(journal, edit) if still_applies else edit.planned_positions())
+    sharing = to_indices(_sharing(journal, commit, edit) if still_applies else edit.planned_positions())
 
-    for changes in preimage.changes(edit.source, types):
+    for changes in preimage.changes(edit.original, types):
         cells = {name: single(changes[old_names[name]]) for name in spec.identity}
         changed = np.zeros(changes.num_rows, bool)
         for name in spec.columns:
@@ -138,23 +155,23 @@ def _names_the_same(state: TableState, build: Build, names: list[str]) -> bool:
     return all(now.get(name) == {f.name: f.field_id for f in then.fields}.get(name, -1) for name in names)
 
 
-def _sharing(journal: Journal, edit: Edit) -> BitMap:
+def _sharing(journal: Journal, commit: Line, edit: Edit) -> BitMap:
     """The rows whose key may not have been unique. Version 2 only counted the repeated keys, in its receipt."""
     if edit.sharing is not None:
-        return from_text(edit.sharing)
+        return BitMap().union(*map(from_text, filter(None, [edit.sharing, commit.sharing.get(edit.original)])))
     prepared = all_prepared(journal.work).get(journal.prepare_id)
     return BitMap() if prepared and prepared.receipt.duplicate_ids == 0 else edit.planned_positions()
 
 
 def _as_written(edit: Edit, turned: Iterator[pa.Table], superseded: BitMap) -> Iterator[tuple[str, pa.Table]]:
     """The rows that the commit changed, by their file and position in it."""
-    outputs = [(output.path, to_indices(sources)) for output, sources in edit.sources_of_outputs()]
+    outputs = [(output.path, to_indices(came_from)) for output, came_from in edit.outputs_with_positions()]
     kept = to_indices(edit.written_positions() - superseded)
     for rows in turned:
         rows = rows.filter(np.isin(rows[POSITION].to_numpy(), kept, kind="table"))
         positions = rows[POSITION].to_numpy()
-        for path, sources in outputs:
-            low, high = np.searchsorted(positions, (sources[0], sources[-1] + 1))
+        for path, came_from in outputs:
+            low, high = np.searchsorted(positions, (came_from[0], came_from[-1] + 1))
             if low < high:
-                placed = pa.array(np.searchsorted(sources, positions[low:high]))
+                placed = pa.array(np.searchsorted(came_from, positions[low:high]))
                 yield path, rows[low:high].set_column(0, POSITION, placed)

@@ -17,9 +17,10 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.schema import index_by_id
 from pyroaring import BitMap
 
+from fill_assets.advice import Advice, Command
 from fill_assets.engine import version_1
 from fill_assets.engine.build.second_reader import row_hashes
-from fill_assets.engine.cells import single
+from fill_assets.engine.cells import Mask, single
 from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_together, fingerprint, joined
 from fill_assets.engine.journal.audits import is_condemned
 from fill_assets.engine.journal.build import PREIMAGE, load_build, preimage_path
@@ -95,8 +96,9 @@ def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str
         return _from_snapshots(state, before, after, commit, key, copy_on_write)
     if commit.state != "verified" or is_condemned(journal, commit):
         raise Refused(
-            f"Batch {commit.batch} is damaged or was never verified, and snapshot {commit.snapshot_before}, which "
-            "holds its rows as they were, has expired. Repair the rows by hand, then run `write --clear-failure`."
+            f"Batch {commit.batch} is damaged or was never verified, and snapshot {commit.snapshot_before}, "
+            "which holds its rows as they were, has expired.",
+            Advice("Repair the rows by hand, then run {}.", Command.of("write", clear_failure=True)),
         )
     return _from_preimage(state, journal, commit)
 
@@ -128,7 +130,13 @@ def _from_snapshots(
             return Reversal(came | unread, came_digests, [], list(unread), copies=copies, copied_digests=went_digests)
     old, now = went_digests + row_hashes(before, went), came_digests + row_hashes(after, came)
     lost, new = partners(old, now) < 0, partners(now, old) < 0
-    going = _where_now(state, after, commit, {path: positions for path, positions, _ in _chosen(came, new)}, key)
+
+    def where_now(chosen: Mask) -> dict[str, BitMap]:
+        return _where_now(state, after, commit, {path: at for path, at, _ in _chosen(came, chosen)}, key)
+
+    if (twins := np.isin(now, now[new])).sum() > new.sum():  # Any of them may be the new one, so all must be there.
+        where_now(twins)
+    going = where_now(new)
 
     def old_rows(path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
         return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
@@ -186,7 +194,7 @@ def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversa
     build, pieces = load_build(journal, commit.build), []
     for edit in build.edits:
         piece = stored.read(preimage_path(journal, build, edit), PREIMAGE)
-        if superseded := commit.superseded_positions.get(edit.source):
+        if superseded := commit.superseded_positions.get(edit.original):
             piece = piece.filter(~np.isin(piece["_pos"].to_numpy(), to_indices(from_text(superseded))))
         pieces.append(piece)
     preimage = pa.concat_tables(pieces)

@@ -64,7 +64,7 @@ class Search:
 
     def by_key(self) -> pl.DataFrame:
         """Its key was on no other row then, and is on one row now, which holds the version and the cells as written."""
-        if not self.spec.key:
+        if not self.spec.key or set(self.spec.key) & set(self.refilled):
             return FOUND.to_frame()
         ours = self._ours.filter("has_key")
         now = self._read(self.state, _everywhere(self.state), ours).filter(pl.col("key").is_unique())
@@ -94,7 +94,8 @@ class Search:
         groups = ours.partition_by(changed) if changed else [ours]
         for group in sorted(groups, key=lambda group: -sum(group[name].any() for name in changed)):
             written = [f"cell{n}" for n, name in enumerate(changed) if group[name].any()]
-            found.append(_paired_if_interchangeable(group, free, ["likeness", "identity", *written]))
+            sure = group.join(_perhaps_refilled(group, went, came, written), on="likeness", how="anti")
+            found.append(_paired_if_interchangeable(sure, free, ["likeness", "identity", *written]))
             free = free.join(found[-1], on=_PLACE, how="anti")
         return pl.concat(found)
 
@@ -183,6 +184,15 @@ class Search:
 
         none = digested("", np.empty(0, np.int64), pa.RecordBatch.from_pylist([], schema))
         return pl.concat([none, *(frame for frames in in_order(of_file, places) for frame in frames)])
+
+
+def _perhaps_refilled(ours: pl.DataFrame, went: pl.DataFrame, came: pl.DataFrame, written: list[str]) -> pl.DataFrame:
+    """The likenesses that have more rows with other cells than they had. Ours may be one, changed by a later fill."""
+    then, now = (
+        rows.join(ours, on=["likeness", *written], how="anti").group_by("likeness").len(name)
+        for rows, name in ((went, "then"), (came, "now"))
+    )
+    return now.join(then, on="likeness", how="left").filter(pl.col("now") > pl.col("then").fill_null(0))
 
 
 def _paired_if_interchangeable(ours: pl.DataFrame, offered: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine import version_1
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.mode import is_copy_on_write
@@ -32,6 +33,7 @@ from fill_assets.engine.journal.outcome import (
 )
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.options import Mode
+from fill_assets.engine.prepare import fills, repetition
 from fill_assets.engine.prepare.receipt import FILL, all_prepared
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.by_cells import Unfill, names_now, unfill
@@ -105,13 +107,15 @@ def _find(
     found = this_very_undo or [pair for pair in named if pair[1].can_be_undone]
     if len(found) > 1:
         ids = ", ".join(journal.prepare_id for journal, _ in found)
-        raise Refused(f"Several prepares have committed a batch {number}: {ids}. Name one with --prepare.")
+        raise Refused(
+            f"Several prepares have committed a batch {number}: {ids}.", Advice("Name one with {}.", Option("prepare"))
+        )
     if not found:
         why = "is already undone" if named else "is not committed in any journal here"
         if any(batch.rolled_back for _, batch in named):
             why = "was rolled back out of the table's history, so there is nothing to undo"
         of = f" of prepare {prepare_id}" if prepare_id else ""
-        raise Refused(f"Batch {number}{of} {why}. See `fill-comment-fields status`, or pull the journals.")
+        raise Refused(f"Batch {number}{of} {why}.", Advice("See {}, or pull the journals.", Command("status")))
     return found[0]
 
 
@@ -129,6 +133,9 @@ def _pending(state: TableState, journal: Journal, batch: Batch, how: How) -> tup
     notes = {PREPARE_NOTE: journal.prepare_id, BATCH_NOTE: str(batch.number), UNDO_NOTE: str(batch.commit.build)}
     with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
         change, noted = _taken_back(sink, state, journal, batch.commit, how, scratch)
+        if prepared := all_prepared(journal.work).get(journal.prepare_id):
+            batches = fills.batches_of(journal.work, state, prepared.receipt)
+            notes |= repetition.notes_of_undo(prepared.receipt, batches, SKIPPED_NOTE in noted)
         attempt = propose(sink, state, change, secrets.token_hex(8), notes | noted)
         (intact := files_intact(state, attempt)).require()
     return Line(

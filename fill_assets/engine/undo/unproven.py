@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from fill_assets.advice import Advice, Option, Text
 from fill_assets.engine.cells import row_names
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.spec import FILE, POSITION
@@ -15,16 +16,18 @@ from fill_assets.lake.formats import Format
 from fill_assets.lake.parquet import stored
 
 SKIPPED = Format(1, "It only lists rows, and nothing reads it.")
-SKIP_THEM = "To undo the other rows and have these listed in a file, add --skip-changed."
+SKIP_THEM = Advice("To undo the other rows and have these listed in a file, add {}.", Option("skip-changed"))
 REPAIR_THEM = "This batch is undone by whole rows, of which none can be skipped, so otherwise repair it by hand."
 _ROWS_NAMED = 10
 
 
-def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: str) -> Refused:
+def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: Text) -> Refused:
     return Refused(
-        f"{rows.num_rows:,} rows of batch {batch} have been changed or deleted since it wrote them, or cannot be told "
-        f"from other rows: {_named(rows[:_ROWS_NAMED], key)}{', ...' if rows.num_rows > _ROWS_NAMED else ''}. "
-        f"Nothing was undone. If a later batch changed them, undo that one first. {way_on}"
+        f"{rows.num_rows:,} rows of batch {batch} have been changed or deleted since it wrote them, or "
+        "cannot be told from other rows: "
+        f"{_named(rows[:_ROWS_NAMED], key)}{', ...' if rows.num_rows > _ROWS_NAMED else ''}. Nothing was "
+        "undone. If a later batch changed them, undo that one first.",
+        way_on,
     )
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyiceberg.table.snapshots import Snapshot
 from pyroaring import BitMap
 
+from fill_assets.advice import Advice, Option
 from fill_assets.comments.record import columns as c
 from fill_assets.comments.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, to_copy
 from fill_assets.comments.record.shapes import CURRENT_SHAPE, attachments_json
@@ -37,7 +38,7 @@ def build_table(catalog: Catalog, archive: Archive, keys: list[str]) -> None:
     """Four old files without the later columns, a few of their rows replaced by the ETL, and one new file."""
     rows = _rows(archive, keys)
     if not rows:
-        raise Refused(f"{archive.location} holds no readable comment. Check --archive.")
+        raise Refused(f"{archive.location} holds no readable comment.", Advice("Check {}.", Option("archive")))
     random.Random(0).shuffle(rows)
     recent, old = rows[: len(rows) // 8], rows[len(rows) // 8 :]
     old_schema = pa.schema(field for field in SCHEMA if field.name not in ADDED_LATER)

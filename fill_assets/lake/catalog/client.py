@@ -31,6 +31,7 @@ from pyiceberg.utils.config import Config
 from sqlalchemy import URL
 
 from fill_assets import secrecy
+from fill_assets.advice import Advice, Command, Option, Text
 from fill_assets.errors import FillError, Refused, first_line
 from fill_assets.lake.catalog.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
 from fill_assets.lake.catalog.state import Immutables, TableState
@@ -189,11 +190,13 @@ class Catalog:
         except Exception as error:  # Each kind of catalog has errors of its own.
             raise Refused(self._explain(error)) from None
 
-    def _explain(self, error: Exception) -> str:
+    def _explain(self, error: Exception) -> Text:
         if isinstance(error, iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError):
-            return (
-                f"The catalog has no table {self.table}. {self._other_tables()}Name it "
-                f"as namespace.table with --table or FILL_TABLE."
+            return Advice(
+                "The catalog has no table {}. {}Name it as namespace.table with {} or FILL_TABLE.",
+                self.table,
+                self._other_tables(),
+                Option("table"),
             )
         return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
 
@@ -225,7 +228,8 @@ class Catalog:
                 "s3.request-timeout": "120",
             }
         raise Refused(
-            "No catalog is configured. Set R2_CATALOG_URI, pass --catalog, or run `fill-comment-fields sandbox`."
+            "No catalog is configured.",
+            Advice("Set R2_CATALOG_URI, pass {}, or run {}.", Option("catalog"), Command("sandbox")),
         )
 
 

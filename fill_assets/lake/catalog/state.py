@@ -193,16 +193,16 @@ class TableState:
         return None
 
     def schema_for_spec(self, spec_id: int) -> Schema:
-        """The newest schema that has every source column of a partition spec; one may have been dropped since."""
+        """The newest schema that has every content column of a partition spec; one may have been dropped since."""
         sources = {partition.source_id for partition in self.table.specs()[spec_id].fields}
         schemas = [self.schema, *sorted(self.table.schemas().values(), key=lambda schema: -schema.schema_id)]
         return next((schema for schema in schemas if sources <= index_by_id(schema).keys()), self.schema)
 
 
 def read_deletes(store: Store, path: str, size: int) -> dict[str, BitMap]:
-    with store.decoding(path, size) as (mirror, source):
+    with store.decoding(path, size) as (mirror, content):
         mirror.fetch([range(size)])
-        file = pq.ParquetFile(source, read_dictionary=["file_path"], pre_buffer=False, page_checksum_verification=True)
+        file = pq.ParquetFile(content, read_dictionary=["file_path"], pre_buffer=False, page_checksum_verification=True)
         deletes: dict[str, BitMap] = {}
         for batch in file.iter_batches(columns=["file_path", "pos"], use_threads=False):
             targets = batch["file_path"]

@@ -86,8 +86,8 @@ class Store:
         """A Parquet file with its footer fetched, for a block whose errors mean that it is damaged."""
         with self.mirror(path, size) as mirror:
             mirror.fetch_footer()
-            with blamed_on(path), self.retrying(lambda: pa.OSFile(str(mirror.path)), f"read {path}") as source:
-                yield mirror, source
+            with blamed_on(path), self.retrying(lambda: pa.OSFile(str(mirror.path)), f"read {path}") as content:
+                yield mirror, content
 
     @contextmanager
     def creating(self, path: str) -> Iterator[IO[bytes]]:
@@ -101,13 +101,13 @@ class Store:
                 if not here:
                     self.upload(file, path)
 
-    def upload(self, source: IO[bytes], path: str) -> None:
+    def upload(self, content: IO[bytes], path: str) -> None:
         """Send a whole file again on failure: R2 now and then loses one part of a multipart upload."""
 
         def send() -> None:
-            source.seek(0)
+            content.seek(0)
             with self.io.new_output(path).create(overwrite=True) as target:
-                shutil.copyfileobj(source, target, 4 << 20)
+                shutil.copyfileobj(content, target, 4 << 20)
 
         self.retrying(send, f"write {path}")
 

@@ -1,0 +1,44 @@
+"""Rows that came after the prepare. One with the key of a batch's row makes that key no proof for an undo."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from pyroaring import BitMap
+
+from fill_assets.engine.digest import Digests, digest_together, joined
+from fill_assets.engine.journal.build import Edit
+from fill_assets.lake.catalog.positions import Indices, from_indices, to_text
+from fill_assets.lake.catalog.rows import read_rows
+from fill_assets.lake.catalog.state import TableState
+
+
+@dataclass
+class Newcomers:
+    key: Sequence[str]
+    known: set[str]
+    """The files that prepare saw, those that its batches made of them, and those whose keys are in `_keys`."""
+    _keys: Digests = field(default_factory=lambda: joined([]))
+
+    def sharing(self, state: TableState, edits: Sequence[Edit], own: Collection[str]) -> dict[str, str]:
+        """For each file of a batch, the planned positions whose key a newcomer has too."""
+        self.known.update(own)
+        if not self.key:
+            return {}
+        if new := state.data_files.keys() - self.known:
+            read = (digests for path in new for _, digests in self._read(state, path, state.live(path)))
+            self._keys = np.unique(joined([self._keys, *read]))
+            self.known |= new
+        found = {}
+        for edit in edits if len(self._keys) else ():
+            rows = self._read(state, edit.original, edit.planned_positions() & state.live(edit.original))
+            if shared := BitMap().union(*(from_indices(at[self._has(digests)]) for at, digests in rows)):
+                found[edit.original] = to_text(shared)
+        return found
+
+    def _has(self, digests: Digests) -> Indices:
+        return np.flatnonzero(self._keys[np.searchsorted(self._keys[:-1], digests)] == digests)
+
+    def _read(self, state: TableState, path: str, positions: BitMap) -> Iterator[tuple[Indices, Digests]]:
+        for at, batch in read_rows(state, state.data_files[path], positions, self.key):
+            yield at, digest_together([batch[name] for name in self.key], len(at))

@@ -1,0 +1,115 @@
+"""An undo leaves a stranger's row alone, whatever later fills have made it look like."""
+
+from contextlib import suppress
+
+import pytest
+
+from fill_assets.errors import Refused
+from tests.support import faults, other_writer
+from tests.write.test_undo_proofs import misreading
+
+
+def cells(world):
+    return sorted((tuple(r.values()) for r in world.table.scan().to_arrow().to_pylist()), key=repr)
+
+
+def try_undo(world, *args, **options):
+    with suppress(Refused):
+        world.undo(*args, **options)
+
+
+def test_a_key_that_a_later_fill_renumbered_proves_nothing(world):
+    world.orders([(1, "DE", "web", "theirs"), (2, "FR", None, "ours")]).prepare(key="order_id", set="channel = 'web'")
+    world.write()
+    first = world.journal.prepare_id
+    world.prepare(set="order_id = order_id + 1", overwrite="order_id")
+    world.write()
+    try_undo(world, 0, first)
+    assert (2, "DE", "web", "theirs") in cells(world), cells(world)
+
+
+@pytest.mark.parametrize("key", [{}, {"key": "order_id"}], ids=["nokey", "key"])
+def test_a_newcomer_is_not_taken_for_our_refilled_row(world, key):
+    world.orders([(1, "de")]).prepare(set="country = 'DE'", overwrite="country", **key)
+    world.write()
+    first = world.journal.prepare_id
+    world.prepare(set="country = 'DEU'", overwrite="country")
+    world.write()
+    world.append([{"order_id": 1, "country": "DE"}])
+    before = cells(world)
+    try_undo(world, 0, first)
+    assert cells(world) == before
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_the_columns_of_a_sibling_batch_are_still_compared(world, batches):
+    world.orders(*[[(1, "DE", None, "ours")], [(1, "DE", None, "ours2")]][:batches])
+    world.prepare(set=("channel = 'web'", "note = 'none'"))
+    world.write()
+    other_writer.delete_places(world.table, [(path, 0) for path in world.journal.batches()[0].commit.new_files])
+    world.append([{"order_id": 1, "country": "DE", "channel": "web", "note": "theirs"}])
+    if batches == 2:
+        world.undo(1)
+    try_undo(world, 0)
+    assert (1, "DE", "web", "theirs") in cells(world), cells(world)
+
+
+def test_the_columns_of_a_fill_of_other_files_are_still_compared(world):
+    world.orders([(1, "DE", None, "x")], [(7, "FR", "shop", "y")]).prepare(set="channel = 'web'")
+    world.write()
+    first = world.journal.prepare_id
+    world.prepare(set="order_id = 8", overwrite="order_id", where="country=FR")
+    world.write()
+    world.delete(1, key="order_id")
+    world.append([{"order_id": 99, "country": "DE", "channel": "web", "note": "x"}])
+    try_undo(world, 0, first)
+    assert (99, "DE", "web", "x") in cells(world), cells(world)
+
+
+def test_an_undo_by_rows_revives_no_deleted_twin(world):
+    world.orders([(1, "de"), (1, "DE"), (2, "DE", None, "Straße")]).prepare(set="country = 'DE'", overwrite="country")
+    with misreading(), faults.row_writer():
+        world.write()
+    assert [v.passed for v in world.audit()] == [False]
+    [path] = world.catalog.load().data_files
+    other_writer.delete_places(world.table, [(path, 0)])
+    try_undo(world, 0)
+    assert [r[1] for r in cells(world) if r[0] == 1] == ["DE"]
+
+
+@pytest.mark.parametrize("expire", [False, True])
+def test_a_second_undo_from_another_directory_changes_nothing(world, expire):
+    world.orders([(1, "de"), (1, "DE")]).prepare(set="country = 'DE'", overwrite="country")
+    world.write()
+    other = world.elsewhere()
+    world.undo(0)
+    before = cells(world)
+    if expire:
+        world.compact()
+        world.expire()
+    try_undo(other, 0)
+    assert cells(world) == before
+
+
+def test_a_key_that_was_repeated_before_the_commit_proves_nothing(world):
+    world.orders([(1, "DE", None, "ours")]).prepare(key="order_id", set="channel = 'web'")
+    world.append([{"order_id": 1, "country": "FR", "channel": "web", "note": "theirs"}])
+    world.write()
+    world.delete("ours", key="note")
+    world.compact()
+    world.expire()
+    try_undo(world, 0)
+    assert cells(world) == [(1, "FR", "web", "theirs")]
+
+
+def test_a_partly_undone_fill_is_known_by_its_undo_alone(world):
+    world.orders([(1, "a")], [(2, "b")])
+    other, flags = world.elsewhere(), {"set": "order_id = order_id * 100", "overwrite": "order_id"}
+    world.prepare(**flags)
+    world.write()
+    world.undo(1)
+    world.expire()
+    with suppress(Refused):
+        other.prepare(**flags)
+        other.write()
+    assert max(world.column("order_id")) < 10000
