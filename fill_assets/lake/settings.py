@@ -76,7 +76,7 @@ class Settings:
         root = self.workdir or variable("FILL_WORKDIR")
         if root is None:
             raise UsageError("No work directory is named.", Advice("Pass {} or set FILL_WORKDIR.", Option("workdir")))
-        return WorkDir(Path(root).expanduser().resolve())
+        return WorkDir.at(root)
 
     def archive_location(self) -> str:
         sandbox = self.work().sandbox()

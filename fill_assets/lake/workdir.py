@@ -29,6 +29,10 @@ class Sandbox:
 class WorkDir:
     root: Path
 
+    @classmethod
+    def at(cls, location: str | Path) -> "WorkDir":
+        return cls(Path(location).expanduser().resolve())
+
     @property
     def plans(self) -> Path:
         return self.root / "plan"
