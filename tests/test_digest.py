@@ -2,17 +2,23 @@ import numpy as np
 import pyarrow as pa
 
 from fill_assets.engine.digest import digest_cells, fingerprint
+from fill_assets.engine.journal.older.digests import digest_rows_by
 
 
-def digest(*cells, version=2):
-    return digest_cells([(field, pa.array([value], kind)) for field, value, kind in cells], 1, version).tolist()[0]
+def digest(*cells):
+    return digest_cells([(field, pa.array([value], kind)) for field, value, kind in cells], 1).tolist()[0]
 
 
 def test_the_stored_digest_is_pinned_to_xxh3():
     assert digest((0, "", pa.string())) == 0x2D06800538D394C2, "XXH3-64's published value for no input and seed 0"
-    assert digest((1, "a", pa.string()), (2, 7, pa.int32()), version=1) == 6745796189466686020
     assert digest((1, "a", pa.string()), (2, 7, pa.int32())) == 14113139528872484464
     assert fingerprint(np.array([1, 2], np.uint64)) == 3631113735813601903
+
+
+def test_the_first_definition_is_pinned_too():
+    columns = [pa.array(["a"]).dictionary_encode(), pa.array([7], pa.int32())]
+    fields = [pa.field(str(n), c.type, metadata={"PARQUET:field_id": str(n)}) for n, c in enumerate(columns, 1)]
+    assert digest_rows_by(1, pa.record_batch(columns, pa.schema(fields))).tolist() == [6745796189466686020]
 
 
 def test_null_differs_from_empty_and_a_value_belongs_to_its_column():

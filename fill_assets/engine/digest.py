@@ -7,7 +7,6 @@ As a sum, the digest that a row must have after a fill follows from the plan alo
 """
 
 import functools
-import json
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -21,34 +20,32 @@ from fill_assets.lake.catalog.projection import children, field_id, parts, plain
 Digests = npt.NDArray[np.uint64]
 MODULUS = 2**64
 _GOLDEN = 0x9E3779B97F4A7C15
-VERSION = 2
-"""Version 1 hashed every cell as text. Its digests are still read from old pre-images."""
+DEFINITION = 2
+"""Stored beside the digests. journal/older has the first."""
 
 
-def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int, version: int = VERSION) -> Digests:
+def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int) -> Digests:
     """Digest `rows` rows, given as columns each with its field id."""
     total = np.zeros(rows, np.uint64)
     for seed, values in cells:
         if values.null_count == rows:
             continue
-        if pa.types.is_integer(values.type) and version == 1:
-            values = values.dictionary_encode()
         if pa.types.is_dictionary(values.type):
-            hashes = np.append(_hashes(values.dictionary, seed, version), np.uint64(0))
+            hashes = np.append(_hashes(values.dictionary, seed), np.uint64(0))
             total += hashes[values.indices.fill_null(len(values.dictionary)).to_numpy()]
         else:
-            total += _hashes(values, seed, version)
+            total += _hashes(values, seed)
     return total
 
 
-def _hashes(values: pa.Array, seed: int, version: int) -> Digests:
-    if version > 1 and pa.types.is_nested(values.type):
+def _hashes(values: pa.Array, seed: int) -> Digests:
+    if pa.types.is_nested(values.type):
         return np.asarray(_mixed(_members(values) + np.uint64(seed + 1)) * np.asarray(values.is_valid()))
-    if version > 1 and (bits := _bits(values)) is not None:
+    if (bits := _bits(values)) is not None:
         return np.asarray(
             _mixed(_mixed(bits) + np.uint64(_GOLDEN * (seed + 1) % MODULUS)) * np.asarray(values.is_valid())
         )
-    cells = pl.Series("cell", _hashable(values, version)).to_frame()
+    cells = pl.Series("cell", _hashable(values)).to_frame()
     return cells.select(_xxh3(seed)).to_series().to_numpy()
 
 
@@ -81,10 +78,10 @@ def _xxh3(seed: int) -> pl.Expr:
     return polars_hash.col("cell").nchash.xxh3_64(seed=seed).fill_null(0)
 
 
-def digest_rows(batch: pa.RecordBatch, version: int = VERSION) -> Digests:
+def digest_rows(batch: pa.RecordBatch) -> Digests:
     """Digest rows in a table's schema, whose fields carry their ids."""
     seeds = (field_id(field) or 0 for field in batch.schema)
-    return digest_cells(zip(seeds, batch.columns, strict=True), batch.num_rows, version)
+    return digest_cells(zip(seeds, batch.columns, strict=True), batch.num_rows)
 
 
 def fingerprint(digests: Digests) -> int:
@@ -121,18 +118,20 @@ def joined(pieces: Iterable[Digests]) -> Digests:
     return np.concatenate([np.empty(0, np.uint64), *pieces])
 
 
-def _hashable(values: pa.Array, version: int) -> pa.Array:
-    """A cell's bytes: text and binary as they are, anything else in a spelling that survives type promotion."""
+def partners(left: Digests, right: Digests) -> npt.NDArray[np.int64]:
+    """For each of `left`, the index of an equal element of `right`, or -1. Equal elements are matched by count."""
+    left_order, right_order = np.argsort(left, kind="stable"), np.argsort(right, kind="stable")
+    ordered, others = left[left_order], right[right_order]
+    place = np.searchsorted(others, ordered) + np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
+    found = place < np.searchsorted(others, ordered, side="right")
+    result = np.full(len(left), -1)
+    result[left_order[found]] = right_order[place[found]]
+    return result
+
+
+def _hashable(values: pa.Array) -> pa.Array:
+    """A cell's bytes: text and binary as they are, and a decimal in a spelling that survives type promotion."""
     kind = values.type
     if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_large_binary(kind):
         return values
-    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
-        return values.cast(pa.large_string())
-    if pa.types.is_floating(kind):
-        return _hashable(values.cast(pa.float64()).view(pa.int64()), version)
-    if pa.types.is_temporal(kind):
-        return _hashable(values.view(pa.int32() if kind.bit_width == 32 else pa.int64()), version)
-    if version > 1:
-        return plain(values).cast(pa.large_string() if pa.types.is_decimal(kind) else pa.large_binary())
-    spelled = (None if value is None else json.dumps(value, default=str) for value in values.to_pylist())
-    return pa.array(spelled, pa.large_string())
+    return plain(values).cast(pa.large_string() if pa.types.is_decimal(kind) else pa.large_binary())

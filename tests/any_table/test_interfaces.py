@@ -110,7 +110,7 @@ def test_the_engine_knows_no_comments():
     files = [path for path in engine.rglob("*.*") if path.suffix in (".py", ".html")]
     texts = {path.name: path.read_text().lower().replace("fill-comment-fields", "") for path in files}
     assert [name for name, text in texts.items() if any(w in text for w in ("comment", "docket", "attachment"))] == [
-        "version_1.py"
+        "records.py"
     ]
 
 

@@ -122,11 +122,11 @@ def test_a_delete_by_bounds_keeps_the_row_with_a_nan(world):
 def test_a_stored_build_with_bounds_and_no_nan_count_is_committed_without_them(world):
     honest = building.edit_file
 
-    def as_version_2(sink, changes):
+    def as_format_2(sink, changes):
         edit, changed = honest(sink, changes)
         return replace(edit, outputs=[replace(file, nan_value_counts={}) for file in edit.outputs]), changed
 
-    with patch.object(building, "edit_file", as_version_2):
+    with patch.object(building, "edit_file", as_format_2):
         scores(world).write(build_only=True)
     world.write()
     assert [sorted(file.upper_bounds) for file in data_files(world)] == [[1, 2]]

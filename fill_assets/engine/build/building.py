@@ -6,7 +6,6 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fill_assets.engine import digest
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.rewriting import edit_file
 from fill_assets.engine.build.sink import Sink, Writers
@@ -69,7 +68,6 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
                 edits=list(edits),
                 spec=spec,
                 identity_ids=[ids[name] for name in spec.identity],
-                version=digest.VERSION,
                 schema_id=state.schema.schema_id,
                 mode=job.mode,
             )

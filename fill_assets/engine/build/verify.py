@@ -10,7 +10,8 @@ from fill_assets.advice import Advice
 from fill_assets.engine.build.apply import Aligned
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.cells import Mask, is_stated, same
-from fill_assets.engine.digest import VERSION, Digests, digest_cells, digest_rows, joined
+from fill_assets.engine.digest import DEFINITION, Digests, digest_cells, digest_rows, joined
+from fill_assets.engine.journal.older.digests import digest_rows_by
 from fill_assets.engine.prepare.fill_file import held_values, is_changed
 from fill_assets.engine.prepare.receipt import PREPARE_AGAIN
 from fill_assets.engine.spec import HELD
@@ -79,14 +80,14 @@ def require_read_back(
     outputs: list[NewFile],
     expected: Digests,
     nulls: Counter[str] | None = None,
-    version: int = VERSION,
+    definition: int = DEFINITION,
 ) -> None:
     """Read the new files from storage: they must hold exactly the expected rows, in order."""
 
     def batches(output: NewFile) -> Iterator[pa.RecordBatch]:
         return holding_nan_counts(output, (rows.batch for rows in sink.watched(read_rows(state, output.entry()))))
 
-    require_rows((batch for output in outputs for batch in batches(output)), expected, nulls, version)
+    require_rows((batch for output in outputs for batch in batches(output)), expected, nulls, definition)
 
 
 def holding_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -106,11 +107,11 @@ def holding_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> It
 
 
 def require_rows(
-    batches: Iterable[pa.RecordBatch], expected: Digests, nulls: Counter[str] | None, version: int = VERSION
+    batches: Iterable[pa.RecordBatch], expected: Digests, nulls: Counter[str] | None, definition: int = DEFINITION
 ) -> None:
     seen, found_nulls = 0, Counter[str]()
     for batch in batches:
-        digests = digest_rows(batch, version)
+        digests = digest_rows_by(definition, batch)
         wanted = expected[seen : seen + len(digests)]
         if not np.array_equal(digests, wanted):
             index = seen + int(np.argmax(np.append(digests[: len(wanted)] != wanted, True)))

@@ -12,6 +12,7 @@ from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.older.builds import fault_by_size
 from fill_assets.engine.journal.outcome import NotLanded, outcome, recalled
 from fill_assets.engine.journal.states import Attempt, Line
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
@@ -102,14 +103,14 @@ def _rejected(state: TableState, answer: Answer) -> Refused:
 
 
 def files_intact(state: TableState, attempt: Attempt) -> Verdict:
-    """Each file of the attempt is still the one that was verified. Of a version-1 attempt only the size is known."""
+    """Each file of the attempt is still the one that was verified."""
 
     def fault(path: str) -> str | None:
-        tag = attempt.tags.get(path)
-        found = state.store.tag(path, like=tag) if tag else state.store.size(path)
-        if found is None:
+        if not (tag := attempt.tags.get(path)):
+            return fault_by_size(state, attempt, path)
+        if (found := state.store.tag(path, like=tag)) is None:
             return f"that {path} is gone"
-        return None if found == tag or (not tag and attempt.sizes[path] in (-1, found)) else f"that {path} has changed"
+        return None if found == tag else f"that {path} has changed"
 
     with threads(8) as pool:
         faults = list(filter(None, in_order(fault, attempt.sizes, pool)))

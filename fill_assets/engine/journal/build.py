@@ -8,8 +8,9 @@ from typing import ClassVar
 from pyroaring import BitMap
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine import version_1
+from fill_assets.engine.digest import DEFINITION
 from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.older import records
 from fill_assets.engine.options import Mode
 from fill_assets.engine.spec import FillSpec
 from fill_assets.lake.catalog.new_file import NewFile
@@ -49,7 +50,7 @@ class Edit:
     columns, where the others are copied."""
     preimage: str = ""
     preimage_hash: str | None = None
-    """XXH3-128 of that file. Builds of version 1 have none."""
+    """XXH3-128 of that file. Format 1 has none."""
     way: str = ""
     encoded: list[int] = field(default_factory=list)
     """The field ids of the columns that were not copied whole."""
@@ -74,23 +75,28 @@ class Edit:
 
 @dataclass(frozen=True)
 class Build:
-    FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True, upgrade=version_1.upgraded_build)
+    FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True, upgrade=records.build)
 
     token: str
     snapshot: int
     field_ids: list[int]
-    """Of the columns to fill. In version 1, bit n of a pre-image's `filled` stands for the nth."""
+    """Of the columns to fill."""
     edits: list[Edit]
     spec: FillSpec | None = None
-    """The names that its pre-images use. Version 1 has none."""
+    """The names that its pre-images use. Format 1 has none."""
     identity_ids: list[int] = field(default_factory=list)
     replaced_field_id: int | None = None
-    """In version 1, the column that a pre-image's `replaced` is of."""
-    version: int = 1
-    """Of its digests. Version 1 also has pre-images of its own kind."""
+    """Only in format 1: the column that a pre-image's `replaced` is of."""
+    version: int = DEFINITION
+    """The stored name of `definition`."""
     schema_id: int | None = None
     mode: Mode | None = None
     """The mode that was asked for, if one was."""
+
+    @property
+    def definition(self) -> int:
+        """Of its digests."""
+        return self.version
 
     @property
     def new_files(self) -> list[NewFile]:

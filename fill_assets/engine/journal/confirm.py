@@ -6,7 +6,7 @@ import numpy as np
 from pyiceberg.table.snapshots import Snapshot
 from pyroaring import BitMap
 
-from fill_assets.engine.digest import MODULUS, VERSION, digest_rows, fingerprint, joined, placed, plain_sum
+from fill_assets.engine.digest import DEFINITION, MODULUS, digest_rows, fingerprint, joined, placed, plain_sum
 from fill_assets.engine.journal.build import COPIED, Build, Edit
 from fill_assets.engine.journal.chunks import chunks_of, copied_hash
 from fill_assets.engine.journal.difference import file_digests, net_fingerprint, only_in
@@ -46,7 +46,9 @@ def rows_balance(before: TableState, after: TableState, net_rows: int) -> Verdic
 def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> Verdict:
     """For an undo: read every row that it touched, and compare them with what its own summary says."""
     if (cells := note(snapshot, CELLS_NOTE)) is not None:
-        return rows_found(None if net_fingerprint(before, after, (), VERSION, plain_sum) == int(cells) else _OTHER_ROWS)
+        return rows_found(
+            None if net_fingerprint(before, after, (), DEFINITION, plain_sum) == int(cells) else _OTHER_ROWS
+        )
     net, unread = Net.of(snapshot), json.loads(note(snapshot, UNREAD_NOTE) or "[]")
     return rows_found(None if net_fingerprint(before, after, unread, net.digests) == net.fingerprint else _OTHER_ROWS)
 
@@ -66,7 +68,7 @@ def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
             found = joined(digest_rows(rows.batch) for rows in file.rows(np.arange(edit.outputs[0].rows), names))
             hashed = copied_hash(chunks_of(file, places), edit.encoded)
         return (hashed, fingerprint(placed(found))) == (edit.copied_hash, edit.fingerprint)
-    digests = (file_digests(state, output.entry(), version=build.version) for output in edit.outputs)
+    digests = (file_digests(state, output.entry(), definition=build.definition) for output in edit.outputs)
     return sum(map(fingerprint, digests)) % MODULUS == edit.fingerprint
 
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterator
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
-from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_rows, fingerprint, joined
+from fill_assets.engine.digest import DEFINITION, MODULUS, Digests, fingerprint, joined
+from fill_assets.engine.journal.older.digests import digest_rows_by
 from fill_assets.lake.catalog.rows import read_rows
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.workers import in_order
@@ -17,24 +18,26 @@ def only_in(state: TableState, other: TableState) -> dict[str, BitMap]:
     return {path: positions for path, positions in differences if positions}
 
 
-def file_digests(state: TableState, file: DataFile, positions: BitMap | None = None, version: int = VERSION) -> Digests:
-    return joined(digest_rows(rows.batch, version) for rows in read_rows(state, file, positions))
+def file_digests(
+    state: TableState, file: DataFile, positions: BitMap | None = None, definition: int = DEFINITION
+) -> Digests:
+    return joined(digest_rows_by(definition, rows.batch) for rows in read_rows(state, file, positions))
 
 
-def digests_at(state: TableState, positions: dict[str, BitMap], version: int = VERSION) -> Iterator[Digests]:
-    return in_order(lambda path: file_digests(state, state.data_files[path], positions[path], version), positions)
+def digests_at(state: TableState, positions: dict[str, BitMap], definition: int = DEFINITION) -> Iterator[Digests]:
+    return in_order(lambda path: file_digests(state, state.data_files[path], positions[path], definition), positions)
 
 
 def net_fingerprint(
     before: TableState,
     after: TableState,
     unread: Collection[str],
-    version: int,
+    definition: int,
     total: Callable[[Digests], int] = fingerprint,
 ) -> int:
     """The fingerprint of the rows that came, less that of the rows that went. Rows that only moved cancel."""
-    came = digests_at(after, only_in(after, before), version)
+    came = digests_at(after, only_in(after, before), definition)
     went = digests_at(
-        before, {path: rows for path, rows in only_in(before, after).items() if path not in unread}, version
+        before, {path: rows for path, rows in only_in(before, after).items() if path not in unread}, definition
     )
     return (sum(map(total, came)) - sum(map(total, went))) % MODULUS

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING
 
+from fill_assets.engine.journal.older import records
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.receipt import FILES, FILES_FORMAT, FILL, PREPARE_AGAIN, Prepared
@@ -30,7 +31,7 @@ class Original:
     changes: int
     sequence: int | None = None
     sharing: str | None = None
-    """The positions to change whose key another row in scope had too. Versions 1 and 2 do not tell."""
+    """The positions to change whose key another row in scope had too. None if the prepare does not tell."""
 
     def is_entry(self, rows: int, size: int, sequence: int) -> bool:
         return (self.rows, self.bytes) == (rows, size) and self.sequence in (None, sequence)
@@ -61,21 +62,12 @@ class BatchPlan:
 
 
 def originals_of(prepared: Prepared, state: "TableState | None" = None) -> list[Original]:
-    """The data files that have a row to change, in table order.
-
-    Version 1 listed neither the changes nor the sequence numbers, which its snapshot has while `state` keeps it.
-    """
-    with stored.opened(prepared.folder / FILES, FILES_FORMAT) as file:
-        listed = {row["path"]: row for row in file.read().to_pylist()}
-        read = state.at(prepared.receipt.snapshot) if state and "sequence" not in file.schema_arrow.names else None
-        sequences = read.sequence_numbers if read else {path: row.get("sequence") for path, row in listed.items()}
-        changes = {path: row["changes"] for path, row in listed.items() if row.get("changes")}
-        if "changes" not in file.schema_arrow.names:
-            changes = FillFile(prepared.folder / FILL).rows_by_file()
-        return [
-            Original(p, listed[p]["rows"], listed[p]["bytes"], rows, sequences[p], listed[p].get("sharing"))
-            for p, rows in changes.items()
-        ]
+    """The data files that have a row to change, in table order."""
+    listed = stored.read(prepared.folder / FILES, FILES_FORMAT).to_pylist()
+    listed = records.files(
+        listed, lambda: FillFile(prepared.folder / FILL).rows_by_file(), state, prepared.receipt.snapshot
+    )
+    return [Original(**row) for row in listed if row["changes"]]
 
 
 def batches_left(files: list[Original], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:

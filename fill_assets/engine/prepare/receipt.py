@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine import version_1
+from fill_assets.engine.journal.older import records
 from fill_assets.engine.spec import Conditions, FillSpec, Scope
 from fill_assets.errors import Refused
 from fill_assets.lake.files import read_record
@@ -30,9 +30,9 @@ DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
 
 @dataclass(frozen=True)
 class Receipt:
-    """What was asked, and counts. A column whose count is 0 is left out. The defaults are what version 1 meant."""
+    """What was asked, and counts. A column whose count is 0 is left out."""
 
-    FORMAT: ClassVar[Format] = Format(3, PREPARE_AGAIN, sealed=True)
+    FORMAT: ClassVar[Format] = Format(3, PREPARE_AGAIN, sealed=True, upgrade=records.receipt)
 
     prepare_id: str
     fill_sha256: str
@@ -66,16 +66,16 @@ class Receipt:
     """Those of the replaced cells that become NULL."""
     null_keys: int = 0
     values_unmatched: int | None = None
-    key: tuple[str, ...] = version_1.KEY
-    version: tuple[str, ...] = version_1.VERSION
+    key: tuple[str, ...] = ()
+    version: tuple[str, ...] = ()
     overwrite: tuple[str, ...] = ()
-    where: Conditions | None = None
-    flags: Conditions | None = None
+    where: Conditions = ()
+    flags: Conditions = ()
     catalog: str | None = None
     """`Catalog.label`."""
     needs_lock: bool = True
     fill: str | None = None
-    """The name of its fill. This and the next three are None before version 3."""
+    """The name of its fill. This and the next three are None before format 3."""
     started_at: str | None = None
     request: str | None = None
     """`fills.request_digest`."""
@@ -95,13 +95,12 @@ class Receipt:
 
     @property
     def spec(self) -> FillSpec:
-        where = version_1.where(self.scope) if self.where is None else self.where
-        return FillSpec(self.key, self.version, tuple(self.columns), self.overwrite, where)
+        return FillSpec(self.key, self.version, tuple(self.columns), self.overwrite, self.where)
 
     @property
     def stated_flags(self) -> Conditions:
         """The flags of `prepare` that would make this prepare again."""
-        return version_1.flags(self.scope, self.reads, self.profile) if self.flags is None else self.flags
+        return self.flags
 
     @property
     def limit_of_undo(self) -> str | None:

@@ -17,6 +17,7 @@ from fill_assets.engine.cells import is_stated, single
 from fill_assets.engine.digest import MODULUS, plain_sum
 from fill_assets.engine.journal.build import PREIMAGE, Build, Edit, preimage_path
 from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.older.builds import perhaps_sharing
 from fill_assets.engine.journal.outcome import COLUMNS_NOTE, PREPARE_NOTE, note
 from fill_assets.engine.journal.states import Line
 from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_changed
@@ -156,11 +157,11 @@ def _names_the_same(state: TableState, build: Build, names: list[str]) -> bool:
 
 
 def _sharing(journal: Journal, commit: Line, edit: Edit) -> BitMap:
-    """The rows whose key may not have been unique. Version 2 only counted the repeated keys, in its receipt."""
+    """The rows whose key may not have been unique."""
     if edit.sharing is not None:
         return BitMap().union(*map(from_text, filter(None, [edit.sharing, commit.sharing.get(edit.original)])))
     prepared = all_prepared(journal.work).get(journal.prepare_id)
-    return BitMap() if prepared and prepared.receipt.duplicate_ids == 0 else edit.planned_positions()
+    return perhaps_sharing(edit, prepared.receipt.duplicate_ids if prepared else None)
 
 
 def _as_written(edit: Edit, turned: Iterator[pa.Table], superseded: BitMap) -> Iterator[tuple[str, pa.Table]]:

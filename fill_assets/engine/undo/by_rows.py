@@ -1,6 +1,6 @@
 """Undoing a commit by whole rows: those that go, where they are now, and those that come back.
 
-This is for a damaged commit, and for one whose pre-image is of version 1 or is lost.
+This is for a damaged commit, and for one whose pre-image is in format 1 or is lost.
 """
 
 from collections import defaultdict
@@ -10,35 +10,29 @@ from functools import partial
 
 import numpy as np
 import numpy.typing as npt
-import polars as pl
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyiceberg.manifest import DataFile
 from pyiceberg.schema import index_by_id
 from pyroaring import BitMap
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine import version_1
 from fill_assets.engine.build.second_reader import row_hashes
-from fill_assets.engine.cells import Mask, single
-from fill_assets.engine.digest import MODULUS, VERSION, Digests, digest_together, fingerprint, joined
+from fill_assets.engine.cells import Mask
+from fill_assets.engine.digest import DEFINITION, MODULUS, Digests, fingerprint, joined, partners
 from fill_assets.engine.journal.audits import is_condemned
-from fill_assets.engine.journal.build import PREIMAGE, load_build, preimage_path
 from fill_assets.engine.journal.difference import digests_at, file_digests, only_in
 from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.older.preimages import FilledRows
 from fill_assets.engine.journal.states import Line
-from fill_assets.engine.prepare.candidates import column_bit
 from fill_assets.engine.spec import FILE, POSITION, FillSpec
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.by_cells import now_required
 from fill_assets.engine.undo.moved import UNIQUE, Search, not_found
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import Indices, from_indices, from_text, to_indices
-from fill_assets.lake.catalog.projection import field_id
+from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
 from fill_assets.lake.catalog.rows import read_rows
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.catalog.store import UNREADABLE
-from fill_assets.lake.parquet import stored
 from fill_assets.lake.workers import in_order
 
 
@@ -55,7 +49,7 @@ class Returning:
 
 
 @dataclass(frozen=True)
-class Copied:
+class Revived:
     """An old file that comes back byte for byte under a new name, so that no reader's fault can touch it."""
 
     file: DataFile
@@ -70,15 +64,15 @@ class Reversal:
     returning: list[Returning]
     unread: Collection[str] = ()
     """Files of the commit that cannot be read. Their rows go by position alone, and have no digests."""
-    version: int = VERSION
+    definition: int = DEFINITION
     """Of the digests."""
-    copies: Sequence[Copied] = ()
-    copied_digests: Digests = field(default_factory=lambda: joined([]))
-    """Of the rows that come back in the `copies`."""
+    revived: Sequence[Revived] = ()
+    revived_digests: Digests = field(default_factory=lambda: joined([]))
+    """Of the rows that come back in the `revived` files."""
 
     @property
     def returning_digests(self) -> Digests:
-        return joined([self.copied_digests, *(rows.digests for rows in self.returning)])
+        return joined([self.revived_digests, *(rows.digests for rows in self.returning)])
 
     @property
     def net_rows(self) -> int:
@@ -103,17 +97,6 @@ def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str
     return _from_preimage(state, journal, commit)
 
 
-def partners(left: Digests, right: Digests) -> Indices:
-    """For each of `left`, the index of an equal element of `right`, or -1. Equal elements are matched by count."""
-    left_order, right_order = np.argsort(left, kind="stable"), np.argsort(right, kind="stable")
-    ordered, others = left[left_order], right[right_order]
-    place = np.searchsorted(others, ordered) + np.arange(len(ordered)) - np.searchsorted(ordered, ordered)
-    found = place < np.searchsorted(others, ordered, side="right")
-    result = np.full(len(left), -1)
-    result[left_order[found]] = right_order[place[found]]
-    return result
-
-
 def _from_snapshots(
     state: TableState, before: TableState, after: TableState, commit: Line, key: Sequence[str], copy_on_write: bool
 ) -> Reversal:
@@ -125,9 +108,11 @@ def _from_snapshots(
             raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
     went_digests = joined(digests_at(before, went))
     if all(positions == state.live(path) for path, positions in came.items()):
-        copies = [Copied(before.data_files[path], rows | state.live(path)) for path, rows in went.items()]
-        if not copy_on_write or all(len(copy.live) == copy.file.record_count for copy in copies):
-            return Reversal(came | unread, came_digests, [], list(unread), copies=copies, copied_digests=went_digests)
+        revived = [Revived(before.data_files[path], rows | state.live(path)) for path, rows in went.items()]
+        if not copy_on_write or all(len(old.live) == old.file.record_count for old in revived):
+            return Reversal(
+                came | unread, came_digests, [], list(unread), revived=revived, revived_digests=went_digests
+            )
     old, now = went_digests + row_hashes(before, went), came_digests + row_hashes(after, came)
     lost, new = partners(old, now) < 0, partners(now, old) < 0
 
@@ -191,35 +176,15 @@ def _readable(state: TableState, rows: dict[str, BitMap]) -> tuple[dict[str, Bit
 
 def _from_preimage(state: TableState, journal: Journal, commit: Line) -> Reversal:
     """For a sound commit whose snapshots have expired: blank what it filled, and put back what it replaced."""
-    build, pieces = load_build(journal, commit.build), []
-    for edit in build.edits:
-        piece = stored.read(preimage_path(journal, build, edit), PREIMAGE)
-        if superseded := commit.superseded_positions.get(edit.original):
-            piece = piece.filter(~np.isin(piece["_pos"].to_numpy(), to_indices(from_text(superseded))))
-        pieces.append(piece)
-    preimage = pa.concat_tables(pieces)
-    before, after, filled = (preimage[name].to_numpy() for name in ("digest_before", "digest_after", "filled"))
-    replaced = preimage["replaced"].combine_chunks()
-    found = _locate(state, preimage.select(version_1.KEY), after, commit, build.version)
-
-    def unfilled(path: str) -> Iterator[pa.RecordBatch]:
-        positions, indices = found[path]
-        for _, batch in read_rows(state, state.data_files[path], positions):
-            here, indices = indices[: batch.num_rows], indices[batch.num_rows :]
-            columns = dict(zip(map(field_id, batch.schema), batch.columns, strict=True))
-            for bit, key in enumerate(build.field_ids):
-                if key in columns:
-                    was = replaced.take(here) if key == build.replaced_field_id else None
-                    columns[key] = pc.if_else(filled[here] & column_bit(bit) != 0, was, columns[key])
-            yield pa.record_batch(list(columns.values()), batch.schema)
-
-    names = [field.name for field in state.schema.fields if field.field_id in build.field_ids]
+    rows = FilledRows(state, journal, commit)
+    if (lacking := rows.keys_not_found).num_rows:
+        raise unproven.refusal(commit.batch, lacking, lacking.column_names, unproven.REPAIR_THEM)
+    names = [field.name for field in state.schema.fields if field.field_id in rows.build.field_ids]
     returning = [
-        Returning(state.data_files[p], partial(unfilled, p), before[i], at, names) for p, (at, i) in found.items()
+        Returning(state.data_files[path], partial(rows.as_before, path), rows.digests_before(path), positions, names)
+        for path, positions in rows.positions.items()
     ]
-    return Reversal(
-        {path: positions for path, (positions, _) in found.items()}, after, returning, version=build.version
-    )
+    return Reversal(rows.positions, rows.digests_now, returning, definition=rows.build.definition)
 
 
 def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterator[tuple[str, BitMap, Indices]]:
@@ -230,31 +195,3 @@ def _chosen(positions: dict[str, BitMap], mask: npt.NDArray[np.bool_]) -> Iterat
         if len(here):
             yield path, from_indices(to_indices(of_file)[here]), here + start
         start += len(of_file)
-
-
-def _locate(
-    state: TableState, keys: pa.Table, digests: Digests, commit: Line, version: int
-) -> dict[str, tuple[BitMap, Indices]]:
-    """Find each row as it was written, wherever it is now: by file, the positions and which row each one is."""
-    found, missing = {}, np.arange(len(digests))
-    key = keys.column_names
-    wanted = digest_together([single(keys[name]) for name in key], len(digests))
-    for path in sorted(state.data_files, key=lambda path: (path not in commit.new_files, path)):
-        if not len(missing):
-            break
-        file = state.data_files[path]
-        scanned = [
-            (at, digest_together([batch[name] for name in key], len(at)))
-            for at, batch in read_rows(state, file, state.live(path), key)
-        ]
-        if not scanned:
-            continue
-        positions, hashes = map(np.concatenate, zip(*scanned, strict=True))
-        positions = positions[pl.Series(hashes).is_in(pl.Series(wanted[missing]).implode()).to_numpy()]
-        matched = partners(file_digests(state, file, from_indices(positions), version), digests[missing])
-        if (matched >= 0).any():
-            found[path] = from_indices(positions[matched >= 0]), missing[matched[matched >= 0]]
-            missing = np.delete(missing, matched[matched >= 0])
-    if len(missing):
-        raise unproven.refusal(commit.batch, keys.take(missing), key, unproven.REPAIR_THEM)
-    return found

@@ -37,15 +37,15 @@ def restore(sink: Sink, state: TableState, reversal: Reversal, copy_on_write: bo
 
     def write(stream: Returning) -> list[NewFile]:
         outputs = sink.write(stream.rows(), state.schema, stream.beside)
-        require_read_back(sink, state, outputs, stream.digests, version=reversal.version)
+        require_read_back(sink, state, outputs, stream.digests, definition=reversal.definition)
         restored = dict.fromkeys(stream.restored, stream.positions)
         require_carried(state, stream.beside, stream.positions, outputs, restored, converted_only=False)
         return outputs
 
     for stream, outputs in zip(streams, sink.each(write, streams), strict=True):
         change.added += [output.entry(beside=stream.beside) for output in outputs]
-    copies = sink.each(lambda old: _copy(sink, state, old.file), reversal.copies)
-    for old, output in zip(reversal.copies, copies, strict=True):
+    revived = sink.each(lambda old: _revive(sink, state, old.file), reversal.revived)
+    for old, output in zip(reversal.revived, revived, strict=True):
         change.added.append(output.entry(beside=old.file))
         change.tags[output.path] = output.tag
         change.removed |= state.data_files.keys() & {old.file.file_path}
@@ -57,11 +57,11 @@ def restore(sink: Sink, state: TableState, reversal: Reversal, copy_on_write: bo
 def _staying(state: TableState, path: str, reversal: Reversal) -> Returning:
     """The other rows of a file that is replaced whole."""
     file, positions = state.data_files[path], state.live(path) - reversal.going[path]
-    digests = file_digests(state, file, positions, reversal.version)
+    digests = file_digests(state, file, positions, reversal.definition)
     return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests, positions)
 
 
-def _copy(sink: Sink, state: TableState, file: DataFile) -> NewFile:
+def _revive(sink: Sink, state: TableState, file: DataFile) -> NewFile:
     with state.store.local(file.file_path, file.file_size_in_bytes) as local, local.open("rb") as content:
 
         def write(out: IO[bytes]) -> None:

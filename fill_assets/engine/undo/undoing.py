@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.engine import version_1
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.build.rewriting import edit_file
@@ -20,6 +19,7 @@ from fill_assets.engine.journal.audits import is_condemned
 from fill_assets.engine.journal.build import Build, load_build
 from fill_assets.engine.journal.confirm import rows_as_built
 from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.older.records import FIRST_KEY
 from fill_assets.engine.journal.outcome import (
     BATCH_NOTE,
     CELLS_NOTE,
@@ -159,7 +159,7 @@ def _taken_back(
     try:
         build = load_build(journal, commit.build)
         how = replace(how, mode=how.mode or build.mode)
-        key = names_now(state, build)[0].key if build.spec else version_1.KEY
+        key = names_now(state, build)[0].key if build.spec else FIRST_KEY
         if build.spec and not is_condemned(journal, commit) and _is_sound(state, commit, build):
             back = unfill(state, journal, commit, build, scratch / FILL)
             return _by_cells(sink, state, journal, commit, back, how)
@@ -169,7 +169,7 @@ def _taken_back(
     copy_on_write = _is_copy_on_write(state, journal, how)
     reversal = reverse(state, journal, commit, [n for n in key if n in state.arrow_schema.names], copy_on_write)
     notes = {
-        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.version}",
+        NET_NOTE: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.definition}",
         TAKEN_BACK_NOTE: str(commit.rows_changed or len(reversal.returning_digests)),
     }
     if reversal.unread:

@@ -5,17 +5,16 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow.parquet as pq
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.partitioning import PartitionKey
-from pyiceberg.schema import Schema, index_by_id
+from pyiceberg.schema import Schema
 from pyiceberg.typedef import Record
-from pyiceberg.types import IntegerType, LongType, NestedField, StringType
+from pyiceberg.types import LongType, NestedField, StringType
 
 from fill_assets.lake.catalog.metrics import Metrics, measure
-from fill_assets.lake.catalog.ordered import FLOATS
 from fill_assets.lake.catalog.state import TableState
 
 DELETE_SCHEMA = Schema(
@@ -75,7 +74,7 @@ class NewFile(Metrics):
     size: int
     split_offsets: list[int]
     tag: str | None = None
-    """`Store.tag`, taken before the file was verified. Builds of version 1 have none."""
+    """`Store.tag`, taken before the file was verified. Builds in format 1 have none."""
     sort_order_id: int | None = None
 
     @classmethod
@@ -97,21 +96,6 @@ class NewFile(Metrics):
         properties = {"write.metadata.metrics.default": "none"} if schema is DELETE_SCHEMA else state.table.properties
         measure(file, footer, nans, schema, properties)
         return file
-
-    def without_unsafe_bounds(self, schema: Schema) -> "NewFile":
-        """Builds up to version 2 have bounds of floats with no NaN count, and their source's bounds as they came."""
-        kinds = {key: column.field_type for key, column in index_by_id(schema).items()}
-
-        def safe(bounds: dict[int, bytes]) -> dict[int, bytes]:
-            return {
-                key: bound
-                for key, bound in bounds.items()
-                if key in self.null_value_counts
-                if key in self.nan_value_counts or not isinstance(kinds.get(key), FLOATS)
-                if len(bound) == 4 or not isinstance(kinds.get(key), IntegerType)
-            }
-
-        return replace(self, lower_bounds=safe(self.lower_bounds), upper_bounds=safe(self.upper_bounds))
 
     def entry(self, beside: DataFile | None = None, content: DataFileContent = DataFileContent.DATA) -> DataFile:
         """The manifest's record of this file, in the partition of the file it stands `beside`."""
