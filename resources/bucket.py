@@ -15,9 +15,8 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused, first_line
 from fill_assets.lake.http import retries
+from fill_assets.lake.objects import PART_BYTES, Raced, Stored
 
-_PART_BYTES = 16 << 20
-"""R2 needs every part but the last to be the same size."""
 _REMEDIES = {
     "AccessDenied": "The bucket's key is read-only or not for this bucket; use one that may write",
     "InvalidAccessKeyId": "R2_ACCESS_KEY_ID is wrong or has expired; set a new one",
@@ -26,12 +25,6 @@ _REMEDIES = {
     "NoSuchBucket": "Correct R2_BUCKET_NAME",
     "PreconditionFailed": "Someone else wrote it meanwhile, and nothing was overwritten; rerun",
 }
-
-
-@dataclass(frozen=True)
-class Stored:
-    content: bytes
-    etag: str
 
 
 @dataclass(frozen=True)
@@ -45,9 +38,12 @@ class Bucket:
         return self.connect()
 
     def keys(self, prefix: str) -> list[str]:
+        return list(self.listing(prefix))
+
+    def listing(self, prefix: str) -> dict[str, str]:
         with self._explained(f"list {prefix}"):
             pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
-            return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+            return {entry["Key"]: entry["ETag"] for page in pages for entry in page.get("Contents", ())}
 
     def get(self, key: str) -> Stored | None:
         with self._explained(f"read {key}"):
@@ -65,15 +61,19 @@ class Bucket:
 
     def upload(self, path: Path, key: str, checksum: str = "") -> None:
         """R2 now and then loses one part of an upload, which only sending the whole file again mends."""
-        parts = TransferConfig(multipart_threshold=_PART_BYTES, multipart_chunksize=_PART_BYTES)
+        parts = TransferConfig(multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES)
         noted = {"Metadata": {"checksum": checksum}} if checksum else None
         self._whole(lambda: self._client.upload_file(str(path), self.name, key, noted, Config=parts), f"write {key}")
 
     def checksum(self, key: str) -> str | None:
         """What `upload` was told of an object. Whatever replaces the object drops it."""
         with self._explained(f"look up {key}"):
-            found: str | None = self._client.head_object(Bucket=self.name, Key=key)["Metadata"].get("checksum")
-            return found
+            try:
+                return str(self._client.head_object(Bucket=self.name, Key=key)["Metadata"].get("checksum", ""))
+            except ClientError as error:
+                if error.response["Error"]["Code"] == "404":
+                    return None
+                raise
 
     def download(self, key: str, path: Path) -> None:
         if key not in self.keys(key):
@@ -104,7 +104,8 @@ class Bucket:
             yield
         except (BotoCoreError, ClientError, Boto3Error, ValueError) as error:
             remedy = _remedy(error) or "Check R2_ENDPOINT and rerun"
-            raise Refused(f"Cannot {action} in the bucket {self.name} ({first_line(error)}). {remedy}.") from None
+            kind = Raced if "(PreconditionFailed)" in str(error) else Refused
+            raise kind(f"Cannot {action} in the bucket {self.name} ({first_line(error)}). {remedy}.") from None
 
 
 def _remedy(error: BaseException) -> str | None:

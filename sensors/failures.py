@@ -4,8 +4,8 @@ import dagster as dg
 
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.step import Step
-from fill_assets.comments.runner.exchange import push
 from fill_assets.comments.stage.transfer import fetched_prefix, prefix_of
+from fill_assets.engine.journal.sharing import push
 from fill_assets.lake.settings import variable
 
 

@@ -48,7 +48,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Result:
-    workdir: Path
+    workdir: Path | str
     rows_to_fill: int
     counts: dict[str, Any]
     """All that prepare.json holds, such as `cells_by_column`, `unread` and `values_unmatched`."""
@@ -61,7 +61,7 @@ class Result:
         if not self.commits:
             raise Refused("The audit proved nothing: this fill made no commit.")
         ours = {(commit.prepare_id, commit.batch) for commit in self.commits}
-        verdicts = [verdict for _, _, verdict in audit(WorkDir(self.workdir), Catalog.of(self._table).load(), ours)]
+        verdicts = [verdict for _, _, verdict in audit(WorkDir.at(self.workdir), Catalog.of(self._table).load(), ours)]
         for verdict in verdicts:
             verdict.require()
         if len(verdicts) < len(ours):
@@ -69,7 +69,7 @@ class Result:
 
     def undo(self, skip_changed: bool = False) -> None:
         """Take every commit back, newest first, each as a new commit."""
-        work, catalog = WorkDir(self.workdir), Catalog.of(self._table)
+        work, catalog = WorkDir.at(self.workdir), Catalog.of(self._table)
         standing = {(j.prepare_id, b.number) for j, b in batches_now(work, catalog.load()) if b.can_be_undone}
         for commit in reversed(self.commits):
             if (commit.prepare_id, commit.batch) in standing:
@@ -114,7 +114,7 @@ def backfill(
         if dry_run and not workdir
         else Path("fill-work", re.sub(r"[^\w.-]", "_", catalog.table))
     )
-    work = WorkDir(Path(workdir or default).expanduser().resolve())
+    work = WorkDir.at(workdir or default)
     stated = Stated.of(
         {
             "from": None if values is None else _as_path(values, work),
@@ -148,7 +148,13 @@ def backfill(
     table.refresh()
     if not dry_run:
         filling.finish(work, reporter)
-    return Result(work.root, receipts[0].rows_to_fill, msgspec.to_builtins(receipts[0]), commits, table)
+    return Result(
+        work.location if work.cache else work.root,
+        receipts[0].rows_to_fill,
+        msgspec.to_builtins(receipts[0]),
+        commits,
+        table,
+    )
 
 
 def _mode(stated: str | None) -> options.Mode | None:
@@ -186,6 +192,7 @@ def _as_path(values: object, work: WorkDir) -> str | Path:
     if isinstance(values, duckdb.DuckDBPyRelation):
         selected = zip(exact(values, values.columns), values.columns, strict=True)
         values = values.project(", ".join(f"{sql} AS {quoted(name)}" for sql, name in selected))
+    work.create()
     path = work.root / "values" / f"{secrets.token_hex(4)}.parquet"
     try:
         stream = pa.RecordBatchReader.from_stream(values)

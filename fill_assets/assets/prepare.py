@@ -114,7 +114,7 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
     step.graph.add_partitions(step.instance, SCOPES, [result.scope])
     for key, of_asset in sections.items():
-        path = made.folder / f"{key.removeprefix('fill_')}.parquet"
+        path = made.file(f"{key.removeprefix('fill_')}.parquet")
         file = pq.ParquetFile(path)
         facts = {
             "prepare": result.prepare_id,

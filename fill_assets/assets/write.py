@@ -12,12 +12,12 @@ from fill_assets.assets.graph import BATCHES, Graph
 from fill_assets.assets.partitions import batch_key, parse_batch_key
 from fill_assets.assets.step import Checked, Made, Results, Step, run, with_totals
 from fill_assets.assets.view import COMMITS
-from fill_assets.comments.runner.exchange import kept_in
 from fill_assets.engine import filling
 from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.journal.build import COPIED
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import Verdicts, batches_now, check_again
+from fill_assets.engine.journal.sharing import kept_in
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.receipt import remembered, require_current
 from fill_assets.engine.undo import undoing

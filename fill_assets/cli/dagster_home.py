@@ -11,6 +11,7 @@ _ONE_COMMIT_AT_A_TIME = b"concurrency:\n  pools:\n    default_limit: 1\n    gran
 
 def dagster_home(work: WorkDir) -> Path:
     """Settings that someone has edited are left as they are."""
+    work.create()
     if not (settings := work.dagster_home / "dagster.yaml").exists() or settings.read_bytes() == _QUIET:
         write_bytes(settings, _QUIET + _ONE_COMMIT_AT_A_TIME)
     return work.dagster_home

@@ -53,10 +53,10 @@ def journals(
 ) -> None:
     """Pull every journal and pre-image from the data bucket, or push them."""
     from fill_assets.assets.resources import data_bucket
-    from fill_assets.comments.runner import exchange
     from fill_assets.comments.stage.transfer import prefix_of
+    from fill_assets.engine.journal import sharing
 
-    grown = (exchange.push if push else exchange.pull)(data_bucket(), Settings(workdir).work(), prefix_of(prefix))
+    grown = (sharing.push if push else sharing.pull)(data_bucket(), Settings(workdir).work(), prefix_of(prefix))
     Reporter().say(f"{'Pushed' if push else 'Pulled'} {grown} journals with new lines.")
 
 

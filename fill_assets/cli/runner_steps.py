@@ -6,12 +6,13 @@ from contextlib import contextmanager, suppress
 from fill_assets.app.explaining import write_report
 from fill_assets.assets.resources import data_bucket
 from fill_assets.cli.launch import Launcher
-from fill_assets.comments.runner import exchange, paused_compaction
+from fill_assets.comments.runner import paused_compaction
 from fill_assets.comments.runner.inputs import is_undo, read_inputs, staging_prefix
 from fill_assets.comments.runner.job_summary import add_to_summary
 from fill_assets.comments.stage import transfer
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.writing import MoreBatches
+from fill_assets.engine.journal import sharing
 from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.prepare import receipt, summary
 from fill_assets.engine.sections import Section
@@ -34,11 +35,11 @@ def fetch() -> None:
 
 
 def pull() -> None:
-    _say(f"Pulled {exchange.pull(data_bucket(), _settings.work(), staging_prefix(), is_undo())} journals.")
+    _say(f"Pulled {sharing.pull(data_bucket(), _settings.work(), staging_prefix(), is_undo())} journals.")
 
 
 def push() -> None:
-    _say(f"Pushed {exchange.push(data_bucket(), _settings.work(), staging_prefix())} journals.")
+    _say(f"Pushed {sharing.push(data_bucket(), _settings.work(), staging_prefix())} journals.")
 
 
 def pause_compaction() -> None:
@@ -104,7 +105,7 @@ def review() -> None:
         for journal, batch in all_batches(work)
     ]
     add_to_summary("Journals", [Section.of("Batches", lines)])
-    if (prepared := receipt.current(work)) and (prepared.folder / receipt.FILL).exists():
+    if (prepared := receipt.current(work)) and prepared.has(receipt.FILL):
         try:
             if any(batch.can_be_undone for batch in Journal(work, prepared.receipt.prepare_id).batches().values()):
                 with _summarized("Audit") as launch:

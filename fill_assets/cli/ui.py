@@ -25,7 +25,7 @@ def open_ui(settings: Settings, port: int) -> NoReturn:
     home, archive = dagster_home(work), settings.archive_location()
     stated = {
         "DAGSTER_HOME": home,
-        "FILL_WORKDIR": work.root,
+        "FILL_WORKDIR": work.location,
         "FILL_ARCHIVE": archive,
         "FILL_CATALOG": settings.catalog_name(),
         "FILL_TABLE": settings.table_name(),

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -56,6 +57,14 @@ def whole_file(path: Path) -> Iterator[Path]:
 def write_bytes(path: Path, content: bytes) -> None:
     with whole_file(path) as scratch:
         scratch.write_bytes(content)
+
+
+def delete(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def encode_record(record: Record) -> bytes:

@@ -11,7 +11,7 @@ from fill_assets import secrecy
 from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.files import read_typed_text
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.lake.workdir import Sandbox, WorkDir
 
 DEFAULT_ARCHIVE = "s3://mirrulations"
 R2 = "R2_CATALOG_URI"
@@ -73,19 +73,25 @@ class Settings:
     table: str | None = None
 
     def work(self) -> WorkDir:
+        return WorkDir.at(self._location())
+
+    def sandbox(self) -> Sandbox | None:
+        return WorkDir.named(self._location()).sandbox()
+
+    def _location(self) -> str | Path:
         root = self.workdir or variable("FILL_WORKDIR")
         if root is None:
             raise UsageError("No work directory is named.", Advice("Pass {} or set FILL_WORKDIR.", Option("workdir")))
-        return WorkDir.at(root)
+        return root
 
     def archive_location(self) -> str:
-        sandbox = self.work().sandbox()
+        sandbox = self.sandbox()
         location = self.archive or (sandbox.archive if sandbox else variable("FILL_ARCHIVE") or DEFAULT_ARCHIVE)
         return location if location.startswith("s3://") else str(Path(location).expanduser().resolve())
 
     def catalog_name(self) -> str | None:
         """The catalog's name in pyiceberg's configuration; None means the sandbox's, or else R2."""
-        if not self.work().sandbox():
+        if not self.sandbox():
             return None if self.catalog == R2 else self.catalog or variable("FILL_CATALOG")
         if self.catalog:
             raise UsageError(
@@ -95,6 +101,6 @@ class Settings:
         return None
 
     def table_name(self) -> str:
-        if sandbox := self.work().sandbox():
+        if sandbox := self.sandbox():
             return self.table or sandbox.table
         return self.table or variable("FILL_TABLE") or f"{variable('R2_CATALOG_NAMESPACE') or 'default'}.comments"

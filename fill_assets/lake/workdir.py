@@ -1,17 +1,24 @@
 """The work directory: the place of every stored file, and the mutex over `fill/`."""
 
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from fill_assets.errors import Refused
-from fill_assets.lake.files import read_record
+from fill_assets.lake.files import delete, read_record, write_bytes
 from fill_assets.lake.formats import Format
+
+if TYPE_CHECKING:
+    from fill_assets.lake.cache import Cache
+
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")
+"""With one slash, since that is what a Path makes of a URL."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +35,28 @@ class Sandbox:
 @dataclass(frozen=True)
 class WorkDir:
     root: Path
+    cache: "Cache | None" = None
+    """Set when the work directory is a URL. `root` is then only its cache."""
 
     @classmethod
     def at(cls, location: str | Path) -> "WorkDir":
-        return cls(Path(location).expanduser().resolve())
+        """The work directory in a folder or at a URL, as it is now."""
+        work = cls.named(location)
+        if work.cache:
+            # While a command on this machine is at work, the cache is as new as that command's view.
+            with work._refreshing(), suppress(Timeout), work._mutex(work.fill):
+                work.cache.refresh()
+        return work
+
+    @classmethod
+    def named(cls, location: str | Path) -> "WorkDir":
+        """As `at`, but no bucket is asked, so fill/ may be out of date."""
+        if not _SCHEME.match(stated := str(location).strip()):
+            return cls(Path(location).expanduser().resolve())
+        from fill_assets.lake.cache import Cache  # A folder's commands need not wait for the clouds' libraries.
+
+        cache = Cache.of(stated)
+        return cls(cache.remote.root, cache)
 
     @property
     def plans(self) -> Path:
@@ -70,6 +95,11 @@ class WorkDir:
         return self.fill / "preimage"
 
     @property
+    def results(self) -> Path:
+        """A function's results. Store each with `keep`, and bring them back with `fetch_folder`."""
+        return self.root / "results"
+
+    @property
     def dagster_home(self) -> Path:
         return self.root / "dagster"
 
@@ -84,15 +114,60 @@ class WorkDir:
     @property
     def location(self) -> str:
         """What names it in a command."""
-        return str(self.root)
+        return self.cache.url if self.cache else str(self.root)
+
+    def create(self) -> None:
+        """It will hold cell values, so a new one is for its owner alone."""
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+
+    def keep(self, path: Path) -> None:
+        """Store a file that will never change. It is in the bucket when this returns."""
+        if self.cache:
+            self.cache.remote.keep(path)
+
+    def take_turn(self) -> None:
+        """Stop if another machine has written since this one entered `exclusive`. Otherwise stop any other."""
+        if self.cache:
+            self.cache.take_turn()
+
+    def write(self, path: Path, content: bytes) -> None:
+        """Write a small file of fill/ whole, within `exclusive`."""
+        if self.cache:
+            self.cache.take_turn()
+            self.cache.replace(path, content)
+        else:
+            write_bytes(path, content)
+
+    def update(self, path: Path, change: Callable[[bytes], bytes]) -> None:
+        """Change a small file of fill/ without stopping another machine. One that is absent counts as empty."""
+        if self.cache:
+            write_bytes(path, self.cache.remote.update(path, change) or b"")
+        else:
+            write_bytes(path, change(path.read_bytes() if path.exists() else b""))
+
+    def holds(self, path: Path) -> bool:
+        return path.exists() or bool(self.cache and self.cache.remote.holds(path))
+
+    def fetch(self, path: Path) -> Path:
+        """Bring a kept file to this machine, if there is such a file."""
+        if self.cache and not path.exists() and self.cache.remote.holds(path):
+            self.cache.remote.fetch(path)
+        return path
+
+    def fetch_folder(self, folder: Path) -> list[Path]:
+        """Bring every kept file of a folder to this machine, and list the folder's files."""
+        if self.cache:
+            for path in self.cache.remote.listing(folder):
+                if not path.exists():
+                    self.cache.remote.fetch(path)
+        return sorted(path for path in folder.rglob("[!.]*") if path.is_file())
 
     def remove(self, *paths: Path) -> None:
-        """Delete these files or folders for good."""
+        """Delete these files or folders for good: here, in the bucket, and in each other cache on its next use."""
+        if self.cache and paths:
+            self.cache.remove(paths)
         for path in paths:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+            delete(path)
 
     def staged(self, profile: str) -> Path:
         return self.root / "staged" / profile
@@ -104,6 +179,8 @@ class WorkDir:
     def new_sandbox(self) -> Iterator[Path]:
         """The folder of a sandbox that the block builds. It is removed if the block fails."""
         root = self.sandbox_record.parent
+        if self.cache:
+            raise Refused(f"A sandbox is local, and {self.location} is not. Name a folder as the work directory.")
         if self.sandbox():
             raise Refused(f"{self.root} already holds a sandbox. Use it as it is, or name another work directory.")
         if taken := [path for path in (self.plans, self.fill, self.manifest, root) if path.exists()]:
@@ -112,7 +189,8 @@ class WorkDir:
             raise Refused(
                 f"A local Iceberg table cannot have # or ? in its path ({root}). Name another work directory."
             )
-        root.mkdir(parents=True)
+        self.create()
+        root.mkdir()
         try:
             yield root
         except BaseException:
@@ -126,16 +204,25 @@ class WorkDir:
     @contextmanager
     def exclusive(self, folder: Path) -> Iterator[None]:
         """Keep other processes out of `folder`. The kernel lets go when the holder dies."""
+        self.create()
         folder.mkdir(parents=True, exist_ok=True)
-        mutex = FileLock(self.root / f".{folder.name}.lock", blocking=False)
-        try:
-            mutex.acquire()
-        except Timeout:
-            raise Refused(f"Another command is at work in {folder}. Wait for it to end, then rerun.") from None
-        try:
+        with ExitStack() as held:
+            with self._refreshing() if self.cache else nullcontext():
+                try:
+                    held.enter_context(self._mutex(folder))
+                except Timeout:
+                    raise Refused(f"Another command is at work in {folder}. Wait for it to end, then rerun.") from None
+                if self.cache and folder == self.fill:
+                    self.cache.refresh()
             yield
-        finally:
-            mutex.release()
+
+    def _mutex(self, folder: Path) -> BaseFileLock:
+        return FileLock(self.root / f".{folder.name}.lock", blocking=False)
+
+    def _refreshing(self) -> BaseFileLock:
+        """Whoever takes a mutex of a cache waits for this first, and so is never refused because of a mere reader."""
+        self.create()
+        return FileLock(self.root / ".refresh.lock")
 
 
 @contextmanager

@@ -67,6 +67,7 @@ def upload_staged(bucket: Bucket, out: Path) -> Staged:
 
 def fetch(bucket: Bucket, work: WorkDir, key: str, sha256: str) -> Path:
     staged = Staged(f"{prefix_of(key)}/{READS}", digest_of(sha256))
+    work.create()
     _download(bucket, staged, work.fetched_reads)
     write_record(work.fetched_record, staged)
     return work.fetched_reads

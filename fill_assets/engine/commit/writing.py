@@ -196,13 +196,13 @@ class _Run:
 
     @cached_property
     def _newcomers(self) -> Newcomers:
-        seen = stored.read(self.prepared.folder / FILES, FILES_FORMAT)["path"]
+        seen = stored.read(self.prepared.file(FILES), FILES_FORMAT)["path"]
         return Newcomers(self.receipt.key, set(seen.to_pylist()))
 
     @cached_property
     def _fill(self) -> FillFile:
         checks.digest_matches(self.prepared).require()
-        return FillFile(self.prepared.folder / FILL)
+        return FillFile(self.prepared.file(FILL))
 
     @contextmanager
     def _builders(self, jobs: list[building.Job]) -> Iterator[ahead.Builders]:

@@ -8,7 +8,7 @@ from typing import ClassVar
 from fill_assets.advice import Advice, Command
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.states import Line
-from fill_assets.lake.files import read_record, write_record
+from fill_assets.lake.files import decode_record, encode_record, read_record
 from fill_assets.lake.formats import Damaged, Format
 from fill_assets.lake.workdir import WorkDir
 
@@ -33,7 +33,14 @@ def is_condemned(journal: Journal, commit: Line) -> bool:
 
 
 def record(work: WorkDir, prepare_id: str, snapshot: int, passed: bool) -> None:
-    write_record(_path(work, prepare_id), Audits(audited(work, prepare_id) | {snapshot: passed}))
+    def with_it(content: bytes) -> bytes:
+        earlier = {}
+        with suppress(Damaged):
+            earlier = decode_record(content, Audits, path).passed
+        return encode_record(Audits(earlier | {snapshot: passed}))
+
+    path = _path(work, prepare_id)
+    work.update(path, with_it)
 
 
 def _path(work: WorkDir, prepare_id: str) -> Path:

@@ -104,11 +104,11 @@ class Build:
 
 
 def build_folder(journal: Journal, token: str) -> Path:
-    return journal.work.preimages / journal.prepare_id / token
+    return journal.build_folder(token)
 
 
 def load_build(journal: Journal, token: str | None) -> Build:
-    path = build_folder(journal, str(token)) / RECORD
+    path = journal.work.fetch(build_folder(journal, str(token)) / RECORD)
     if not path.exists():
         raise PreimageAbsent(f"The batch's pre-image {path.parent} is not here.", _FETCH)
     return read_record(path, Build)
@@ -116,7 +116,7 @@ def load_build(journal: Journal, token: str | None) -> Build:
 
 def preimage_path(journal: Journal, build: Build, edit: Edit) -> Path:
     """A pre-image that is here, and whole."""
-    path = build_folder(journal, build.token) / edit.preimage
+    path = journal.work.fetch(build_folder(journal, build.token) / edit.preimage)
     if not path.exists():
         raise PreimageAbsent(f"The batch's pre-image {path} is not here.", _FETCH)
     if edit.preimage_hash is None:

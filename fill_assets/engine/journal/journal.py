@@ -48,6 +48,9 @@ class Journal:
     def path(self) -> Path:
         return self.work.fill / f"{PREFIX}{self.prepare_id}{SUFFIX}"
 
+    def build_folder(self, token: str) -> Path:
+        return self.work.preimages / self.prepare_id / token
+
     def lines(self) -> list[Line]:
         content = self.path.read_bytes() if self.path.exists() else b""
         numbered = enumerate(whole_lines(content), 1)
@@ -60,8 +63,23 @@ class Journal:
             raise Refused(f"{self.path} is damaged: {error}. Restore it from the bucket or the artifact.") from None
 
     def append(self, line: Line) -> Batch:
-        """The line is on the disk when this returns."""
+        """The line is stored when this returns, and so is the build that it names."""
         batch = advance(self.batches().get(line.batch), line)
+        if self.work.cache:
+            self._append_in_bucket(line)
+        else:
+            self._append_on_disk(line)
+        return batch
+
+    def _append_in_bucket(self, line: Line) -> None:
+        if line.build and all(earlier.build != line.build for earlier in self.lines()):
+            self.work.take_turn()  # A machine that was overtaken must not bring back a forgotten fill's values.
+            for path in self.build_folder(line.build).glob("*"):
+                self.work.keep(path)
+        lines = whole_lines(self.path.read_bytes()) if self.path.exists() else []
+        self.work.write(self.path, b"\n".join([*lines, encode_record(line), b""]))
+
+    def _append_on_disk(self, line: Line) -> None:
         with self.path.open("a+b") as file:
             file.seek(0)
             content = file.read()
@@ -74,7 +92,6 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
         sync(self.path.parent)
-        return batch
 
 
 def journals(work: WorkDir) -> list[Journal]:

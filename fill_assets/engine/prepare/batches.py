@@ -63,9 +63,9 @@ class BatchPlan:
 
 def originals_of(prepared: Prepared, state: "TableState | None" = None) -> list[Original]:
     """The data files that have a row to change, in table order."""
-    listed = stored.read(prepared.folder / FILES, FILES_FORMAT).to_pylist()
+    listed = stored.read(prepared.file(FILES), FILES_FORMAT).to_pylist()
     listed = records.files(
-        listed, lambda: FillFile(prepared.folder / FILL).rows_by_file(), state, prepared.receipt.snapshot
+        listed, lambda: FillFile(prepared.file(FILL)).rows_by_file(), state, prepared.receipt.snapshot
     )
     return [Original(**row) for row in listed if row["changes"]]
 

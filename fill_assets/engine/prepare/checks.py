@@ -19,7 +19,7 @@ _FEWEST_COMPARED = 20
 
 
 def digest_matches(prepared: Prepared) -> Verdict:
-    path = prepared.folder / FILL
+    path = prepared.file(FILL)
     found = sha256_of(path) if path.exists() else "no file"
     return Verdict.compare(
         "digest", prepared.receipt.fill_sha256, found, Advice("{} has changed. {}", path, prepared.receipt.way_on)
@@ -28,7 +28,7 @@ def digest_matches(prepared: Prepared) -> Verdict:
 
 def counts_add_up(prepared: Prepared) -> Verdict:
     """The receipt against fill.parquet's own footer."""
-    receipt, fill = prepared.receipt, FillFile(prepared.folder / FILL)
+    receipt, fill = prepared.receipt, FillFile(prepared.file(FILL))
     rows = sum(fill.rows_by_file().values())
     cells = {name: fill.count(name) + receipt.blanked_by_column.get(name, 0) for name in receipt.columns}
     stated = {c: receipt.cells_by_column.get(c, 0) + receipt.replaced_by_column.get(c, 0) for c in receipt.columns}
@@ -51,7 +51,7 @@ def no_drift(prepared: Prepared) -> Verdict:
             and 2 * (differing := receipt.held_mismatches_by_column.get(name, 0)) > compared
         ):
             example = next(
-                e for e in stored.read(prepared.folder / DRIFT, DRIFT_FORMAT).to_pylist() if e["column"] == name
+                e for e in stored.read(prepared.file(DRIFT), DRIFT_FORMAT).to_pylist() if e["column"] == name
             )
             held, read = differing_parts(example["held"], example["read"])
             found = (

@@ -100,6 +100,7 @@ def has_finished(work: WorkDir, receipt: Receipt) -> bool:
 
 def mark_finished(work: WorkDir, receipt: Receipt) -> None:
     write_record(_marker(work, receipt), Finished(receipt.fill_name, now()))
+    work.keep(_marker(work, receipt))
 
 
 def _marker(work: WorkDir, receipt: Receipt) -> Path:

@@ -21,7 +21,7 @@ from fill_assets.engine.sources.values import Source
 from fill_assets.engine.spec import Request
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.files import now, sha256_of, sync, write_bytes, write_record
+from fill_assets.lake.files import encode_record, now, sha256_of, sync, write_bytes, write_record
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir, scratch_folder
 from fill_assets.lake.workers import in_order
@@ -132,20 +132,24 @@ def _counts(of_rows: Counter[str], of_cells: Counter[tuple[str, str]], columns: 
 
 def _reopened(work: WorkDir, table_uuid: str, scratch: Path, prepared: Prepared) -> Prepared:
     """Make a prepare the current one, if another has taken its place."""
-    if prepared.folder == work.fill:
+    if prepared == receipt.whole_current(work):
         return prepared
+    abandon_built(work, table_uuid)
+    if work.cache:
+        return _made_current(work, prepared)
     for name in receipt.OUTPUTS:
         shutil.copyfile(prepared.folder / name, scratch / name)
-    abandon_built(work, table_uuid)
     return _publish(work, scratch, prepared.receipt)
 
 
 def _publish(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
     """prepare.json goes first and comes back last, so a crash never pairs it with another prepare's files."""
+    if work.cache:
+        return _made_current(work, _stored(work, scratch, result))
     if earlier := receipt.whole_current(work):
         kept = receipt.kept_folder(work) / earlier.receipt.prepare_id
         write_bytes(kept / receipt.RECEIPT, (work.fill / receipt.RECEIPT).read_bytes())
-        built = any(line.state == "built" for line in Journal(work, earlier.receipt.prepare_id).lines())
+        built = _was_built(earlier)
         for name in receipt.OUTPUTS:
             if built and (work.fill / name).exists():
                 os.replace(work.fill / name, kept / name)
@@ -155,4 +159,28 @@ def _publish(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
         os.replace(scratch / name, work.fill / name)
     Journal(work, result.prepare_id).path.touch()
     write_record(work.fill / receipt.RECEIPT, result)
-    return Prepared(result, work.fill)
+    return Prepared(result, work.fill, work)
+
+
+def _stored(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
+    """The receipt goes to the bucket first, so that a crash leaves no values there that belong to no fill."""
+    kept = receipt.kept_folder(work) / result.prepare_id
+    work.write(kept / receipt.RECEIPT, encode_record(result))
+    for name in receipt.OUTPUTS:
+        sync(scratch / name)
+        work.keep((scratch / name).replace(kept / name))
+    work.write(Journal(work, result.prepare_id).path, b"")
+    return Prepared(result, kept, work)
+
+
+def _made_current(work: WorkDir, stored: Prepared) -> Prepared:
+    earlier = receipt.whole_current(work)
+    work.write(work.fill / receipt.RECEIPT, (stored.folder / receipt.RECEIPT).read_bytes())
+    if earlier and not _was_built(earlier):
+        work.remove(*(earlier.folder / name for name in receipt.OUTPUTS))
+    return stored
+
+
+def _was_built(prepared: Prepared) -> bool:
+    """Only then are its files worth keeping once another prepare has taken its place."""
+    return any(line.state == "built" for line in Journal(prepared.work, prepared.receipt.prepare_id).lines())

@@ -123,6 +123,14 @@ class Prepared:
 
     receipt: Receipt
     folder: Path
+    work: WorkDir
+
+    def file(self, name: str) -> Path:
+        """One of OUTPUTS, to be read. It is fetched if it is only in the bucket."""
+        return self.work.fetch(self.folder / name)
+
+    def has(self, name: str) -> bool:
+        return self.work.holds(self.folder / name)
 
 
 def kept_folder(work: WorkDir) -> Path:
@@ -130,8 +138,13 @@ def kept_folder(work: WorkDir) -> Path:
 
 
 def current(work: WorkDir) -> Prepared | None:
-    path = work.fill / RECEIPT
-    return Prepared(read_record(path, Receipt), work.fill) if path.exists() else None
+    return _prepared(work, path) if (path := work.fill / RECEIPT).exists() else None
+
+
+def _prepared(work: WorkDir, path: Path) -> Prepared:
+    """A bucket cannot move files, so there even the current prepare's are in its kept folder."""
+    receipt = read_record(path, Receipt)
+    return Prepared(receipt, kept_folder(work) / receipt.prepare_id if work.cache else path.parent, work)
 
 
 def whole_current(work: WorkDir) -> Prepared | None:
@@ -143,7 +156,7 @@ def whole_current(work: WorkDir) -> Prepared | None:
 
 def require_current(work: WorkDir) -> Prepared:
     if (prepared := current(work)) is None:
-        raise Refused(f"Nothing is prepared in {work.root}.", Advice("Run {} first.", Command("prepare")))
+        raise Refused(f"Nothing is prepared in {work.location}.", Advice("Run {} first.", Command("prepare")))
     return prepared
 
 
@@ -152,7 +165,7 @@ def all_prepared(work: WorkDir) -> dict[str, Prepared]:
     found = []
     for path in (*kept_folder(work).glob(f"*/{RECEIPT}"), *work.fill.glob(RECEIPT)):
         with suppress(Damaged):
-            found.append(Prepared(read_record(path, Receipt), path.parent))
+            found.append(_prepared(work, path))
     return {p.receipt.prepare_id: p for p in sorted(found, key=lambda p: p.receipt.prepared_at)}
 
 

@@ -46,7 +46,7 @@ class Begun:
         """With `again`, the same command is only one that had it too."""
         if self.finished or self.partly_undone or self.here is None or (again and not self.here.receipt.again):
             return False
-        return all((self.here.folder / name).exists() for name in OUTPUTS)
+        return all(self.here.has(name) for name in OUTPUTS)
 
     def refusal(self) -> Refused:
         undo = Command.of("undo", fill=self.fill)

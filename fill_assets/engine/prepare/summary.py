@@ -100,7 +100,7 @@ def batches(plans: list[BatchPlan], copy_on_write: bool) -> Section:
 
 
 def _first_rows(prepared: Prepared, name: str, kind: Format, count: int) -> list[pa.RecordBatch]:
-    with stored.opened(prepared.folder / name, kind) as file:
+    with stored.opened(prepared.file(name), kind) as file:
         return list(islice(file.iter_batches(count), 1))
 
 

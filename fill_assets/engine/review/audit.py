@@ -90,8 +90,8 @@ class _Auditor:
         self, db: duckdb.DuckDBPyConnection, before: TableState, after: TableState, prepared: Prepared
     ) -> None:
         self.db, self.before, self.after = db, before, after
-        self.columns, self.fill = prepared.receipt.columns, duck.literally([prepared.folder / FILL])
-        stored = duck_rows.stored_columns(db, prepared.folder / FILL)
+        self.columns, self.fill = prepared.receipt.columns, duck.literally([prepared.file(FILL)])
+        stored = duck_rows.stored_columns(db, prepared.file(FILL))
         self.in_fill = {column.name: f"s{place}" for place, column in enumerate(stored)}
 
     def run(self, originals: list[str]) -> tuple[int, list[str]]:

@@ -29,7 +29,7 @@ _ROWS_AT_A_TIME = 1 << 15
 def diff(prepared: Prepared, request: Request, load: Callable[[], TableState]) -> tuple[pa.Schema, Iterator[pa.Table]]:
     """The changes to `request.columns` within its scope. The table is loaded only to find a scope's rows."""
     checks.digest_matches(prepared).require()
-    spec, fill = prepared.receipt.spec, FillFile(prepared.folder / receipt.FILL)
+    spec, fill = prepared.receipt.spec, FillFile(prepared.file(receipt.FILL))
     if odd := [name for name in request.columns if matching_name(name, spec.columns) is None]:
         raise UsageError(f"The prepare fills no column {odd[0]}. {nearest(odd[0], spec.columns)}")
     columns = [name for name in spec.columns if not request.columns or matching_name(name, request.columns)]

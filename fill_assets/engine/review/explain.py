@@ -63,7 +63,7 @@ def explain(
     rows = [row for found in in_order(lambda i: _rows(table, i, spec, computed), table.in_reach) for row in found]
     copies = _copies(table, values, values.copies) if values and not isinstance(values.copies, Computed) else []
     planned, conflicts, refusals = [
-        _listed(prepared.folder / name, kind, table.wanted)
+        _listed(prepared.file(name), kind, table.wanted)
         for name, kind in (
             (receipt.FILL, receipt.FILL_FORMAT),
             (receipt.CONFLICTS, receipt.CONFLICTS_FORMAT),
@@ -189,7 +189,7 @@ class _Judge:
 
     @property
     def _fill_names(self) -> list[str]:
-        return FillFile(self.prepared.folder / receipt.FILL).names
+        return FillFile(self.prepared.file(receipt.FILL)).names
 
     def _change(self, change: Cells, name: str) -> tuple[str, str]:
         before, after = differing_parts(change.get(HELD + name), change[name])

@@ -42,7 +42,7 @@ def write_report(
     alike = [
         p.receipt
         for p in receipt.all_prepared(work).values()
-        if (p.receipt.table_uuid, p.receipt.scope) == (state.uuid, result.scope) and (p.folder / receipt.FILL).exists()
+        if (p.receipt.table_uuid, p.receipt.scope) == (state.uuid, result.scope) and p.has(receipt.FILL)
     ]
     earliest = next(filter(None, (state.at(earlier.snapshot) for earlier in alike)), state)
     goes_on = found.outcome in ("forecast", "partly written")
@@ -53,7 +53,7 @@ def write_report(
     counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in names), groupings)
     before = coverage(earliest, *counted)
     after = coverage(
-        state, *counted, FillFile(prepared.folder / receipt.FILL), {p for plan in to_come for p in plan.paths}
+        state, *counted, FillFile(prepared.file(receipt.FILL)), {p for plan in to_come for p in plan.paths}
     )
     page = _template().render(
         receipt=result,

@@ -47,3 +47,4 @@ def list_path(journal: Journal, batch: int) -> Path:
 def save(journal: Journal, batch: int, rows: pa.Table) -> None:
     with whole_file(list_path(journal, batch)) as scratch:
         stored.write(scratch, rows.select([name for name in rows.column_names if name != UNIQUE]), SKIPPED)
+    journal.work.keep(list_path(journal, batch))

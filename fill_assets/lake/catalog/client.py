@@ -65,7 +65,7 @@ class Catalog:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> "Catalog":
-        sandbox = settings.work().sandbox()
+        sandbox = settings.sandbox()
         return cls(settings.table_name(), settings.catalog_name(), sandbox.root if sandbox else None)
 
     @classmethod
