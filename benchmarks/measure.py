@@ -90,5 +90,5 @@ class Bench:
 
 def _high_water(pid: int) -> int:
     """Linux's own record of the peak. The one that wait4 gives would include this process's, from before the exec."""
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines() if psutil.LINUX else []
     return next((int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM")), 0)

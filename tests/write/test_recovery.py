@@ -191,6 +191,7 @@ def test_when_the_history_cannot_tell_the_run_stops_until_the_batch_is_cleared(w
     assert world.rows() == in_order([*world.after(), row("new")])
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full, which macOS lacks")
 def test_a_full_disk_commits_nothing_and_blocks_until_cleared(world):
     world.standard().prepare()
     stored, writes = world.stored(), itertools.count()

@@ -14,7 +14,7 @@ from pyiceberg.manifest import DataFile, DataFileContent, ManifestEntry
 from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.lake.catalog import claims
-from fill_assets.lake.catalog.ordered import ordered
+from fill_assets.lake.catalog.ordered import decimal_ends, ordered
 from fill_assets.lake.catalog.projection import children, field_id
 from fill_assets.lake.catalog.rows import StoredFile, opened
 from fill_assets.lake.catalog.state import Immutables, TableState, read_deletes
@@ -103,7 +103,7 @@ def _ends(statistics: pq.Statistics, stored: pa.DataType, kind: types.IcebergTyp
     if pa.types.is_decimal(stored) != isinstance(kind, types.DecimalType) or pa.types.is_float16(stored):
         return None
     if pa.types.is_decimal(stored):
-        return statistics.min, statistics.max
+        return decimal_ends(statistics)
     if pa.types.is_unsigned_integer(stored) or getattr(stored, "unit", "us") != "us":
         return None
     least, most = statistics.min_raw, statistics.max_raw

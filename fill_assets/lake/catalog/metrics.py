@@ -20,7 +20,7 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.schema import Schema
 from pyiceberg.types import BinaryType, DecimalType, StringType
 
-from fill_assets.lake.catalog.ordered import BYTES, FLOATS, bound
+from fill_assets.lake.catalog.ordered import BYTES, FLOATS, bound, decimal_ends
 from fill_assets.lake.catalog.projection import children, field_id
 
 _SURROGATES = range(0xD800, 0xE000)
@@ -123,7 +123,9 @@ def _bounds(statistics: list[pq.Statistics], kind: Any, length: int | None) -> t
     """Parquet gives no bounds to a row group with a very long value; the other groups' would not cover it."""
     if not statistics or not all(stated.has_min_max for stated in statistics):
         return None, None
-    pairs = [(s.min, s.max) if isinstance(kind, DecimalType) else (s.min_raw, s.max_raw) for s in statistics]
+    pairs: list[tuple[Any, Any]] = [
+        decimal_ends(s) if isinstance(kind, DecimalType) else (s.min_raw, s.max_raw) for s in statistics
+    ]
     if any(isinstance(value, float) and math.isnan(value) for pair in pairs for value in pair):
         return None, None
     lower, upper = min(pair[0] for pair in pairs), max(pair[1] for pair in pairs)

@@ -3,11 +3,14 @@
 A date or a time is its number, and text or a UUID is its bytes.
 """
 
+import json
 import struct
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
+import pyarrow.parquet as pq
 from pyiceberg import types
 from pyiceberg.partitioning import PartitionField
 from pyiceberg.transforms import IdentityTransform, UnknownTransform, VoidTransform
@@ -34,6 +37,16 @@ def bound(kind: types.IcebergType, stated: bytes | None) -> Any:
         return any(stated) if stated else None
     layout = ({4: "<f", 8: "<d"} if isinstance(kind, FLOATS) else {4: "<i", 8: "<q"}).get(len(stated))
     return struct.unpack(layout, stated)[0] if layout else None
+
+
+def decimal_ends(statistics: pq.Statistics) -> tuple[Decimal, Decimal]:
+    """A chunk's least and greatest decimal. pyarrow 21 cannot give those of one that is stored as an integer."""
+    scale = json.loads(statistics.logical_type.to_json()).get("scale", 0)
+
+    def scaled(raw: int | bytes) -> Decimal:
+        return unscaled_to_decimal(raw if isinstance(raw, int) else int.from_bytes(raw, "big", signed=True), scale)
+
+    return scaled(statistics.min_raw), scaled(statistics.max_raw)
 
 
 def partitioner(field: PartitionField, kind: types.IcebergType) -> Callable[[Any], Any] | None:
