@@ -13,7 +13,6 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import AzureStore, GCSStore, S3Store
 
 from fill_assets.errors import Refused, first_line
-from fill_assets.lake.http import retries
 
 PART_BYTES = 16 << 20
 """R2 needs every part but the last to be the same size."""
@@ -23,6 +22,7 @@ _SETTINGS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME and the Azure credentials",
 }
 _AZURE_SECRETS = ("_KEY", "_TOKEN", "_EMULATOR")
+_RETRIES = 6
 
 
 class Raced(Refused):
@@ -120,7 +120,7 @@ def _environment() -> frozenset[tuple[str, str]]:
 @functools.lru_cache(8)
 def _connect(scheme: str, bucket: str, *_process_and_environment: object) -> S3Store | GCSStore | AzureStore:
     options: dict[str, Any] = {
-        "retry_config": {"max_retries": retries()},
+        "retry_config": {"max_retries": _RETRIES},
         "client_options": {"allow_http": True, "timeout": timedelta(minutes=30)},
     }
     if scheme == "s3":
