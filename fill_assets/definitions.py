@@ -9,7 +9,7 @@ from fill_assets.assets import jobs, resources
 from fill_assets.assets.graph import Graph
 from fill_assets.lake.settings import Settings
 
-__all__ = ["ASSETS", "Settings", "build_definitions", "build_resources"]
+__all__ = ["ASSETS", "Settings", "build_definitions", "build_resources", "build_sensors"]
 
 ASSETS = jobs.assets(Graph())
 """Every asset and check, as `dagster.materialize` takes them."""
@@ -18,6 +18,11 @@ ASSETS = jobs.assets(Graph())
 def build_resources(settings: Settings, name: str | None = None) -> dict[str, Any]:
     """A secret is only ever named, as an EnvVar, so none can reach a run's record."""
     return {Graph(name).named(key): resource for key, resource in resources.configured(settings).items()}
+
+
+def build_sensors(*, name: str | None = None, archive: bool = True) -> list[dg.SensorDefinition]:
+    """Those that any table needs, for `build_definitions` with the same arguments."""
+    return [make(Graph(name, archive)) for make in (partitions_on_disk, table_snapshots)]
 
 
 def build_definitions(

@@ -53,6 +53,10 @@ class Unfinished(FillError):
     exit_code = 3
 
 
+class TransportError(Unfinished):
+    """A source did not answer, even after retries."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit in one of ours."""
     return (redact(str(error)).strip() or type(error).__name__).splitlines()[0][:300].rstrip(".")

@@ -19,7 +19,6 @@ from fill_assets.errors import Refused, Unfinished, first_line
 from fill_assets.lake.http import retries
 from fill_assets.lake.settings import Settings, number, variable
 
-ROOT = "raw-data"
 MAX_OBJECT_BYTES = 16 << 20
 _WITH_THE_HEADERS = 12 << 10
 """A body this small fits the packets that follow its headers at once. Awaiting it would cost a fifth of a key's CPU."""
@@ -32,10 +31,6 @@ OnObject = Callable[[str, str, bytes], None]
 """Receives a key, its ETag and its bytes."""
 OnAbsent = Callable[[str, str], None]
 """Receives a key and the reason why it has no bytes to give."""
-
-
-class TransportError(Unfinished):
-    """The archive did not answer, even after retries."""
 
 
 @dataclass(frozen=True)
@@ -121,14 +116,14 @@ class Archive:
     def _require_access(self, key: str) -> None:
         """A 403 is one object's own only if the archive answers other requests."""
         try:
-            self.folders(ROOT)
+            self.folders(ARCHIVE_ROOT)
         except Refused:
             raise TransportError(f"GET {key} is forbidden, as is listing {self.location}") from None
 
     def _store(self) -> LocalStore | S3Store:
         if not self.location.startswith("s3://"):
-            if not Path(self.location, ROOT).is_dir():
-                raise Refused(f"{self.location} has no {ROOT}/ folder. Name the folder that holds it, or s3://bucket.")
+            if not Path(self.location, ARCHIVE_ROOT).is_dir():
+                raise Refused(f"{self.location} has no {ARCHIVE_ROOT}/ folder. Name the folder that holds it, or s3://bucket.")
             return LocalStore(self.location)
         with _no_ambient_endpoint():
             return self._bucket()

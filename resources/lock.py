@@ -10,7 +10,6 @@ from fill_assets.lake.formats import Format
 from fill_assets.lake.settings import variable
 from fill_assets.lake.workdir import WorkDir
 
-HOLDER_VARIABLE = "SPICY_REGS_CATALOG_LOCK"
 WORKSTATION = "workstation-"
 
 
@@ -25,30 +24,18 @@ class Taken:
     """acquiring, held, releasing or released."""
 
 
-@dataclass(frozen=True)
-class Lock:
-    work: WorkDir
-    needed: bool = True
-    stated: str | None = None
-    """The holder, where a Dagster resource has resolved it."""
-
-    def needed_if(self, needed: bool) -> "Lock":
-        return replace(self, needed=needed)
-
-    def holder(self) -> str:
-        if self.work.sandbox() or not self.needed:
-            return "nobody, since none is needed"
-        holder = (self.stated or "").strip() or variable(HOLDER_VARIABLE)
-        if holder is None:
+def holder(work: WorkDir, stated: str | None = None) -> str:
+    found = (stated or "").strip() or variable(HOLDER_VARIABLE)
+    if found is None:
+        raise Refused(
+            f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock.",
+            Advice("Run {} and export what it prints, or use the GitHub workflow.", Command("lock acquire")),
+        )
+    if work.lock_record.exists():
+        taken = read_record(work.lock_record, Taken)
+        if taken.state != "held" and found.startswith(WORKSTATION):
             raise Refused(
-                f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock.",
-                Advice("Run {} and export what it prints, or use the GitHub workflow.", Command("lock acquire")),
+                f"{HOLDER_VARIABLE} is set, but the lock here is {taken.state}.",
+                Advice("Run {}.", Command("lock acquire")),
             )
-        if self.work.lock_record.exists():
-            taken = read_record(self.work.lock_record, Taken)
-            if taken.state != "held" and holder.startswith(WORKSTATION):
-                raise Refused(
-                    f"{HOLDER_VARIABLE} is set, but the lock here is {taken.state}.",
-                    Advice("Run {}.", Command("lock acquire")),
-                )
-        return holder
+    return found

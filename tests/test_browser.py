@@ -89,7 +89,7 @@ def overflow(page, selector):
 
 
 def test_two_launches_fill_the_sandbox_and_an_undo_is_reflected(work, ui, page):
-    catalog = Catalog.from_settings(Settings(work.root))
+    catalog = catalog_of(Settings(work.root))
     empty = nulls(catalog.load(), ["subtype"])["subtype"]
     with dg.DagsterInstance.from_config(str(work.dagster_home)) as instance:
         launchpad(page, ui, "prepare_for_review").click()

@@ -33,7 +33,6 @@ from fill_assets.lake.duck import quoted
 from fill_assets.lake.files import whole_file
 from fill_assets.lake.reporter import Quiet
 from fill_assets.lake.workdir import WorkDir
-from resources.lock import Lock
 
 Names = str | Sequence[str]
 
@@ -74,7 +73,7 @@ class Result:
         for commit in reversed(self.commits):
             if (commit.prepare_id, commit.batch) in standing:
                 head = catalog.load().snapshot_id or 0
-                undo(work, catalog, Lock(work), commit.batch, head, commit.prepare_id, Quiet(), How(skip_changed))
+                undo(work, catalog, Site(work, catalog), commit.batch, head, commit.prepare_id, Quiet(), How(skip_changed))
         self._table.refresh()
 
 
@@ -138,7 +137,7 @@ def backfill(
             if first := receipts[-1].repeats:
                 warnings.warn(repetition.warning(first), stacklevel=2)
             if not dry_run:
-                write(work, catalog, Lock(work), writing, reporter)
+                write(work, catalog, Site(work, catalog), writing, reporter)
     commits = [
         Commit(last.prepare_id, batch.number, batch.commit.snapshot_after or 0, batch.commit.rows_changed or 0)
         for last in receipts

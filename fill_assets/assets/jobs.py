@@ -138,7 +138,14 @@ def _prepared(step: Step, resume: bool = False) -> Results:
     yield from prepare.checked(step)
 
 
+def _require_a_source(step: Step) -> None:
+    """With none given, the source is the archive, which takes hours to read and fits only one table."""
+    if (stated := Stated.of(step.config)).is_archive:
+        require_comments(step.catalog_to_prepare(stated).load())
+
+
 def _for_review(step: Step) -> Results:
+    _require_a_source(step)
     yield from _gathered(step)
     yield from _prepared(step)
     view.say_what_is_left(step)
@@ -146,8 +153,14 @@ def _for_review(step: Step) -> Results:
 
 def _whole_fill(step: Step) -> Results:
     """The lock is asked for first, so that its absence does not show only after a read of hours."""
-    needed = Stated.of(step.config).is_archive or step.catalog(step.settings).is_shared_r2
-    step.lock.needed_if(needed and not step.config["build_only"]).holder()
+    stated = Stated.of(step.config)
+    catalog = step.catalog_to_prepare(stated)
+    _require_a_source(step)
+    if not step.config["build_only"]:
+        step.policy(catalog).require_lock(stated.is_archive)
+    if step.config["clear_failure"]:
+        filling.settle(step.work, catalog, step.reporter, write.options_of(step).clear)
+        step.config |= {"clear_failure": False}
     yield from _gathered(step)
     for attempt in filling.attempts(step.work, step.reporter.say):
         with attempt:

@@ -99,9 +99,9 @@ def _materialized(step: Step) -> Results:
 
 
 def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
-    catalog = step.catalog(step.settings)
+    catalog = step.catalog_to_prepare(stated)
     source, again = stated.source(step.work), step.config["again"]
-    made = prepare(step.work, catalog, source, stated.request(), step.reporter, again=again, resume=resume)
+    made = prepare(step.work, catalog, step.policy(catalog), source, stated.request(), step.reporter, again=again, resume=resume)
     result, state = made.receipt, catalog.load()
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
     sections = {

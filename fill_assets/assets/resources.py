@@ -17,9 +17,10 @@ from fill_assets.lake.http import retries
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings, required, variable
 from fill_assets.lake.workdir import WorkDir
-from resources.archive import Archive
-from resources.bucket import Bucket
-from resources.lock import HOLDER_VARIABLE, Lock
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
+    from resources.bucket import Bucket
 
 
 def _setting(description: str) -> Any:
@@ -37,7 +38,9 @@ class SourceArchive(dg.ConfigurableResource[None]):
 
     location: str | None = _setting("A folder or s3://bucket. Default: the sandbox's, FILL_ARCHIVE or the public one.")
 
-    def get(self, settings: Settings) -> Archive:
+    def get(self, settings: Settings) -> "Archive":
+        with importing_the_site():
+            from resources.archive import Archive
         return Archive.from_settings(replace(settings, archive=self.location))
 
 
@@ -50,9 +53,9 @@ class IcebergCatalog(dg.ConfigurableResource[None]):
     r2_warehouse: str | None = _setting("R2_CATALOG_WAREHOUSE")
     r2_token: str | None = _setting("R2_CATALOG_TOKEN")
 
-    def get(self, settings: Settings) -> Catalog:
+    def get(self, settings: Settings, from_archive: bool = False) -> Catalog:
         r2 = {"URI": self.r2_uri, "WAREHOUSE": self.r2_warehouse, "TOKEN": self.r2_token}
-        return replace(Catalog.from_settings(settings), r2={f"R2_CATALOG_{name}": value for name, value in r2.items()})
+        return catalog_of(settings, {f"R2_CATALOG_{name}": value for name, value in r2.items()}, from_archive)
 
 
 class WritersLock(dg.ConfigurableResource[None]):
@@ -60,8 +63,8 @@ class WritersLock(dg.ConfigurableResource[None]):
 
     holder: str | None = _setting(HOLDER_VARIABLE)
 
-    def get(self, work: WorkDir) -> Lock:
-        return Lock(work, stated=self.holder)
+    def get(self, work: WorkDir, catalog: Catalog) -> Site:
+        return Site(work, catalog, self.holder)
 
 
 class DataBucket(dg.ConfigurableResource[None]):
@@ -72,7 +75,9 @@ class DataBucket(dg.ConfigurableResource[None]):
     access_key_id: str | None = _setting("R2_ACCESS_KEY_ID")
     secret_access_key: str | None = _setting("R2_SECRET_ACCESS_KEY")
 
-    def get(self) -> Bucket:
+    def get(self) -> "Bucket":
+        with importing_the_site():
+            from resources.bucket import Bucket
         return Bucket((self.name or "").strip() or variable("R2_BUCKET_NAME") or "spicy-regs", self._client)
 
     def _client(self) -> Any:
@@ -100,7 +105,7 @@ class Terminal(dg.ConfigurableResource[None]):
         return Reporter()
 
 
-def data_bucket() -> Bucket:
+def data_bucket() -> "Bucket":
     return DataBucket().get()
 
 

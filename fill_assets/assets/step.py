@@ -26,8 +26,9 @@ from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings
 from fill_assets.lake.workdir import WorkDir
-from resources.archive import Archive
-from resources.lock import Lock
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
 
 _MAY_WRAP_AFTER = re.compile(r"([_/]|[^\s_/-]{12})(?=\S)")
 
@@ -91,25 +92,27 @@ class Step:
         return reporter
 
     @property
-    def archive(self) -> Archive:
+    def archive(self) -> "Archive":
         archive: Archive = self.resource("archive").get(self.settings)
         return archive
 
-    @property
-    def lock(self) -> Lock:
-        lock: Lock = self.resource("lock").get(self.work)
-        return lock
+    def policy(self, catalog: Catalog) -> Site:
+        site: Site = self.resource("lock").get(self.work, catalog)
+        return site
 
     @property
     def second_engine(self) -> duck.Opener:
         opener: duck.Opener = self.resource("second_engine").get_connection
         return opener
 
-    def catalog(self, settings: Settings | None = None) -> Catalog:
-        """By default, that of the prepare which the config names, or else of the current one."""
-        catalog: Catalog = self.resource("catalog").get(
-            settings or remembered(self.settings, self.config.get("prepare"))
-        )
+    def catalog(self, prepare_id: str | None = None) -> Catalog:
+        """That of a prepare. By default, of the one that the config names, or else of the current one."""
+        catalog: Catalog = self.resource("catalog").get(remembered(self.settings, prepare_id or self.config.get("prepare")))
+        return catalog
+
+    def catalog_to_prepare(self, stated: Stated) -> Catalog:
+        settings = fills.with_last_table(self.settings, stated.is_archive)
+        catalog: Catalog = self.resource("catalog").get(settings, stated.is_archive and is_of_comments(settings))
         return catalog
 
 

@@ -86,9 +86,9 @@ def options_of(step: Step) -> Options:
 
 def written(step: Step, only: Collection[int] | None = None) -> Results:
     """Events are slow to store, so they wait until the commits, and the need for the lock, are over."""
-    options, verdicts, catalog = options_of(step), Verdicts(), step.catalog(remembered(step.settings))
+    options, verdicts, catalog = options_of(step), Verdicts(), step.resource("catalog").get(remembered(step.settings))
     try:
-        write(step.work, catalog, step.lock, options, step.reporter, verdicts, only)
+        write(step.work, catalog, step.policy(catalog), options, step.reporter, verdicts, only)
         if not any(verdicts.values()) and not options.build_only:
             step.reporter.say("No batch is left to write.")
     finally:
@@ -113,7 +113,7 @@ def undone(step: Step) -> Results:
         raise UsageError(f"expected_snapshot is {expected!r}. Give the table's current snapshot id.")
     catalog, number, prepare_id = step.catalog(), step.config["batch"], step.config.get("prepare")
     how = undoing.How(step.config["skip_changed"], step.config.get("mode"))
-    journal, batch = undoing.undo(step.work, catalog, step.lock, number, int(expected), prepare_id, step.reporter, how)
+    journal, batch = undoing.undo(step.work, catalog, step.policy(catalog), number, int(expected), prepare_id, step.reporter, how)
     step.reporter.say(undoing.describe(journal, batch))
     yield _made(journal, batch)
     yield from view.refresh(step, catalog.load())

@@ -13,10 +13,6 @@ from fill_assets.engine.spec import Request
 from fill_assets.errors import FillError, Refused, plain_os_errors
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.settings import Settings, variable
-from resources.archive import ROOT, Archive
-from resources.compaction import Compaction
-from resources.github import GitHub, require_writers
-from resources.lock import Lock
 
 
 @dataclass(frozen=True)
@@ -28,13 +24,15 @@ class Finding:
 
 def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[Finding]:
     work = settings.work()
-    table = Catalog.from_settings(settings)
-    load = cache(table.load)
+    table = cache(lambda: catalog_of(settings, from_archive=is_of_comments(settings)))
+    load = cache(lambda: table().load())
 
     def archive() -> str:
+        from resources.archive import Archive
+
         source = Archive.from_settings(settings)
-        if not (agencies := source.folders(ROOT)):
-            raise Refused(f"{source.location} has no agency under {ROOT}/. Check --archive or FILL_ARCHIVE.")
+        if not (agencies := source.folders(ARCHIVE_ROOT)):
+            raise Refused(f"{source.location} has no agency under {ARCHIVE_ROOT}/. Check --archive or FILL_ARCHIVE.")
         return f"{source.location} lists {len(agencies)} agencies."
 
     def catalog() -> str:
@@ -42,7 +40,8 @@ def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[
 
     def table_format() -> str:
         load().require_writable()
-        table.require_fillable(from_archive=of_comments)
+        table().require_fillable()
+        Site(work, table()).require_allowed(of_comments)
         return f"Iceberg v2, {load().row_count:,} rows in {len(load().data_files)} Parquet files."
 
     def columns() -> str:
@@ -56,6 +55,8 @@ def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[
         )
 
     def compaction() -> str:
+        from resources.compaction import Compaction
+
         return f"Compaction is {Compaction(settings.table_name()).setting().state}."
 
     def disk() -> str:
@@ -64,26 +65,30 @@ def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[
         return f"{free:.0f} GB are free in {work.root}."
 
     def lock() -> str:
+        from resources.github import GitHub, require_writers
+        from resources.lock import holder
+
         try:
-            return f"Held by {Lock(work).holder()}."
+            return f"Held by {holder(work)}."
         except Refused:
-            if not (table.is_shared_r2 and variable("GITHUB_TOKEN")):
+            if not (through_r2 and variable("GITHUB_TOKEN")):
                 raise
         github = GitHub()
         require_writers(writers := github.writers(), github.repository)
         return f"Not held; `lock acquire` would stop {len(writers)} workflows of {github.repository}."
 
     reached = _finding(catalog)
-    of_comments = ID in load().arrow_schema.names if reached.sound else table.table.endswith(".comments")
+    of_comments = ID in load().arrow_schema.names if reached.sound else is_of_comments(settings)
+    through_r2 = not (work.sandbox() or settings.catalog_name()) and bool(variable(R2))
     yield from [_finding(archive)] if of_comments else []
     yield reached
     for check in (table_format, columns) if of_comments else (table_format,):
         yield _finding(check) if reached.sound else Finding(_subject(check), False, "Fix the catalog first.")
     applies = {
-        bucket: table.is_shared_r2 and of_comments,
-        compaction: table.is_shared_r2,
+        bucket: through_r2 and of_comments,
+        compaction: through_r2,
         disk: True,
-        lock: table.is_shared_r2 or (of_comments and not work.sandbox()),
+        lock: through_r2 or (of_comments and not work.sandbox()),
     }
     yield from (_finding(check) for check, wanted in applies.items() if wanted)
 

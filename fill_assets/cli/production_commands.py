@@ -11,7 +11,6 @@ from fill_assets.cli import flags
 from fill_assets.errors import UsageError
 from fill_assets.lake.reporter import Reporter, printable
 from fill_assets.lake.settings import Settings
-from resources.lock import HOLDER_VARIABLE
 
 app = Typer()
 

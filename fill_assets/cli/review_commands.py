@@ -83,7 +83,7 @@ def _load(settings: Settings) -> "TableState":
     from fill_assets.engine.prepare.receipt import remembered
     from fill_assets.lake.catalog.client import Catalog
 
-    return Catalog.from_settings(remembered(settings)).load()
+    return catalog_of(remembered(settings)).load()
 
 
 @app.command()
@@ -115,7 +115,7 @@ def sweep(
 
     settings = Settings(workdir, None, catalog, table)
     settings = settings if catalog or table else remembered(settings)
-    orphans = sweep(settings.work(), Catalog.from_settings(settings), older_than, delete)
+    orphans = sweep(settings.work(), catalog_of(settings), older_than, delete)
     found = "found; pass --delete to remove them" if orphans else "found"
     outcome = "deleted" if delete else found
     Reporter().say(

@@ -111,7 +111,7 @@ def review() -> None:
                 with _summarized("Audit") as launch:
                     launch.audit(prepared.receipt.prepare_id)
         finally:
-            _say(f"Wrote {write_report(work, Catalog.from_settings(_settings).load())}")
+            _say(f"Wrote {write_report(work, catalog_of(_settings).load())}")
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def demo(
             {"key": "order_id", **source}
             for source in ({"from": str(root / orders.CHANNELS)}, {"set": "email_lower = lower(email)"})
         ]
-    catalog = Catalog.from_settings(settings)
+    catalog = catalog_of(settings)
     before = nulls(catalog.load(), columns)
     with flags.launcher(settings) as launch:
         for config in runs:

@@ -28,17 +28,22 @@ class Status(Standing):
         return [read, *super().progress()] if self.shape else super().progress()
 
 
-def status(work: WorkDir, state: "TableState | None" = None) -> Status:
-    found, shape, prepared = standing(work, state), last_shape(work), receipt.current(work)
+def is_of_comments(settings: Settings) -> bool:
+    """All that can be told without loading the table."""
+    return settings.table_name().endswith(".comments")
+
+
+def status(work: WorkDir, state: "TableState | None" = None, fill: str | None = None, of_comments: bool = True) -> Status:
+    found, shape, prepared = standing(work, state, fill), last_shape(work), receipt.current(work)
     chunks = chunks_of(work, shape) if shape else []
     parts, step = [chunk.part for chunk in chunks if chunk.part.exists()], found.step
-    if (prepared is None or prepared.receipt.profile) and not found.needs_repair:
+    if (prepared is None or prepared.receipt.profile) and not (found.needs_repair or fill):
         if len(parts) < len(chunks):
             step = command(work, "read")
         elif prepared is None and (chunks or work.fetched_reads.exists()):
             step = command(work, "prepare") if chunks else command(work, "prepare", reads=str(work.fetched_reads))
         elif prepared is None:
-            step = command(work, "plan") if (sandbox := work.sandbox()) is None or sandbox.archive else step
+            step = command(work, "plan") if of_comments and ((sandbox := work.sandbox()) is None or sandbox.archive) else step
         elif step is None and any(p.stat().st_mtime > (work.fill / receipt.RECEIPT).stat().st_mtime for p in parts):
             step = prepare_again(work, prepared.receipt, without="reads")
     counts = {"keys": sum(chunk.size for chunk in chunks), "chunks": len(chunks), "chunks_read": len(parts)}

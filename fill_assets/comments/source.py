@@ -55,17 +55,21 @@ class ArchiveSource:
         )
 
 
+def require_comments(state: TableState) -> None:
+    if ID not in state.arrow_schema.names:
+        raise Refused(
+            f"No values are given for {state.name}, which is not the comments table.",
+            Advice("Give {} or {}.", Option("from"), Option("set")),
+        )
+
+
 def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec:
     """Refuse a table that lacks a column of the profile, or has it in a type that cannot hold the source's values."""
+    require_comments(state)
     if tuple(request.key) not in ((), (ID,)) or tuple(request.version) not in ((), (DATE,)):
         raise UsageError(
             f"A fill from the archive goes by {ID} and {DATE}.",
             Advice("For another key, give {} or {}.", Option("from"), Option("set")),
-        )
-    if ID not in state.arrow_schema.names:
-        raise Refused(
-            f"{state.name} has no column {ID}, so it is not the comments table.",
-            Advice("Give {} or {}.", Option("from"), Option("set")),
         )
     if odd := [name for name in request.columns if matching_name(name, profile.columns) is None]:
         raise Refused(f"The profile {profile.name} has no column {odd[0]}. {nearest(odd[0], profile.columns)}")

@@ -14,6 +14,8 @@ from fill_assets.lake.files import read_typed_text
 from fill_assets.lake.workdir import Sandbox, WorkDir
 
 DEFAULT_ARCHIVE = "s3://mirrulations"
+ARCHIVE_ROOT = "raw-data"
+HOLDER_VARIABLE = "SPICY_REGS_CATALOG_LOCK"
 R2 = "R2_CATALOG_URI"
 """In place of a catalog's name: the catalog that the R2_CATALOG_ variables describe."""
 

@@ -26,7 +26,7 @@ def test_demo_fills_its_own_sandbox_whatever_the_environment_says(tmp_path, cli)
     code, output = cli("demo", "--workdir", work)
 
     assert code == 0, output
-    state = Catalog.from_settings(Settings(work)).load()
+    state = catalog_of(Settings(work)).load()
     receipt = json.loads((work / "fill" / "prepare.json").read_text())
     old = state.at(receipt["snapshot"])
     before, after = nulls(old, FILL_COLUMNS), nulls(state, FILL_COLUMNS)

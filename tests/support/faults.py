@@ -24,7 +24,6 @@ from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.store import Store
 from fill_assets.lake.parquet.compact import NotUnderstood
 from fill_assets.lake.reporter import Reporter
-from resources.lock import Lock
 
 STEPS = [
     (Store, "upload"),
@@ -112,9 +111,9 @@ def _child(environment, work, catalog, command, boundary, signal_number, options
     os.environ.update(environment)
     with at_boundary(boundary, lambda: os.kill(os.getpid(), signal_number)):
         if command == "undo":
-            undo_batch(work, catalog, Lock(work), options["batch"], options["expected"], None, Reporter())
+            undo_batch(work, catalog, Site(work, catalog), options["batch"], options["expected"], None, Reporter())
         else:
-            write(work, catalog, Lock(work), Options(batch_bytes=1), Reporter())
+            write(work, catalog, Site(work, catalog), Options(batch_bytes=1), Reporter())
 
 
 def _with_cell(batch, column, value):

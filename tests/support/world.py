@@ -34,7 +34,6 @@ from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings
 from fill_assets.lake.workdir import WorkDir
 from resources.archive import Archive
-from resources.lock import Lock
 from tests.support import comments, etl, other_writer
 from tests.support.minio import REPOSITORY
 
@@ -60,7 +59,7 @@ class World:
         self.work.root.mkdir(parents=True)
         os.environ |= {"SPICY_REGS_CATALOG_LOCK": "a test", "FILL_ARCHIVE": self.archive.location}
         self.owner = self.connect()
-        self.catalog = Catalog.from_settings(Settings(self.work.root))
+        self.catalog = catalog_of(Settings(self.work.root))
 
     def connect(self):
         """Point the settings at a new catalog; return the client through which the test itself reaches it."""
@@ -76,7 +75,7 @@ class World:
     def orders(self, *files, schema=ORDERS, **options):
         """Turn to a table that holds no comments. Rows may be tuples, and may leave their last columns out."""
         self.name = os.environ["FILL_TABLE"] = "default.orders"
-        self.catalog = Catalog.from_settings(Settings(self.work.root))
+        self.catalog = catalog_of(Settings(self.work.root))
         rows = (
             [r if isinstance(r, dict) else dict(zip(schema.names, r, strict=False)) for r in file] for file in files
         )
@@ -91,7 +90,7 @@ class World:
         """Another machine on the same table, with copies of the parts and, by default, of fill/."""
         other = copy.copy(self)
         other.work = WorkDir(self.root / name)
-        other.catalog = Catalog.from_settings(Settings(other.work.root))
+        other.catalog = catalog_of(Settings(other.work.root))
         shutil.copytree(self.work.root, other.work.root, ignore=shutil.ignore_patterns("" if with_fill else "fill"))
         return other
 
@@ -137,17 +136,17 @@ class World:
         """From the parts, unless the flags name another source."""
         stated = Stated.of({"docket": docket, "from": values, **flags})
         source = stated.source(self.work)
-        return prepare(self.work, self.catalog, source, stated.request(), Reporter(), again=again).receipt
+        return prepare(self.work, self.catalog, Site(self.work, self.catalog), source, stated.request(), Reporter(), again=again).receipt
 
     def write(self, **options):
         """One file a batch, unless told otherwise."""
         verdicts = {}
-        write(self.work, self.catalog, Lock(self.work), Options(**{"batch_bytes": 1, **options}), Reporter(), verdicts)
+        write(self.work, self.catalog, Site(self.work, self.catalog), Options(**{"batch_bytes": 1, **options}), Reporter(), verdicts)
         return verdicts
 
     def undo(self, batch, prepare_id=None, expected=None, skip_changed=False, mode=None):
         expected, how = expected or self.snapshot_id, How(skip_changed, mode)
-        return undo(self.work, self.catalog, Lock(self.work), batch, expected, prepare_id, Reporter(), how)
+        return undo(self.work, self.catalog, Site(self.work, self.catalog), batch, expected, prepare_id, Reporter(), how)
 
     def sweep(self, days=0, delete=False):
         return sweep(self.work, self.catalog, days, delete)

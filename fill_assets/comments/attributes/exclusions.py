@@ -10,7 +10,9 @@ import msgspec
 from fill_assets.comments.record.values import compact_json
 from fill_assets.errors import Refused
 from fill_assets.lake.files import read_typed_text
-from resources.archive import Archive
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
 
 _FORM = 'Write a JSON list of {"comment_id": ..., "canonical_sha256": ..., "reason": ...}.'
 
@@ -42,7 +44,7 @@ def load_exclusions(path: Path | None) -> dict[str, str]:
     return digests
 
 
-def require_unchanged(archive: Archive, reviewed: dict[str, str], id_by_key: dict[str, str]) -> None:
+def require_unchanged(archive: "Archive", reviewed: dict[str, str], id_by_key: dict[str, str]) -> None:
     """Fetch the listed comments again: a part keeps too little to digest the whole object."""
 
     def refuse(key: str, found: str) -> None:

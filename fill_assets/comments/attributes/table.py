@@ -23,7 +23,9 @@ from fill_assets.lake.formats import Format
 from fill_assets.lake.parquet import stored
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
-from resources.archive import Archive
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
 
 _PARTS = "read_parquet($parts, hive_partitioning = false, file_row_number = true)"
 _RANK = "row_number() OVER (PARTITION BY comment_id ORDER BY modify_date DESC NULLS LAST, etag, key)"
@@ -50,7 +52,7 @@ class Written:
 
 
 def write_attributes(
-    work: WorkDir, archive: Archive, shape: str, reviewed: dict[str, str], reporter: Reporter
+    work: WorkDir, archive: "Archive", shape: str, reviewed: dict[str, str], reporter: Reporter
 ) -> Written:
     chunks = read_chunks(work, shape)
     parts = {"parts": duck.literally(chunk.part for chunk in chunks)}

@@ -11,7 +11,9 @@ from fill_assets.comments.read.chunks import PART, Chunk, DamagedPart, Unreadabl
 from fill_assets.comments.record.columns import ATTACHMENTS
 from fill_assets.comments.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, shaped, to_copy, to_table
 from fill_assets.lake.parquet import stored
-from resources.archive import Archive
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
 
 _HELD_AS_OBJECTS = 2_000
 """Copies are turned into columns this many at a time, while they are still in the processor's cache."""
@@ -51,7 +53,7 @@ def order_for(chunk: Chunk, other_shapes: list[Chunk]) -> Order:
     return Order(chunk.shape, list(keys), pa.concat_tables(known), unreadable)
 
 
-def make_part(archive: Archive, order: Order) -> Made:
+def make_part(archive: "Archive", order: Order) -> Made:
     unreadable = list(order.known_unreadable)
     tables = [_reshaped(order.known, order.shape, unreadable)]
     copies: list[tuple[Any, ...]] = []

@@ -21,7 +21,10 @@ from fill_assets.lake.files import sha256_of, whole_file
 from fill_assets.lake.formats import Format
 from fill_assets.lake.parquet import stored
 from fill_assets.lake.workdir import WorkDir, scratch_folder
-from resources.archive import ROOT, Archive
+from fill_assets.lake.settings import ARCHIVE_ROOT
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
 
 PLAN_SCHEMA = pa.schema([("key", pa.string()), ("agency", pa.string()), ("chunk", pa.int32())])
 
@@ -55,7 +58,7 @@ def is_comment_key(key: str) -> bool:
     return _FOLDER in key and key.endswith(_SUFFIX)
 
 
-def plan(work: WorkDir, archive: Archive, manifest: Path | None, shape: str, scope: Scope) -> Planned:
+def plan(work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, scope: Scope) -> Planned:
     """Plan the keys that no earlier plan of this shape holds."""
     with work.exclusive(work.plans), scratch_folder(work.plans / ".work") as scratch, duck.connect(scratch) as db:
         if manifest is None:
@@ -70,11 +73,11 @@ def plan(work: WorkDir, archive: Archive, manifest: Path | None, shape: str, sco
         return Planned(path, new_keys, manifest_keys, markers, _planned_once(db, query, chunks.plan_files(work, shape)))
 
 
-def list_archive(archive: Archive, scope: Scope, target: Path, on_count: Callable[[int], object] = int) -> Path:
+def list_archive(archive: "Archive", scope: Scope, target: Path, on_count: Callable[[int], object] = int) -> Path:
     """Write a manifest from the archive's own listing, telling `on_count` how many keys it has so far."""
-    prefixes = [f"{ROOT}/{scope.value}" if scope.kind == "agency" else ROOT]
+    prefixes = [f"{ARCHIVE_ROOT}/{scope.value}" if scope.kind == "agency" else ARCHIVE_ROOT]
     if scope.kind == "docket":
-        prefixes = [f"{folder}/{scope.value}" for folder in archive.folders(ROOT)]
+        prefixes = [f"{folder}/{scope.value}" for folder in archive.folders(ARCHIVE_ROOT)]
     schema = pa.schema([("key", pa.string())])
     count = 0
     with stored.writer(target, schema, _MANIFEST) as out:

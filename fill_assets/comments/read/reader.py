@@ -15,7 +15,9 @@ from fill_assets.errors import Unfinished, UsageError
 from fill_assets.lake import workers
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
-from resources.archive import Archive, TransportError
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
 
 _MOST_FAILURES_IN_A_ROW = 10
 """After this many chunks fail one after another the archive is down, and trying the rest would take hours."""
@@ -47,7 +49,7 @@ def shard_of(chunks: list[Chunk], shard: int, shards: int) -> list[Chunk]:
 
 
 def read_missing(
-    work: WorkDir, archive: Archive, chunks: list[Chunk], limits: Limits, scheduler: str | None, reporter: Reporter
+    work: WorkDir, archive: "Archive", chunks: list[Chunk], limits: Limits, scheduler: str | None, reporter: Reporter
 ) -> Iterator[tuple[Chunk, Made]]:
     """Yield each chunk once its part is stored; raise Unfinished at the end if any is left."""
     waiting = deque(chunk for chunk in chunks if not chunk.part.exists())

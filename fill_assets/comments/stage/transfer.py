@@ -13,7 +13,9 @@ from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.files import read_record, sha256_of, whole_file, write_record
 from fill_assets.lake.formats import Format
 from fill_assets.lake.workdir import WorkDir
-from resources.bucket import Bucket
+
+if TYPE_CHECKING:
+    from resources.bucket import Bucket
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def digest_of(stated: str) -> str:
     return found[1]
 
 
-def upload_staged(bucket: Bucket, out: Path) -> Staged:
+def upload_staged(bucket: "Bucket", out: Path) -> Staged:
     path = out / READS
     if not (path.is_file() and digest_file(path).is_file()):
         raise Refused(
@@ -65,7 +67,7 @@ def upload_staged(bucket: Bucket, out: Path) -> Staged:
     return Staged(key, sha256)
 
 
-def fetch(bucket: Bucket, work: WorkDir, key: str, sha256: str) -> Path:
+def fetch(bucket: "Bucket", work: WorkDir, key: str, sha256: str) -> Path:
     staged = Staged(f"{prefix_of(key)}/{READS}", digest_of(sha256))
     work.create()
     _download(bucket, staged, work.fetched_reads)
@@ -77,7 +79,7 @@ def fetched_prefix(work: WorkDir) -> str | None:
     return prefix_of(read_record(work.fetched_record, Staged).key) if work.fetched_record.exists() else None
 
 
-def _download(bucket: Bucket, staged: Staged, path: Path) -> None:
+def _download(bucket: "Bucket", staged: Staged, path: Path) -> None:
     with whole_file(path) as scratch:
         bucket.download(staged.key, scratch)
         if (found := sha256_of(scratch)) != staged.sha256:

@@ -24,7 +24,6 @@ from fill_assets.lake.catalog.new_file import other_than
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.http import retries
 from fill_assets.lake.workers import in_order, threads
-from resources.lock import Lock
 
 _FIRST_PAUSE = 0.25
 
@@ -32,13 +31,13 @@ _FIRST_PAUSE = 0.25
 @dataclass(frozen=True)
 class Committer:
     catalog: Catalog
-    lock: Lock
+    require_lock: Callable[[], None]
     say: Callable[[Text], None]
 
     def commit(self, journal: Journal, pending: Line, state: TableState, intact: Verdict) -> list[Verdict] | None:
         """Journal and send a new attempt. Return its checks if it landed, or None if another commit came first."""
         assert pending.attempt is not None
-        self.lock.holder()
+        self.require_lock()
         journal.append(pending)
         return self._send(journal, pending, state, pending.attempt, intact)
 
@@ -63,7 +62,7 @@ class Committer:
         may_land = intact is None
         parent = state.table.snapshot_by_id(pending.attempt.snapshot["parent-snapshot-id"])
         for sends in range(1 + retries()):
-            self.lock.holder()
+            self.require_lock()
             answer = self.catalog.commit(state, Snapshot.model_validate(offered.snapshot))
             may_land |= answer.may_land
             if answer.kind is Kind.REJECTED and not may_land:

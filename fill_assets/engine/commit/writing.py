@@ -33,7 +33,6 @@ from fill_assets.lake.files import now
 from fill_assets.lake.parquet import stored
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
-from resources.lock import Lock
 
 _MOST_LOST_RACES = 10
 
@@ -68,7 +67,7 @@ class Options:
 def write(
     work: WorkDir,
     catalog: Catalog,
-    lock: Lock,
+    policy: Policy,
     options: Options,
     reporter: Reporter,
     verdicts: recovery.Verdicts | None = None,
@@ -80,13 +79,16 @@ def write(
     """
     verdicts = {} if verdicts is None else verdicts
     known = whole_current(work)
-    lock = lock.needed_if(catalog.is_shared_r2 or bool(known and known.receipt.needs_lock))
+    require_lock = partial(policy.require_lock, bool(known and known.receipt.needs_lock))
     if not options.build_only:
-        lock.holder()
+        require_lock()
     with work.exclusive(work.fill):
         verdicts |= recovery.settle_all(work, state := catalog.load(), reporter, clear=options.clear)
         recovery.require_no_committed_failure(work, state)
-        _Run(work, Committer(catalog, lock, reporter.say), require_current(work), options, reporter, verdicts).run(only)
+        prepared = require_current(work)
+        catalog.require_fillable()
+        policy.require_allowed(prepared.receipt.needs_lock)
+        _Run(work, Committer(catalog, require_lock, reporter.say), prepared, options, reporter, verdicts).run(only)
 
 
 class _Run:
@@ -108,7 +110,6 @@ class _Run:
 
     def run(self, only: Collection[int] | None) -> None:
         state = self._load()
-        self.catalog.require_fillable(from_archive=self.receipt.needs_lock)
         self._require_open(state)
         if not self.options.accept_drift:
             checks.no_drift(self.prepared).require()

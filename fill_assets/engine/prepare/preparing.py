@@ -32,6 +32,7 @@ _MOST_ROWS = 2**32 - 1
 def prepare(
     work: WorkDir,
     catalog: Catalog,
+    policy: Policy,
     source: Source,
     request: Request,
     reporter: Reporter,
@@ -49,7 +50,8 @@ def prepare(
         settle_all(work, state, reporter)
         require_no_committed_failure(work, state)
         values = source.open(state, request, scratch)
-        catalog.require_fillable(from_archive=values.needs_lock)
+        catalog.require_fillable()
+        policy.require_allowed(values.needs_lock)
         digest = fills.request_digest(state.uuid, values)
         if begun := repetition.last_begun(work, state, values, digest):
             if resume and begun.here and begun.can_be_resumed(again):

@@ -48,7 +48,6 @@ from fill_assets.lake.files import now
 from fill_assets.lake.formats import Damaged
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir, scratch_folder
-from resources.lock import Lock
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class How:
 def undo(
     work: WorkDir,
     catalog: Catalog,
-    lock: Lock,
+    policy: Policy,
     number: int,
     expected: int,
     prepare_id: str | None,
@@ -73,10 +72,8 @@ def undo(
         state = catalog.load()
         recovery.settle_all(work, state, reporter)
         journal, batch = _find(work, state, number, expected, prepare_id)
-        prepared = all_prepared(work).get(journal.prepare_id)
-        lock = lock.needed_if(catalog.is_shared_r2 or prepared is None or prepared.receipt.needs_lock)
-        lock.holder()
-        committer = Committer(catalog, lock, reporter.say)
+        committer = Committer(catalog, partial(policy.require_lock, _is_from_archive(journal, batch)), reporter.say)
+        committer.require_lock()
         if batch.state == "undone":
             return journal, batch
         _require_at(state, expected)
@@ -117,6 +114,16 @@ def _find(
         of = f" of prepare {prepare_id}" if prepare_id else ""
         raise Refused(f"Batch {number}{of} {why}.", Advice("See {}, or pull the journals.", Command("status")))
     return found[0]
+
+
+def _is_from_archive(journal: Journal, batch: Batch) -> bool:
+    """Journals may have been pulled without their receipts. The batch's key and version then tell."""
+    if prepared := all_prepared(journal.work).get(journal.prepare_id):
+        return prepared.receipt.needs_lock
+    with suppress(Damaged):
+        spec = load_build(journal, batch.last.build).spec
+        return spec is None or (spec.key, spec.version) == (version_1.KEY, version_1.VERSION)
+    return True
 
 
 def _require_at(state: TableState, expected: int) -> None:

@@ -19,7 +19,9 @@ from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.answer import Kind
 from fill_assets.lake.catalog.client import Catalog
-from resources.archive import Archive
+
+if TYPE_CHECKING:
+    from resources.archive import Archive
 
 Row = dict[str, Any]
 
@@ -34,7 +36,7 @@ _OLD_FILES = 4
 _NEVER_READ_AT_FIRST = ("first_name", "last_name", "organization", "category", c.ATTACHMENTS)
 
 
-def build_table(catalog: Catalog, archive: Archive, keys: list[str]) -> None:
+def build_table(catalog: Catalog, archive: "Archive", keys: list[str]) -> None:
     """Four old files without the later columns, a few of their rows replaced by the ETL, and one new file."""
     rows = _rows(archive, keys)
     if not rows:
@@ -68,7 +70,7 @@ def delete_rows(catalog: Catalog, rows: dict[str, BitMap]) -> None:
         raise Refused(f"The sandbox's catalog did not take a commit to {state.name}. Build the sandbox again.")
 
 
-def _rows(archive: Archive, keys: list[str]) -> list[Row]:
+def _rows(archive: "Archive", keys: list[str]) -> list[Row]:
     """One complete row per comment, from its first key."""
     by_key: dict[str, Row] = {}
 

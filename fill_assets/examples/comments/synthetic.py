@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fill_assets.comments.record.columns import UNMAPPED_TYPES
-from resources.archive import ROOT
+from fill_assets.lake.settings import ARCHIVE_ROOT
 
 _AGENCIES = {"EPA": 8, "FDA": 4, "CMS": 3, "FWS": 3, "DOT": 1, "OSHA": 1}
 _WORDS = "the rule would affect water air cost small business health we urge agency to review support oppose".split()  # noqa: SIM905
@@ -26,7 +26,7 @@ def objects(comments: int, seed: int) -> Iterator[tuple[str, bytes]]:
         [agency] = rng.choices(list(_AGENCIES), list(_AGENCIES.values()))
         docket = f"{agency}-{rng.randint(2018, 2024)}-{rng.randint(1, 3):04d}"
         comment = _comment(rng, agency, docket, f"{docket}-{number:06d}")
-        stem = f"{ROOT}/{agency}/{docket}/text-{docket}/comments/{comment['data']['id']}"
+        stem = f"{ARCHIVE_ROOT}/{agency}/{docket}/text-{docket}/comments/{comment['data']['id']}"
         yield f"{stem}.json", json.dumps(comment).encode()
         if number % 25 == 7:
             attributes = comment["data"]["attributes"]

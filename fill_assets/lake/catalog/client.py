@@ -39,7 +39,6 @@ from fill_assets.lake.catalog.store import Store
 from fill_assets.lake.http import with_back_off, with_timeout
 from fill_assets.lake.settings import R2, Settings, required, variable
 
-_ROW_DIGESTS = "etl_receipts"
 _GIVEN = "the program's own"
 _CANNOT_COMMIT = ("pyiceberg.catalog.bigquery_metastore", "pyiceberg.catalog.dynamodb")
 """The modules whose `commit_table` only raises NotImplementedError."""
@@ -57,16 +56,9 @@ class Catalog:
     table: str
     name: str | None = None
     sandbox_root: str | None = None
-    r2: dict[str, str | None] = field(default_factory=dict, repr=False, compare=False)
-    """Values for the R2_CATALOG_ variables, where a Dagster resource has resolved them."""
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
     _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
     _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
-
-    @classmethod
-    def from_settings(cls, settings: Settings) -> "Catalog":
-        sandbox = settings.sandbox()
-        return cls(settings.table_name(), settings.catalog_name(), sandbox.root if sandbox else None)
 
     @classmethod
     def of(cls, table: Table) -> "Catalog":
@@ -80,17 +72,15 @@ class Catalog:
     @property
     def label(self) -> str | None:
         """What a receipt remembers it by. None says nothing: later commands then go by their own settings."""
-        return None if self.sandbox_root or self.name == _GIVEN else self.name or R2
+        if self.name != _GIVEN:
+            return self.name
+        configured = Config().get_catalog_config(name := self.client().name)
+        return name if configured and configured.items() <= self.client().properties.items() else None
 
     @property
-    def is_shared_r2(self) -> bool:
-        """It is the catalog of the R2_CATALOG_ variables, whose other writers expect the lock to be taken."""
-        uri = (self._r2("R2_CATALOG_URI") or "").rstrip("/")
-        given = self._client and str(self._client.properties.get("uri")).rstrip("/")
-        return bool(uri) and (self.label == R2 or (self.name == _GIVEN and given == uri))
-
-    def _r2(self, name: str) -> str | None:
-        return (self.r2.get(name) or "").strip() or variable(name)
+    def given_uri(self) -> str | None:
+        """The address of a catalog that a program has handed over."""
+        return str(self.client().properties.get("uri")).rstrip("/") if self.name == _GIVEN else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.table, self.name, self.sandbox_root)
@@ -98,7 +88,7 @@ class Catalog:
     def client(self) -> IcebergCatalog:
         with self._turn:
             if self._client is None:
-                name, properties = self._configuration()
+                name, properties = self.configuration()
                 secrecy.learn(properties)
                 rest = properties.get("type", "rest") == "rest" and str(properties.get("uri")).startswith("http")
                 self._client = _RestCatalog(name, **properties) if rest else load_catalog(name, **properties)
@@ -143,12 +133,10 @@ class Catalog:
             return answer_to(error)
         return Answer(Kind.ACCEPTED)
 
-    def require_fillable(self, from_archive: bool) -> None:
+    def require_fillable(self) -> None:
         """Refuse, before anything is built, what the table's own metadata does not show."""
         self._require_commits()
         _require_encryption_as_asked(_file_io(self._load_table()))
-        if from_archive or self.is_shared_r2:
-            self._require_the_etl_allows_it()
 
     def _require_commits(self) -> None:
         client = self.client()
@@ -159,20 +147,7 @@ class Catalog:
                 f"pyiceberg cannot commit through a {type(client).__name__}. Reach {self.table} through a REST catalog."
             )
 
-    def _require_the_etl_allows_it(self) -> None:
-        namespace, _, name = self.table.rpartition(".")
-        if self._has(twin := f"{namespace}_native.{name}"):
-            raise Refused(
-                f"{self.table} has a twin {twin}, which its ETL now writes instead, so nobody would read this fill. "
-                "Fill the twin through its own ETL."
-            )
-        if name != _ROW_DIGESTS and self._has(sibling := f"{namespace}.{_ROW_DIGESTS}"):
-            raise Refused(
-                f"{self.table} has a sibling table {sibling}, so its ETL would refuse every row that a fill changes. "
-                "Fill this table through its own ETL."
-            )
-
-    def _has(self, table: str) -> bool:
+    def has(self, table: str) -> bool:
         try:
             with self._asking() as client:
                 return client.table_exists(table)
@@ -207,30 +182,15 @@ class Catalog:
                 return f"The nearest names are {', '.join(close)}. "
         return ""
 
-    def _configuration(self) -> tuple[str, dict[str, Any]]:
+    def configuration(self) -> tuple[str, dict[str, Any]]:
         if self.sandbox_root:
             if not Path(self.sandbox_root).is_dir():
                 raise Refused(f"This sandbox was built in {self.sandbox_root} and cannot move. Build a new one.")
             uri = URL.create("sqlite", database=f"{self.sandbox_root}/catalog.db").render_as_string()
             return "sandbox", {"type": "sql", "uri": uri, "warehouse": f"{self.sandbox_root}/warehouse"}
-        if self.name:
-            if (configured := Config().get_catalog_config(self.name)) is None:
-                raise Refused(f"pyiceberg's configuration has no catalog {self.name!r}. Add it to .pyiceberg.yaml.")
-            return self.name, {name: v.strip() if isinstance(v, str) else v for name, v in configured.items()}
-        if uri_of_r2 := self._r2("R2_CATALOG_URI"):
-            return "r2", {
-                "type": "rest",
-                "uri": uri_of_r2,
-                "warehouse": self._r2("R2_CATALOG_WAREHOUSE") or required("R2_CATALOG_WAREHOUSE", "the R2 catalog"),
-                "token": self._r2("R2_CATALOG_TOKEN") or required("R2_CATALOG_TOKEN", "the R2 catalog"),
-                "s3.region": "auto",
-                "s3.connect-timeout": "30",
-                "s3.request-timeout": "120",
-            }
-        raise Refused(
-            "No catalog is configured.",
-            Advice("Set R2_CATALOG_URI, pass {}, or run {}.", Option("catalog"), Command("sandbox")),
-        )
+        if (configured := Config().get_catalog_config(name := str(self.name))) is None:
+            raise Refused(f"pyiceberg's configuration has no catalog {name!r}. Add it to .pyiceberg.yaml.")
+        return name, {key: v.strip() if isinstance(v, str) else v for key, v in configured.items()}
 
 
 def _file_io(table: Table) -> FileIO:
