@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 PROGRAM = "fill-comment-fields"
+SWITCHES = ("add-columns",)
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,11 @@ class Option:
     """As its flag, without the dashes in front."""
     value: object = None
     """None names the option alone, and True turns a switch on."""
+
+    @classmethod
+    def stored(cls, name: str, value: str) -> "Option":
+        """As a receipt keeps it."""
+        return cls(name, True if name in SWITCHES else value)
 
     @property
     def identifier(self) -> str:

@@ -33,6 +33,10 @@ class FillError(Exception):
         return redact(self.advice.worded(wording))
 
 
+class FillWarning(UserWarning):
+    """A fill went on, and there is something that its caller should know."""
+
+
 class Refused(FillError):
     """The input or the table is not what the step needs, or a check failed."""
 

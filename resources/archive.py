@@ -15,9 +15,9 @@ from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import LocalStore, S3Store
 
 from fill_assets.advice import Advice, Option
-from fill_assets.errors import Refused, Unfinished, first_line
+from fill_assets.errors import Refused, TransportError, first_line
 from fill_assets.lake.http import retries
-from fill_assets.lake.settings import Settings, number, variable
+from fill_assets.lake.settings import ARCHIVE_ROOT, Settings, number, variable
 
 MAX_OBJECT_BYTES = 16 << 20
 _WITH_THE_HEADERS = 12 << 10
@@ -123,7 +123,9 @@ class Archive:
     def _store(self) -> LocalStore | S3Store:
         if not self.location.startswith("s3://"):
             if not Path(self.location, ARCHIVE_ROOT).is_dir():
-                raise Refused(f"{self.location} has no {ARCHIVE_ROOT}/ folder. Name the folder that holds it, or s3://bucket.")
+                raise Refused(
+                    f"{self.location} has no {ARCHIVE_ROOT}/ folder. Name the folder that holds it, or s3://bucket."
+                )
             return LocalStore(self.location)
         with _no_ambient_endpoint():
             return self._bucket()

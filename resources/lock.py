@@ -1,13 +1,13 @@
 """The writers' lock, as the commit path sees it: who holds it, or a refusal."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused
 from fill_assets.lake.files import read_record
 from fill_assets.lake.formats import Format
-from fill_assets.lake.settings import variable
+from fill_assets.lake.settings import HOLDER_VARIABLE, variable
 from fill_assets.lake.workdir import WorkDir
 
 WORKSTATION = "workstation-"

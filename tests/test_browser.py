@@ -13,8 +13,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from tenacity import retry, stop_after_delay, wait_fixed
 
+from fill_assets.app.site import catalog_of
 from fill_assets.engine.review.coverage import nulls
-from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.settings import Settings
 from fill_assets.lake.workdir import WorkDir
 from tests.support.http_server import free_port

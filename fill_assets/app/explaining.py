@@ -7,7 +7,7 @@ from pathlib import Path
 from fill_assets.app.stated import Stated
 from fill_assets.comments import review
 from fill_assets.comments.record.columns import AGENCY
-from fill_assets.engine.prepare.receipt import require_current
+from fill_assets.engine.prepare import fills
 from fill_assets.engine.review import report
 from fill_assets.engine.review.coverage import Grouping
 from fill_assets.engine.review.explain import explain
@@ -19,15 +19,15 @@ from fill_assets.lake.workdir import WorkDir
 _OF_COMMENTS = (Grouping("By agency", AGENCY), Grouping("By posted year", "posted_date", 4))
 
 
-def write_report(work: WorkDir, state: TableState) -> Path:
-    if Stated(require_current(work).receipt.stated_flags).is_archive:
-        return report.write_report(work, state, _OF_COMMENTS, [review.unreadable_objects(work)])
-    return report.write_report(work, state)
+def write_report(work: WorkDir, state: TableState, name: str | None = None) -> Path:
+    if Stated(fills.named(work, name).last.receipt.stated_flags).is_archive:
+        return report.write_report(work, state, _OF_COMMENTS, [review.unreadable_objects(work)], name)
+    return report.write_report(work, state, name=name)
 
 
-def explained(work: WorkDir, state: TableState, words: Sequence[str]) -> str:
+def explained(work: WorkDir, state: TableState, words: Sequence[str], name: str | None = None) -> str:
     """`words` holds one key, or several one after another."""
-    prepared, told = require_current(work), []
+    prepared, told = fills.with_files(work, fills.named(work, name)), []
     last, stated = prepared.receipt, Stated(prepared.receipt.stated_flags)
     with tempfile.TemporaryDirectory(prefix=".explain-", dir=work.root) as scratch:
         try:
@@ -42,8 +42,8 @@ def explained(work: WorkDir, state: TableState, words: Sequence[str]) -> str:
         for key in (words[start : start + width] for start in range(0, len(words), width)):
             unreadable = review.unreadable_for(work, key[0]) if stated.is_archive else []
             found = explain(work, state, prepared, values, key, unreadable)
-            named = ", ".join(f"{name} {value}" for name, value in zip(last.key, key, strict=True))
-            heading = f"{named}, in prepare {last.prepare_id}"
+            named = ", ".join(f"{column} {value}" for column, value in zip(last.key, key, strict=True))
+            heading = f"{named}, in the fill {last.fill_name}"
             told.append(heading if found.rows else f"{heading}: the table has no such row.")
             told.append(as_text([found.copies, *found.rows]))
     return "\n".join(told).rstrip()

@@ -1,80 +1,32 @@
-"""The fill as one Python call. `fill_assets.backfill` and the classes of its result are public."""
+"""The Python interface: `backfill`, `open_fill` and `history`, which `fill_assets` exports."""
 
 import re
-import secrets
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import duckdb
-import msgspec
-import pyarrow as pa
-import pyarrow.parquet as pq
 from pyiceberg.table import Table
 
+from fill_assets.app.in_python import Logged, worded_for_python
+from fill_assets.app.results import Result, result_of
+from fill_assets.app.saved_values import as_path, remove_unused
+from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
 from fill_assets.engine import filling, options
 from fill_assets.engine.commit.writing import Options, write
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.recovery import batches_now
-from fill_assets.engine.prepare import repetition
+from fill_assets.engine.prepare import fills
+from fill_assets.engine.prepare.fills import AlreadyDone
 from fill_assets.engine.prepare.preparing import prepare
-from fill_assets.engine.review.audit import audit
-from fill_assets.engine.sources.duck_results import exact
-from fill_assets.engine.sources.file import UNIT_ROWS
-from fill_assets.engine.undo.undoing import How, undo
-from fill_assets.errors import Refused, UsageError, first_line
+from fill_assets.engine.review.history import PastFill
+from fill_assets.engine.review.history import history as lines_of_history
+from fill_assets.errors import FillWarning, UsageError
 from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.catalog.projection import is_list
 from fill_assets.lake.duck import quoted
-from fill_assets.lake.files import whole_file
-from fill_assets.lake.reporter import Quiet
 from fill_assets.lake.workdir import WorkDir
 
 Names = str | Sequence[str]
-
-
-@dataclass(frozen=True)
-class Commit:
-    prepare_id: str
-    batch: int
-    snapshot_id: int
-    rows_changed: int
-
-
-@dataclass(frozen=True)
-class Result:
-    workdir: Path | str
-    rows_to_fill: int
-    counts: dict[str, Any]
-    """All that prepare.json holds, such as `cells_by_column`, `unread` and `values_unmatched`."""
-    commits: list[Commit]
-    """Oldest first. A dry run has none."""
-    _table: Table = field(repr=False, compare=False)
-
-    def audit(self) -> None:
-        """Prove each commit from the table's history with DuckDB, or raise FillError."""
-        if not self.commits:
-            raise Refused("The audit proved nothing: this fill made no commit.")
-        ours = {(commit.prepare_id, commit.batch) for commit in self.commits}
-        verdicts = [verdict for _, _, verdict in audit(WorkDir.at(self.workdir), Catalog.of(self._table).load(), ours)]
-        for verdict in verdicts:
-            verdict.require()
-        if len(verdicts) < len(ours):
-            raise Refused(f"The audit proved only {len(verdicts)} of {len(ours)} commits: the others were undone.")
-
-    def undo(self, skip_changed: bool = False) -> None:
-        """Take every commit back, newest first, each as a new commit."""
-        work, catalog = WorkDir.at(self.workdir), Catalog.of(self._table)
-        standing = {(j.prepare_id, b.number) for j, b in batches_now(work, catalog.load()) if b.can_be_undone}
-        for commit in reversed(self.commits):
-            if (commit.prepare_id, commit.batch) in standing:
-                head = catalog.load().snapshot_id or 0
-                undo(work, catalog, Site(work, catalog), commit.batch, head, commit.prepare_id, Quiet(), How(skip_changed))
-        self._table.refresh()
 
 
 def backfill(
@@ -89,6 +41,7 @@ def backfill(
     overwrite: Names = (),
     null: Names = (),
     encoding: str | None = None,
+    name: str | None = None,
     again: bool = False,
     dry_run: bool = False,
     accept_drift: bool = False,
@@ -100,60 +53,83 @@ def backfill(
 
     Give `values` (a path, or anything with Arrow's stream interface, such as a pyarrow table, a polars DataFrame or a
     DuckDB relation) or `set` (expressions by column). The other arguments are the flags of `run`. The work directory
-    keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a temporary one for a dry
-    run. A refusal is raised as FillError.
+    keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a dry run keeps nothing.
+    A refusal is raised as FillError, and cells that are left give a FillWarning.
     """
-    if (values is None) == (not set):
-        raise UsageError("Give either values or set.")
-    writing = Options(batch_bytes, accept_drift=accept_drift, mode=_mode(mode))
-    conditions = list(_conditions(where or {}))
-    catalog, reporter = Catalog.of(table), Quiet()
-    default = (
-        tempfile.mkdtemp(prefix="fill-")
-        if dry_run and not workdir
-        else Path("fill-work", re.sub(r"[^\w.-]", "_", catalog.table))
-    )
-    work = WorkDir.at(workdir or default)
-    stated = Stated.of(
-        {
-            "from": None if values is None else _as_path(values, work),
-            "set": [f"{quoted(name)} = {text}" for name, text in set.items()]
+    with worded_for_python(), _work_directory(table, workdir, temporary=dry_run) as work:
+        if (values is None) == (not set):
+            raise UsageError("Give either values or set.")
+        writing = Options(batch_bytes, accept_drift=accept_drift, mode=_mode(mode))
+        flags = {
+            "set": [f"{quoted(column)} = {text}" for column, text in set.items()]
             if isinstance(set, Mapping)
             else set or None,
-            "where": conditions,
+            "where": list(_conditions(where or {})),
             "key": key,
             "version": version,
             "columns": columns,
             "overwrite": overwrite,
             "null": null,
             "encoding": encoding,
+            "name": name,
         }
-    )
-    receipts = []
-    for attempt in filling.attempts(work, reporter.say):
-        with attempt:
-            source, request = stated.source(work), stated.request()
-            receipts.append(prepare(work, catalog, source, request, reporter, again=again, resume=not dry_run).receipt)
-            if first := receipts[-1].repeats:
-                warnings.warn(repetition.warning(first), stacklevel=2)
-            if not dry_run:
-                write(work, catalog, Site(work, catalog), writing, reporter)
-    commits = [
-        Commit(last.prepare_id, batch.number, batch.commit.snapshot_after or 0, batch.commit.rows_changed or 0)
-        for last in receipts
-        for batch in Journal(work, last.prepare_id).batches().values()
-        if batch.commit
-    ]
-    table.refresh()
-    if not dry_run:
+        path = None if values is None else as_path(values, work)
+        try:
+            return _filled(work, table, Stated.of(flags | {"from": path}), again, None if dry_run else writing)
+        finally:
+            remove_unused(work, path)
+
+
+def open_fill(table: Table, name: str | None = None, workdir: str | Path | None = None) -> Result:
+    """A past fill of the table, by default the latest, to audit, undo or forget."""
+    with worded_for_python(), _work_directory(table, workdir) as work:
+        return result_of(work, table, name)
+
+
+def history(table: Table | None = None, workdir: str | Path | None = None) -> list[PastFill]:
+    """The fills of a work directory, newest first. Given a table, it can tell of a rollback too."""
+    with worded_for_python(), _work_directory(table, workdir) as work:
+        return lines_of_history(work, Catalog.of(table).load() if table else None)
+
+
+@contextmanager
+def _work_directory(table: Table | None, stated: str | Path | None, temporary: bool = False) -> Iterator[WorkDir]:
+    if table is not None and not isinstance(table, Table):
+        raise UsageError(f"table is a {type(table).__name__}. Give a table of pyiceberg, and any folder as `workdir`.")
+    if stated:
+        yield WorkDir.at(stated)
+    elif temporary:
+        with tempfile.TemporaryDirectory(prefix="fill-") as folder:
+            yield WorkDir.at(folder)
+    elif table:
+        yield WorkDir.at(Path("fill-work", re.sub(r"[^\w.-]", "_", ".".join(table.name()))))
+    else:
+        raise UsageError("Give a table or a workdir.")
+
+
+def _filled(work: WorkDir, table: Table, stated: Stated, again: bool, writing: Options | None) -> Result:
+    catalog, reporter, made = Catalog.of(table), Logged(), []
+    site = Site(work, catalog)
+    try:
+        for attempt in filling.attempts(work, reporter.say):
+            with attempt:
+                source, request = stated.source(work), stated.request()
+                made.append(prepare(work, catalog, site, source, request, reporter, again=again, resume=bool(writing)))
+                if writing:
+                    write(work, catalog, site, writing, reporter)
+    except AlreadyDone as done:
+        reporter.say(done.advice)
+        if any(fill.name == done.name for fill in fills.all_fills(work)):
+            return result_of(work, table, done.name)
+        return Result(work.root, 0, {}, [], table, done.name, "written", str(done), work.location)
+    finally:
+        table.refresh()
+    if writing:
         filling.finish(work, reporter)
-    return Result(
-        work.location if work.cache else work.root,
-        receipts[0].rows_to_fill,
-        msgspec.to_builtins(receipts[0]),
-        commits,
-        table,
-    )
+    result = result_of(work, table, None, made[0].receipt.prepare_id)
+    if made[-1].receipt.conflicts or made[-1].receipt.refusals:
+        warnings.warn(result.summary, FillWarning, stacklevel=3)
+    return result
 
 
 def _mode(stated: str | None) -> options.Mode | None:
@@ -169,41 +145,3 @@ def _conditions(where: Mapping[str, object]) -> Iterator[str]:
         if not allowed or any(value is None for value in allowed):
             raise UsageError(f"where gives {stated!r} for {name}. Give at least one value, and none that is None.")
         yield from (f"{name}={value}" for value in allowed)
-
-
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """polars keeps the words of a Categorical or an Enum as views, which Arrow cannot write to Parquet."""
-    if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
-        return pa.dictionary(kind.index_type, pa.large_string())
-    if pa.types.is_struct(kind):
-        return pa.struct(field.with_type(_without_views(field.type)) for field in kind)
-    if is_list(kind) and (inner := _without_views(kind.value_type)) != kind.value_type:
-        return pa.large_list(inner)
-    return kind
-
-
-def _as_path(values: object, work: WorkDir) -> str | Path:
-    """Values in memory are saved in the work directory, so that `explain` can read them later."""
-    if isinstance(values, str | Path):
-        return values
-    if not hasattr(values, "__arrow_c_stream__"):
-        raise UsageError(f"values is a {type(values).__name__}. Give a path, an Arrow table or a DataFrame.")
-    if isinstance(values, duckdb.DuckDBPyRelation):
-        selected = zip(exact(values, values.columns), values.columns, strict=True)
-        values = values.project(", ".join(f"{sql} AS {quoted(name)}" for sql, name in selected))
-    work.create()
-    path = work.root / "values" / f"{secrets.token_hex(4)}.parquet"
-    try:
-        stream = pa.RecordBatchReader.from_stream(values)
-        schema = pa.schema(field.with_type(_without_views(field.type)) for field in stream.schema)
-        with (
-            whole_file(path) as scratch,
-            pq.ParquetWriter(scratch, schema, store_schema=False, write_page_checksum=True) as out,
-        ):
-            if stream.schema.pandas_metadata:
-                out.add_key_value_metadata({"pandas": stream.schema.metadata[b"pandas"]})
-            for batch in stream:
-                out.write_batch(batch.cast(schema), UNIT_ROWS)
-    except pa.ArrowException as error:
-        raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
-    return path

@@ -32,7 +32,19 @@ class Stated:
     def of(cls, settings: Mapping[str, Any]) -> "Stated":
         """Paths become absolute, so that the flags can be suggested from any folder."""
         flags = []
-        for name in ("from", "set", "reads", "profile", "null", "encoding", *_LISTS, "where", "docket", "agency"):
+        for name in (
+            "from",
+            "set",
+            "reads",
+            "profile",
+            "null",
+            "encoding",
+            *_LISTS,
+            "where",
+            "docket",
+            "agency",
+            "name",
+        ):
             stated = settings.get(name)
             for value in [stated] if isinstance(stated, str | Path) else stated or ():
                 path = Path(value).expanduser() if name in ("from", "reads", "profile") else Path()
@@ -79,7 +91,7 @@ class Stated:
 
     def request(self) -> Request:
         key, version, columns, overwrite = (_names(self.all(name)) for name in _LISTS)
-        return Request(key, version, columns, overwrite, self.scope, SCOPE_COLUMNS, self.flags)
+        return Request(key, version, columns, overwrite, self.scope, SCOPE_COLUMNS, self.one("name"), self.flags)
 
     def source(self, work: WorkDir) -> Source:
         path, reads = self.one("from"), self.one("reads")

@@ -70,6 +70,7 @@ PREPARE = {
     "columns": _several("The columns to fill. Default: all that the source has."),
     "overwrite": _several("The columns in which a differing value is replaced too."),
     "where": _several("COLUMN=VALUE: cover these rows only."),
+    "name": _optional("The fill's name. Default: a made-up one."),
     "again": _with(False, "Prepare although that changes the cells of a partly written fill a second time."),
     "reads": _optional("From the archive: a staged read, or `parts`. Default: the one last staged, or else the parts."),
     "profile": _optional("From the archive: all, attachments, or a TOML file."),
@@ -95,12 +96,13 @@ WRITE = {
     ),
 }
 UNDO = {
-    "batch": dg.Field(_FROM_0, description="The batch to take back."),
-    "expected_snapshot": dg.Field(
-        dg.StringSource, description="The table's snapshot id, in quotes: the UI would round it."
+    "fill": _optional("The name of the fill to take back."),
+    "batch": _optional("In place of a fill: the one batch to take back.", _FROM_0),
+    "expected_snapshot": _optional(
+        "The table's snapshot id, in quotes: the UI would round it. A batch needs it, as does a table with a lock."
     ),
     "prepare": _PREPARE_ID,
     "skip_changed": _with(False, "Undo the rows that are known and unchanged, and list the others in a file."),
     "mode": _MODE,
 }
-AUDIT = {"prepare": _optional("Audit only this prepare.")}
+AUDIT = {"fill": _optional("Audit only this fill."), "prepare": _optional("Audit only this prepare.")}

@@ -14,6 +14,7 @@ from fill_assets.comments import defaults
 from fill_assets.comments.read.chunks import DamagedPart, chunks_of
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.review import status
+from fill_assets.comments.source import require_comments
 from fill_assets.comments.stage.staging import READS
 from fill_assets.engine import filling
 from fill_assets.engine.prepare.receipt import whole_current
@@ -86,7 +87,7 @@ def jobs(graph: Graph) -> dict[str, Any]:
         ),
         of_asset("prepare", view.FILL, "Works out the changes for one scope. It commits nothing."),
         of_asset("write", view.COMMITS, "COMMITS to the table: the chosen batches."),
-        of_step("undo", "undo_batch", write.undone, config.UNDO, "Takes one batch back.", commits=True),
+        of_step("undo", "undo_batch", write.undone, config.UNDO, "Takes a fill back, or one batch.", commits=True),
         of_step("audit", "audit_batches", review.audited, config.AUDIT, "Audits every batch that stands committed."),
         of_step(
             "settle",

@@ -101,7 +101,9 @@ def _materialized(step: Step) -> Results:
 def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     catalog = step.catalog_to_prepare(stated)
     source, again = stated.source(step.work), step.config["again"]
-    made = prepare(step.work, catalog, step.policy(catalog), source, stated.request(), step.reporter, again=again, resume=resume)
+    made = prepare(
+        step.work, catalog, step.policy(catalog), source, stated.request(), step.reporter, again=again, resume=resume
+    )
     result, state = made.receipt, catalog.load()
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
     sections = {
@@ -110,13 +112,14 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
         "fill_refusals": [summary.refusals(made)],
         "fill_files": [summary.batches(batches_left(originals_of(made), {}, options.BATCH_BYTES), copy_on_write)],
     }
-    step.reporter.say(f"Prepared {result.prepare_id}: {result.rows_to_fill:,} rows to fill in {result.table}.")
+    step.reporter.say(f"Prepared {result.fill_name}: {result.rows_to_fill:,} rows to fill in {result.table}.")
     step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
     step.graph.add_partitions(step.instance, SCOPES, [result.scope])
     for key, of_asset in sections.items():
         path = made.file(f"{key.removeprefix('fill_')}.parquet")
         file = pq.ParquetFile(path)
         facts = {
+            "fill": dg.MetadataValue.text(result.fill_name),
             "prepare": result.prepare_id,
             "snapshot": str(result.snapshot),
             "source": dg.MetadataValue.text(wrapping(result.reads)),

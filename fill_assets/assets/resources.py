@@ -5,17 +5,18 @@ A field that is left empty takes its environment variable when a run starts.
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 from dagster_duckdb import DuckDBResource
 from pydantic import Field
 
+from fill_assets.app.site import Site, catalog_of, importing_the_site
 from fill_assets.lake import duck
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.http import retries
 from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.settings import Settings, required, variable
+from fill_assets.lake.settings import HOLDER_VARIABLE, Settings, required, variable
 from fill_assets.lake.workdir import WorkDir
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from fill_assets.assets.partitions import batch_key, parse_batch_key
 from fill_assets.assets.step import Checked, Results, Step, run, with_totals
 from fill_assets.assets.view import COMMITS
 from fill_assets.engine.journal.journal import Journal, all_batches
+from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.receipt import all_prepared
 from fill_assets.engine.review.audit import audit
 from fill_assets.errors import Refused
@@ -34,12 +35,13 @@ def audited(step: Step) -> Results:
     work, named = step.work, step.config.get("prepare")
     if named and not Journal(work, named).path.exists():
         raise Refused(f"There is no journal of a prepare {named} here.", SEE_STATUS)
-    every = {(journal.prepare_id, b.number) for journal, b in all_batches(work) if named in (None, journal.prepare_id)}
+    batches = fills.named(work, name).batches(work, None) if (name := step.config.get("fill")) else all_batches(work)
+    every = {(journal.prepare_id, b.number) for journal, b in batches if named in (None, journal.prepare_id)}
     state, verdicts, latest = step.catalog().load(), [], list(all_prepared(work))[-1:]
     for journal, batch, verdict in audit(
         work, state, set(map(parse_batch_key, step.partitions)) or every, step.second_engine
     ):
-        step.reporter.say(f"Batch {batch.number} of {journal.prepare_id}: {verdict}")
+        step.reporter.say(f"Batch {batch.number} of {fills.name_of(journal)}: {verdict}")
         yield Checked(COMMITS, batch_key(journal.prepare_id, batch.number), verdict)
         if batch.rolled_back != "commit" or journal.prepare_id in latest:  # A later prepare has taken its place.
             verdicts.append(verdict)

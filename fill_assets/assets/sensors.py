@@ -1,13 +1,11 @@
 """The sensors that any table needs. Neither starts a write."""
 
 import dagster as dg
+
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.instance import fail_dead_runs
-from fill_assets.assets.partitions import on_disk
-from fill_assets.assets.step import Step
-import dagster as dg
-from fill_assets.assets.graph import Graph
 from fill_assets.assets.jobs import jobs
+from fill_assets.assets.partitions import on_disk
 from fill_assets.assets.step import Step
 from fill_assets.engine.journal.outcome import PREPARE_NOTE, note
 from fill_assets.engine.prepare import receipt

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dagster as dg
 import pyarrow as pa
@@ -15,9 +15,12 @@ from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
 from fill_assets.advice import worded
+from fill_assets.app.site import Site
+from fill_assets.app.stated import Stated
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.ui_terms import in_the_ui
-from fill_assets.engine.prepare.receipt import remembered
+from fill_assets.comments.review import is_of_comments
+from fill_assets.engine.prepare import fills
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
 from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
@@ -105,9 +108,10 @@ class Step:
         opener: duck.Opener = self.resource("second_engine").get_connection
         return opener
 
-    def catalog(self, prepare_id: str | None = None) -> Catalog:
-        """That of a prepare. By default, of the one that the config names, or else of the current one."""
-        catalog: Catalog = self.resource("catalog").get(remembered(self.settings, prepare_id or self.config.get("prepare")))
+    def catalog(self) -> Catalog:
+        """That of the fill or the prepare which the config names, or else of the current one."""
+        settings = fills.settings_of(self.settings, self.config.get("fill"), self.config.get("prepare"))
+        catalog: Catalog = self.resource("catalog").get(settings)
         return catalog
 
     def catalog_to_prepare(self, stated: Stated) -> Catalog:
@@ -124,6 +128,10 @@ def run(graph: Graph, context: Any, body: Callable[[Step], Results]) -> Iterator
     step = Step(graph, op.instance, op.resources, config, keys, op.log.warning)
     try:
         yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
+        return
+    except fills.AlreadyDone as done:
+        step.reporter.say(done.advice)
+        op.log.info(str(done))
         return
     except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
         stop: FillError = Unfinished(INTERRUPTED)

@@ -7,6 +7,7 @@ from typing import Any
 
 import dagster as dg
 
+from fill_assets.advice import SEE_STATUS, Advice, Command, Option
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BATCHES, Graph
 from fill_assets.assets.partitions import batch_key, parse_batch_key
@@ -21,6 +22,7 @@ from fill_assets.engine.journal.sharing import kept_in
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.receipt import remembered, require_current
 from fill_assets.engine.undo import undoing
+from fill_assets.engine.undo.whole_fill import undo_fill
 from fill_assets.errors import FillError, Refused, UsageError
 
 CHECKS = {
@@ -109,14 +111,32 @@ def settled(step: Step) -> Results:
 
 
 def undone(step: Step) -> Results:
-    if not (expected := step.config["expected_snapshot"].strip()).isdecimal():
-        raise UsageError(f"expected_snapshot is {expected!r}. Give the table's current snapshot id.")
-    catalog, number, prepare_id = step.catalog(), step.config["batch"], step.config.get("prepare")
-    how = undoing.How(step.config["skip_changed"], step.config.get("mode"))
-    journal, batch = undoing.undo(step.work, catalog, step.policy(catalog), number, int(expected), prepare_id, step.reporter, how)
-    step.reporter.say(undoing.describe(journal, batch))
-    yield _made(journal, batch)
-    yield from view.refresh(step, catalog.load())
+    name, number, expected = (step.config.get(field) for field in ("fill", "batch", "expected_snapshot"))
+    if (name is None) == (number is None):
+        raise UsageError(
+            Advice("Name what to undo with either {} or {}.", Option("fill"), Option("batch")),
+            Advice("{} lists the fills.", Command("history")),
+        )
+    if (expected is None and name is None) or (expected is not None and not expected.strip().isdecimal()):
+        raise UsageError(Advice("Give the table's current snapshot id as {}.", Option("expected-snapshot")), SEE_STATUS)
+    catalog, how = step.catalog(), undoing.How(step.config["skip_changed"], step.config.get("mode"))
+    common, count = (step.work, catalog, step.policy(catalog)), 0
+    try:
+        for journal, batch in (
+            undo_fill(*common, name, expected and int(expected), step.reporter, how)
+            if name
+            else [
+                undoing.undo(*common, number or 0, int(expected or 0), step.config.get("prepare"), step.reporter, how)
+            ]
+        ):
+            step.reporter.say(undoing.describe(journal, batch))
+            count += 1
+            yield _made(journal, batch)
+    finally:
+        with suppress(FillError):
+            yield from view.refresh(step, catalog.load())
+    if not count:
+        step.reporter.say(f"No batch of {name} is in the table, so there is nothing to undo.")
 
 
 def _recorded(step: Step, verdicts: Verdicts, every: bool = False) -> Results:

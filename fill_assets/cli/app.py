@@ -4,17 +4,32 @@ from typing import Annotated
 
 from typer import Exit, Option, Typer
 
-from fill_assets.cli import fill_commands, production_commands, review_commands, sandbox_commands
+from fill_assets.cli import (
+    archive_commands,
+    fill_commands,
+    flags,
+    production_commands,
+    review_commands,
+    sandbox_commands,
+)
 
 app = Typer(
-    help="Fill columns of an Iceberg table from a file, an expression or the regulations.gov archive. "
+    help="Fill columns of an Iceberg table, with every cell proved. "
     "Exit codes: 0 done, 1 refused or failed, 2 usage, 3 stopped with work left.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    rich_markup_mode="rich",
 )
-for commands in (sandbox_commands, fill_commands, production_commands, review_commands):
+for panel, commands in (
+    ("Fill any table", fill_commands),
+    ("Review", review_commands),
+    ("Try it out", sandbox_commands),
+    (flags.ARCHIVE, archive_commands),
+    (flags.ARCHIVE, production_commands),
+):
+    for command in commands.app.registered_commands:
+        command.rich_help_panel = panel
     app.add_typer(commands.app)
 
 

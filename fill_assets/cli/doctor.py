@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from fill_assets.app.site import Site, catalog_of
 from fill_assets.assets.resources import data_bucket
 from fill_assets.comments.record.columns import ID
 from fill_assets.comments.record.profile import Profile
+from fill_assets.comments.review import is_of_comments
 from fill_assets.comments.source import fill_spec
 from fill_assets.engine import options
 from fill_assets.engine.spec import Request
 from fill_assets.errors import FillError, Refused, plain_os_errors
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.settings import Settings, variable
+from fill_assets.lake.settings import ARCHIVE_ROOT, R2, Settings, variable
 
 
 @dataclass(frozen=True)

@@ -99,12 +99,12 @@ class Launcher:
     def settle(self, **config: Any) -> None:
         self._launch("settle", "settle_batches", config)
 
-    def undo(self, batch: int, expected_snapshot: int, prepare: str | None, **how: Any) -> None:
-        config = {"batch": batch, "expected_snapshot": str(expected_snapshot), "prepare": prepare, **how}
-        self._launch("undo", "undo_batch", config)
+    def undo(self, batch: int | None, expected_snapshot: int | None, prepare: str | None, **how: Any) -> None:
+        expected = None if expected_snapshot is None else str(expected_snapshot)
+        self._launch("undo", "undo_batch", {"batch": batch, "expected_snapshot": expected, "prepare": prepare, **how})
 
-    def audit(self, prepare: str | None) -> None:
-        self._launch("audit", "audit_batches", {"prepare": prepare})
+    def audit(self, prepare: str | None, fill: str | None = None) -> None:
+        self._launch("audit", "audit_batches", {"prepare": prepare, "fill": fill})
 
     def attributes(self, exclusions: str | None) -> None:
         self._launch(

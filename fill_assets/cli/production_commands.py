@@ -10,7 +10,7 @@ from typer import Option, Typer
 from fill_assets.cli import flags
 from fill_assets.errors import UsageError
 from fill_assets.lake.reporter import Reporter, printable
-from fill_assets.lake.settings import Settings
+from fill_assets.lake.settings import HOLDER_VARIABLE, Settings
 
 app = Typer()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from fill_assets.app.explaining import write_report
+from fill_assets.app.site import catalog_of
 from fill_assets.assets.resources import data_bucket
 from fill_assets.cli.launch import Launcher
 from fill_assets.comments.runner import paused_compaction
@@ -17,7 +18,6 @@ from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.prepare import receipt, summary
 from fill_assets.engine.sections import Section
 from fill_assets.errors import FillError
-from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings, required
 from resources.github import GitHub, require_writers

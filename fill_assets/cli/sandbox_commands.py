@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, Typer
 
@@ -13,6 +13,9 @@ from fill_assets.comments.record.columns import FILL_COLUMNS
 from fill_assets.errors import UsageError
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings
+
+if TYPE_CHECKING:
+    from fill_assets.lake.catalog.client import Catalog
 
 app = Typer()
 
@@ -34,10 +37,10 @@ def demo(
     example: Which = Example.comments,
 ) -> None:
     """Build a sandbox, fill it, and show the NULLs before and after."""
+    from fill_assets.app.site import catalog_of
     from fill_assets.engine.review.coverage import nulls
     from fill_assets.engine.sections import Section, as_text
     from fill_assets.examples import orders
-    from fill_assets.lake.catalog.client import Catalog
 
     settings = Settings(workdir or tempfile.mkdtemp(prefix="fill-demo-"))
     held, root = settings.work().sandbox(), settings.work().root
@@ -72,21 +75,28 @@ def sandbox(
     example: Which = Example.comments,
 ) -> None:
     """Build a local table to practise on, with values for it. It needs no account and no server."""
-    from fill_assets.examples.comments.sandbox import build_sandbox
     from fill_assets.examples.orders import build_orders
-    from resources.archive import Archive
 
     given = {"--archive": archive, "--comments": comments, "--example orders": example is Example.orders}
     if len(both := [flag for flag, value in given.items() if value]) > 1:
         raise UsageError(f"Both {both[0]} and {both[1]} are given. Give one.")
     settings = Settings(workdir, archive)
-    source, work = Archive.from_settings(settings) if archive else None, settings.work()
+    work = settings.work()
     catalog = (
         build_orders(work)
         if example is Example.orders
-        else build_sandbox(work, source, comments or defaults.SANDBOX_COMMENTS)
+        else _of_comments(settings, comments or defaults.SANDBOX_COMMENTS)
     )
     state = catalog.load()
     Reporter().say(
         f"Built a sandbox in {work.root}: {state.name} has {state.row_count:,} rows in {len(state.data_files)} files."
     )
+
+
+def _of_comments(settings: Settings, invented: int) -> "Catalog":
+    from fill_assets.app.site import importing_the_site
+
+    with importing_the_site():
+        from fill_assets.examples.comments.sandbox import build_sandbox
+        from resources.archive import Archive
+    return build_sandbox(settings.work(), Archive.from_settings(settings) if settings.archive else None, invented)

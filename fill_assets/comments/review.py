@@ -10,6 +10,7 @@ from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shap
 from fill_assets.engine.prepare import receipt
 from fill_assets.engine.review.status import Standing, command, prepare_again, standing
 from fill_assets.engine.sections import Section
+from fill_assets.lake.settings import Settings
 from fill_assets.lake.workdir import WorkDir
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ def is_of_comments(settings: Settings) -> bool:
     return settings.table_name().endswith(".comments")
 
 
-def status(work: WorkDir, state: "TableState | None" = None, fill: str | None = None, of_comments: bool = True) -> Status:
+def status(
+    work: WorkDir, state: "TableState | None" = None, fill: str | None = None, of_comments: bool = True
+) -> Status:
     found, shape, prepared = standing(work, state, fill), last_shape(work), receipt.current(work)
     chunks = chunks_of(work, shape) if shape else []
     parts, step = [chunk.part for chunk in chunks if chunk.part.exists()], found.step
@@ -43,7 +46,11 @@ def status(work: WorkDir, state: "TableState | None" = None, fill: str | None = 
         elif prepared is None and (chunks or work.fetched_reads.exists()):
             step = command(work, "prepare") if chunks else command(work, "prepare", reads=str(work.fetched_reads))
         elif prepared is None:
-            step = command(work, "plan") if of_comments and ((sandbox := work.sandbox()) is None or sandbox.archive) else step
+            step = (
+                command(work, "plan")
+                if of_comments and ((sandbox := work.sandbox()) is None or sandbox.archive)
+                else step
+            )
         elif step is None and any(p.stat().st_mtime > (work.fill / receipt.RECEIPT).stat().st_mtime for p in parts):
             step = prepare_again(work, prepared.receipt, without="reads")
     counts = {"keys": sum(chunk.size for chunk in chunks), "chunks": len(chunks), "chunks_read": len(parts)}

@@ -1,6 +1,7 @@
 """A small titled table of results. The terminal, the Dagster UI and the report each show the same ones."""
 
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -49,14 +50,19 @@ def as_text(sections: Iterable[Section]) -> str:
     return "\n".join(f"\n{section.title}\n{_table(section)}" for section in sections if section.rows) + "\n"
 
 
-def _table(section: Section) -> str:
+def as_lines(section: Section) -> str:
+    """One line a row, however long, so that it can be searched."""
+    return _table(section, sys.maxsize)
+
+
+def _table(section: Section, columns: int | None = None) -> str:
     """No wider than the terminal: the widest columns of text give way, and their cells wrap."""
     rows = [[f"{value:,}" if isinstance(value, int) else value for value in row.values()] for row in section.rows]
     alignment = ["right" if isinstance(value, int) else "left" for value in section.rows[0].values()]
     names = list(section.rows[0])
     widths = [max(len(name) + 2, *(len(row[index]) for row in rows)) for index, name in enumerate(names)]
     room, texts = (
-        shutil.get_terminal_size((120, 24)).columns - 2 * len(names),
+        (columns or shutil.get_terminal_size((120, 24)).columns) - 2 * len(names),
         [i for i, a in enumerate(alignment) if a == "left"],
     )
     while sum(widths) > room and (loose := [i for i in texts if widths[i] > len(names[i]) + 2]):

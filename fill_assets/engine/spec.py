@@ -68,6 +68,7 @@ class Request:
     scope: Scope = field(default_factory=Scope)
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Short names that the scope may use for columns."""
+    name: str | None = None
     flags: Conditions = ()
     """The flags that would ask for this again, source included. They are stored, to be suggested."""
 

@@ -38,6 +38,9 @@ class Reporter:
         tqdm.write(printable(str(text)), file=sys.stdout)
         sys.stdout.flush()
 
+    def warn(self, text: Text) -> None:
+        self.say(text)
+
     @contextmanager
     def progress(self, step: str, total: int, unit: str) -> Iterator[Advance]:
         """Show rate and ETA once a step has run for a second: a bar on a terminal, plain lines elsewhere."""
@@ -55,10 +58,3 @@ class Reporter:
             bar_format=None if terminal else _PLAIN_LINE,
         ) as bar:
             yield bar.update
-
-
-class Quiet(Reporter):
-    """For a caller that takes the results as data."""
-
-    def say(self, text: Text) -> None:
-        pass

@@ -100,6 +100,14 @@ class WorkDir:
         return self.root / "results"
 
     @property
+    def saved_values(self) -> Path:
+        return self.root / "values"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
     def dagster_home(self) -> Path:
         return self.root / "dagster"
 

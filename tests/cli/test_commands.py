@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.app.site import catalog_of
 from fill_assets.comments.record.columns import FILL_COLUMNS
 from fill_assets.engine.review.coverage import nulls
-from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.settings import Settings
 from tests.support.comments import key
 

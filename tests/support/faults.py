@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.app.site import Site
 from fill_assets.engine.build import apply, building, copying, verify
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import entries, proposal

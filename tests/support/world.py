@@ -15,6 +15,7 @@ from pyiceberg.io.pyarrow import ArrowScan, _dataframe_to_data_files
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.typedef import Record
 
+from fill_assets.app.site import Site, catalog_of
 from fill_assets.app.stated import Stated
 from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
@@ -136,17 +137,28 @@ class World:
         """From the parts, unless the flags name another source."""
         stated = Stated.of({"docket": docket, "from": values, **flags})
         source = stated.source(self.work)
-        return prepare(self.work, self.catalog, Site(self.work, self.catalog), source, stated.request(), Reporter(), again=again).receipt
+        return prepare(
+            self.work, self.catalog, Site(self.work, self.catalog), source, stated.request(), Reporter(), again=again
+        ).receipt
 
     def write(self, **options):
         """One file a batch, unless told otherwise."""
         verdicts = {}
-        write(self.work, self.catalog, Site(self.work, self.catalog), Options(**{"batch_bytes": 1, **options}), Reporter(), verdicts)
+        write(
+            self.work,
+            self.catalog,
+            Site(self.work, self.catalog),
+            Options(**{"batch_bytes": 1, **options}),
+            Reporter(),
+            verdicts,
+        )
         return verdicts
 
     def undo(self, batch, prepare_id=None, expected=None, skip_changed=False, mode=None):
         expected, how = expected or self.snapshot_id, How(skip_changed, mode)
-        return undo(self.work, self.catalog, Site(self.work, self.catalog), batch, expected, prepare_id, Reporter(), how)
+        return undo(
+            self.work, self.catalog, Site(self.work, self.catalog), batch, expected, prepare_id, Reporter(), how
+        )
 
     def sweep(self, days=0, delete=False):
         return sweep(self.work, self.catalog, days, delete)

@@ -1,7 +1,7 @@
 """Makes one chunk's part. It runs in a worker, which needs the archive but not the work directory."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import pyarrow as pa

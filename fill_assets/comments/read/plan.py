@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,8 +21,8 @@ from fill_assets.lake import duck
 from fill_assets.lake.files import sha256_of, whole_file
 from fill_assets.lake.formats import Format
 from fill_assets.lake.parquet import stored
-from fill_assets.lake.workdir import WorkDir, scratch_folder
 from fill_assets.lake.settings import ARCHIVE_ROOT
+from fill_assets.lake.workdir import WorkDir, scratch_folder
 
 if TYPE_CHECKING:
     from resources.archive import Archive

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fill_assets.advice import Advice, Command, Option, Text
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
 from fill_assets.comments.read.part import Made, make_part, order_for
 from fill_assets.engine.verdict import Verdict
-from fill_assets.errors import Unfinished, UsageError
+from fill_assets.errors import TransportError, Unfinished, UsageError
 from fill_assets.lake import workers
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir

@@ -4,7 +4,7 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from fill_assets.advice import Advice, Command
 from fill_assets.comments.stage.copies import digest_file, digest_matches

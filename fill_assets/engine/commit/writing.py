@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.build import ahead, building, staleness
@@ -21,6 +21,7 @@ from fill_assets.engine.journal.journal import Journal, all_batches, following
 from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, as_of, landed
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.options import BATCH_BYTES, WRITERS, Mode
+from fill_assets.engine.policy import Policy
 from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import BatchPlan, batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile

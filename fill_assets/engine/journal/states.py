@@ -94,6 +94,11 @@ class Batch:
         )
 
     @property
+    def sequence(self) -> int:
+        """Of its commit, by which batches are ordered in time."""
+        return (self.commit and self.commit.sequence_after) or 0
+
+    @property
     def has_work(self) -> bool:
         """`write` has something left to do for it."""
         return self.commit is None and self.state != "stale"

@@ -12,6 +12,7 @@ from typing import Any
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import abandon_built, require_no_committed_failure, settle_all
+from fill_assets.engine.policy import Policy
 from fill_assets.engine.prepare import fills, receipt, repetition, rules
 from fill_assets.engine.prepare.gather import gather
 from fill_assets.engine.prepare.outputs import write_outputs
@@ -53,15 +54,19 @@ def prepare(
         catalog.require_fillable()
         policy.require_allowed(values.needs_lock)
         digest = fills.request_digest(state.uuid, values)
+        if request.name is not None:
+            fills.require_free(work, state, digest, request.name)
         if begun := repetition.last_begun(work, state, values, digest):
             if resume and begun.here and begun.can_be_resumed(again):
                 reporter.say(f"Resuming {begun.fill}: a new prepare would change its cells a second time.")
                 return _reopened(work, state.uuid, scratch, begun.here)
+            if begun.finished and begun.fill == request.name:
+                raise fills.AlreadyDone(begun.fill)
             if begun.finished:
-                reporter.say(repetition.warning(begun.fill))
+                reporter.warn(repetition.warning(begun.fill))
             elif not again:
                 raise begun.refusal()
-        fill = fills.fill_for(work, state, digest)
+        fill = fills.fill_for(work, state, digest, request.name, values.spec.columns[0])
         spec, table = values.spec, TableRows(state, values.spec.where)
         if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
             raise Refused(
@@ -71,7 +76,7 @@ def prepare(
 
         gathered = gather(table, values, scratch, reporter)
         for warning in values.warnings:
-            reporter.say(warning)
+            reporter.warn(warning)
         if spec.where and not gathered.counts["catalog_rows"]:
             raise Refused(f"The scope matches no row: none has {request.scope}. Check its spelling.")
 

@@ -19,9 +19,7 @@ OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parqu
 FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
 PREPARE_AGAIN = Advice("Run {} again.", Command("prepare"))
 START_ANEW = Advice(
-    "This fill would change its own results again, so {} any of its batches that are in the table, "
-    "newest first, and then start it anew.",
-    Command("undo"),
+    "This fill would change its own results again, so take it back with {}, and start it anew.", Command("undo")
 )
 FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(3, PREPARE_AGAIN)
 CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
@@ -87,6 +85,18 @@ class Receipt:
     @property
     def fill_name(self) -> str:
         return self.fill or self.prepare_id
+
+    @property
+    def conflicts(self) -> int:
+        return sum(self.conflicted_versions_by_column.values())
+
+    @property
+    def refusals(self) -> int:
+        return sum(self.refused_not_additive_by_column.values()) + sum(self.refused_wrong_type_by_column.values())
+
+    @property
+    def replaced(self) -> int:
+        return sum(self.replaced_by_column.values())
 
     @property
     def way_on(self) -> Advice:

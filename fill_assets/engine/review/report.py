@@ -9,10 +9,11 @@ import polars as pl
 
 from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
-from fill_assets.engine.journal.journal import Journal, journals
-from fill_assets.engine.prepare import checks, receipt, summary
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.prepare import checks, fills, receipt, summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.fills import Fill
 from fill_assets.engine.review.coverage import ROWS, Grouping, coverage
 from fill_assets.engine.review.status import standing
 from fill_assets.engine.sections import Section
@@ -34,32 +35,36 @@ class Group:
 
 
 def write_report(
-    work: WorkDir, state: TableState, groupings: Sequence[Grouping] = (), more: Sequence[Section] = ()
+    work: WorkDir,
+    state: TableState,
+    groupings: Sequence[Grouping] = (),
+    more: Sequence[Section] = (),
+    name: str | None = None,
 ) -> Path:
-    prepared, found = receipt.require_current(work), standing(work, state)
-    result, journaled = prepared.receipt, Journal(work, prepared.receipt.prepare_id).batches()
+    fill, found = fills.named(work, name), standing(work, state, name)
+    prepared, result = fills.with_files(work, fill), fill.last.receipt
+    journaled = Journal(work, result.prepare_id).batches()
     checks.digest_matches(prepared).require()
-    alike = [
-        p.receipt
-        for p in receipt.all_prepared(work).values()
-        if (p.receipt.table_uuid, p.receipt.scope) == (state.uuid, result.scope) and p.has(receipt.FILL)
-    ]
-    earliest = next(filter(None, (state.at(earlier.snapshot) for earlier in alike)), state)
+    earliest = next(filter(None, (state.at(earlier.receipt.snapshot) for earlier in fill.prepares)), state)
+    commits = [batch.last for _, batch in fill.batches(work, state) if batch.commit]
+    last = max(commits, key=lambda line: line.sequence_after or 0, default=None)
+    latest = (last and prepared.folder != work.fill and state.at(last.snapshot_after)) or state
     goes_on = found.outcome in ("forecast", "partly written")
     to_come = batches_left(originals_of(prepared), journaled, options.BATCH_BYTES) if goes_on else []
 
-    names = state.arrow_schema.names
-    groupings = [grouping for grouping in groupings if grouping.column in names]
-    counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in names), groupings)
+    own = state.arrow_schema.names
+    groupings = [grouping for grouping in groupings if grouping.column in own]
+    counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in own), groupings)
     before = coverage(earliest, *counted)
     after = coverage(
-        state, *counted, FillFile(prepared.file(receipt.FILL)), {p for plan in to_come for p in plan.paths}
+        latest, *counted, FillFile(prepared.folder / receipt.FILL), {p for plan in to_come for p in plan.paths}
     )
     page = _template().render(
         receipt=result,
         standing=found,
         forecast=bool(to_come),
         before_snapshot=earliest.snapshot_id,
+        after_snapshot=latest.snapshot_id,
         made_at=now(),
         total=_group("All rows", before, after, result.columns),
         charts={g.title: _groups(f"g{n}", before, after, result.columns) for n, g in enumerate(groupings)},
@@ -70,13 +75,12 @@ def write_report(
             summary.conflicts(prepared, _MOST_LISTED),
             summary.refusals(prepared, _MOST_LISTED),
             *more,
-            _timeline(work),
+            _timeline(work, fill),
             summary.batches(to_come[:_MOST_EVENTS], is_copy_on_write(state, None, from_archive=result.needs_lock)),
         ],
     )
-    path = work.root / "report.html"
-    write_bytes(path, page.encode())
-    return path
+    write_bytes(work.report, page.encode())
+    return work.report
 
 
 def _template() -> jinja2.Template:
@@ -101,18 +105,19 @@ def _groups(by: str, before: pl.DataFrame, after: pl.DataFrame, columns: list[st
     return [_group(name, before.filter(rows), after.filter(rows), columns) for name, rows in chosen.items()]
 
 
-def _timeline(work: WorkDir) -> Section:
+def _timeline(work: WorkDir, fill: Fill) -> Section:
     events = [
         {
             "time": line.at,
             "prepare": journal.prepare_id,
             "batch": line.batch,
             "state": f"undo {line.state}" if line.undo and line.state != "undone" else line.state,
-            "rows changed": line.rows_changed or 0,
+            "rows changed": 0 if line.undo else line.rows_changed or 0,
+            "rows taken back": (line.rows_changed or 0) if line.undo else 0,
             "snapshot": str(line.snapshot_after or ""),
             "reason": line.reason or "",
         }
-        for journal in journals(work)
+        for journal in (Journal(work, prepare_id) for prepare_id in fill.prepare_ids)
         for line in journal.lines()
     ]
     return Section.of("Batch timeline", sorted(events, key=lambda event: str(event["time"]))[-_MOST_EVENTS:])

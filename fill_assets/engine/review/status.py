@@ -1,29 +1,31 @@
-"""Where a fill stands, from the work directory and the table. It imports no engine, to stay quick."""
+"""Where a fill stands, from the work directory and the table. Every other view takes its outcome from here."""
 
 import json
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, NamedTuple
 
 from fill_assets.advice import Command, Option
 from fill_assets.engine.journal.audits import audited
 from fill_assets.engine.journal.journal import all_batches
+from fill_assets.engine.journal.outcome import as_of
 from fill_assets.engine.journal.states import Batch
-from fill_assets.engine.prepare import checks, receipt
+from fill_assets.engine.prepare import checks, fills, receipt
 from fill_assets.engine.prepare.batches import originals_of
-from fill_assets.engine.prepare.receipt import Prepared, Receipt
+from fill_assets.engine.prepare.fills import Fill
+from fill_assets.engine.prepare.receipt import Receipt
+from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.settings import R2
 from fill_assets.lake.workdir import WorkDir
-
-if TYPE_CHECKING:
-    from fill_assets.lake.catalog.state import TableState
 
 Outcome = Literal[
     "nothing prepared",
     "forecast",
+    "never written",
     "partly written",
     "written",
     "written and audited",
     "nothing to fill",
+    "nothing can be filled",
     "undone",
     "rolled back",
     "stale",
@@ -45,6 +47,7 @@ class BatchStatus:
 class Standing:
     workdir: str
     sandbox: bool
+    fill: str | None = None
     outcome: Outcome
     summary: str
     """The outcome as one sentence, which names the scope."""
@@ -53,9 +56,14 @@ class Standing:
     """The table's, now. None if the table was not looked at."""
     scope: str | None = None
     prepare_id: str | None = None
+    """The fill's last prepare."""
     rows_to_fill: int | None = None
     files_left: int | None = None
+    cells_left: int = 0
+    """For conflicts and refusals."""
     batches: list[BatchStatus]
+    """Of every fill, unless one was named."""
+    own_prepares: tuple[str, ...] = ()
     needs_repair: bool = False
     step: Command | None
     """What to run next, or None when the scope is filled."""
@@ -65,24 +73,42 @@ class Standing:
         return str(self.step) if self.step else None
 
     def as_json(self) -> str:
-        return json.dumps(
-            {name: v for name, v in asdict(self).items() if name != "step"} | {"next": self.next}, indent=2
-        )
+        fields = {name: value for name, value in asdict(self).items() if name != "step"}
+        return json.dumps(fields | {"next": self.next}, indent=2)
 
     def progress(self) -> list[str]:
         lines = [f"Table: {self.table}, at snapshot {self.snapshot}"] if self.snapshot else []
         if self.prepare_id:
-            lines.append(f"Prepare {self.prepare_id}: {self.rows_to_fill:,} rows to fill, {self.files_left} files left")
+            lines.append(f"Fill: {self.fill}")
+            lines.append(
+                f"Prepare {self.prepare_id}: {self.rows_to_fill:,} rows to fill, {'some' if self.files_left is None else self.files_left} files left"
+            )
         for batch in self.batches:
-            of = "" if batch.prepare_id == self.prepare_id else f" of {batch.prepare_id}"
-            snapshot = f", snapshot {batch.snapshot_after}" if batch.snapshot_after else ""
-            lines.append(f"Batch {batch.batch}{of}: {batch.state}{snapshot}. {batch.reason or ''}".rstrip())
+            if batch.prepare_id in self.own_prepares or not self.own_prepares or batch.state in ("pending", "failed"):
+                of = "" if batch.prepare_id == self.prepare_id else f" of {batch.prepare_id}"
+                snapshot = f", snapshot {batch.snapshot_after}" if batch.snapshot_after else ""
+                lines.append(f"Batch {batch.batch}{of}: {batch.state}{snapshot}. {batch.reason or ''}".rstrip())
         return lines
 
     def __str__(self) -> str:
-        place = f"Work directory: {self.workdir}{' (a sandbox)' if self.sandbox else ''}"
-        done = "The fill is complete." if self.scope == "all" else "Rows outside that scope were not looked at."
-        return "\n".join([place, *self.progress(), self.summary, f"Next: {self.next}" if self.next else done])
+        lines = [
+            f"Work directory: {self.workdir}{' (a sandbox)' if self.sandbox else ''}",
+            *self.progress(),
+            self.summary,
+        ]
+        if self.step:
+            lines.append(f"Next: {self.step}")
+        elif self.scope != "all":
+            lines.append("Rows outside that scope were not looked at.")
+        elif self.outcome != "nothing can be filled":
+            lines.append("The fill is complete, but for those cells." if self.cells_left else "The fill is complete.")
+        return "\n".join(lines)
+
+
+class Judgement(NamedTuple):
+    outcome: Outcome
+    summary: str
+    step: Command | None
 
 
 def command(work: WorkDir, name: str, **options: object) -> Command:
@@ -94,40 +120,32 @@ def prepare_again(work: WorkDir, last: Receipt, without: str = "") -> Command:
     flags = [*last.stated_flags, ("table", last.table)]
     if last.catalog and last.catalog != R2:
         flags.append(("catalog", last.catalog))
-    options = (Option(name, value) for name, value in flags if name != without)
+    options = (Option.stored(name, value) for name, value in flags if name != without)
     return Command("prepare", (*options, Option("workdir", work.location)))
 
 
-def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
-    prepared, journaled = receipt.current(work), [(journal.prepare_id, batch) for journal, batch in all_batches(work)]
-    if state:
-        from fill_assets.engine.journal.outcome import as_of
-
-        journaled = [(p, as_of(state, b) if b.last.table_uuid == state.uuid else b) for p, b in journaled]
-    uuid = state.uuid if state else prepared and prepared.receipt.table_uuid
+def standing(work: WorkDir, state: TableState | None = None, name: str | None = None) -> Standing:
+    """Of the named fill, or else of the current one."""
+    fill = fills.named(work, name) if name or receipt.current(work) else None
+    last = fill.last.receipt if fill else None
+    journaled = [
+        (journal.prepare_id, as_of(state, batch) if state and batch.last.table_uuid == state.uuid else batch)
+        for journal, batch in (fill.batches(work, None) if fill and name else all_batches(work))
+    ]
+    uuid = state.uuid if state else last and last.table_uuid
     repair = _repair(work, [(p, b) for p, b in journaled if uuid in (None, b.last.table_uuid)], state)
-    outcome: Outcome = "nothing prepared"
-    summary, step, files_left = "Nothing is prepared yet.", None, None
-    if prepared:
-        own = {batch.number: batch for prepare_id, batch in journaled if prepare_id == prepared.receipt.prepare_id}
-        done = {path for batch in own.values() if batch.can_be_undone for path in batch.last.files}
-        files_left = sum(file.path not in done for file in originals_of(prepared))
-        outcome, summary, step = _judge(work, prepared, own, files_left, state)
-        newest = _newest_standing(own) if uuid == prepared.receipt.table_uuid else None
-        if prepared.receipt.repeatable is False and newest and step == prepare_again(work, prepared.receipt):
-            step = None
-            if outcome not in ("written", "written and audited"):
-                summary += f" {receipt.START_ANEW}"
-                now = state.snapshot_id if state else _last_snapshot(journaled)
-                step = _undo(work, prepared.receipt.prepare_id, newest, now)
-    elif not repair:
-        step = command(work, "prepare", help=True)
+    judge = Judge(work, fill, state) if fill else None
+    outcome, summary, step = (
+        judge.judgement()
+        if judge
+        else Judgement("nothing prepared", "Nothing is prepared yet.", command(work, "prepare", help=True))
+    )
     if repair and repair[0]:
         outcome, summary = "failed", repair[0]
-    last = prepared and prepared.receipt
     return Standing(
         workdir=work.location,
         sandbox=work.sandbox() is not None,
+        fill=fill.name if fill else None,
         outcome=outcome,
         summary=summary,
         table=last.table if last else state.name if state else None,
@@ -135,87 +153,192 @@ def standing(work: WorkDir, state: "TableState | None" = None) -> Standing:
         scope=last.scope if last else None,
         prepare_id=last.prepare_id if last else None,
         rows_to_fill=last.rows_to_fill if last else None,
-        files_left=files_left,
+        files_left=judge.files_left if judge else None,
+        cells_left=last.conflicts + last.refusals if last else 0,
         batches=[
             BatchStatus(p, b.number, b.standing, b.commit is not None, b.last.snapshot_after, b.last.reason)
             for p, b in journaled
         ],
+        own_prepares=tuple(fill.prepare_ids if fill else ()),
         needs_repair=repair is not None or outcome == "failed",
         step=repair[1] if repair else step,
     )
 
 
-def _undo(work: WorkDir, prepare_id: str, batch: Batch, snapshot: int | None) -> Command:
-    return command(work, "undo", batch=batch.number, prepare=prepare_id, expected_snapshot=str(snapshot))
-
-
-def _newest_standing(own: dict[int, Batch]) -> Batch | None:
-    return max((b for b in own.values() if b.can_be_undone), key=lambda b: b.last.sequence_after or 0, default=None)
-
-
-def _last_snapshot(journaled: list[tuple[str, Batch]]) -> int | None:
-    return max((batch.last for _, batch in journaled), key=lambda line: line.sequence_after or 0).snapshot_after
-
-
-def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: "TableState | None") -> tuple[str, Command] | None:
+def _repair(work: WorkDir, batches: list[tuple[str, Batch]], state: TableState | None) -> tuple[str, Command] | None:
     """What is wrong, if anything, and the command that the journals call for before any other."""
+    audits = {prepare_id: audited(work, prepare_id) for prepare_id in dict(batches)}
     for prepare_id, batch in batches:
-        wrong = batch.commit and audited(work, prepare_id).get(batch.commit.snapshot_after or 0) is False
-        if (
-            batch.pending_undo
-            or batch.blocks_everything
-            or (wrong and batch.state == "verified" and not batch.rolled_back)
-        ):
+        wrong = batch.commit and audits[prepare_id].get(batch.commit.snapshot_after or 0) is False
+        if batch.pending_undo or batch.blocks_everything or (wrong and batch.standing == "verified"):
             now = state.snapshot_id if state else batch.last.snapshot_after
             at = batch.pending_undo.snapshot_before if batch.pending_undo else now
             failed = (
                 f"Failed: batch {batch.number} of prepare {prepare_id} is in the table, and did not pass its checks."
             )
-            return "" if batch.pending_undo else failed, _undo(work, prepare_id, batch, at)
+            undo = command(work, "undo", batch=batch.number, prepare=prepare_id, expected_snapshot=str(at))
+            return "" if batch.pending_undo else failed, undo
     return ("", command(work, "write")) if any(batch.unsettled for _, batch in batches) else None
 
 
-def _judge(
-    work: WorkDir, prepared: Prepared, own: dict[int, Batch], files_left: int, state: "TableState | None"
-) -> tuple[Outcome, str, Command | None]:
-    last, again = prepared.receipt, prepare_again(work, prepared.receipt)
-    standing, where = [b for b in own.values() if b.can_be_undone], f"{last.table} ({last.extent})"
-    rows = f"{sum(b.last.rows_changed or 0 for b in standing):,} of {last.rows_to_fill:,} rows of {where} are filled"
-    states = {batch.state for batch in own.values()}
-    if state and not (table := checks.same_table(last, state)).passed and (files_left or state.uuid != last.table_uuid):
-        return "stale", f"Stale: since the prepare of {where}, it has become {table.found}.", again
-    if any(batch.rolled_back for batch in own.values()):
-        return "rolled back", f"Rolled back: a commit was taken out of the table's history, and {rows}.", again
-    if "undone" in states:
-        return (
-            "undone",
-            f"Undone: {sum(b.state == 'undone' for b in own.values())} of "
-            f"{len(own)} batches were taken back, and {rows}.",
-            again,
+def cells_left(last: Receipt) -> str:
+    """The cells that the rules leave, as a phrase. It is empty if there are none."""
+    counts = {"conflict": last.conflicts, "refused value": last.refusals}
+    return " and ".join(f"{count:,} {word}{'' if count == 1 else 's'}" for word, count in counts.items() if count)
+
+
+class Judge:
+    """The one outcome of a fill. Its last prepare tells what is left, and all of them what has been done."""
+
+    def __init__(self, work: WorkDir, fill: Fill, state: TableState | None) -> None:
+        self.work, self.fill, self.state, self.last = work, fill, state, fill.last.receipt
+        every = [(journal.prepare_id, batch) for journal, batch in fill.batches(work, state)]
+        self.own = {batch.number: batch for prepare_id, batch in every if prepare_id == self.last.prepare_id}
+        self.committed = [batch for _, batch in every if batch.commit]
+        self.standing = [(prepare_id, batch) for prepare_id, batch in every if batch.can_be_undone]
+        self.rows_changed = sum(batch.commit.rows_changed or 0 for _, batch in self.standing if batch.commit)
+        self.is_current = fill.last.folder == work.fill
+        self.where = f"{self.last.table} ({self.last.extent})"
+
+    @property
+    def files_left(self) -> int | None:
+        if not self._rows_left:
+            return 0
+        if not (self.fill.last.folder / receipt.FILES).exists() and not self.is_current:
+            return None
+        done = {path for batch in self.own.values() if batch.can_be_undone for path in batch.last.files}
+        return sum(file.path not in done for file in originals_of(self.fill.last))
+
+    @property
+    def is_condemned(self) -> bool:
+        return False in self._audits or any(batch.blocks_everything for _, batch in self.standing)
+
+    @property
+    def _audits(self) -> list[bool | None]:
+        found = {prepare_id: audited(self.work, prepare_id) for prepare_id in self.fill.prepare_ids}
+        return [found[prepare_id].get(batch.last.snapshot_after or 0) for prepare_id, batch in self.standing]
+
+    def judgement(self) -> Judgement:
+        outcome, summary, step = self._trouble() or self._unfinished() or self._finished()
+        if (left := cells_left(self.last)) and outcome in (
+            "forecast",
+            "partly written",
+            "written",
+            "written and audited",
+        ):
+            summary += f" It leaves {left}."
+        if self.last.repeatable is False and self.standing and step and step.name == "prepare":
+            if outcome in ("written", "written and audited"):
+                return Judgement(outcome, summary, None)
+            return Judgement(outcome, f"{summary} {receipt.START_ANEW}", self._undo)
+        return Judgement(outcome, summary, step)
+
+    @property
+    def _rows_left(self) -> int:
+        return fills.rows_left(self.last, self.own.values())
+
+    @property
+    def _again(self) -> Command:
+        return prepare_again(self.work, self.last)
+
+    @property
+    def _undo(self) -> Command:
+        lines = (batch.last for batch in self.committed)
+        at = (
+            self.state.snapshot_id
+            if self.state
+            else max(lines, key=lambda line: line.sequence_after or 0).snapshot_after
         )
-    if "failed" in states:
-        return (
-            "failed",
-            f"Failed: a batch was stopped before its commit, and {rows}.",
-            command(work, "write", clear_failure=True),
+        return command(self.work, "undo", fill=self.fill.name, expected_snapshot=str(at))
+
+    @property
+    def _verb(self) -> str:
+        return "changed" if any(p.receipt.replaced_by_column for p in self.fill.prepares) else "filled"
+
+    @property
+    def _done(self) -> str:
+        of_last = sum(b.commit.rows_changed or 0 for b in self.own.values() if b.commit and b.can_be_undone)
+        planned = self.rows_changed - of_last + self.last.rows_to_fill
+        return f"{self.rows_changed:,} of {planned:,} rows of {self.where} are {self._verb}"
+
+    def _trouble(self) -> Judgement | None:
+        state, states, done = self.state, {batch.state for batch in self.own.values()}, self._done
+        files_to_come = self.is_current and bool(self.files_left)
+        table = checks.same_table(self.last, state) if state else None
+        if state and table and not table.passed and (files_to_come or state.uuid != self.last.table_uuid):
+            return Judgement(
+                "stale", f"Stale: since the prepare of {self.where}, it has become {table.found}.", self._again
+            )
+        if any(batch.rolled_back for batch in self.own.values()):
+            return Judgement(
+                "rolled back", f"Rolled back: a commit was taken out of the table's history, and {done}.", self._again
+            )
+        undone = [batch.last for batch in self.committed if batch.standing == "undone"]
+        if "undone" in states or (undone and self.fill.finished):
+            rows = sum(line.rows_changed or 0 for line in undone)
+            taken = f"{len(undone)} of {len(self.committed)} batches were taken back, with {rows:,} rows"
+            return Judgement("undone", f"Undone: {taken}, and {done}.", prepare_again(self.work, self.last, "name"))
+        if "failed" in states:
+            step = command(self.work, "write", clear_failure=True)
+            return Judgement("failed", f"Failed: a batch was stopped before its commit, and {done}.", step)
+        if "stale" in states or (
+            state and files_to_come and not checks.snapshot_usable(self.fill.last, self.own, state).passed
+        ):
+            summary = f"Stale: another writer has replaced files that this prepare would change, and {done}."
+            return Judgement("stale", summary, self._again)
+        if any(batch.state == "cleared" and batch.can_be_undone for batch in self.own.values()):
+            return Judgement(
+                "partly written", f"Partly written: a batch was closed by hand, unchecked, and {done}.", self._again
+            )
+        return None
+
+    def _unfinished(self) -> Judgement | None:
+        if not self._rows_left:
+            return None
+        if not self.is_current and not self.standing:
+            return Judgement(
+                "never written",
+                f"Never written: a later prepare took the place of this one of {self.where}.",
+                self._again,
+            )
+        if not self.is_current:
+            return Judgement("partly written", f"Partly written: {self._done}.", self._again)
+        to_build = any(not batch.commit and batch.state != "built" for batch in self.own.values()) or not self.own
+        if (
+            to_build
+            and (self.fill.last.folder / receipt.FILL).exists()
+            and not checks.digest_matches(self.fill.last).passed
+        ):
+            return Judgement(
+                "stale", f"Stale: fill.parquet has changed since the prepare, and {self._done}.", self._again
+            )
+        drifts = not checks.no_drift(self.fill.last).passed
+        note = " The check no_drift failed, so a write must accept the drift." if drifts else ""
+        if self.standing:
+            return Judgement("partly written", f"Partly written: {self._done}.{note}", command(self.work, "write"))
+        replaced = self.last.replaced
+        what = f"changed, replacing {replaced:,} held values" if replaced else "filled"
+        forecast = (
+            f"Forecast: {self.last.rows_to_fill:,} rows of {self.where} would be {what}, and nothing is committed yet."
         )
-    if "stale" in states or (state and files_left and not checks.snapshot_usable(prepared, own, state).passed):
-        return "stale", f"Stale: another writer has replaced files that this prepare would change, and {rows}.", again
-    if any(batch.state == "cleared" for batch in standing):
-        return "partly written", f"Partly written: a batch was closed by hand, unchecked, and {rows}.", again
-    if not last.rows_to_fill:
-        return "nothing to fill", f"Nothing to fill: the source has no value that {where} lacks.", None
-    if files_left:
-        drifted = (
-            "" if checks.no_drift(prepared).passed else " The check no_drift failed, so `write` needs --accept-drift."
-        )
-        if standing:
-            return "partly written", f"Partly written: {rows}.{drifted}", command(work, "write")
-        forecast = f"Forecast: {last.rows_to_fill:,} rows of {where} would be filled, and nothing is committed yet."
-        return "forecast", forecast + drifted, command(work, "write")
-    superseded = sum(batch.last.superseded or 0 for batch in standing)
-    if superseded:
-        rows += f"; another writer had replaced or deleted the other {superseded:,}"
-    if all(audited(work, last.prepare_id).get(batch.last.snapshot_after or 0) for batch in standing):
-        return "written and audited", f"Written and audited: {rows}.", again if superseded else None
-    return "written", f"Written: {rows}, and no audit has covered them yet.", again if superseded else None
+        return Judgement("forecast", forecast + note, command(self.work, "write"))
+
+    def _finished(self) -> Judgement:
+        if not self.standing and (left := cells_left(self.last)):
+            remedy = "Correct the source, and prepare again; conflicts.parquet and refusals.parquet list the cells."
+            return Judgement(
+                "nothing can be filled", f"0 rows of {self.where} can be filled, because of {left}. {remedy}", None
+            )
+        if not self.standing:
+            return Judgement(
+                "nothing to fill", f"Nothing to fill: the source has no value that {self.where} lacks.", None
+            )
+        done, step = self._done, None
+        if superseded := sum(batch.last.superseded or 0 for batch in self.own.values() if batch.can_be_undone):
+            done += f"; another writer had replaced or deleted the other {superseded:,}"
+            step = prepare_again(self.work, self.last, "name")
+        if replaced := self.last.replaced:
+            done += f", replacing {replaced:,} held values"
+        if all(self._audits):
+            return Judgement("written and audited", f"Written and audited: {done}.", step)
+        return Judgement("written", f"Written: {done}, and no audit has covered them yet.", step)

@@ -3,7 +3,9 @@
 import json
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from fill_assets.advice import Advice, Command, Option
@@ -33,7 +35,9 @@ from fill_assets.engine.journal.outcome import (
 )
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.options import Mode
+from fill_assets.engine.policy import Policy
 from fill_assets.engine.prepare import fills, repetition
+from fill_assets.engine.prepare.fills import name_of
 from fill_assets.engine.prepare.receipt import FILL, all_prepared
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.by_cells import Unfill, names_now, unfill
@@ -48,6 +52,10 @@ from fill_assets.lake.files import now
 from fill_assets.lake.formats import Damaged
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir, scratch_folder
+
+
+class Overtaken(Refused):
+    """The table is not at the snapshot that the undo was meant for."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +84,14 @@ def undo(
         committer.require_lock()
         if batch.state == "undone":
             return journal, batch
-        _require_at(state, expected)
+        require_at(state, expected)
         if batch.pending_undo:
             verdicts = committer.resend(journal, batch.pending_undo, state)
         else:
             pending, intact = _pending(state, journal, batch, how or How())
             verdicts = committer.commit(journal, pending, state, intact)
         if verdicts is None:
-            _require_at(catalog.load(), expected)
+            require_at(catalog.load(), expected)
             raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
         for verdict in verdicts:
             verdict.require()
@@ -126,9 +134,9 @@ def _is_from_archive(journal: Journal, batch: Batch) -> bool:
     return True
 
 
-def _require_at(state: TableState, expected: int) -> None:
+def require_at(state: TableState, expected: int) -> None:
     if state.snapshot_id != expected:
-        raise Refused(
+        raise Overtaken(
             f"{state.name} is at snapshot {state.snapshot_id}, expected {expected}. Nothing was undone. "
             "Review what was committed since, then give the current snapshot."
         )
@@ -224,7 +232,7 @@ def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
 def describe(journal: Journal, batch: Batch) -> str:
     line = batch.last
     taken = "" if line.rows_changed is None else f" {line.rows_changed:,} rows were taken back."
-    text = f"Batch {batch.number} of {journal.prepare_id} is undone, as snapshot {line.snapshot_after}.{taken}"
+    text = f"Batch {batch.number} of {name_of(journal)} is undone, as snapshot {line.snapshot_after}.{taken}"
     if line.skipped:
         text += f" {line.skipped:,} were skipped, and are listed in {unproven.list_path(journal, batch.number)}."
     return text

@@ -4,7 +4,7 @@ import json
 import random
 import secrets
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 from pyiceberg.table.snapshots import Snapshot

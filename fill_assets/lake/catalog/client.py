@@ -31,13 +31,12 @@ from pyiceberg.utils.config import Config
 from sqlalchemy import URL
 
 from fill_assets import secrecy
-from fill_assets.advice import Advice, Command, Option, Text
+from fill_assets.advice import Advice, Option, Text
 from fill_assets.errors import FillError, Refused, first_line
 from fill_assets.lake.catalog.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
 from fill_assets.lake.catalog.state import Immutables, TableState
 from fill_assets.lake.catalog.store import Store
 from fill_assets.lake.http import with_back_off, with_timeout
-from fill_assets.lake.settings import R2, Settings, required, variable
 
 _GIVEN = "the program's own"
 _CANNOT_COMMIT = ("pyiceberg.catalog.bigquery_metastore", "pyiceberg.catalog.dynamodb")

@@ -1,0 +1,154 @@
+"""What the Python interface returns. Its classes are public."""
+
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from pyiceberg.table import Table
+from tabulate import tabulate
+
+from fill_assets.app.in_python import Logged, worded_for_python
+from fill_assets.app.site import Site
+from fill_assets.engine.forgetting import forget
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.states import Line
+from fill_assets.engine.prepare import fills, receipt, summary
+from fill_assets.engine.review.audit import audit
+from fill_assets.engine.review.status import Judge
+from fill_assets.engine.sections import Section
+from fill_assets.engine.undo import unproven
+from fill_assets.engine.undo.undoing import How
+from fill_assets.engine.undo.whole_fill import undo_fill
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.workdir import WorkDir
+
+
+@dataclass(frozen=True)
+class Commit:
+    prepare_id: str
+    batch: int
+    snapshot_id: int
+    rows_changed: int
+
+
+@dataclass(frozen=True)
+class Audit:
+    commits: list[Commit]
+    """Those that were proved."""
+    findings: list[str]
+
+
+@dataclass(frozen=True)
+class Undo:
+    commits: list[Commit]
+    """The new commits, in which `rows_changed` counts the rows taken back."""
+    rows_restored: int
+    rows_skipped: int
+    skipped_files: list[Path]
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    workdir: Path
+    """On this machine. For a work directory in a bucket, it is the cache."""
+    rows_to_fill: int
+    counts: dict[str, Any]
+    """All that prepare.json holds, such as `cells_by_column`, `unread` and `values_unmatched`."""
+    commits: list[Commit]
+    """Oldest first. A dry run has none."""
+    _table: Table = field(compare=False)
+    name: str = ""
+    outcome: str = ""
+    summary: str = ""
+    """The outcome as a sentence."""
+    _location: str = field(default="", compare=False)
+    _sections: tuple[Section, ...] = field(default=(), compare=False)
+
+    @property
+    def sample(self) -> list[dict[str, str | int]]:
+        """Some of the changes, each with its row, its column, and the cell before and after."""
+        return self._sections[1].rows if self._sections[1:] else []
+
+    def __repr__(self) -> str:
+        lines = [f"Fill {self.name}", self.summary]
+        if self.commits:
+            lines.append(f"Commits: {len(self.commits)}, the last as snapshot {self.commits[-1].snapshot_id}.")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        tables = (
+            f"<h4>{escape(s.title)}</h4>{tabulate(s.rows, 'keys', 'html', disable_numparse=True)}"
+            for s in self._sections
+            if s.rows
+        )
+        return "".join([*(f"<p>{escape(line)}</p>" for line in repr(self).splitlines()), *tables])
+
+    def audit(self) -> Audit:
+        """Prove each commit from the table's history with DuckDB, or raise FillError."""
+        with worded_for_python():
+            if not self.commits:
+                raise Refused("The audit proved nothing: this fill made no commit.")
+            ours = {(commit.prepare_id, commit.batch) for commit in self.commits}
+            verdicts = [verdict for _, _, verdict in audit(self._work(), Catalog.of(self._table).load(), ours)]
+            for verdict in verdicts:
+                verdict.require()
+            if len(verdicts) < len(ours):
+                raise Refused(f"The audit proved only {len(verdicts)} of {len(ours)} commits: the others were undone.")
+        return Audit(self.commits, [verdict.found for verdict in verdicts])
+
+    def undo(self, skip_changed: bool = False, expected_snapshot: int | None = None) -> Undo:
+        """Take every commit back, newest first, each as a new commit."""
+        if not self.commits:
+            return Undo([], 0, 0, [])
+        with worded_for_python():
+            work, catalog = self._work(), Catalog.of(self._table)
+            site, how = Site(work, catalog), How(skip_changed)
+            if expected_snapshot is None and site.needs_lock(self.counts["needs_lock"]):
+                expected_snapshot = catalog.load().snapshot_id
+            try:
+                undone = list(undo_fill(work, catalog, site, self.name, expected_snapshot, Logged(), how))
+            finally:
+                self._table.refresh()
+        commits = [_commit(journal, batch.last) for journal, batch in undone]
+        return Undo(
+            commits,
+            sum(commit.rows_changed for commit in commits),
+            sum(batch.last.skipped or 0 for _, batch in undone),
+            [unproven.list_path(journal, batch.number) for journal, batch in undone if batch.last.skipped],
+        )
+
+    def forget(self) -> None:
+        """Delete every cell value that the work directory holds of this fill. It can then not be undone."""
+        with worded_for_python():
+            forget(self._work(), self.name)
+
+    def _work(self) -> WorkDir:
+        work = WorkDir.at(self._location or self.workdir)
+        fills.named(work, self.name or None)
+        return work
+
+
+def result_of(work: WorkDir, table: Table, name: str | None, first: str | None = None) -> Result:
+    """The counts are those of the prepare `first`, by default of the fill's own first that was written."""
+    fill, state = fills.named(work, name), Catalog.of(table).load()
+    if fill.last.receipt.table != state.name:
+        raise Refused(f"The fill {fill.name} is of {fill.last.receipt.table}, not {state.name}. Give that table.")
+    commits = [
+        _commit(j, b.commit) for j, b in sorted(fill.batches(work, None), key=lambda pair: pair[1].sequence) if b.commit
+    ]
+    first = first or (commits[0].prepare_id if commits else fill.last.receipt.prepare_id)
+    counted = next(prepared for prepared in fill.prepares if prepared.receipt.prepare_id == first)
+    sections = [summary.cells(counted.receipt)]
+    if (fill.last.folder / receipt.FILL).exists():
+        sections += [summary.changes(fill.last), summary.conflicts(fill.last), summary.refusals(fill.last)]
+    outcome, sentence, _ = Judge(work, fill, state).judgement()
+    counts = msgspec.to_builtins(counted.receipt)
+    rows = counted.receipt.rows_to_fill
+    return Result(work.root, rows, counts, commits, table, fill.name, outcome, sentence, work.location, tuple(sections))
+
+
+def _commit(journal: Journal, line: Line) -> Commit:
+    return Commit(journal.prepare_id, line.batch, line.snapshot_after or 0, line.rows_changed or 0)

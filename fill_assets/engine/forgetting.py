@@ -1,0 +1,68 @@
+"""Deletes every cell value that a work directory holds of a fill, and keeps its line of history."""
+
+from pathlib import Path
+
+from fill_assets.advice import Advice, Command
+from fill_assets.engine.prepare import fills, receipt
+from fill_assets.engine.prepare.fills import Fill, Forgotten
+from fill_assets.engine.review.history import line_of
+from fill_assets.engine.spec import EVERYTHING
+from fill_assets.errors import Refused
+from fill_assets.lake.files import write_record
+from fill_assets.lake.workdir import WorkDir
+
+
+def forget(work: WorkDir, name: str) -> None:
+    """The receipts go last, so a `forget` that is cut short can be run again.
+
+    Even a journal holds values, in its reasons and in the folders of its files. So do an expression and a scope.
+    """
+    with work.exclusive(work.fill):
+        begun = any(forgotten.name == name for forgotten in fills.all_forgotten(work))
+        if begun and not any(fill.name == name for fill in fills.all_fills(work)):
+            return
+        fill = fills.named(work, name)
+        if not begun:
+            _require_over(work, fill)
+            write_record((kept := _outline(work, fill)).path(work), kept)
+            work.keep(kept.path(work))
+        views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
+        work.remove(*views, work.report, work.fill / "work", work.root / "audit")
+        for prepared in fill.prepares:
+            last = prepared.receipt
+            own = [path for _, value in last.stated_flags if (path := Path(value)).parent == work.saved_values]
+            named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
+            work.remove(*own, work.preimages / last.prepare_id, *named_after)
+            if prepared.folder == work.fill:
+                work.remove(*(work.fill / file for file in (*receipt.OUTPUTS, receipt.RECEIPT)))
+            work.remove(receipt.kept_folder(work) / last.prepare_id)
+
+
+def _require_over(work: WorkDir, fill: Fill) -> None:
+    """A repeatable fill that another has followed can be left where it stands."""
+    batches = [batch for _, batch in fill.batches(work, None)]
+    open_ended = fill.last.folder == work.fill or not fill.last.receipt.repeatable
+    half_done = not fill.finished and open_ended and any(batch.can_be_undone for batch in batches)
+    if half_done or any(batch.unsettled or batch.blocks_everything for batch in batches):
+        raise Refused(
+            f"The fill {fill.name} has not finished, and could then be neither resumed nor undone.",
+            Advice("Finish it with {}, or take it back with {}.", Command("write"), Command.of("undo", fill=fill.name)),
+        )
+
+
+def _outline(work: WorkDir, fill: Fill) -> Forgotten:
+    line, last = line_of(work, fill, None), fill.last.receipt
+    flags, narrowed = dict(last.stated_flags), ", ".join(dict(last.spec.where))
+    return Forgotten(
+        name=fill.name,
+        started_at=fill.started_at,
+        table=last.table,
+        catalog=last.catalog,
+        columns=last.columns,
+        source=flags.get("from", "an expression") if "set" in flags else last.reads,
+        scope=last.extent if last.scope == EVERYTHING else f"some rows{narrowed and ', by '}{narrowed}",
+        rows_changed=line.rows_changed,
+        outcome=line.outcome,
+        request=fill.request,
+        prepare_ids=fill.prepare_ids,
+    )

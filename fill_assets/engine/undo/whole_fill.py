@@ -1,0 +1,62 @@
+"""Takes back every batch of a fill, newest first. Each is an undo of its own, so the same command resumes."""
+
+from collections.abc import Iterator
+
+from fill_assets.advice import Advice, Command, Option
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.journal import Journal
+from fill_assets.engine.journal.outcome import PREPARE_NOTE, UNDO_NOTE, note
+from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.policy import Policy
+from fill_assets.engine.prepare import fills
+from fill_assets.engine.prepare.fills import Fill
+from fill_assets.engine.undo.undoing import How, Overtaken, require_at, undo
+from fill_assets.errors import Refused, UsageError
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
+
+_MOST_LOST_RACES = 3
+
+
+def undo_fill(
+    work: WorkDir, catalog: Catalog, policy: Policy, name: str, expected: int | None, reporter: Reporter, how: How
+) -> Iterator[tuple[Journal, Batch]]:
+    """Yield each batch once it is undone. With `expected`, no commit but these undos may follow that snapshot."""
+    fill, lost = fills.named(work, name), 0
+    if expected is None and policy.needs_lock(fill.last.receipt.needs_lock):
+        raise UsageError(
+            "This table has other writers that share a lock, so an undo must name the snapshot that was reviewed.",
+            Advice("Give {}, which {} shows.", Option("expected-snapshot"), Command("status")),
+        )
+    while True:
+        with work.exclusive(work.fill):
+            recovery.settle_all(work, state := catalog.load(), reporter)
+        if state.uuid != fill.last.receipt.table_uuid:
+            raise Refused(f"{state.name} has been rebuilt since the fill {name}, so none of its rows can be found.")
+        batches = fill.batches(work, state)
+        if not (standing := [pair for pair in batches if pair[1].can_be_undone]):
+            break
+        if expected is not None:
+            require_at(_before_the_undos(state, fill, expected), expected)
+        journal, batch = max(standing, key=lambda pair: (bool(pair[1].pending_undo), pair[1].sequence))
+        try:
+            yield undo(work, catalog, policy, batch.number, state.snapshot_id or 0, journal.prepare_id, reporter, how)
+        except Overtaken:
+            if expected is not None or (lost := lost + 1) > _MOST_LOST_RACES:
+                raise
+    if any(batch.unsettled for _, batch in batches):
+        raise Refused(
+            f"A batch of {name} is pending, and may yet land.", Advice("Run {}, then undo.", Command("write"))
+        )
+
+
+def _before_the_undos(state: TableState, fill: Fill, expected: int) -> TableState:
+    """The table at `expected`, if all that followed it are undos of this fill. Otherwise as it is."""
+    for snapshot in state.history():
+        if snapshot.snapshot_id == expected:
+            return state.at(expected) or state
+        if not (note(snapshot, UNDO_NOTE) and note(snapshot, PREPARE_NOTE) in fill.prepare_ids):
+            break
+    return state
