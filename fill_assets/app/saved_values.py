@@ -55,6 +55,7 @@ def as_path(values: object, work: WorkDir) -> str | Path:
 
 def remove_unused(work: WorkDir, path: str | Path | None) -> None:
     """Values that no receipt names are those of a call that was refused, and `forget` would not find them."""
-    if isinstance(path, Path) and path.parent == work.saved_values:
-        if all(("from", str(path)) not in prepared.receipt.stated_flags for prepared in all_prepared(work).values()):
-            work.remove(path)
+    if not (isinstance(path, Path) and path.parent == work.saved_values):
+        return
+    if all(("from", str(path)) not in prepared.receipt.stated_flags for prepared in all_prepared(work).values()):
+        work.remove(path)

@@ -25,7 +25,6 @@ def forget(work: WorkDir, name: str) -> None:
         if not begun:
             _require_over(work, fill)
             write_record((kept := _outline(work, fill)).path(work), kept)
-            work.keep(kept.path(work))
         views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
         work.remove(*views, work.report, work.fill / "work", work.root / "audit")
         for prepared in fill.prepares:

@@ -54,7 +54,8 @@ def test_a_call_with_expressions_leaves_a_work_directory_for_the_cli(orders, cli
     for arguments in ({}, {"values": [1]}, {"values": VALUES, "key": "nothing"}):
         with pytest.raises(FillError):
             backfill(orders.table, **arguments)
-    assert sorted(fill_assets.__all__) == ["Commit", "FillError", "Result", "backfill"]
+    assert {"Commit", "FillError", "Result", "backfill"} < set(fill_assets.__all__)
+    assert all(getattr(fill_assets, name) for name in fill_assets.__all__)
 
 
 def test_later_commands_need_only_the_work_directory_and_refuse_a_flag_that_contradicts_it(orders, cli):

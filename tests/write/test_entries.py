@@ -137,7 +137,7 @@ def misstating(place, value):
 
     def entry(*arguments, **options):
         file = honest(*arguments, **options)
-        file[place] = {**file[place], **value} if isinstance(value, dict) else value
+        file[place] = {**(file[place] or {}), **value} if isinstance(value, dict) else value
         return file
 
     return patch.object(NewFile, "entry", entry)

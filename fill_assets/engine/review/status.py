@@ -79,10 +79,9 @@ class Standing:
     def progress(self) -> list[str]:
         lines = [f"Table: {self.table}, at snapshot {self.snapshot}"] if self.snapshot else []
         if self.prepare_id:
+            files = "some" if self.files_left is None else self.files_left
             lines.append(f"Fill: {self.fill}")
-            lines.append(
-                f"Prepare {self.prepare_id}: {self.rows_to_fill:,} rows to fill, {'some' if self.files_left is None else self.files_left} files left"
-            )
+            lines.append(f"Prepare {self.prepare_id}: {self.rows_to_fill:,} rows to fill, {files} files left")
         for batch in self.batches:
             if batch.prepare_id in self.own_prepares or not self.own_prepares or batch.state in ("pending", "failed"):
                 of = "" if batch.prepare_id == self.prepare_id else f" of {batch.prepare_id}"
