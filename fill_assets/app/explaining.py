@@ -27,7 +27,7 @@ def write_report(work: WorkDir, state: TableState, name: str | None = None) -> P
 
 def explained(work: WorkDir, state: TableState, words: Sequence[str], name: str | None = None) -> str:
     """`words` holds one key, or several one after another."""
-    prepared, told = fills.with_files(work, fills.named(work, name)), []
+    prepared, told = fills.with_files(fills.named(work, name)), []
     last, stated = prepared.receipt, Stated(prepared.receipt.stated_flags)
     with tempfile.TemporaryDirectory(prefix=".explain-", dir=work.root) as scratch:
         try:

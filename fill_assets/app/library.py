@@ -10,7 +10,7 @@ from pathlib import Path
 from pyiceberg.table import Table
 
 from fill_assets.app.in_python import Logged, worded_for_python
-from fill_assets.app.results import Result, result_of
+from fill_assets.app.results import Result, place_of, result_of
 from fill_assets.app.saved_values import as_path, remove_unused
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
@@ -121,7 +121,7 @@ def _filled(work: WorkDir, table: Table, stated: Stated, again: bool, writing: O
         reporter.say(done.advice)
         if any(fill.name == done.name for fill in fills.all_fills(work)):
             return result_of(work, table, done.name)
-        return Result(work.root, 0, {}, [], table, done.name, "written", str(done), work.location)
+        return Result(place_of(work), 0, {}, [], table, done.name, "written", str(done))
     finally:
         table.refresh()
     if writing:

@@ -52,8 +52,8 @@ class Undo:
 
 @dataclass(frozen=True, repr=False)
 class Result:
-    workdir: Path
-    """On this machine. For a work directory in a bucket, it is the cache."""
+    workdir: Path | str
+    """A folder, or a URL."""
     rows_to_fill: int
     counts: dict[str, Any]
     """All that prepare.json holds, such as `cells_by_column`, `unread` and `values_unmatched`."""
@@ -64,7 +64,6 @@ class Result:
     outcome: str = ""
     summary: str = ""
     """The outcome as a sentence."""
-    _location: str = field(default="", compare=False)
     _sections: tuple[Section, ...] = field(default=(), compare=False)
 
     @property
@@ -126,7 +125,7 @@ class Result:
             forget(self._work(), self.name)
 
     def _work(self) -> WorkDir:
-        work = WorkDir.at(self._location or self.workdir)
+        work = WorkDir.at(self.workdir)
         fills.named(work, self.name or None)
         return work
 
@@ -142,12 +141,16 @@ def result_of(work: WorkDir, table: Table, name: str | None, first: str | None =
     first = first or (commits[0].prepare_id if commits else fill.last.receipt.prepare_id)
     counted = next(prepared for prepared in fill.prepares if prepared.receipt.prepare_id == first)
     sections = [summary.cells(counted.receipt)]
-    if (fill.last.folder / receipt.FILL).exists():
+    if fill.last.has(receipt.FILL):
         sections += [summary.changes(fill.last), summary.conflicts(fill.last), summary.refusals(fill.last)]
     outcome, sentence, _ = Judge(work, fill, state).judgement()
     counts = msgspec.to_builtins(counted.receipt)
     rows = counted.receipt.rows_to_fill
-    return Result(work.root, rows, counts, commits, table, fill.name, outcome, sentence, work.location, tuple(sections))
+    return Result(place_of(work), rows, counts, commits, table, fill.name, outcome, sentence, tuple(sections))
+
+
+def place_of(work: WorkDir) -> Path | str:
+    return work.location if work.cache else work.root
 
 
 def _commit(journal: Journal, line: Line) -> Commit:

@@ -36,6 +36,7 @@ def as_path(values: object, work: WorkDir) -> str | Path:
     if isinstance(values, duckdb.DuckDBPyRelation):
         selected = zip(exact(values, values.columns), values.columns, strict=True)
         values = values.project(", ".join(f"{sql} AS {quoted(name)}" for sql, name in selected))
+    work.create()
     path = work.saved_values / f"{secrets.token_hex(4)}.parquet"
     try:
         stream = pa.RecordBatchReader.from_stream(values)

@@ -29,7 +29,7 @@ def importing_the_site() -> Iterator[None]:
 
 def catalog_of(settings: Settings, r2: Mapping[str, str | None] | None = None, from_archive: bool = False) -> Catalog:
     """`r2` has values for the R2_CATALOG_ variables, where a Dagster resource has resolved them."""
-    table, name, sandbox = settings.table_name(), settings.catalog_name(), settings.work().sandbox()
+    table, name, sandbox = settings.table_name(), settings.catalog_name(), settings.sandbox()
     if sandbox or name:
         return Catalog(table, name, sandbox.root if sandbox else None)
     if (r2 or {}).get(R2) or variable(R2):

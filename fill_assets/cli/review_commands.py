@@ -85,7 +85,7 @@ def diff(
 
     settings = Settings(workdir)
     request = Stated.of({"where": where, "docket": docket, "agency": agency, "columns": column}).request()
-    prepared = fills.with_files(settings.work(), fills.named(settings.work(), fill))
+    prepared = fills.with_files(fills.named(settings.work(), fill))
     changes = diff.diff(prepared, request, lambda: _load(settings, fill))
     if out:
         Reporter().say(f"Wrote {diff.save(*changes, Path(out).expanduser()):,} changes to {out}.")

@@ -7,8 +7,9 @@ from fill_assets.engine.prepare import fills, receipt
 from fill_assets.engine.prepare.fills import Fill, Forgotten
 from fill_assets.engine.review.history import line_of
 from fill_assets.engine.spec import EVERYTHING
+from fill_assets.engine.undo import unproven
 from fill_assets.errors import Refused
-from fill_assets.lake.files import write_record
+from fill_assets.lake.files import encode_record
 from fill_assets.lake.workdir import WorkDir
 
 
@@ -24,15 +25,16 @@ def forget(work: WorkDir, name: str) -> None:
         fill = fills.named(work, name)
         if not begun:
             _require_over(work, fill)
-            write_record((kept := _outline(work, fill)).path(work), kept)
+            work.write((kept := _outline(work, fill)).path(work), encode_record(kept))
         views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
         work.remove(*views, work.report, work.fill / "work", work.root / "audit")
         for prepared in fill.prepares:
             last = prepared.receipt
             own = [path for _, value in last.stated_flags if (path := Path(value)).parent == work.saved_values]
             named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
+            named_after |= {unproven.list_path(journal, batch.number) for journal, batch in fill.batches(work, None)}
             work.remove(*own, work.preimages / last.prepare_id, *named_after)
-            if prepared.folder == work.fill:
+            if prepared.is_current:
                 work.remove(*(work.fill / file for file in (*receipt.OUTPUTS, receipt.RECEIPT)))
             work.remove(receipt.kept_folder(work) / last.prepare_id)
 
@@ -40,7 +42,7 @@ def forget(work: WorkDir, name: str) -> None:
 def _require_over(work: WorkDir, fill: Fill) -> None:
     """A repeatable fill that another has followed can be left where it stands."""
     batches = [batch for _, batch in fill.batches(work, None)]
-    open_ended = fill.last.folder == work.fill or not fill.last.receipt.repeatable
+    open_ended = fill.last.is_current or not fill.last.receipt.repeatable
     half_done = not fill.finished and open_ended and any(batch.can_be_undone for batch in batches)
     if half_done or any(batch.unsettled or batch.blocks_everything for batch in batches):
         raise Refused(

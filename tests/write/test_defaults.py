@@ -37,7 +37,9 @@ def with_a_tier(world):
 
 
 def fill(world, changed, column="channel", **flags):
-    world.prepare(key="order_id", set=f"{column} = CASE WHEN order_id < {changed} THEN 'new' END", **flags)
+    world.prepare(
+        key="order_id", set=f"{column} = CASE WHEN order_id < {changed} THEN 'new' ELSE {column} END", **flags
+    )
     world.write()
 
 

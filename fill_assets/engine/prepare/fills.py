@@ -145,9 +145,9 @@ def named(work: WorkDir, name: str | None) -> Fill:
     raise Refused(f"{work.location} has no fill {name}. {nearest(name, fills)}", Advice("See {}.", Command("history")))
 
 
-def with_files(work: WorkDir, fill: Fill) -> Prepared:
+def with_files(fill: Fill) -> Prepared:
     """Its last prepare, whose files a later one has removed if it was never built."""
-    if fill.last.folder != work.fill and not (fill.last.folder / FILL).exists():
+    if not (fill.last.is_current or fill.last.has(FILL)):
         raise Refused(f"The fill {fill.name} was never written, and its changes are not kept.", PREPARE_AGAIN)
     return fill.last
 

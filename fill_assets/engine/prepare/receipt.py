@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
-from fill_assets.advice import Advice, Command
+from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.journal.older import records
 from fill_assets.engine.spec import Conditions, FillSpec, Scope
 from fill_assets.errors import Refused
@@ -139,6 +139,11 @@ class Prepared:
         """One of OUTPUTS, to be read. It is fetched if it is only in the bucket."""
         return self.work.fetch(self.folder / name)
 
+    @property
+    def is_current(self) -> bool:
+        latest = whole_current(self.work)
+        return latest is not None and latest.receipt.prepare_id == self.receipt.prepare_id
+
     def has(self, name: str) -> bool:
         return self.work.holds(self.folder / name)
 
@@ -188,7 +193,7 @@ def remembered(settings: Settings, prepare_id: str | None = None) -> Settings:
     for flag, stated, kept in (("table", settings.table, last.table), ("catalog", settings.catalog, last.catalog)):
         if stated and kept and stated != kept:
             raise Refused(
-                f"--{flag} is {stated}, but prepare {last.prepare_id} was made for {kept}. "
-                "Leave the flag out, or use another work directory."
+                Advice("{} is {}, but the fill {} was made for {}.", Option(flag), stated, last.fill_name, kept),
+                "Leave it out, or use another work directory.",
             )
     return replace(settings, table=last.table, catalog=last.catalog or settings.catalog)

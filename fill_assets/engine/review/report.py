@@ -42,13 +42,13 @@ def write_report(
     name: str | None = None,
 ) -> Path:
     fill, found = fills.named(work, name), standing(work, state, name)
-    prepared, result = fills.with_files(work, fill), fill.last.receipt
+    prepared, result = fills.with_files(fill), fill.last.receipt
     journaled = Journal(work, result.prepare_id).batches()
     checks.digest_matches(prepared).require()
     earliest = next(filter(None, (state.at(earlier.receipt.snapshot) for earlier in fill.prepares)), state)
     commits = [batch.last for _, batch in fill.batches(work, state) if batch.commit]
     last = max(commits, key=lambda line: line.sequence_after or 0, default=None)
-    latest = (last and prepared.folder != work.fill and state.at(last.snapshot_after)) or state
+    latest = (last and not prepared.is_current and state.at(last.snapshot_after)) or state
     goes_on = found.outcome in ("forecast", "partly written")
     to_come = batches_left(originals_of(prepared), journaled, options.BATCH_BYTES) if goes_on else []
 
@@ -57,7 +57,7 @@ def write_report(
     counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in own), groupings)
     before = coverage(earliest, *counted)
     after = coverage(
-        latest, *counted, FillFile(prepared.folder / receipt.FILL), {p for plan in to_come for p in plan.paths}
+        latest, *counted, FillFile(prepared.file(receipt.FILL)), {p for plan in to_come for p in plan.paths}
     )
     page = _template().render(
         receipt=result,

@@ -196,14 +196,14 @@ class Judge:
         self.committed = [batch for _, batch in every if batch.commit]
         self.standing = [(prepare_id, batch) for prepare_id, batch in every if batch.can_be_undone]
         self.rows_changed = sum(batch.commit.rows_changed or 0 for _, batch in self.standing if batch.commit)
-        self.is_current = fill.last.folder == work.fill
+        self.is_current = fill.last.is_current
         self.where = f"{self.last.table} ({self.last.extent})"
 
     @property
     def files_left(self) -> int | None:
         if not self._rows_left:
             return 0
-        if not (self.fill.last.folder / receipt.FILES).exists() and not self.is_current:
+        if not (self.is_current or self.fill.last.has(receipt.FILES)):
             return None
         done = {path for batch in self.own.values() if batch.can_be_undone for path in batch.last.files}
         return sum(file.path not in done for file in originals_of(self.fill.last))

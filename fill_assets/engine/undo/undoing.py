@@ -130,7 +130,7 @@ def _is_from_archive(journal: Journal, batch: Batch) -> bool:
         return prepared.receipt.needs_lock
     with suppress(Damaged):
         spec = load_build(journal, batch.last.build).spec
-        return spec is None or (spec.key, spec.version) == (FIRST_KEY, FIRST_VERSION)
+        return spec is None or spec.key == FIRST_KEY
     return True
 
 
