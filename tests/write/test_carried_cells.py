@@ -149,4 +149,4 @@ def test_an_old_partition_spec_whose_source_column_was_dropped(world):
     world.prepare()
     world.write()
     [file] = world.catalog.load().data_files.values()
-    assert (pq.read_table(file.file_path).to_pylist(), file.partition[0]) == (list(map(filled, ROWS)), "a")
+    assert (pq.ParquetFile(file.file_path).read().to_pylist(), file.partition[0]) == (list(map(filled, ROWS)), "a")
