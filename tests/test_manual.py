@@ -50,8 +50,7 @@ def test_fill_any_table_leads_from_a_csv_to_a_commit_and_back(typed):
     printed, names = "", {}
     for language, block in blocks("docs/any-table.md", "sh", "text", "python"):
         if language == "sh":
-            snapshot = "".join(re.findall(r"at snapshot (\d+)", printed))
-            printed = "".join(typed(line.replace("SNAPSHOT", snapshot)) for line in block.splitlines())
+            printed = "".join(typed(line) for line in block.splitlines())
         elif language == "text":
             assert set(block.splitlines()) <= set(printed.splitlines())
         else:
