@@ -1,4 +1,4 @@
-"""Made version-1.zip. It runs only on commit dcd460f, in an empty folder: python make_version_1.py
+"""Made format-1.zip. It runs only on commit dcd460f, in an empty folder: python make_format_1.py
 
 Every path that the table and the work directory store is relative, so the archive can be unpacked anywhere.
 """

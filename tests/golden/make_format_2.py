@@ -1,4 +1,4 @@
-"""Made version-2.zip. It runs only on commit 5710cde, in an empty folder: python make_version_2.py
+"""Made format-2.zip. It runs only on commit 5710cde, in an empty folder: python make_format_2.py
 
 Every path that the table and the work directory store is relative, so the archive can be unpacked anywhere.
 """

@@ -18,7 +18,7 @@ AFTER = [None if n == 7 else f"new {n}" for n in IDS]
 
 @pytest.fixture
 def old(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version-2.zip"), tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("format-2.zip"), tmp_path)
     os.environ |= {
         "PYICEBERG_CATALOG__LOCAL__URI": "sqlite:///catalog.db",
         "PYICEBERG_CATALOG__LOCAL__WAREHOUSE": "warehouse",

@@ -18,7 +18,7 @@ PILOT, FULL = "6093989885265596525-f2ffd8e38757-d96ca018", "662430809772654145-9
 
 @pytest.fixture
 def old(tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("version-1.zip"), tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path)
     os.environ |= {
         "SPICY_REGS_CATALOG_LOCK": "a test",
         "FILL_CATALOG": "local",
