@@ -5,6 +5,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pyiceberg.table import Table
@@ -116,7 +117,7 @@ def _filled(work: WorkDir, table: Table, stated: Stated, again: bool, writing: O
                 source, request = stated.source(work), stated.request()
                 made.append(prepare(work, catalog, site, source, request, reporter, again=again, resume=bool(writing)))
                 if writing:
-                    write(work, catalog, site, writing, reporter)
+                    write(work, catalog, site, replace(writing, request=made[-1].receipt.request), reporter)
     except AlreadyDone as done:
         reporter.say(done.advice)
         if any(fill.name == done.name for fill in fills.all_fills(work)):

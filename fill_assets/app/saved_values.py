@@ -59,4 +59,4 @@ def remove_unused(work: WorkDir, path: str | Path | None) -> None:
     if not (isinstance(path, Path) and path.parent == work.saved_values):
         return
     if all(("from", str(path)) not in prepared.receipt.stated_flags for prepared in all_prepared(work).values()):
-        work.remove(path)
+        path.unlink(missing_ok=True)

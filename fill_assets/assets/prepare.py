@@ -105,6 +105,7 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
         step.work, catalog, step.policy(catalog), source, stated.request(), step.reporter, again=again, resume=resume
     )
     result, state = made.receipt, catalog.load()
+    step.config["request"] = result.request  # For the write that may follow in this step.
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
     sections = {
         FILL: [summary.rows(result), summary.cells(result), summary.changes(made)],

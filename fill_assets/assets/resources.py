@@ -29,9 +29,9 @@ def _setting(description: str) -> Any:
 
 
 class WorkDirectory(dg.ConfigurableResource[None]):
-    """The folder that holds the fill's plans, journals and pre-images. It is the truth; Dagster's history is a view."""
+    """Holds the fill's plans, journals and pre-images. It is the truth; Dagster's history is a view."""
 
-    path: str | None = _setting("Default: FILL_WORKDIR.")
+    path: str | None = _setting("A folder, or an s3://, gs:// or az:// URL. Default: FILL_WORKDIR.")
 
 
 class SourceArchive(dg.ConfigurableResource[None]):

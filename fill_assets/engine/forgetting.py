@@ -27,6 +27,8 @@ def forget(work: WorkDir, name: str) -> None:
             _require_over(work, fill)
             work.write((kept := _outline(work, fill)).path(work), encode_record(kept))
         views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
+        if work.cache:  # What other machines have in these folders cannot be listed from here.
+            views = [work.dagster_home, work.saved_values]
         work.remove(*views, work.report, work.fill / "work", work.root / "audit")
         for prepared in fill.prepares:
             last = prepared.receipt

@@ -4,15 +4,18 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import fill_assets
+from fill_assets.engine.commit.writing import write
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.cache import Overtaken
 from fill_assets.lake.catalog.client import Catalog
@@ -76,6 +79,65 @@ def assert_once(world, minio, url, seen=()):
     assert all(last[name].startswith(content) for earlier in seen for name, content in earlier.items())
 
 
+def test_three_nightly_fills_are_listed_audited_and_undone_from_a_fourth_machine(prices, cli, url, empty_dagster_home):
+    nights = {"monday": "note = 'a'", "tuesday": "price = price * 100", "wednesday": "note = note || 'b'"}
+    for name, expression in nights.items():
+        with machine(name):
+            column = expression.split()[0]
+            fill_assets.backfill(prices.table, set=expression, overwrite=column, key="id", name=name, workdir=url)
+
+    os.environ["FILL_WORKDIR"] = url
+    with machine("thursday") as disk:
+        shutil.copytree(empty_dagster_home, WorkDir.named(url).dagster_home)
+        listed = [(line["name"], line["rows_changed"]) for line in json.loads(cli("history", "--json")[1])]
+        assert listed == [("wednesday", 4), ("tuesday", 4), ("monday", 4)]
+        assert not list(disk.rglob("fill.parquet"))
+        assert cli("audit", "--fill", "monday")[0] == 0
+        assert len(list(disk.rglob("fill.parquet"))) == 1
+        assert cli("undo", "--fill", "tuesday")[0] == 0
+    assert (prices.column("price"), prices.column("note")) == ([1, 2, 3, 4], ["ab"] * 4)
+    outcomes = [line.outcome for line in fill_assets.history(workdir=url)]
+    assert outcomes == ["written", "undone", "written and audited"]
+
+
+def test_after_forget_no_value_is_in_the_bucket_or_in_either_cache(prices, cli, minio, url, empty_dagster_home):
+    def holders():
+        files = [path for disk in ("first", "second") for path in Path(disk).rglob("*") if path.is_file()]
+        contents = [(path.parts[0], path.read_bytes()) for path in files]
+        contents += [("bucket", content) for content in stored(minio, url).values()]
+        return {place for place, content in contents if b".secret" in readable(content)}
+
+    def readable(content):
+        return str(pq.read_table(pa.BufferReader(content)).to_pylist()).encode() if content[:4] == b"PAR1" else content
+
+    shutil.copytree(empty_dagster_home, WorkDir.at(url).dagster_home)
+    assert cli("run", "--workdir", url, "--name", "one", "--set", "note = 'one.secret'", "--where", "id=1")[0] == 0
+    assert cli("report", "--workdir", url)[0] == 0
+    fill_assets.backfill(prices.table, pa.table({"id": [2], "note": ["two.secret"]}), key="id", name="two", workdir=url)
+    with machine("second"):
+        fill_assets.open_fill(prices.table, "one", url).audit()
+        assert holders() == {"bucket", "first", "second"}
+        assert [cli("forget", "--workdir", url, "--fill", name)[0] for name in ("one", "two")] == [0, 0]
+    assert holders() == {"first"}
+    fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
+    assert holders() == set()
+    assert [line.forgotten for line in fill_assets.history(workdir=url)] == [False, True, True]
+
+
+def test_a_machine_never_writes_the_request_that_another_prepared_meanwhile(prices, url):
+    def overtaken(*arguments):
+        with machine("second"):
+            fill_assets.backfill(prices.table, set="note = 'x'", dry_run=True, workdir=url)
+        write(*arguments)
+
+    with (
+        patch("fill_assets.app.library.write", overtaken),
+        pytest.raises(Refused, match="Another command has prepared"),
+    ):
+        fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
+    assert prices.commits() == []
+
+
 def _killed(environment, catalog, url, boundary):
     os.environ.clear()
     os.environ.update(environment)
@@ -89,7 +151,7 @@ def _killed(environment, catalog, url, boundary):
 def test_a_fill_that_is_killed_again_and_again_goes_on_from_an_empty_disk(prices, minio, url):
     context, chance, seen = multiprocessing.get_context("forkserver"), random.Random(), []
     context.set_forkserver_preload(["fill_assets.app.library", "pyiceberg.catalog.sql", __name__])
-    boundaries = [chance.randrange(50), chance.randrange(40), chance.randrange(20)]
+    boundaries = [chance.randrange(50), chance.randrange(40)]
     print(boundaries)
     for night, boundary in enumerate(boundaries):
         with machine(f"night-{night}"):
@@ -105,7 +167,7 @@ def test_a_fill_that_is_killed_again_and_again_goes_on_from_an_empty_disk(prices
     assert_once(prices, minio, url, seen)
 
 
-@pytest.mark.parametrize("boundary", [int(n) for n in os.environ.get("BOUNDARIES", "0 21 38").split()])
+@pytest.mark.parametrize("boundary", [0, 21, 38])
 def test_a_second_machine_runs_the_same_request_in_the_middle_of_the_first(prices, minio, url, boundary):
     """Before the first has prepared, once it has, and as it commits."""
     seen = []

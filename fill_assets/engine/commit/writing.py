@@ -59,6 +59,8 @@ class Options:
     kept_elsewhere: KeptElsewhere | None = None
     mode: Mode | None = None
     """None leaves it to the table."""
+    request: str | None = None
+    """That of the prepare which this command has just made. Another may have taken its place since."""
 
     @property
     def clear(self) -> recovery.Clear | None:
@@ -87,6 +89,11 @@ def write(
         verdicts |= recovery.settle_all(work, state := catalog.load(), reporter, clear=options.clear)
         recovery.require_no_committed_failure(work, state)
         prepared = require_current(work)
+        if options.request not in (None, prepared.receipt.request):
+            raise Refused(
+                f"Another command has prepared {prepared.receipt.fill_name} in {work.location} meanwhile, "
+                "so nothing was written. Wait for it to end, then rerun."
+            )
         catalog.require_fillable()
         policy.require_allowed(prepared.receipt.needs_lock)
         _Run(work, Committer(catalog, require_lock, reporter.say), prepared, options, reporter, verdicts).run(only)
