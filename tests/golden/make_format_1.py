@@ -30,4 +30,4 @@ assert world.states() == ["verified", "pending", "built"]
 shutil.rmtree("archive")
 os.remove("work/.fill.lock")
 os.remove("work/.plan.lock")
-shutil.make_archive("../version-1", "zip")
+shutil.make_archive("../format-1", "zip")

@@ -47,4 +47,4 @@ assert world.states()[:3] == ["verified", "pending", "built"]
 
 for lock in Path("work").glob(".*.lock"):
     os.remove(lock)
-shutil.make_archive("../version-2", "zip")
+shutil.make_archive("../format-2", "zip")

@@ -73,7 +73,7 @@ def _revive(sink: Sink, state: TableState, file: DataFile) -> NewFile:
     tag = state.store.tag(path)
     with state.store.local(path, size) as local, local.open("rb") as content:
         same = hash_of(content) == expected
-    Verdict("digest", same, f"a copy of {file.file_path}", "other bytes", NOTHING_COMMITTED).require()
+    Verdict("digest", same, f"the bytes of {file.file_path}", "other bytes", NOTHING_COMMITTED).require()
     with opened(state, file) as stored:
         output = NewFile.describe(state, path, size, tag, stored.footer, file.nan_value_counts or {}, state.schema)
     keep_what_is_borne_out(output, file, state.schema.field_ids, state.schema)
