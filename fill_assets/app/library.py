@@ -39,7 +39,9 @@ def backfill(
     version: Names = (),
     columns: Names = (),
     where: Mapping[str, object] | None = None,
+    filter: str | None = None,
     overwrite: Names = (),
+    add_columns: bool = False,
     null: Names = (),
     encoding: str | None = None,
     name: str | None = None,
@@ -58,8 +60,8 @@ def backfill(
     A refusal is raised as FillError, and cells that are left give a FillWarning.
     """
     with worded_for_python(), _work_directory(table, workdir, temporary=dry_run) as work:
-        if (values is None) == (not set):
-            raise UsageError("Give either values or set.")
+        if values is None and not set:
+            raise UsageError("Give values, set, or both.")
         writing = Options(batch_bytes, accept_drift=accept_drift, mode=_mode(mode))
         flags = {
             "set": [f"{quoted(column)} = {text}" for column, text in set.items()]
@@ -72,6 +74,8 @@ def backfill(
             "overwrite": overwrite,
             "null": null,
             "encoding": encoding,
+            "filter": filter,
+            "add_columns": add_columns,
             "name": name,
         }
         path = None if values is None else as_path(values, work)

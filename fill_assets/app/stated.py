@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from fill_assets.comments.record.scope import SCOPE_COLUMNS
 from fill_assets.comments.record.scope import Scope as ArchiveScope
 from fill_assets.comments.source import ArchiveSource
 from fill_assets.comments.stage.copies import PARTS
-from fill_assets.engine.sources.expression import ExpressionSource
+from fill_assets.engine.prepare.sourcing import Binder, StatedSource
+from fill_assets.engine.sources.expression import bind_expressions
 from fill_assets.engine.sources.file import FileSource
 from fill_assets.engine.sources.text_files import PLAIN, TextOptions
 from fill_assets.engine.sources.values import Source
@@ -20,6 +22,8 @@ from fill_assets.engine.spec import Conditions, Request, Scope
 from fill_assets.errors import UsageError
 from fill_assets.lake.workdir import WorkDir
 
+_SOURCES = ("from", "from-table", "set", "call")
+_SCOPE = ("where", "filter", "docket", "agency")
 _LISTS = ("key", "version", "columns", "overwrite")
 
 
@@ -32,20 +36,9 @@ class Stated:
     def of(cls, settings: Mapping[str, Any]) -> "Stated":
         """Paths become absolute, so that the flags can be suggested from any folder."""
         flags = []
-        for name in (
-            "from",
-            "set",
-            "reads",
-            "profile",
-            "null",
-            "encoding",
-            *_LISTS,
-            "where",
-            "docket",
-            "agency",
-            "name",
-        ):
-            stated = settings.get(name)
+        for name in (*_SOURCES, "reads", "profile", "null", "encoding", *_LISTS, *_SCOPE, "add-columns", "name"):
+            stated = settings.get(name.replace("-", "_"))
+            stated = "true" if stated is True else stated
             for value in [stated] if isinstance(stated, str | Path) else stated or ():
                 path = Path(value).expanduser() if name in ("from", "reads", "profile") else Path()
                 is_path = (
@@ -69,7 +62,7 @@ class Stated:
 
     @property
     def is_archive(self) -> bool:
-        return not (self.all("from") or self.all("set"))
+        return not any(map(self.all, _SOURCES))
 
     @property
     def archive_scope(self) -> ArchiveScope:
@@ -77,26 +70,43 @@ class Stated:
 
     @property
     def scope(self) -> Scope:
-        return Scope((*self.archive_scope.conditions, *Scope.of(self.all("where")).conditions))
+        return Scope((*self.archive_scope.conditions, *Scope.of(self.all("where")).conditions), self.one("filter"))
 
     def within(self, scope: Scope) -> "Stated":
         """The same, for the scope of a partition."""
         if scope == self.scope:
             return self
-        if self.scope.conditions:
+        if self.scope.is_narrowed:
             raise UsageError(
                 f"The partition is of {scope}, but the config states {self.scope}. Leave the config's out."
             )
-        return replace(self, flags=(*self.flags, *(("where", f"{name}={value}") for name, value in scope.conditions)))
+        narrowed = replace(
+            self, flags=(*self.flags, *(("where", f"{name}={value}") for name, value in scope.conditions))
+        )
+        return narrowed if scope.filter is None else narrowed.but(filter=scope.filter)
 
     def request(self) -> Request:
         key, version, columns, overwrite = (_names(self.all(name)) for name in _LISTS)
-        return Request(key, version, columns, overwrite, self.scope, SCOPE_COLUMNS, self.one("name"), self.flags)
+        return Request(
+            key,
+            version,
+            columns,
+            overwrite,
+            self.scope,
+            SCOPE_COLUMNS,
+            self.one("name"),
+            self.flags,
+            bool(self.one("add-columns")),
+        )
 
     def source(self, work: WorkDir) -> Source:
         path, reads = self.one("from"), self.one("reads")
-        if len(given := [name for name in ("from", "set", "reads") if self.all(name)]) > 1:
-            raise UsageError(f"Both --{given[0]} and --{given[1]} are given. A prepare has one source; give one.")
+        given = [name for name in (*_SOURCES, "reads") if self.all(name)]
+        for pair in (("from", "from-table"), *((name, "reads") for name in _SOURCES)):
+            if set(pair) <= set(given):
+                raise UsageError(
+                    Advice("Both {} and {} are given.", *map(Option, pair)), "A prepare has one source; give one."
+                )
         options = TextOptions(tuple(self.all("null")), self.one("encoding"))
         if options != PLAIN and not path:
             raise UsageError(
@@ -109,9 +119,10 @@ class Stated:
         if self.one("profile"):
             raise UsageError(
                 Advice("{} is for the archive.", Option("profile")),
-                Advice("With --{}, choose the columns with {}.", given[0], Option("columns")),
+                Advice("With {}, choose the columns with {}.", Option(given[0]), Option("columns")),
             )
-        return FileSource(Path(path), options) if path else ExpressionSource(self.all("set"))
+        binders: list[Binder] = [partial(bind_expressions, self.all("set"))] if self.all("set") else []
+        return StatedSource(FileSource(Path(path), options) if path else None, binders, self.all("set"))
 
 
 def _names(stated: Sequence[str]) -> list[str]:

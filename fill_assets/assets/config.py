@@ -61,6 +61,8 @@ ATTRIBUTES = {"exclusions": _optional("A file of reviewed exclusions. Default: t
 PREPARE = {
     "from": _optional("A Parquet, CSV, TSV or JSON Lines file of values, or a folder of one kind."),
     "set": _several("COLUMN = EXPRESSION, in DuckDB's SQL."),
+    "from_table": _optional("Another table of the catalog, as namespace.name."),
+    "call": _several("COLUMN = MODULE:FUNCTION, in Python."),
     "null": _several("In a text file: the text that stands for no value."),
     "encoding": _optional("The encoding of a text file, such as windows-1252."),
     "table": _optional("The table, as namespace.name."),
@@ -70,6 +72,8 @@ PREPARE = {
     "columns": _several("The columns to fill. Default: all that the source has."),
     "overwrite": _several("The columns in which a differing value is replaced too."),
     "where": _several("COLUMN=VALUE: cover these rows only."),
+    "filter": _optional("Cover only the rows for which this DuckDB predicate holds."),
+    "add_columns": _with(False, "Add each column to fill that the table lacks."),
     "name": _optional("The fill's name. Default: a made-up one."),
     "again": _with(False, "Prepare although that changes the cells of a partly written fill a second time."),
     "reads": _optional("From the archive: a staged read, or `parts`. Default: the one last staged, or else the parts."),

@@ -92,7 +92,9 @@ OF_THE_TABLE: Flags = {"workdir": (Workdir, None), "table": (Table, None), "cata
 OF_A_PREPARE: Flags = {
     "name": (_flag(TABLE, "The fill's name. Default: a made-up one.", "NAME"), None),
     "from_": (_flag(VALUES, "A Parquet, CSV, TSV or JSON Lines file, or a folder.", "PATH", names=["--from"]), None),
+    "from_table": (_flag(VALUES, "Another table of the catalog.", "NAME"), None),
     "set": _several(VALUES, "Compute the values in DuckDB's SQL. Repeatable.", '"COLUMN = SQL"'),
+    "call": _several(VALUES, "Compute them with a Python function. Repeatable.", '"COLUMN = MODULE:FUNCTION"'),
     "null": _several(VALUES, "In a text file: the text that stands for no value. Repeatable.", "TEXT"),
     "encoding": (_flag(VALUES, "The encoding of a text file, such as windows-1252.", "NAME"), None),
     "key": _several(ROWS, "What identifies a row. Default: the identifier fields.", "A[,B]"),
@@ -100,6 +102,8 @@ OF_A_PREPARE: Flags = {
     "columns": (Columns, None),
     "overwrite": _several(ROWS, "In these columns, replace a value that differs.", "A[,B]"),
     "where": (Where, None),
+    "filter": (_flag(ROWS, "Cover only the rows for which this DuckDB predicate holds.", "SQL"), None),
+    "add_columns": _switch(ROWS, "--add-columns", "Add each column to fill that the table lacks."),
     "again": _switch(ROWS, "--again", "Prepare although that changes a partly written fill's cells a second time."),
 }
 OF_A_WRITE: Flags = {

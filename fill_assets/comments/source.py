@@ -19,7 +19,8 @@ from fill_assets.comments.stage.copies import from_parts, from_staged
 from fill_assets.engine.cells import single
 from fill_assets.engine.sources.lossless import Typed, one_by_one
 from fill_assets.engine.sources.values import Rule, Values
-from fill_assets.engine.spec import FillSpec, Request, matching_name, nearest, resolve
+from fill_assets.engine.spec import FillSpec, Request, matching_name, nearest
+from fill_assets.engine.targets import resolve
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.workdir import WorkDir
@@ -48,7 +49,7 @@ class ArchiveSource:
             copies.source,
             copies.sha256,
             rules={ATTACHMENTS: _LISTS},
-            converters=_converters(state, spec, profile),
+            converters=_converters(spec.view(state), spec, profile),
             profile=profile.name,
             shape=copies.shape,
             needs_lock=True,
@@ -59,7 +60,7 @@ def require_comments(state: TableState) -> None:
     if ID not in state.arrow_schema.names:
         raise Refused(
             f"No values are given for {state.name}, which is not the comments table.",
-            Advice("Give {} or {}.", Option("from"), Option("set")),
+            Advice("Give {}, {}, {} or {}.", Option("from"), Option("from-table"), Option("set"), Option("call")),
         )
 
 
@@ -74,7 +75,13 @@ def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec
     if odd := [name for name in request.columns if matching_name(name, profile.columns) is None]:
         raise Refused(f"The profile {profile.name} has no column {odd[0]}. {nearest(odd[0], profile.columns)}")
     chosen = [name for name in profile.columns if not request.columns or matching_name(name, request.columns)]
-    spec = resolve(state, replace(request, key=[ID], version=[DATE]), chosen, {DUPLICATES: "int"})
+    spec = resolve(
+        state,
+        replace(request, key=[ID], version=[DATE]),
+        chosen,
+        {name: pa.int32 if name == DUPLICATES else pa.string for name in chosen if name not in profile.attributes},
+    )
+    state = spec.view(state)
     for name in (*spec.identity, *chosen):
         if name not in state.arrow_schema.names:
             raise Refused(

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, UsageError
 
 if TYPE_CHECKING:
@@ -17,6 +16,7 @@ FILE, POSITION, HELD = "_file", "_pos", "_held_"
 MOST_COLUMNS = 60
 """A row's NULLs are held as the bits of one 64-bit integer."""
 EVERYTHING = "all"
+_FILTER = "filter:"
 
 Conditions = tuple[tuple[str, str], ...]
 
@@ -28,33 +28,43 @@ def as_segment(text: str) -> str:
 
 @dataclass(frozen=True)
 class Scope:
-    """The rows in which each named column has one of the values given for it."""
+    """The rows in which each named column has one of the values given for it, and for which the filter holds."""
 
     conditions: Conditions = ()
+    filter: str | None = None
+    """A DuckDB predicate."""
 
     @classmethod
-    def of(cls, where: Iterable[str]) -> "Scope":
+    def of(cls, where: Iterable[str], predicate: str | None = None) -> "Scope":
         conditions = []
         for condition in where:
             name, equals, value = condition.partition("=")
             if not (name.strip() and equals):
                 raise UsageError(f"{condition!r} is no condition. Write it as COLUMN=VALUE.")
             conditions.append((name.strip(), value.strip()))
-        return cls(tuple(conditions))
+        return cls(tuple(conditions), predicate)
 
     @classmethod
     def from_key(cls, key: str) -> "Scope":
-        stated = cls.of(() if key == EVERYTHING else key.split("&"))
-        return cls(tuple((unquote(name), unquote(value)) for name, value in stated.conditions))
+        parts = [] if key == EVERYTHING else key.split("&")
+        predicate = unquote(parts.pop().removeprefix(_FILTER)) if parts and parts[-1].startswith(_FILTER) else None
+        return cls(tuple((unquote(name), unquote(value)) for name, value in cls.of(parts).conditions), predicate)
+
+    @property
+    def is_narrowed(self) -> bool:
+        return bool(self.conditions) or self.filter is not None
 
     @property
     def key(self) -> str:
-        return "&".join(f"{as_segment(name)}={as_segment(value)}" for name, value in self.conditions) or EVERYTHING
+        parts = [f"{as_segment(name)}={as_segment(value)}" for name, value in self.conditions]
+        if self.filter is not None:
+            parts.append(_FILTER + as_segment(self.filter))
+        return "&".join(parts) or EVERYTHING
 
     def __str__(self) -> str:
         names = dict.fromkeys(name for name, _ in self.conditions)
-        each = (" or ".join(f"{name}={value}" for other, value in self.conditions if other == name) for name in names)
-        return ", ".join(each) or "the whole table"
+        each = [" or ".join(f"{name}={value}" for other, value in self.conditions if other == name) for name in names]
+        return ", ".join(each if self.filter is None else [*each, self.filter]) or "the whole table"
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,9 @@ class Request:
     name: str | None = None
     flags: Conditions = ()
     """The flags that would ask for this again, source included. They are stored, to be suggested."""
+    add_columns: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """For a column of the key or the version, the source's name for it, where that differs."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,27 @@ class FillSpec:
     columns: tuple[str, ...]
     overwrite: tuple[str, ...] = ()
     where: Conditions = ()
+    filter: str | None = None
+    fields: tuple[tuple[str, ...], ...] = ()
+    """The way to each column that is a field of a struct. Its name is that way, with dots."""
+    added: tuple[tuple[str, ...], ...] = ()
+    """The way to each column that the table lacked."""
+    planned_schema: str | None = None
+    """With those columns, as Iceberg's JSON."""
+
+    def root_of(self, name: str) -> str:
+        return next((path[0] for path in self.fields if ".".join(path) == name), name)
+
+    @property
+    def whole(self) -> "FillSpec":
+        """As a write, an audit and an undo see it: with each field's struct in the field's place."""
+        columns = tuple(dict.fromkeys(map(self.root_of, self.columns)))
+        overwrite = tuple(dict.fromkeys(map(self.root_of, self.overwrite)))
+        return FillSpec(self.key, self.version, columns, overwrite, self.where, self.filter)
+
+    def view(self, state: "TableState") -> "TableState":
+        """The table with its planned columns, and with each field to fill as a column of its own."""
+        return state.as_planned(self.planned_schema, self.fields)
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -101,28 +135,6 @@ def identity_of(state: "TableState", request: Request) -> tuple[tuple[str, ...],
         if not kind.is_primitive or (name in key and str(kind) in ("float", "double")):
             raise Refused(f"The column {name} is {kind}, which cannot identify a row. Choose another.")
     return key, tuple(name for name in version if name not in key)
-
-
-def resolve(state: "TableState", request: Request, columns: Sequence[str], types: Mapping[str, str]) -> FillSpec:
-    """The request in the table's own names, to fill `columns`. `types` suggests a SQL type for any that is missing."""
-    key, version = identity_of(state, request)
-    filled, overwrite = table_names(state, columns, types), table_names(state, request.overwrite)
-    if not 0 < len(filled) <= MOST_COLUMNS:
-        raise Refused(
-            f"There are {len(filled)} columns to fill, expected 1 to {MOST_COLUMNS}.",
-            Advice("Name them with {}.", Option("columns")),
-        )
-    if both := [name for name in filled if name in (*key, *version)]:
-        raise Refused(f"{both[0]} identifies the rows, so it cannot be filled. Leave it out of the fill or of the key.")
-    if idle := [name for name in overwrite if name not in filled]:
-        raise Refused(
-            Advice("{} names {}, which is not being filled ({} are).", Option("overwrite"), idle[0], ", ".join(filled)),
-            "Correct it.",
-        )
-    if taken := [name for name in (*key, *version, *filled) if name in (FILE, POSITION) or name.startswith(HELD)]:
-        raise Refused(f"The name {taken[0]} is one that fill.parquet needs for itself. Rename that column first.")
-    state.require_writable(filled)
-    return FillSpec(key, version, filled, overwrite, where_of(state, request))
 
 
 def where_of(state: "TableState", request: Request) -> Conditions:
@@ -159,16 +171,11 @@ def nearest(name: str, names: Iterable[str]) -> str:
     return f"It has {', '.join(list(known.values())[:12]) or 'none'}{', ...' if len(known) > 12 else ''}."
 
 
-def table_names(state: "TableState", names: Iterable[str], types: Mapping[str, str] | None = None) -> tuple[str, ...]:
+def table_names(state: "TableState", names: Iterable[str]) -> tuple[str, ...]:
     own, found = [field.name for field in state.schema.fields], []
     for name in names:
         require_unambiguous(name, own)
         if (match := matching_name(name, own)) is None:
-            add = types is not None and Advice(
-                "A fill never changes the schema: choose other columns with {}, or add this one with {}",
-                Option("columns"),
-                f"ALTER TABLE {state.name} ADD COLUMN {name.strip()} {types.get(name, 'string')}",
-            )
-            raise Refused(f"{state.name} has no column {name}. {nearest(name, own)}", add or "")
+            raise Refused(f"{state.name} has no column {name}. {nearest(name, own)}")
         found.append(match)
     return tuple(dict.fromkeys(found))

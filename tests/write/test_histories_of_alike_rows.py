@@ -183,7 +183,10 @@ class History:
             assert not (skip and proven)
             assert re.search(NOT_FOUND, message)
             return
-        print(f"  restored {self.model.undo(name, other_writer.rows_by_place(self.world.table), skip)}")
+        own = set(self.model.batches[name].before)
+        print(f"  restored {(restored := self.model.undo(name, other_writer.rows_by_place(self.world.table), skip))}")
+        if self.open and restored == rows:
+            self.open.changed -= own
         self.past[self.world.snapshot_id] = self.model.cells()
         if self.world.snapshot_id != at:
             self.require_mode(self.world.table.current_snapshot(), mode)

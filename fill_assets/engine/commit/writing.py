@@ -15,6 +15,7 @@ from fill_assets.engine.commit.committer import Committer, delete_unreferenced, 
 from fill_assets.engine.commit.newcomers import Newcomers
 from fill_assets.engine.commit.proposal import propose
 from fill_assets.engine.commit.recheck import checked_build, is_whole
+from fill_assets.engine.commit.widening import add_planned_columns
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.build import Build, KeptElsewhere, PreimageAbsent, build_folder
 from fill_assets.engine.journal.journal import Journal, all_batches, following
@@ -121,6 +122,7 @@ class _Run:
         self._require_open(state)
         if not self.options.accept_drift:
             checks.no_drift(self.prepared).require()
+        add_planned_columns(self.catalog, self.receipt, self.committer.require_lock, self.reporter)
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
         left = batches_left(originals_of(self.prepared, state), journaled, self.options.batch_bytes)
@@ -162,7 +164,7 @@ class _Run:
     def _load(self) -> TableState:
         state = self.catalog.load()
         checks.same_table(self.receipt, state).require()
-        state.require_writable(self.receipt.columns)
+        state.require_writable(self.receipt.spec.whole.columns)
         if self.options.strict:
             rebase.require_no_foreign_commit(state, self.receipt)
         return state

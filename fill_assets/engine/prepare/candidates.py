@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from fill_assets.engine.cells import Mask, is_stated, spelled
+from fill_assets.engine.cells import Mask, is_stated, only, spelled
 from fill_assets.engine.sources.lossless import Typed, typed
 from fill_assets.engine.sources.values import Typing, Values
 from fill_assets.lake.catalog.positions import Indices
@@ -64,6 +64,11 @@ def looked_at(values: Values, name: str, bits: Bits) -> Mask:
     return np.asarray(bits & (reasons | MAY_DIFFER if name in values.replaceable else reasons) != 0)
 
 
+def could_change(values: Values, name: str, bits: Bits) -> Mask:
+    """Where a column's cell is NULL, or may be replaced."""
+    return np.asarray((bits & column_bit(values.spec.columns.index(name)) != 0) | (name in values.replaceable))
+
+
 def typed_columns(
     values: Values, stated: Mapping[str, pa.Array], schema: pa.Schema, typing: Typing = typed
 ) -> dict[str, pa.Array]:
@@ -74,13 +79,17 @@ def typed_columns(
     return columns
 
 
-def columns_of(name: str, stated: pa.Array, result: Typed) -> dict[str, pa.Array]:
-    """The typed values of one column, beside the stated ones that were refused and why."""
+def columns_of(name: str, stated: pa.Array, result: Typed, failures: Mapping[int, str] = {}) -> dict[str, pa.Array]:
+    """The typed values of one column, beside the stated ones that were refused and why.
+
+    Where a formula has `failures`, there may be no stated value, and the cell is refused all the same.
+    """
     columns = {name: result.values}
-    if reasons := result.reasons:
+    if reasons := {**result.reasons, **failures}:
         places = np.full(len(stated), -1)
         places[list(reasons)] = np.arange(len(reasons))
         spread = pa.array(places, mask=places < 0)
-        columns[UNFIT + name] = spelled(stated.take(list(reasons))).take(spread)
+        columns[name] = only(result.values, places < 0)
+        columns[UNFIT + name] = spelled(stated.take(list(reasons))).fill_null("").take(spread)
         columns[REASON + name] = pa.array(reasons.values(), pa.large_string()).take(spread)
     return columns

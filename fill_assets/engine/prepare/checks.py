@@ -73,9 +73,13 @@ def same_table(receipt: Receipt, state: "TableState") -> Verdict:
     found = expected = "the table and schema that prepare read"
     if state.uuid != receipt.table_uuid:
         found = f"a table that was rebuilt or is another one (UUID {state.uuid}, was {receipt.table_uuid})"
-    elif state.schema.schema_id != receipt.schema_id:
+    elif state.schema.schema_id != receipt.schema_id and not _is_as_planned(receipt, state):
         found = f"a changed schema (id {state.schema.schema_id}, was {receipt.schema_id})"
     return Verdict.compare("snapshot_usable", expected, found, receipt.way_on)
+
+
+def _is_as_planned(receipt: Receipt, state: "TableState") -> bool:
+    return bool(receipt.added) and state.schema.as_struct() == receipt.view(state).schema.as_struct()
 
 
 def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "TableState") -> Verdict:

@@ -1,62 +1,108 @@
-"""Candidates whose values are computed from the row, and whether computing them again would change it again. No I/O."""
+"""Candidates whose values come from formulas, and whether computing them again would change their rows again."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.engine.cells import is_stated, merged, only, single
+from fill_assets.engine.cells import is_stated, merged, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
-from fill_assets.engine.sources.values import Computed, Values
+from fill_assets.engine.sources.lossless import typed
+from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import HELD
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import Indices
+
+DOUBT = "\x1fdoubt "
+"""Before the name of a copy's column: why that cell of its file could mean two things."""
 
 
-def with_replaceable(bits: c.Bits, rows: pa.RecordBatch, values: Values) -> c.Bits:
-    for name in values.replaceable:
-        bits = bits | is_stated(rows[name]) * c.MAY_DIFFER
-    return bits
+def may_feed_on_itself(values: Values) -> bool:
+    return bool(values.formulas) and bool(values.replaceable or values.reads & set(values.spec.whole.columns))
 
 
-def computed_columns(
-    rows: pa.RecordBatch, bits: c.Bits, results: pa.Table, values: Values, schema: pa.Schema
-) -> dict[str, pa.Array]:
-    """All of the rows' candidates but their numbers."""
-    picked = {name: only(single(results[name]), c.looked_at(values, name, bits)) for name in values.spec.columns}
-    identity = {name: rows[name] for name in values.spec.identity}
-    return {c.BITS: bits, **identity, **c.typed_columns(values, picked, schema)}
+@dataclass(frozen=True)
+class Computing:
+    values: Values
+    schema: pa.Schema
+    _unrepeatable: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """As far as the rows so far show. A function is never tried on its own results, so what it reads decides."""
+        spec = self.values.spec
+        overwritten = {spec.root_of(name) for name in spec.overwrite}
+        costly = (formula for formula in self.values.formulas.values() if formula.is_costly)
+        return not (self._unrepeatable.is_set() or any(overwritten.intersection(formula.reads) for formula in costly))
 
-def may_feed_on_itself(values: Values, computed: Computed) -> bool:
-    return bool(values.replaceable or set(computed.reads) & set(values.spec.columns))
+    @property
+    def names(self) -> set[str]:
+        """The columns of a row that `candidates` needs."""
+        spec = self.values.spec
+        return {*spec.identity, *spec.columns, *self.values.reads, *map(spec.root_of, spec.columns)}
 
+    def with_replaceable(self, bits: c.Bits, rows: pa.RecordBatch) -> c.Bits:
+        for name in self.values.replaceable:
+            bits = bits | is_stated(rows[name]) * c.MAY_DIFFER
+        return bits
 
-def changes_twice(
-    rows: pa.RecordBatch, columns: dict[str, pa.Array], values: Values, computed: Computed, schema: pa.Schema
-) -> bool:
-    """Whether a second fill would change any of these rows, once they are filled from their candidates' `columns`."""
-    if not len((changes := _changes(rows, columns, values, schema))[c.ROW]):
-        return False
-    filled = _applied(rows, changes, values.spec.columns)
-    bits = with_replaceable(c.null_bits(filled, values.spec.columns), filled, values)
-    try:
-        results = computed.evaluate_again(filled.select(computed.reads))
-    except Refused:  # The expressions cannot take their own results, as when a number overflows.
-        return True
-    return len(_changes(filled, computed_columns(filled, bits, results, values, schema), values, schema)[c.ROW]) > 0
+    def candidates(self, rows: pa.RecordBatch, bits: c.Bits) -> dict[str, pa.Array]:
+        """All of the rows' candidates but their numbers and origins."""
+        columns = self._computed(rows, bits)
+        if may_feed_on_itself(self.values) and self.is_repeatable and self._changes_twice(rows, columns):
+            self._unrepeatable.set()
+        return columns
 
+    def _computed(self, rows: pa.RecordBatch, bits: c.Bits, again: bool = False) -> dict[str, pa.Array]:
+        values = self.values
+        columns = {c.BITS: pa.array(bits), **{name: rows[name] for name in values.spec.identity}}
+        for name, formula in values.formulas.items():
+            wanted = c.could_change(values, name, bits) if formula.is_costly else c.looked_at(values, name, bits)
+            if wanted.any() and not (again and formula.is_costly):
+                found = self._evaluated(name, rows if wanted.all() else rows.filter(wanted), again)
+                at = np.cumsum(wanted) - 1
+                columns |= found if wanted.all() else {n: pick(cells, at, wanted) for n, cells in found.items()}
+        return columns
 
-def _changes(
-    rows: pa.RecordBatch, columns: dict[str, pa.Array], values: Values, schema: pa.Schema
-) -> dict[str, pa.Array]:
-    """What the rules make of the candidates, with each row numbered by its index."""
-    candidates = pa.table({c.ROW: np.arange(rows.num_rows), **columns})
-    changes = decide(candidates, values, schema, lambda at, names: pa.table(rows.select(names).take(at))).changes
-    return {c.ROW: pa.array([], pa.int64())} | changes
+    def _evaluated(self, name: str, rows: pa.RecordBatch, again: bool) -> dict[str, pa.Array]:
+        formula, kind, units = self.values.formulas[name], self.schema.field(name).type, self.values.copies
+        results, failures = formula.evaluate(rows, kind, again)
+        for doubts in (rows[DOUBT + read] for read in formula.copy_reads if DOUBT + read in rows.column_names):
+            failures = failures | {int(at): doubts[at].as_py() for at in np.flatnonzero(is_stated(doubts))}
+        if units and formula.copy_reads and results.type in (pa.string(), pa.large_string()):
+            result = units[0].typing(results.cast(pa.large_string()), kind)  # It may still be as its file spells it.
+        else:
+            result = typed(results, kind)
+        return c.columns_of(name, results, result, failures)
 
+    def _changes_twice(self, rows: pa.RecordBatch, columns: dict[str, pa.Array]) -> bool:
+        """Whether a second fill would change any of these rows, once they are filled from their candidates."""
+        if not len((changes := self._changes(rows, columns))[c.ROW]):
+            return False
+        filled = self._applied(rows, changes)
+        bits = self.with_replaceable(c.null_bits(filled, self.values.spec.columns), filled)
+        try:
+            return len(self._changes(filled, self._computed(filled, bits, again=True), again=True)[c.ROW]) > 0
+        except Refused:  # The expressions cannot take their own results, as when a number overflows.
+            return True
 
-def _applied(rows: pa.RecordBatch, changes: dict[str, pa.Array], names: tuple[str, ...]) -> pa.RecordBatch:
-    at, cells = changes[c.ROW].to_numpy(), {name: rows[name] for name in rows.column_names}
-    for name in names:
-        new, old = (changes.get(column, pa.nulls(len(at), rows[name].type)) for column in (name, HELD + name))
-        cells[name] = merged(rows[name], at, new, is_stated(new) | is_stated(old))
-    return pa.record_batch(cells)
+    def _changes(self, rows: pa.RecordBatch, columns: dict[str, pa.Array], again: bool = False) -> dict[str, pa.Array]:
+        """What the rules make of the candidates, each taken for a row of its own and numbered by its index."""
+
+        def held(at: Indices, names: Sequence[str]) -> pa.Table:
+            return pa.table(rows.select(names).take(at))
+
+        bits = columns[c.BITS].to_numpy() & ~(c.SEVERAL_COPIES | c.SAMPLED)
+        unasked = {name: rows[name] for name, formula in self.values.formulas.items() if again and formula.is_costly}
+        candidates = pa.table({c.ROW: np.arange(rows.num_rows), **columns, **unasked, c.BITS: bits})
+        return {c.ROW: pa.array([], pa.int64())} | decide(candidates, self.values, self.schema, held).changes
+
+    def _applied(self, rows: pa.RecordBatch, changes: dict[str, pa.Array]) -> pa.RecordBatch:
+        at, cells, spec = changes[c.ROW].to_numpy(), {name: rows[name] for name in rows.column_names}, self.values.spec
+        for name in {*spec.columns, *spec.whole.columns}:
+            new, old = (changes.get(column, pa.nulls(len(at), rows[name].type)) for column in (name, HELD + name))
+            cells[name] = merged(rows[name], at, new, is_stated(new) | is_stated(old))
+        return pa.record_batch(cells)

@@ -22,7 +22,7 @@ from fill_assets.engine.prepare.receipt import (
     remembered,
     require_current,
 )
-from fill_assets.engine.sources.values import Computed, Values
+from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import nearest
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.state import TableState
@@ -104,8 +104,11 @@ def request_digest(table_uuid: str, values: Values) -> str:
     """The same for two requests that would do the same. Computed values need no key, so theirs is left out."""
     spec = values.spec
     source: list[object] = [values.sha256 or values.name, values.profile, values.shape, spec.key, spec.version]
-    if isinstance(values.copies, Computed):
-        source = [sorted(values.copies.canonical.items())]
+    if values.formulas:
+        formulas = sorted((name, formula.canonical) for name, formula in values.formulas.items())
+        source = [formulas] if values.copies is None else [formulas, *source]
+    if spec.filter is not None:
+        source.append(" ".join(spec.filter.split()))
     stated = [table_uuid, sorted(spec.columns), sorted(spec.overwrite), sorted(set(spec.where)), *source]
     return hashlib.sha256(json.dumps(stated).encode()).hexdigest()[:32]
 

@@ -1,9 +1,8 @@
 """Makes the candidates, in table order: from matched copies, or by computing values from the rows."""
 
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +10,15 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import is_stated, pick
+from fill_assets.engine.cells import is_stated, pick, single
 from fill_assets.engine.digest import digest_together
 from fill_assets.engine.prepare import candidates as c
-from fill_assets.engine.prepare.computing import changes_twice, computed_columns, may_feed_on_itself, with_replaceable
-from fill_assets.engine.prepare.matching import identities, match, repeated, replaceable_digests
+from fill_assets.engine.prepare.computing import Computing, may_feed_on_itself
+from fill_assets.engine.prepare.matching import identities, match, repeated
 from fill_assets.engine.prepare.spill import Spill
+from fill_assets.engine.prepare.statements import ForFormulas, OfValues
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.engine.sources.values import Computed, Unit, Values
+from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.lake.catalog.positions import Indices
 from fill_assets.lake.catalog.rows import Rows
 from fill_assets.lake.reporter import Reporter
@@ -35,15 +35,37 @@ class Gathered:
     counts: Counter[str]
     sharing: BitMap
     """The rows whose key another row in scope has too."""
-    repeatable: bool = True
-    """Applied to their own results, the values would change nothing more."""
+    computing: Computing | None = None
+
+    @property
+    def repeatable(self) -> bool:
+        """A second fill would change nothing more. That is known once the ranges are loaded."""
+        return self.computing is None or self.computing.is_repeatable
 
 
 def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) -> Gathered:
     spill = Spill(scratch / "candidates", "lz4")
-    if isinstance(values.copies, Computed):
-        return _compute(table, values, values.copies, spill, scratch, reporter)
-    return _carry(table, values, values.copies, spill, scratch, reporter)
+    computing = Computing(values, table.state.arrow_schema) if values.formulas else None
+    if values.copies is None:
+        assert computing is not None
+        return _compute(table, computing, spill, scratch, reporter)
+    gathered = _carry(table, values, values.copies, spill, scratch, reporter)
+    if computing is None:
+        return gathered
+    ranges: list[Callable[[], pa.Table]] = [partial(_beside_copies, table, computing, load) for load in gathered.ranges]
+    return replace(gathered, ranges=ranges, computing=computing)
+
+
+def _beside_copies(table: TableRows, computing: Computing, load: Callable[[], pa.Table]) -> pa.Table:
+    """The formulas see each copy beside its row. Copies that give different results are then a conflict."""
+    carried = load()
+    numbers, owners = np.unique(carried[c.ROW].to_numpy(), return_inverse=True)
+    names = computing.names if may_feed_on_itself(computing.values) else computing.values.reads
+    own = table.held(numbers, sorted(names - set(carried.column_names)))
+    cells = {name: single(carried[name]) for name in carried.column_names}
+    cells |= {name: single(own[name]).take(owners) for name in own.column_names}
+    columns = computing.candidates(pa.record_batch(cells), carried[c.BITS].to_numpy())
+    return pa.table({name: cells[name] for name in (c.ROW, c.ORIGIN) if name in cells} | columns)
 
 
 def _ranges(spill: Spill) -> list[Callable[[], pa.Table]]:
@@ -57,31 +79,23 @@ def _carry(
     spec, schema = values.spec, table.state.arrow_schema
     matches = match(table, values, units, scratch, reporter)
     chosen = matches.pairs.buckets()
-    width = max(
-        (units[i].load(spec.columns).nbytes // units[i].rows for i in chosen[:: 1 + len(chosen) // 3]), default=1
-    )
-    range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // max(1, width)))
+    carried = list(values.copy_types) if values.formulas else list(spec.columns)
+    sampled = (units[i].load([*spec.key, *carried]).nbytes // units[i].rows for i in chosen[:: 1 + len(chosen) // 3])
+    range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // max(1, max(sampled, default=1))))
 
     def carry_unit(index: int) -> None:
         unit = units[index]
-        cells = unit.load([*spec.identity, *spec.columns])
-        keys, stated = identities(unit, cells, spec, schema), c.stated_bits(cells, spec.columns)
-        replacing = [
-            values.typed(name, cells[name], schema.field(name).type, unit.typing) for name in values.replaceable
-        ]
-        digests = replaceable_digests([result.values for result in replacing], unit.rows)
-        digests[[at for result in replacing for at in result.reasons]] = 1
+        cells = unit.load(list(dict.fromkeys([*spec.identity, *carried])))
+        keys = identities(unit, cells, spec, schema)
+        statement = (ForFormulas if values.formulas else OfValues)(values, unit, cells, schema)
         for paired in matches.pairs.slices(index, 2 * range_rows):
             at, row, bits = (paired[name].to_numpy() for name in ("at", "row", "bits"))
-            if replacing:
-                held = paired["held"].to_numpy()
-                bits = bits | ((held != 0) & (digests[at] != 0) & (held != digests[at])) * c.MAY_DIFFER
-            useful = np.flatnonzero(bits & (stated[at] | c.SAMPLED | c.SEVERAL_COPIES | c.MAY_DIFFER))
+            if values.replaceable:
+                bits = bits | statement.may_differ(at, paired["held"].to_numpy()) * c.MAY_DIFFER
+            useful = np.flatnonzero(bits & (statement.stated[at] | c.SAMPLED | c.SEVERAL_COPIES | c.MAY_DIFFER))
             useful = useful[np.argsort(row[useful])]
             at, row, bits = at[useful].astype(np.int64), row[useful].astype(np.int64), bits[useful]
-            picked = {name: pick(cells[name], at, c.looked_at(values, name, bits)) for name in spec.columns}
-            columns = {name: key.take(at) for name, key in keys.items()}
-            columns |= c.typed_columns(values, picked, schema, unit.typing)
+            columns = {name: key.take(at) for name, key in keys.items()} | statement.columns(at, bits)
             if (several := bits & c.SEVERAL_COPIES != 0).any():
                 columns[c.ORIGIN] = pick(unit.origins(at[several]), np.cumsum(several) - 1, several)
             spill.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), row // range_rows)
@@ -92,23 +106,17 @@ def _carry(
     return Gathered(_ranges(spill), matches.counts, matches.sharing)
 
 
-def _compute(
-    table: TableRows, values: Values, computed: Computed, spill: Spill, scratch: Path, reporter: Reporter
-) -> Gathered:
+def _compute(table: TableRows, computing: Computing, spill: Spill, scratch: Path, reporter: Reporter) -> Gathered:
     """Each row is its own one copy."""
-    spec, schema, ids = values.spec, table.state.arrow_schema, Spill(scratch / "ids")
+    spec, ids = computing.values.spec, Spill(scratch / "ids")
     buckets = np.uint64(1 + table.state.row_count // (16 * BUCKET_ROWS))
-    suspect, unrepeatable = may_feed_on_itself(values, computed), threading.Event()
 
     def compute(start: int, rows: Rows, in_scope: Indices) -> int:
         batch = rows.batch
-        bits = with_replaceable(c.row_bits(rows, spec.columns, in_scope), batch, values)
+        bits = computing.with_replaceable(c.row_bits(rows, spec.columns, in_scope), batch)
         if (useful := bits != 0).any():
-            kept, bits, row = batch.filter(useful), bits[useful], rows.positions[useful] + start
-            columns = computed_columns(kept, bits, computed.evaluate(kept.select(computed.reads)), values, schema)
-            spill.add(pa.table({c.ROW: row, **columns}), np.full(len(row), row[0]))
-            if suspect and not unrepeatable.is_set() and changes_twice(kept, columns, values, computed, schema):
-                unrepeatable.set()
+            kept, row = batch if useful.all() else batch.filter(useful), rows.positions[useful] + start
+            spill.add(pa.table({c.ROW: row, **computing.candidates(kept, bits[useful])}), np.full(len(row), row[0]))
         if not spec.key:
             return 0
         keyed = np.logical_and.reduce([is_stated(batch[name]) for name in spec.key])
@@ -119,7 +127,7 @@ def _compute(
     def compute_file(index: int) -> Counter[str]:
         counts = Counter[str]()
         for stored, positions in table.in_scope(index):
-            for rows in stored.rows(positions, {*spec.identity, *spec.columns, *computed.reads}):
+            for rows in stored.rows(positions, computing.names):
                 counts["null_keys"] += compute(int(table.starts[index]), rows, positions)
                 counts["catalog_rows"] += rows.batch.num_rows
         return counts
@@ -134,4 +142,4 @@ def _compute(
         keys, numbers = repeated(piece["id"].to_numpy(), piece["row"].to_numpy())
         total["duplicate_ids"] += keys
         sharing |= numbers
-    return Gathered(_ranges(spill), total, sharing, not unrepeatable.is_set())
+    return Gathered(_ranges(spill), total, sharing, computing)

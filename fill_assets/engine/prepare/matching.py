@@ -78,7 +78,7 @@ class _Match:
         self.copies = sum(unit.rows for unit in units)
         self.buckets = np.uint64(1 + max(table.state.row_count, self.copies) // BUCKET_ROWS)
         self.of_rows, self.of_copies, self.pairs = (Spill(scratch / name) for name in ("rows", "copies", "pairs"))
-        self.few: list[tuple[pa.Array, Bits]] | None = [] if table.where else None
+        self.few: list[tuple[pa.Array, Bits]] | None = [] if table.where or table.filter else None
         self.few_rows = 0
 
     def run(self, reporter: Reporter) -> Matches:

@@ -30,8 +30,9 @@ DRIFT_SCHEMA = pa.schema((name, _TEXT) for name in ("column", "row", "held", "re
 
 def fill_schema(table: pa.Schema, spec: FillSpec, replaceable: Sequence[str]) -> pa.Schema:
     """Values have the type of their column in the table."""
-    new = [pa.field(name, table.field(name).type) for name in spec.columns]
-    held = [pa.field(HELD + name, table.field(name).type) for name in replaceable]
+    structs = dict.fromkeys(path[0] for path in spec.fields)
+    new = [pa.field(name, table.field(name).type) for name in (*spec.columns, *structs)]
+    held = [pa.field(HELD + name, table.field(name).type) for name in (*replaceable, *structs)]
     return pa.schema(
         [*_identity(table, spec), (FILE, pa.dictionary(pa.int32(), _TEXT)), (POSITION, pa.int64()), *new, *held]
     )

@@ -67,7 +67,8 @@ def prepare(
             elif not again:
                 raise begun.refusal()
         fill = fills.fill_for(work, state, digest, request.name, values.spec.columns[0])
-        spec, table = values.spec, TableRows(state, values.spec.where)
+        spec = values.spec
+        table = TableRows(spec.view(state), spec.where, spec.filter)
         if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
             raise Refused(
                 f"{state.name} has {table.starts[-1]:,} rows, expected 1 to {_MOST_ROWS:,}.",
@@ -77,13 +78,13 @@ def prepare(
         gathered = gather(table, values, scratch, reporter)
         for warning in values.warnings:
             reporter.warn(warning)
-        if spec.where and not gathered.counts["catalog_rows"]:
+        if request.scope.is_narrowed and not gathered.counts["catalog_rows"]:
             raise Refused(f"The scope matches no row: none has {request.scope}. Check its spelling.")
 
         def decisions() -> Iterator[rules.Decision]:
             with reporter.progress("decide", len(gathered.ranges), "ranges of rows") as advance:
                 for decision in in_order(
-                    lambda load: rules.decide(load(), values, state.arrow_schema, table.held), gathered.ranges
+                    lambda load: rules.decide(load(), values, table.state.arrow_schema, table.held), gathered.ranges
                 ):
                     yield decision
                     advance(1)
@@ -110,6 +111,11 @@ def prepare(
             version=spec.version,
             overwrite=spec.overwrite,
             where=spec.where,
+            filter=spec.filter,
+            fields=spec.fields,
+            added=spec.added,
+            planned_schema=spec.planned_schema,
+            reads_snapshot=values.snapshot,
             flags=request.flags,
             catalog=catalog.label,
             needs_lock=values.needs_lock,

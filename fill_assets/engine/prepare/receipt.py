@@ -9,6 +9,7 @@ from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.journal.older import records
 from fill_assets.engine.spec import Conditions, FillSpec, Scope
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import read_record
 from fill_assets.lake.formats import Damaged, Format
 from fill_assets.lake.settings import Settings
@@ -81,6 +82,12 @@ class Receipt:
     again: bool = False
     repeats: str | None = None
     """The finished fill whose cells this one changes again."""
+    filter: str | None = None
+    fields: tuple[tuple[str, ...], ...] = ()
+    added: tuple[tuple[str, ...], ...] = ()
+    planned_schema: str | None = None
+    reads_snapshot: int | None = None
+    """Of a source that is a table."""
 
     @property
     def fill_name(self) -> str:
@@ -105,7 +112,21 @@ class Receipt:
 
     @property
     def spec(self) -> FillSpec:
-        return FillSpec(self.key, self.version, tuple(self.columns), self.overwrite, self.where)
+        return FillSpec(
+            self.key,
+            self.version,
+            tuple(self.columns),
+            self.overwrite,
+            self.where,
+            self.filter,
+            self.fields,
+            self.added,
+            self.planned_schema,
+        )
+
+    def view(self, state: TableState) -> TableState:
+        """The table in the columns that this prepare saw and planned."""
+        return self.spec.view(state.in_schema(self.schema_id))
 
     @property
     def stated_flags(self) -> Conditions:

@@ -24,7 +24,7 @@ from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.computing import may_feed_on_itself
 from fill_assets.engine.prepare.receipt import OUTPUTS, Prepared, Receipt, all_prepared
-from fill_assets.engine.sources.values import Computed, Values
+from fill_assets.engine.sources.values import Values
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.workdir import WorkDir
@@ -115,7 +115,7 @@ def _would_be_doubled(earlier: Receipt, state: TableState, values: Values, reque
     if earlier.request is not None:
         return earlier.request == request and not earlier.repeatable
     same = (earlier.table_uuid, earlier.reads, earlier.spec) == (state.uuid, values.name, values.spec)
-    return same and isinstance(values.copies, Computed) and may_feed_on_itself(values, values.copies)
+    return same and may_feed_on_itself(values)
 
 
 def _in_history(state: TableState, request: str) -> Iterator[Begun]:

@@ -5,7 +5,6 @@ element for each row of `Matched.rows`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,12 +13,10 @@ import pyarrow.compute as pc
 
 from fill_assets.engine.cells import Mask, completed, decoded, is_stated, only, pick, row_names, same, single, spelled
 from fill_assets.engine.prepare import candidates as c
-from fill_assets.engine.sources.lossless import typed
-from fill_assets.engine.sources.values import Computed, Values
+from fill_assets.engine.prepare.struct_fields import Held, cannot_be_made, whole_structs
+from fill_assets.engine.sources.lossless import Typed, refusing, typed
+from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import HELD
-from fill_assets.lake.catalog.positions import Indices
-
-Held = Callable[[Indices, Sequence[str]], pa.Table]
 
 
 @dataclass(frozen=True)
@@ -89,6 +86,7 @@ def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: Held) 
         agree = copies_agree(matched, name)
         judge.list_conflicts(name, ~agree)
         judge.keep_unstated_fields(name)
+        judge.require_its_struct(name)
         filled = judge.fitting(name, wants_value(judge.matched, name, index) & agree)
         replaced, old = judge.replacements(name, agree)
         judge.compare_sample(name, agree & ~replaced)
@@ -97,6 +95,8 @@ def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: Held) 
         changed |= filled | replaced
     kept = {name: cells for name, cells in changes.items() if cells is not None and cells.null_count < len(cells)}
     judge.decision.changes = kept if changed.all() else {name: cells.filter(changed) for name, cells in kept.items()}
+    if values.spec.fields and changed.any():
+        judge.decision.changes |= whole_structs(judge.decision.changes, values.spec, held)
     judge.count("rows_to_fill", "", changed)
     return judge.decision
 
@@ -107,7 +107,7 @@ class _Judge:
     def __init__(self, matched: Matched, values: Values, held: Held) -> None:
         self.matched, self.values, self.spec, self.decision = matched, values, values.spec, Decision()
         self.sampled, self.may_differ = matched.flagged(c.SAMPLED), matched.flagged(c.MAY_DIFFER)
-        numbers = matched.rows[c.ROW].to_numpy()
+        self.held, numbers = held, matched.rows[c.ROW].to_numpy()
         self.sample = held(numbers[self.sampled], self.spec.columns)
         self.replaceable = held(numbers[self.may_differ], values.replaceable)
         self.count("held_rows_sampled", "", self.sampled)
@@ -117,12 +117,22 @@ class _Judge:
 
     def keep_unstated_fields(self, name: str) -> None:
         """Complete each struct from the held one. Only then can a required field be found missing."""
-        kind, rows = self.matched.schema.field(name).type, self.matched.rows
+        kind = self.matched.schema.field(name).type
         if not self.values.states_in_part(name, kind):
             return
         whole = completed(self.matched.column(name), self._held(name))
-        columns = dict(zip(rows.column_names, rows.columns, strict=True))
-        for column, cells in c.columns_of(name, whole, typed(whole, kind)).items():
+        self._restate(name, c.columns_of(name, whole, typed(whole, kind)))
+
+    def require_its_struct(self, name: str) -> None:
+        for path in (path for path in self.spec.fields if ".".join(path) == name):
+            new, numbers = self.matched.column(name), self.matched.rows[c.ROW].to_numpy()
+            stuck = is_stated(new) & cannot_be_made(path, numbers, self.matched.schema, self.held)
+            reason = "its struct is NULL, and has another field that is required"
+            self._restate(name, c.columns_of(name, new, refusing(Typed(new, {}), stuck, reason)))
+
+    def _restate(self, name: str, restated: dict[str, pa.Array]) -> None:
+        columns = dict(zip(self.matched.rows.column_names, self.matched.rows.columns, strict=True))
+        for column, cells in restated.items():
             columns[column] = cells if column == name else pc.coalesce(self.matched.column(column), cells)
         self.matched = replace(self.matched, rows=pa.table(columns))
 
@@ -139,7 +149,7 @@ class _Judge:
         held, new = self._held(name), self.matched.column(name)
         differs = self.fitting(name, agree & is_stated(held) & ~same(held, new))
         if name in self.spec.overwrite:
-            blanks = differs & ~is_stated(new) & isinstance(self.values.copies, Computed)
+            blanks = differs & ~is_stated(new) & bool(self.values.formulas)
             replaced, reason = differs & is_stated(new), "the column is required, so it cannot be blanked"
             if self.matched.schema.field(name).nullable:
                 self.count("blanked_by_column", name, blanks)
@@ -168,7 +178,8 @@ class _Judge:
 
     def compare_sample(self, name: str, comparable: Mask) -> None:
         """Held values that differ from the source's show that it has drifted from whatever wrote them."""
-        if name in self.spec.overwrite or not self.sampled.any():
+        costly = name in self.values.formulas and self.values.formulas[name].is_costly
+        if costly or name in self.spec.overwrite or not self.sampled.any():
             return
         held, new = single(self.sample[name]), decoded(self.matched.column(name).filter(self.sampled))
         compared = comparable[self.sampled] & is_stated(held) & (is_stated(new) | self.values.complete)

@@ -26,6 +26,7 @@ class TableRows:
 
     state: TableState
     where: Conditions = ()
+    filter: str | None = None
 
     @cached_property
     def files(self) -> list[DataFile]:
@@ -78,7 +79,7 @@ class TableRows:
 
     def held(self, numbers: Indices, columns: Sequence[str]) -> pa.Table:
         """What the rows with these ascending numbers hold."""
-        indices, positions = self.locate(numbers)
+        indices, positions = self.locate(numbers if columns else numbers[:0])
         batches = [
             rows.batch.select(columns)
             for index in np.unique(indices)

@@ -59,7 +59,7 @@ def _audit_batch(
     if prepared is None:
         remedy = "Audit in a work directory that has the prepare's fill/ folder."
         return _unproven("the prepare's fill.parquet or prepare.json is missing or changed", remedy)
-    state = state.in_schema(prepared.receipt.schema_id)
+    state = prepared.receipt.view(state)
     before, after = state.at(batch.commit.snapshot_before), state.at(batch.commit.snapshot_after)
     if not (before and after):
         missing = batch.commit.snapshot_before if after else batch.commit.snapshot_after
@@ -90,7 +90,7 @@ class _Auditor:
         self, db: duckdb.DuckDBPyConnection, before: TableState, after: TableState, prepared: Prepared
     ) -> None:
         self.db, self.before, self.after = db, before, after
-        self.columns, self.fill = prepared.receipt.columns, duck.literally([prepared.file(FILL)])
+        self.columns, self.fill = prepared.receipt.spec.whole.columns, duck.literally([prepared.file(FILL)])
         stored = duck_rows.stored_columns(db, prepared.file(FILL))
         self.in_fill = {column.name: f"s{place}" for place, column in enumerate(stored)}
 

@@ -33,12 +33,13 @@ def coverage(
     groupings: Sequence[Grouping] = (),
     forecast: FillFile | None = None,
     unwritten: Collection[str] = (),
+    predicate: str | None = None,
 ) -> pl.DataFrame:
     """A row for each combination of groups `g0`, `g1`..., with its `rows` and the values in columns `c0`, `c1`...
 
     The `unwritten` files are counted as they will be once `forecast` is applied to them.
     """
-    table, names = TableRows(state, where), state.arrow_schema.names
+    table, names = TableRows(state, where, predicate), state.arrow_schema.names
     present = {name: state.arrow_schema.field(name).type for name in columns if name in names}
     groups, counted = (
         ["all", *(f"g{n}" for n in range(len(groupings)))],

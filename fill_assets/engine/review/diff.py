@@ -33,7 +33,7 @@ def diff(prepared: Prepared, request: Request, load: Callable[[], TableState]) -
     if odd := [name for name in request.columns if matching_name(name, spec.columns) is None]:
         raise UsageError(f"The prepare fills no column {odd[0]}. {nearest(odd[0], spec.columns)}")
     columns = [name for name in spec.columns if not request.columns or matching_name(name, request.columns)]
-    chosen = _in_scope(prepared, fill, request, load()) if request.scope.conditions else None
+    chosen = _in_scope(prepared, fill, request, load()) if request.scope.is_narrowed else None
     types = {name: fill.schema.field(name).type for name in (*spec.key, *columns)}
     key = {name: types[name] for name in spec.key} or {FILE: _TEXT, POSITION: pa.int64()}
     schema = pa.schema([*key.items(), *((spec.own(name), _TEXT) for name in ("column", "before", "after"))])
@@ -61,7 +61,7 @@ def _in_scope(prepared: Prepared, fill: FillFile, request: Request, now: TableSt
     )
     if not planned.keys() <= state.data_files.keys():
         raise Refused("The snapshot that prepare read is gone, so its rows cannot be narrowed. Leave the scope out.")
-    table = TableRows(state, where_of(state, request))
+    table = TableRows(state, where_of(state, request), request.scope.filter)
     indices = (index for index in table.in_reach if table.files[index].file_path in planned)
     return {table.files[index].file_path: at for index in indices for _, at in table.in_scope(index)}
 

@@ -18,7 +18,7 @@ from fill_assets.engine.prepare.matching import identities, may_have
 from fill_assets.engine.prepare.receipt import Prepared
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sections import Section, differing_parts
-from fill_assets.engine.sources.values import Computed, Unit, Values
+from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
 from fill_assets.errors import UsageError
 from fill_assets.lake.catalog.positions import from_text
@@ -32,7 +32,7 @@ from fill_assets.lake.workers import in_order
 Cells = dict[str, Any]
 """A row with every cell spelled as text."""
 
-_ORIGIN = "\x1forigin"
+_ORIGIN, _IN_SCOPE = "\x1forigin", "\x1fin scope"
 _MOST_SHOWN = 20
 
 
@@ -57,11 +57,11 @@ def explain(
         raise UsageError(
             f"The prepare's key is {', '.join(spec.key) or 'empty'}. Give one value for each of its columns."
         )
-    state = (now.at(last.snapshot) or now).in_schema(last.schema_id)
+    state = last.view(now.at(last.snapshot) or now)
     table = TableRows(state, tuple(zip(spec.key, key, strict=True)))
-    computed = values.copies if values and isinstance(values.copies, Computed) else None
-    rows = [row for found in in_order(lambda i: _rows(table, i, spec, computed), table.in_reach) for row in found]
-    copies = _copies(table, values, values.copies) if values and not isinstance(values.copies, Computed) else []
+    rows = [row for found in in_order(lambda index: _rows(table, index, spec), table.in_reach) for row in found]
+    copies = _copies(table, values, values.copies) if values and values.copies is not None else []
+    is_computed = not {"from", "from-table"} & dict(last.stated_flags).keys() and not last.profile
     planned, conflicts, refusals = [
         _listed(prepared.file(name), kind, table.wanted)
         for name, kind in (
@@ -70,9 +70,13 @@ def explain(
             (receipt.REFUSALS, receipt.REFUSALS_FORMAT),
         )
     ]
-    scope = {name: spelled(cells).to_pylist() for name, cells in TableRows(state, spec.where).wanted.items()}
-    judge = _Judge(work, now, prepared, planned, conflicts, refusals, copies if values else None, scope, unreadable)
-    versions = [{"origin": c[_ORIGIN], **{name: c[name] for name in spec.version}} for c in copies[:_MOST_SHOWN]]
+    judge = _Judge(
+        work, now, prepared, planned, conflicts, refusals, copies if values else None, is_computed, unreadable
+    )
+    versions = [
+        {"origin": c[_ORIGIN], **{name: c[name] for name in (*spec.version, *(values.copy_types if values else ()))}}
+        for c in copies[:_MOST_SHOWN]
+    ]
     return Explanation(
         Section.of(f"Copies ({len(copies):,})", versions),
         [judge.row(row, number, len(rows), state.snapshot_id) for number, row in enumerate(rows[:_MOST_SHOWN], 1)],
@@ -88,13 +92,19 @@ def _having(cells: Any, wanted: dict[str, pa.Array]) -> Any:
     return np.flatnonzero(np.logical_and.reduce(list(map(np.asarray, fits))))
 
 
-def _rows(table: TableRows, index: int, spec: FillSpec, computed: Computed | None) -> list[Cells]:
-    names, found = {*spec.identity, *spec.columns, *dict(spec.where), *(computed.reads if computed else ())}, []
+def _rows(table: TableRows, index: int, spec: FillSpec) -> list[Cells]:
+    found = []
     for file, positions in table.in_scope(index):
-        for at, batch in file.rows(positions, names):
-            own = _spelled(computed.evaluate(batch.select(computed.reads))) if computed else [None] * len(at)
-            for position, row, copy in zip(at.tolist(), _spelled(batch), own, strict=True):
-                found.append(row | {FILE: table.files[index].file_path, POSITION: str(position), _ORIGIN: copy})
+        in_scope = {
+            p
+            for _, at in TableRows(table.state, spec.where, spec.filter).in_scope(index)
+            for p in np.intersect1d(at, positions).tolist()
+        }
+        for at, batch in file.rows(positions, {*spec.identity, *spec.columns}):
+            for position, row in zip(at.tolist(), _spelled(batch), strict=True):
+                found.append(
+                    row | {FILE: table.files[index].file_path, POSITION: str(position), _IN_SCOPE: position in in_scope}
+                )
     return found
 
 
@@ -105,8 +115,9 @@ def _copies(table: TableRows, values: Values, units: Sequence[Unit]) -> list[Cel
         keys = identities(unit, unit.load(spec.identity), spec, schema)
         if not len(at := _having(keys, table.wanted)):
             return []
-        stated = unit.load(spec.columns).take(at)
-        cells = {**{name: keys[name].take(at) for name in keys}, **{name: stated[name] for name in spec.columns}}
+        cells = {name: keys[name].take(at) for name in keys}
+        if read := [name for name in values.copy_types if name not in cells]:
+            cells |= dict(zip(read, unit.load(read).take(at).columns, strict=True))
         return _spelled(pa.table({_ORIGIN: unit.origins(at), **cells}))
 
     first = table.wanted[spec.key[0]].to_pylist()
@@ -134,7 +145,8 @@ class _Judge:
     conflicts: list[Cells]
     refusals: list[Cells]
     copies: list[Cells] | None
-    scope: dict[str, list[str]]
+    is_computed: bool
+    """Each row is its own one copy."""
     unreadable: Sequence[str]
 
     def row(self, row: Cells, number: int, count: int, snapshot: int | None) -> Section:
@@ -158,9 +170,9 @@ class _Judge:
             here = not in_place or (change[FILE], change[POSITION]) == (row[FILE], row[POSITION])
             if here and (change[name] is not None or change.get(HELD + name) is not None):
                 return self._change(change, name)
-        if any(row[column] not in allowed for column, allowed in self.scope.items()):
+        if not row[_IN_SCOPE]:
             return "out of scope", f"the prepare covers {self.prepared.receipt.extent}"
-        copies = [row[_ORIGIN]] if row[_ORIGIN] else of_version(self.copies or [])
+        copies = [row] if self.is_computed else of_version(self.copies or [])
         refusal = next((r for r in of_version(self.refusals) if r[spec.own("column")] == name), None)
         if refusal and (row[name] is None or name in spec.overwrite or HELD + name in self._fill_names):
             return (
@@ -171,7 +183,7 @@ class _Judge:
             return "held", "the cell has a value, which a fill keeps"
         if conflict := next((c for c in of_version(self.conflicts) if c[spec.own("column")] == name), None):
             return "conflict", f"the copies state {conflict[spec.own('values')]}"
-        if self.copies is None:
+        if self.copies is None and not self.is_computed:
             return "left", "the source is no longer as prepare read it, so it cannot tell why"
         if not copies and self.unreadable:
             return "unreadable object", "; ".join(self.unreadable)
@@ -182,7 +194,7 @@ class _Judge:
                 else ("no copy", "the source has no row with this key")
             )
         return (
-            ("no value stated", "every copy has NULL")
+            ("no value stated", "the source gives NULL")
             if row[name] is None
             else ("held", "the source states no other value")
         )

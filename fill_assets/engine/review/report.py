@@ -52,12 +52,16 @@ def write_report(
     goes_on = found.outcome in ("forecast", "partly written")
     to_come = batches_left(originals_of(prepared), journaled, options.BATCH_BYTES) if goes_on else []
 
-    own = state.arrow_schema.names
+    own = result.view(state).arrow_schema.names
     groupings = [grouping for grouping in groupings if grouping.column in own]
     counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in own), groupings)
-    before = coverage(earliest, *counted)
+    before = coverage(result.view(earliest), *counted, predicate=result.filter)
     after = coverage(
-        latest, *counted, FillFile(prepared.file(receipt.FILL)), {p for plan in to_come for p in plan.paths}
+        result.view(latest),
+        *counted,
+        FillFile(prepared.file(receipt.FILL)),
+        {p for plan in to_come for p in plan.paths},
+        result.filter,
     )
     page = _template().render(
         receipt=result,

@@ -3,21 +3,20 @@
 import json
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
+from fill_assets.engine.cells import single
 from fill_assets.engine.sources.duck_results import exact
-from fill_assets.engine.sources.lossless import sql_type
-from fill_assets.engine.sources.references import References
-from fill_assets.engine.sources.values import Computed, Values
-from fill_assets.engine.spec import Request, nearest, resolve, table_names
+from fill_assets.engine.sources.lossless import Typed
+from fill_assets.engine.sources.references import CopyTypes, References
+from fill_assets.engine.sources.values import COPY, Formula
+from fill_assets.engine.spec import nearest
 from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.lake import duck
 from fill_assets.lake.catalog.state import TableState
@@ -29,54 +28,73 @@ _ONLY_ITS_ROW = Advice(
 )
 
 
+class Engine:
+    """DuckDB for the expressions of one prepare. In one transaction, now() is the same for every row."""
+
+    def __init__(self) -> None:
+        self.db, self._mutex = duck.sealed().begin(), threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def evaluate(self, text: str, sql: str, rows: pa.Table) -> pa.Array:
+        with self._mutex:
+            return single(_fetched(_select(self.db, [sql], rows), [text])[0])
+
+
 @dataclass(frozen=True)
-class ExpressionSource:
-    assignments: Sequence[str]
-    """Each as COLUMN = EXPRESSION."""
+class Expression:
+    text: str
+    sql: str
+    references: References
+    kind: pa.DataType
+    canonical: str
+    engines: tuple[Engine, Engine]
+    """The second is for evaluating again."""
+    is_costly: bool = False
 
-    def open(self, state: TableState, request: Request, scratch: Path) -> Values:
-        db, stated = duck.sealed(), _split(self.assignments)
-        own = [field.name for field in state.schema.fields]
-        references = References(state.arrow_schema)
-        sql = {text: _resolved(db, text, references) for _, text in stated}
-        sample = references.handed(state.arrow_schema.empty_table())
-        types = {name: sql_type(_bind(db, text, sql[text], sample, own)) for name, text in stated}
+    @property
+    def reads(self) -> Sequence[str]:
+        return self.references.columns
 
-        columns = [table_names(state, [name], types)[0] for name, _ in stated]
-        if twice := [name for name in columns if columns.count(name) > 1]:
-            raise UsageError(Advice("{} names {} twice.", Option("set"), twice[0]), "Give each column one expression.")
-        if unset := [name for name in table_names(state, request.columns) if name not in columns]:
-            raise UsageError(
-                Advice("{} names {}, which no {} does.", Option("columns"), unset[0], Option("set")),
-                "Correct one of them.",
-            )
-        spec = resolve(state, request, request.columns or columns, types)
-        texts, mutex = dict(zip(columns, (text for _, text in stated), strict=True)), threading.Lock()
-        chosen = [texts[name] for name in spec.columns]
-        canonical = {name: _canonical(db, texts[name], state.arrow_schema) for name in spec.columns}
+    @property
+    def copy_reads(self) -> Sequence[str]:
+        return self.references.copy_columns
 
-        def evaluate(db: duckdb.DuckDBPyConnection, rows: pa.RecordBatch) -> pa.Table:
-            with mutex:
-                try:
-                    results = _select(db, [sql[text] for text in chosen], references.handed(rows))
-                    return _fetched(results, chosen).rename_columns(spec.columns)
-                except duckdb.Error as error:
-                    raise Refused(
-                        f"An expression fails on a row of {state.name} ({first_line(error)}). "
-                        "Wrap it in try(...) to leave such rows as they are."
-                    ) from None
+    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+        return self.kind
 
-        # In one transaction, now() is the same for every row.
-        first, again = (partial(evaluate, connection.begin()) for connection in (db, duck.sealed()))
-        return Values(spec, Computed(references.columns, first, again, canonical), "; ".join(self.assignments))
+    def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
+        try:
+            return Typed(self.engines[again].evaluate(self.text, self.sql, self.references.handed(rows)), {})
+        except duckdb.Error as error:
+            raise Refused(
+                f"An expression fails on a row ({first_line(error)}). "
+                "Wrap it in try(...) to leave such rows as they are."
+            ) from None
 
 
-def _split(assignments: Sequence[str]) -> list[tuple[str, str]]:
+def expression(text: str, schema: pa.Schema, copy_types: CopyTypes, engines: tuple[Engine, Engine]) -> Expression:
+    db, references = engines[0].db, References(schema, copy_types)
+    sql = _resolved(db, text, references)
+    empty = pa.schema([*schema, *((COPY + name, kind) for name, kind in (copy_types or {}).items())]).empty_table()
+    with duck.sealed() as trial:  # An error would end the transaction.
+        kind = _bind(trial, text, sql, references.handed(empty), schema.names)
+    return Expression(text, sql, references, kind, _canonical(db, text, References(schema, copy_types)), engines)
+
+
+def bind_expressions(assignments: Sequence[str], state: TableState, copy_types: CopyTypes) -> list[tuple[str, Formula]]:
+    """Each is COLUMN = EXPRESSION."""
+    engines = Engine(), Engine()
+    return [(name, expression(text, state.arrow_schema, copy_types, engines)) for name, text in split(assignments)]
+
+
+def split(assignments: Sequence[str], flag: str = "set", form: str = "EXPRESSION") -> list[tuple[str, str]]:
     found = []
     for assignment in assignments:
         if not (parts := _ASSIGNMENT.fullmatch(assignment)):
             raise UsageError(
-                Advice("{} {} is no assignment.", Option("set"), repr(assignment)), 'Write it as "COLUMN = EXPRESSION".'
+                Advice("{} {} is no assignment.", Option(flag), repr(assignment)), f'Write it as "COLUMN = {form}".'
             )
         found.append((parts[2] or parts[1].replace('""', '"'), parts[3].rstrip().removesuffix(";")))
     return found
@@ -88,11 +106,16 @@ def _resolved(db: duckdb.DuckDBPyConnection, text: str, references: References) 
     return text if (resolved := references.resolved(tree)) == tree else _printed(db, resolved)
 
 
-def _canonical(db: duckdb.DuckDBPyConnection, text: str, schema: pa.Schema) -> str:
+def _canonical(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
     """The expression as DuckDB prints it, in lower case but for its text, and the exact names of what it reads."""
-    references = References(schema)
     printed = _printed(db, references.resolved(_parsed(db, text)))
-    return json.dumps([_LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), printed), references.paths])
+    return json.dumps(
+        [
+            _LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), printed),
+            references.paths,
+            *references.copy_columns,
+        ]
+    )
 
 
 def _printed(db: duckdb.DuckDBPyConnection, tree: Any) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,15 +15,14 @@ import pyarrow.parquet as pq
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.dialect import NULL_MARKS, NULL_WORDS
-from fill_assets.engine.sources.lossless import sql_type, typed
+from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.text_files import PLAIN, Batch, TextOptions, read_csv, read_json_lines
-from fill_assets.engine.sources.values import Typing, Unit, Values
+from fill_assets.engine.sources.values import Copies, Typing, Unit
 from fill_assets.engine.spec import (
     Request,
     identity_of,
     matching_name,
     nearest,
-    resolve,
 )
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.positions import Indices
@@ -59,13 +58,8 @@ class FileSource:
     path: Path
     options: TextOptions = PLAIN
 
-    def open(self, state: TableState, request: Request, scratch: Path) -> Values:
+    def open(self, state: TableState, request: Request, scratch: Path) -> Copies:
         key, version = identity_of(state, request)
-        if not key:
-            raise Refused(
-                f"{state.name} has no identifier fields.",
-                Advice("Name the columns that identify a row with {}.", Option("key")),
-            )
         kind, paths = _files(self.path)
         if kind == "Parquet" and self.options != PLAIN:
             raise UsageError(
@@ -79,25 +73,30 @@ class FileSource:
         if not pieces:
             raise Refused(f"{self.path} holds no row of values.", Advice("Check {}.", Option("from")))
         headers = [_headers(piece, own) for piece in pieces]
-        types, indexes = dict[str, str](), set[str]()
+        types, indexes = dict[str, pa.DataType](), set[str]()
         for piece, names in zip(pieces, headers, strict=True):
             _require_names(piece.path, names, key)
-            types |= {name: sql_type(piece.schema.field(header).type) for name, header in names.items()}
+            types |= {name: _plain(piece.schema.field(header).type) for name, header in names.items()}
             indexes |= {name for name, header in names.items() if _is_pandas_index(header, piece.schema)}
-        _require_names(self.path, types, [*version, *(matching_name(name, own) or name for name in request.columns)])
-        others = [name for name in types if name not in (*key, *version, *indexes)]
-        spec = resolve(state, request, request.columns or others, types)
+        _require_names(self.path, types, version)
         word = "row" if kind == "Parquet" else "line"
         units = [_unit(piece, names, word) for piece, names in zip(pieces, headers, strict=True)]
-        texts = [name for name in spec.columns if pa.types.is_large_string(state.arrow_schema.field(name).type)]
-        warnings = _null_warnings(units, texts) if kind == "CSV" and not self.options.nulls else []
-        return Values(spec, units, str(self.path), checksum(self.path), complete=False, warnings=warnings)
+        copies = Copies(str(self.path), units, types, checksum(self.path), sorted(indexes))
+        return (
+            replace(copies, warnings=partial(_null_warnings, units))
+            if kind == "CSV" and not self.options.nulls
+            else copies
+        )
 
     def _pieces(self, kind: str, path: Path, key: Sequence[str], own: list[str], scratch: Path) -> Iterator[_Piece]:
         if kind == "Parquet":
             return _parquet_pieces(path, key[0], own, scratch)
         batches = read_csv(path, key, self.options) if kind == "CSV" else read_json_lines(path, own, self.options)
         return _spooled(path, batches, scratch)
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
 def checksum(path: Path) -> str:

@@ -62,19 +62,6 @@ def optional_fields(kind: pa.DataType) -> pa.DataType:
     return pa.struct(field.with_type(optional_fields(field.type)).with_nullable(True) for field in kind)
 
 
-def sql_type(kind: pa.DataType) -> str:
-    """A type that a new column for such values could have."""
-    if pa.types.is_struct(kind):
-        return f"struct<{', '.join(f'{field.name}: {sql_type(field.type)}' for field in kind)}>"
-    if inner := ", ".join(sql_type(field.type) for field in children(kind)):
-        return f"{'map' if pa.types.is_map(kind) else 'array'}<{inner}>"
-    if pa.types.is_decimal(kind):
-        return f"decimal({kind.precision}, {kind.scale})"
-    names = {"bool": "boolean", "int": "bigint", "float": "double", "double": "double", "date": "date"}
-    names |= {"timestamp": "timestamp", "binary": "binary"}
-    return next((name for word, name in names.items() if word in str(kind).partition("<")[0]), "string")
-
-
 def json_text(raw: msgspec.Raw | None) -> str | None:
     """A JSON value as a CSV file would hold it. A number keeps its digits, since it never becomes a float."""
     content = b"null" if raw is None else bytes(raw)
@@ -219,6 +206,12 @@ def _struct(values: pa.Array, kind: pa.DataType) -> Typed:
     return Typed(built, reasons)
 
 
+def _as_floats(doubles: pa.Array) -> pa.Array:
+    """The one rounding that is allowed, as embeddings are stored. A double too large for a float is still refused."""
+    floats = doubles.cast(pa.float32(), safe=False)
+    return floats if pc.is_inf(floats).equals(pc.is_inf(doubles)) else doubles
+
+
 def _members(values: pa.Array, kind: pa.DataType) -> Typed:
     """A list or a map. A map may also come as a list of pairs, which is how polars holds it."""
     reasons: dict[int, str] = {}
@@ -238,6 +231,8 @@ def _members(values: pa.Array, kind: pa.DataType) -> Typed:
         members = []
     if len(members) != len(children(kind)):
         return _refuse_all(values, kind)
+    if not is_map and pa.types.is_float64(members[0].type) and pa.types.is_float32(kind.value_type):
+        members = [_as_floats(members[0])]
     inner, owners = list(map(_field, members, children(kind))), np.repeat(np.arange(len(values)), np.diff(offsets))
     reasons |= {int(owners[index]): reason for result in inner for index, reason in result.reasons.items()}
     if is_map:

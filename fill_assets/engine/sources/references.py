@@ -4,24 +4,27 @@ DuckDB ignores letter case in names, and Iceberg does not. So a column or a fiel
 is looked up here, and DuckDB is handed it under a name of our own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.spec import alike, matching_name, require_unambiguous
+from fill_assets.engine.sources.values import COPY
+from fill_assets.engine.spec import alike, matching_name, nearest, require_unambiguous
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog.new_columns import FieldPath
 from fill_assets.lake.catalog.projection import children
 
-FieldPath = tuple[str, ...]
-"""A column, and the struct fields that lead down from it, as the table spells them."""
+CopyTypes = Mapping[str, pa.DataType] | None
+"""The columns of a file or a table that an expression can name as source.NAME, if there is one."""
 
 
 class References:
-    def __init__(self, schema: pa.Schema) -> None:
-        self._row = pa.struct(schema)
+    def __init__(self, schema: pa.Schema, copy_types: CopyTypes = None) -> None:
+        self._row, self._copy_types = pa.struct(schema), copy_types
+        self.copy_columns: list[str] = []
         self._handed: dict[FieldPath, str] = {}
 
     @property
@@ -38,6 +41,7 @@ class References:
             name: pc.struct_field(rows[column], list(fields)) if fields else rows[column]
             for (column, *fields), name in self._handed.items()
         }
+        cells |= {f"\x1fs{n}": rows[COPY + name] for n, name in enumerate(self.copy_columns)}
         return pa.table(cells or {"_none": pa.nulls(rows.num_rows, pa.bool_())})
 
     def resolved(self, tree: Any) -> Any:
@@ -46,12 +50,26 @@ class References:
             return list(map(self.resolved, tree))
         if not isinstance(tree, dict):
             return tree
+        if _is_column(tree) and (own := self._of_the_copy(tree["column_names"])):
+            return tree | {"column_names": [own, *tree["column_names"][2:]]}
         if (names := _names(tree)) and (own := self._own_name(names)):
             reference = {"class": "COLUMN_REF", "type": "COLUMN_REF", "column_names": [own]}
             return reference | {"alias": tree["alias"]}
         return (
             {key: self.resolved(child) for key, child in tree.items()} if not _is_column(tree) else self._dotted(tree)
         )
+
+    def _of_the_copy(self, names: Sequence[str]) -> str | None:
+        if self._copy_types is None or len(names) < 2 or names[0].casefold() != "source":
+            return None
+        require_unambiguous(names[1], self._copy_types)
+        if (name := matching_name(names[1], self._copy_types)) is None:
+            raise Refused(f"The source has no column {names[1]}. {nearest(names[1], self._copy_types)}")
+        if _holds_namesakes(self._copy_types[name]):
+            raise Refused(f"source.{name} holds fields whose names differ only in letter case. Rename one of them.")
+        if name not in self.copy_columns:
+            self.copy_columns.append(name)
+        return f"\x1fs{self.copy_columns.index(name)}"
 
     def _dotted(self, tree: dict[str, Any]) -> dict[str, Any]:
         """A dotted name may go on past the struct fields, into a map or JSON."""

@@ -1,4 +1,4 @@
-"""The seam between a source and the engine. It is data, and at most one rule for each column."""
+"""The seam between a source and the engine: copies, formulas, and at most one rule for each column."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +14,9 @@ from fill_assets.lake.catalog.positions import Indices
 from fill_assets.lake.catalog.state import TableState
 
 Typing = Callable[[pa.Array, pa.DataType], Typed]
+
+COPY = "\x1fcopy "
+"""Before a name: that column of the row's copy, among the cells that a formula is given."""
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,54 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Computed:
-    """Values that follow from the row itself, and so need no join. Only their NULLs can blank a cell."""
+class Copies:
+    """What a file or a table offers, before it is known which of its columns are wanted."""
 
-    reads: Sequence[str]
-    evaluate: Callable[[pa.RecordBatch], pa.Table]
-    evaluate_again: Callable[[pa.RecordBatch], pa.Table]
-    """As a later fill would, for which the time is another."""
-    canonical: Mapping[str, str]
-    """For each column, what computes it, in a spelling that is the same however it was typed."""
+    name: str
+    units: Sequence[Unit]
+    types: Mapping[str, pa.DataType]
+    """Every column, by the name that `Unit.load` takes."""
+    sha256: str | None = None
+    """It changes whenever the copies do."""
+    incidental: Sequence[str] = ()
+    """Columns that are filled only if they are named, such as a pandas index."""
+    snapshot: int | None = None
+    warnings: Callable[[Sequence[str]], Sequence[Text]] = lambda _: ()
+    """What a person should know of these columns, which are taken as text."""
+
+
+class Supply(Protocol):
+    def open(self, state: TableState, request: Request, scratch: Path) -> Copies:
+        """They must have the request's key and version. `scratch` lasts for as long as they are used."""
+        ...
+
+
+class Formula(Protocol):
+    """Works out one column from a row, and from its copy if there is one. Only its NULLs can blank a cell."""
+
+    @property
+    def reads(self) -> Sequence[str]:
+        """The row's columns that it is given."""
+
+    @property
+    def copy_reads(self) -> Sequence[str]: ...
+
+    @property
+    def canonical(self) -> str:
+        """What it is, in a spelling that is the same however it was typed."""
+
+    @property
+    def is_costly(self) -> bool:
+        """It is then evaluated only for cells that could change, and only by a prepare."""
+
+    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+        """For a column that is to be added. `sample` reads a few rows in scope."""
+
+    def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
+        """A result for each row, not yet in the column's type `kind`, and the reason wherever there is none.
+
+        With `again`, it is evaluated as a later fill would, for which the time is another.
+        """
 
 
 @dataclass(frozen=True)
@@ -57,9 +99,14 @@ class Rule:
 @dataclass(frozen=True)
 class Values:
     spec: FillSpec
-    copies: Sequence[Unit] | Computed
+    copies: Sequence[Unit] | None
+    """None where each row is its own one copy."""
     name: str
     sha256: str | None = None
+    formulas: Mapping[str, Formula] = field(default_factory=dict)
+    """One for each column, or none: the copies then state the values themselves."""
+    copy_types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    """Of the copies' columns that the formulas read."""
     complete: bool = True
     """A NULL says that there is no value. In a file it says nothing, so it is no drift and blanks no field."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
@@ -67,6 +114,8 @@ class Values:
     """For columns that take their type in a way of their own."""
     profile: str = ""
     shape: str | None = None
+    snapshot: int | None = None
+    """Of a source that is a table."""
     needs_lock: bool = False
     warnings: Sequence[Text] = ()
     """What a person should know of the source before writing, each as a sentence."""
@@ -74,6 +123,10 @@ class Values:
     @property
     def replaceable(self) -> list[str]:
         return [name for name in self.spec.columns if name in self.spec.overwrite or name in self.rules]
+
+    @property
+    def reads(self) -> set[str]:
+        return {name for formula in self.formulas.values() for name in formula.reads}
 
     def states_in_part(self, name: str, kind: pa.DataType) -> bool:
         """The column is a struct whose held fields are kept wherever the source states none."""

@@ -136,7 +136,8 @@ def _turned(
     preimage = FillFile(preimage_path(journal, build, edit), PREIMAGE)
     types = {old: state.arrow_schema.field(name).type for name, old in old_names.items()}
     # What prepare found of a key says nothing once a column of the key or of the scope is gone.
-    still_applies = len(spec.key) == len(build.spec.key) and _names_the_same(state, build, [*dict(spec.where)])
+    scope = state.in_schema(build.schema_id).arrow_schema.names if spec.filter else [*dict(spec.where)]
+    still_applies = len(spec.key) == len(build.spec.key) and _names_the_same(state, build, scope)
     sharing = to_indices(_sharing(journal, commit, edit) if still_applies else edit.planned_positions())
 
     for changes in preimage.changes(edit.original, types):

@@ -108,9 +108,9 @@ class Search:
     def _unique_at_prepare(self, pairs: pl.DataFrame) -> pl.DataFrame:
         """Prepare saw only its scope, so a row outside the scope may be one that had the same key all along."""
         pairs = pairs.filter(~pl.col("witnessed"), "unique")
-        if pairs.is_empty() or not self.spec.where:
+        if pairs.is_empty() or not (self.spec.where or self.spec.filter):
             return pairs
-        table, files = TableRows(self.state, self.spec.where), set(pairs["file_now"].unique())
+        table, files = TableRows(self.state, self.spec.where, self.spec.filter), set(pairs["file_now"].unique())
         in_scope = (
             pl.DataFrame({"pos_now": positions}).with_columns(file_now=pl.lit(file.file_path))
             for index, file in enumerate(table.files)

@@ -3,7 +3,7 @@
 import difflib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ from pyiceberg.table.update import (
     AssertTableUUID,
     SetSnapshotRefUpdate,
 )
+from pyiceberg.types import IcebergType
 from pyiceberg.utils.config import Config
 from sqlalchemy import URL
 
@@ -34,6 +35,7 @@ from fill_assets import secrecy
 from fill_assets.advice import Advice, Option, Text
 from fill_assets.errors import FillError, Refused, first_line
 from fill_assets.lake.catalog.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
+from fill_assets.lake.catalog.new_columns import FieldPath, adding
 from fill_assets.lake.catalog.state import Immutables, TableState
 from fill_assets.lake.catalog.store import Store
 from fill_assets.lake.http import with_back_off, with_timeout
@@ -131,6 +133,14 @@ class Catalog:
         except Exception as error:
             return answer_to(error)
         return Answer(Kind.ACCEPTED)
+
+    def add_columns(self, state: TableState, columns: Mapping[FieldPath, IcebergType]) -> None:
+        """The catalog accepts it only if the schema is still that of `state`."""
+        try:
+            with self._asking():
+                adding(state.table, columns).commit()
+        except Exception as error:  # Each kind of catalog has errors of its own.
+            raise Refused(f"Cannot add a column to {self.table} ({first_line(error)}). {remedy_for(error)}.") from None
 
     def require_fillable(self) -> None:
         """Refuse, before anything is built, what the table's own metadata does not show."""

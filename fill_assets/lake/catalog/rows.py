@@ -3,11 +3,12 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyiceberg.manifest import DataFile
 from pyiceberg.transforms import IdentityTransform
@@ -82,7 +83,18 @@ class StoredFile:
         return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
     def rows(self, wanted: Indices, columns: Collection[str] | None = None) -> Iterator[Rows]:
-        target = pa.schema(f for f in self._state.arrow_schema if columns is None or f.name in columns)
+        """A field that is shown as a column comes with its struct."""
+        fields = [path for path in self._state.shown_fields if ".".join(path) in (columns or ())]
+        whole = None if columns is None else {*columns, *(path[0] for path in fields)}
+        for positions, batch in self._rows(wanted, whole):
+            for path in fields:
+                cells = pc.struct_field(batch[path[0]], list(path[1:]))
+                batch = batch.append_column(self._state.arrow_schema.field(".".join(path)), cells)
+            yield Rows(positions, batch)
+
+    def _rows(self, wanted: Indices, columns: Collection[str] | None) -> Iterator[Rows]:
+        own = islice(self._state.arrow_schema, len(self._state.schema.fields))
+        target = pa.schema(f for f in own if columns is None or f.name in columns)
         read = sorted(self.places[field_id(field)] for field in target if field_id(field) in self.places)
         for start, batch in self._slices(read, wanted, sparse=len(wanted) < self._file.record_count // 2):
             low, high = np.searchsorted(wanted, (start, start + batch.num_rows))

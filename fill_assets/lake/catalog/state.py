@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,6 +42,10 @@ class TableState:
     store: Store
     known: Immutables
     schema_id: int | None = None
+    planned: Schema | None = None
+    """A schema that the table does not have yet."""
+    shown_fields: tuple[tuple[str, ...], ...] = ()
+    """Fields of structs that can be read as columns of their own, by their names with dots."""
 
     @property
     def name(self) -> str:
@@ -53,12 +57,18 @@ class TableState:
 
     @cached_property
     def schema(self) -> Schema:
+        if self.planned is not None:
+            return self.planned
         return self.table.schemas().get(self.schema_id, self.table.schema())  # type: ignore[arg-type]
 
     @cached_property
     def arrow_schema(self) -> pa.Schema:
         """Each field, nested ones too, carries its id."""
-        return self.schema.as_arrow()
+        schema = self.schema.as_arrow()
+        for path in self.shown_fields:
+            inner = reduce(lambda outer, name: outer.type.field(name), path[1:], schema.field(path[0]))
+            schema = schema.append(inner.with_name(".".join(path)))
+        return schema
 
     @cached_property
     def name_mapping(self) -> list[MappedField] | None:
@@ -77,6 +87,11 @@ class TableState:
 
     def in_schema(self, schema_id: int | None) -> "TableState":
         return replace(self, schema_id=schema_id)
+
+    def as_planned(self, schema: str | None, fields: tuple[tuple[str, ...], ...] = ()) -> "TableState":
+        if not (schema or fields):
+            return self
+        return replace(self, planned=Schema.model_validate_json(schema) if schema else None, shown_fields=fields)
 
     @property
     def snapshot_id(self) -> int | None:

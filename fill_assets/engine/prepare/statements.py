@@ -1,0 +1,58 @@
+"""What one unit of copies brings to its rows' candidates: the values themselves, or the cells that formulas read."""
+
+import numpy as np
+import pyarrow as pa
+
+from fill_assets.engine.cells import Mask, decoded, pick
+from fill_assets.engine.prepare import candidates as c
+from fill_assets.engine.prepare.computing import DOUBT
+from fill_assets.engine.prepare.matching import replaceable_digests
+from fill_assets.engine.sources.lossless import typed
+from fill_assets.engine.sources.values import COPY, Unit, Values
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import Indices
+
+
+class OfValues:
+    def __init__(self, values: Values, unit: Unit, cells: pa.Table, schema: pa.Schema) -> None:
+        self._values, self._unit, self._cells, self._schema = values, unit, cells, schema
+        self.stated = c.stated_bits(cells, values.spec.columns)
+        replacing = [values.typed(n, cells[n], schema.field(n).type, unit.typing) for n in values.replaceable]
+        self._digests = replaceable_digests([result.values for result in replacing], unit.rows)
+        self._digests[[at for result in replacing for at in result.reasons]] = 1
+
+    def may_differ(self, at: Indices, held: c.Bits) -> Mask:
+        return np.asarray((held != 0) & (self._digests[at] != 0) & (held != self._digests[at]))
+
+    def columns(self, at: Indices, bits: c.Bits) -> dict[str, pa.Array]:
+        values = self._values
+        picked = {name: pick(self._cells[name], at, c.looked_at(values, name, bits)) for name in values.spec.columns}
+        return c.typed_columns(values, picked, self._schema, self._unit.typing)
+
+
+class ForFormulas:
+    """A formula may give a value, or blank a cell, whatever the copy states."""
+
+    def __init__(self, values: Values, unit: Unit, cells: pa.Table, schema: pa.Schema) -> None:
+        self.stated = np.full(unit.rows, ~np.uint64(0))
+        self._cells: dict[str, pa.Array] = {}
+        for name, kind in values.copy_types.items():
+            self._cells[COPY + name] = stated = _as_type(name, decoded(cells[name]), kind)
+            if pa.types.is_large_string(kind) and (doubts := unit.typing(stated, kind)).reasons:
+                self._cells[DOUBT + name] = c.columns_of(name, stated, doubts)[c.REASON + name]
+
+    def may_differ(self, at: Indices, held: c.Bits) -> Mask:
+        return np.asarray(held != 0)
+
+    def columns(self, at: Indices, bits: c.Bits) -> dict[str, pa.Array]:
+        return {name: cells.take(at) for name, cells in self._cells.items()}
+
+
+def _as_type(name: str, cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The files of a folder may differ in a column's type, and an expression sees one."""
+    if cells.type == kind:
+        return cells
+    result = typed(cells, kind)
+    for reason in result.reasons.values():
+        raise Refused(f"The source's files differ in the type of {name}: {reason}. Save them with one type.")
+    return result.values
