@@ -129,7 +129,7 @@ def test_a_planned_column_is_added_only_as_it_was_planned(users, dropped):
     users.table.update_schema().add_column("other", StringType()).commit()
     if dropped:
         users.table.update_schema().delete_column("other").commit()
-    with pytest.raises(FillError, match="changed schema|added and dropped"):
+    with pytest.raises(FillError, match=r"changed schema|added and dropped"):
         users.write()
     assert "pair" not in users.table.schema().column_names
 
