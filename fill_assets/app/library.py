@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from pyiceberg.expressions import BooleanExpression
 from pyiceberg.table import Table
 
+from fill_assets.app.iceberg_filters import as_sql
 from fill_assets.app.in_python import Logged, worded_for_python
 from fill_assets.app.results import Result, place_of, result_of
 from fill_assets.app.saved_values import as_path, remove_unused
@@ -39,7 +41,7 @@ def backfill(
     version: Names = (),
     columns: Names = (),
     where: Mapping[str, object] | None = None,
-    filter: str | None = None,
+    filter: str | BooleanExpression | None = None,
     overwrite: Names = (),
     add_columns: bool = False,
     null: Names = (),
@@ -74,7 +76,7 @@ def backfill(
             "overwrite": overwrite,
             "null": null,
             "encoding": encoding,
-            "filter": filter,
+            "filter": as_sql(filter, table.schema()),
             "add_columns": add_columns,
             "name": name,
         }
@@ -145,6 +147,10 @@ def _mode(stated: str | None) -> options.Mode | None:
 
 
 def _conditions(where: Mapping[str, object]) -> Iterator[str]:
+    if not isinstance(where, Mapping):
+        raise UsageError(
+            f"where is a {type(where).__name__}. Give a mapping from columns to values, or SQL as `filter`."
+        )
     for name, stated in where.items():
         allowed = list(stated) if isinstance(stated, list | tuple | set | frozenset | range) else [stated]
         if not allowed or any(value is None for value in allowed):

@@ -73,6 +73,7 @@ def diff(
     workdir: flags.Workdir = None,
     fill: flags.Fill = None,
     where: flags.Where = None,
+    filter: Annotated[str | None, Option(metavar="SQL", help="List only the rows for which this holds.")] = None,
     docket: flags.Docket = None,
     agency: flags.Agency = None,
     column: Annotated[list[str] | None, Option(metavar="C", help="List this column only. Repeatable.")] = None,
@@ -84,7 +85,9 @@ def diff(
     from fill_assets.engine.review import diff
 
     settings = Settings(workdir)
-    request = Stated.of({"where": where, "docket": docket, "agency": agency, "columns": column}).request()
+    request = Stated.of(
+        {"where": where, "filter": filter, "docket": docket, "agency": agency, "columns": column}
+    ).request()
     prepared = fills.with_files(fills.named(settings.work(), fill))
     changes = diff.diff(prepared, request, lambda: _load(settings, fill))
     if out:

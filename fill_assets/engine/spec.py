@@ -1,11 +1,13 @@
 """What a fill is asked to do, and the frozen form that the request takes once it is held against the table."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
+from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, UsageError
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ FILE, POSITION, HELD = "_file", "_pos", "_held_"
 MOST_COLUMNS = 60
 """A row's NULLs are held as the bits of one 64-bit integer."""
 EVERYTHING = "all"
+_COMPARISON = re.compile(r"\s*([^=<>!]+?)\s*(>=|<=|!=|<>|<|>)\s*(.*?)\s*")
 _FILTER = "filter:"
 
 Conditions = tuple[tuple[str, str], ...]
@@ -39,6 +42,13 @@ class Scope:
         conditions = []
         for condition in where:
             name, equals, value = condition.partition("=")
+            if compared := _COMPARISON.fullmatch(condition):
+                column, operator, value = compared.groups()
+                is_sql = re.fullmatch(r"-?\d+(\.\d+)?|'.*'", value)
+                sql = f"{column} {operator} " + (value if is_sql else "'" + value.replace("'", "''") + "'")
+                raise UsageError(
+                    Advice("{} only takes COLUMN=VALUE. For this, give {}.", Option("where"), Option("filter", sql))
+                )
             if not (name.strip() and equals):
                 raise UsageError(f"{condition!r} is no condition. Write it as COLUMN=VALUE.")
             conditions.append((name.strip(), value.strip()))

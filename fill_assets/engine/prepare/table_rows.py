@@ -11,6 +11,7 @@ from pyiceberg.manifest import DataFile
 
 from fill_assets.engine.cells import decoded
 from fill_assets.engine.sources.lossless import typed
+from fill_assets.engine.sources.predicate import Predicate
 from fill_assets.engine.spec import Conditions
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
@@ -53,10 +54,15 @@ class TableRows:
         return found
 
     @cached_property
+    def predicate(self) -> Predicate | None:
+        return None if self.filter is None else Predicate(self.state, self.filter)
+
+    @cached_property
     def in_reach(self) -> list[int]:
         """The indices of the files that neither their partition nor their bounds rule out."""
         fits = may_hold(self.state, self.wanted)
-        return [index for index, file in enumerate(self.files) if fits(file)]
+        kept = self.predicate.may_hold(self.files) if self.predicate else np.ones(len(self.files), bool)
+        return [index for index, file in enumerate(self.files) if kept[index] and fits(file)]
 
     def locate(self, numbers: Indices) -> tuple[Indices, Indices]:
         """The index of each row's file, and its position there."""
@@ -73,6 +79,9 @@ class TableRows:
                     at[np.asarray(pc.is_in(plain(decoded(cells[0])), plain(values)))]
                     for at, cells in stored.rows(positions, [name])
                 )
+                positions = np.concatenate([positions[:0], *found])
+            if predicate := self.predicate:
+                found = (at[predicate.holds(cells)] for at, cells in stored.rows(positions, predicate.reads))
                 positions = np.concatenate([positions[:0], *found])
             if len(positions):
                 yield stored, positions

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 import polars as pl
 
+from fill_assets.comments.record.scope import Scope
 from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal
@@ -17,6 +18,7 @@ from fill_assets.engine.prepare.fills import Fill
 from fill_assets.engine.review.coverage import ROWS, Grouping, coverage
 from fill_assets.engine.review.status import standing
 from fill_assets.engine.sections import Section
+from fill_assets.engine.sources.predicate import Predicate
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import now, write_bytes
 from fill_assets.lake.workdir import WorkDir
@@ -55,17 +57,21 @@ def write_report(
     own = result.view(state).arrow_schema.names
     groupings = [grouping for grouping in groupings if grouping.column in own]
     counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in own), groupings)
-    before = coverage(result.view(earliest), *counted, predicate=result.filter)
+    # A filter that reads a filled column would choose other rows after the fill than before it.
+    reads = Predicate(result.view(earliest), result.filter).reads if result.filter else ()
+    predicate = None if set(reads) & set(result.spec.whole.columns) else result.filter
+    before = coverage(result.view(earliest), *counted, predicate=predicate)
     after = coverage(
         result.view(latest),
         *counted,
         FillFile(prepared.file(receipt.FILL)),
         {p for plan in to_come for p in plan.paths},
-        result.filter,
+        predicate,
     )
     page = _template().render(
         receipt=result,
         standing=found,
+        extent=Scope(Scope.from_key(result.scope).conditions, predicate),
         forecast=bool(to_come),
         before_snapshot=earliest.snapshot_id,
         after_snapshot=latest.snapshot_id,

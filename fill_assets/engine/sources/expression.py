@@ -102,13 +102,13 @@ def split(assignments: Sequence[str], flag: str = "set", form: str = "EXPRESSION
 
 def _resolved(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
     """The expression in the names that DuckDB will be handed. Most need no other, and stay as they were typed."""
-    tree = _parsed(db, text)
-    return text if (resolved := references.resolved(tree)) == tree else _printed(db, resolved)
+    tree = parsed(db, text)
+    return text if (resolved := references.resolved(tree)) == tree else printed(db, resolved)
 
 
 def _canonical(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
     """The expression as DuckDB prints it, in lower case but for its text, and the exact names of what it reads."""
-    printed = _printed(db, references.resolved(_parsed(db, text)))
+    printed = printed(db, references.resolved(parsed(db, text)))
     return json.dumps(
         [
             _LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), printed),
@@ -118,12 +118,12 @@ def _canonical(db: duckdb.DuckDBPyConnection, text: str, references: References)
     )
 
 
-def _printed(db: duckdb.DuckDBPyConnection, tree: Any) -> str:
+def printed(db: duckdb.DuckDBPyConnection, tree: Any) -> str:
     query: str = db.execute("SELECT json_deserialize_sql(?)", [json.dumps(tree)]).fetchall()[0][0]
     return query.removeprefix("SELECT ")
 
 
-def _parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
+def parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
     """DuckDB's own parse of a query that selects the expression."""
     trees = [
         json.loads(db.execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0][0])
@@ -132,7 +132,7 @@ def _parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
     if failed := next((tree for tree in trees if tree["error"]), None):
         remedy = _ONLY_ITS_ROW if not trees[0]["error"] else "Correct it; text goes in single quotes."
         raise UsageError(f"{text!r} is not one expression ({failed['error_message']}).", remedy)
-    for node in _nodes(trees[0]["statements"]):
+    for node in nodes(trees[0]["statements"]):
         if node.get("class") in ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"):
             raise UsageError(f"{text!r} is refused.", _ONLY_ITS_ROW)
     if len(trees[0]["statements"][0]["node"]["select_list"]) != 1:
@@ -140,11 +140,11 @@ def _parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
     return trees[0]
 
 
-def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+def nodes(tree: Any) -> Iterator[dict[str, Any]]:
     if isinstance(tree, dict):
         yield tree
     for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from _nodes(child)
+        yield from nodes(child)
 
 
 def _bind(db: duckdb.DuckDBPyConnection, text: str, sql: str, sample: pa.Table, columns: list[str]) -> pa.DataType:
