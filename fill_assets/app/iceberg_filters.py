@@ -14,7 +14,7 @@ from fill_assets.lake.catalog.ordered import FLOATS
 from fill_assets.lake.catalog.projection import constant
 from fill_assets.lake.duck import quoted
 
-_FORMS = {
+_FORMS: dict[object, str] = {
     e.BoundEqualTo: "{} = {}",
     e.BoundNotEqualTo: "{} <> {}",
     e.BoundLessThan: "{} < {}",

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fill_assets.advice import Advice, Command
+from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import fills, receipt
 from fill_assets.engine.prepare.fills import Fill, Forgotten
 from fill_assets.engine.review.history import line_of
@@ -23,8 +24,8 @@ def forget(work: WorkDir, name: str) -> None:
         if begun and not any(fill.name == name for fill in fills.all_fills(work)):
             return
         fill = fills.named(work, name)
+        _require_over(work, fill)
         if not begun:
-            _require_over(work, fill)
             work.write((kept := _outline(work, fill)).path(work), encode_record(kept))
         views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
         if work.cache:  # What other machines have in these folders cannot be listed from here.
@@ -35,6 +36,7 @@ def forget(work: WorkDir, name: str) -> None:
             own = [path for _, value in last.stated_flags if (path := Path(value)).parent == work.saved_values]
             named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
             named_after |= {unproven.list_path(journal, batch.number) for journal, batch in fill.batches(work, None)}
+            work.remove(Journal(work, last.prepare_id).path)  # Without its marker, the fill would look half written.
             work.remove(*own, work.preimages / last.prepare_id, *named_after)
             if prepared.is_current:
                 work.remove(*(work.fill / file for file in (*receipt.OUTPUTS, receipt.RECEIPT)))

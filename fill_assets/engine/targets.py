@@ -20,7 +20,7 @@ from fill_assets.engine.spec import (
     where_of,
 )
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.new_columns import FieldPath, column_type, with_columns
+from fill_assets.lake.catalog.new_columns import FieldPath, column_type, is_mapped, with_columns
 from fill_assets.lake.catalog.state import TableState
 
 
@@ -64,6 +64,11 @@ def resolve(
     for name in missing:
         if not request.add_columns or name not in types or not missing[name][-1]:
             raise _no_such_column(state, name, name in types, of_headers)
+        if is_mapped(state, missing[name]):
+            raise Refused(
+                f"{state.name} once had a column {name}, whose old values a new one of that name would show, through "
+                "the table's name mapping. Choose another name."
+            )
     filled, overwrite = tuple(paths), tuple(dict.fromkeys(fill_name(state, name) for name in request.overwrite))
     _require_fillable(paths, (*key, *version), overwrite)
     state.require_writable({path[0] for path in paths.values()})

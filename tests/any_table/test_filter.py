@@ -40,7 +40,7 @@ INSTANTS = [
 CONSTANTS = {
     "n": ["0", "1", "1.5", "10", "'9'", "-1", "2e0", f"{2**53}::DOUBLE", "1 + 1", "NULL", "x", "floor(random() / 2)"],
     "x": ["0", "0.1", "2", "1e300", "'nan'", "'inf'::DOUBLE"],
-    "s": ["'a'", "'5'", "''", "'A' COLLATE nocase", f"'{'é' * 20}z'", "lower('AB')"],
+    "s": ["'a'", "'5'", "''", "('A' COLLATE nocase)", f"'{'é' * 20}z'", "lower('AB')"],
     "d": INSTANTS,
     "t": INSTANTS,
 }
@@ -101,7 +101,8 @@ def test_pruning_never_changes_a_result(world, seed):
     for text in (predicate(random) for _ in range(12)):
         with suppress(duckdb.BinderException, duckdb.ConversionException):
             expected = [n for n, holds in db.execute(f"SELECT id, {text} FROM stored ORDER BY id").fetchall() if holds]
-            assert kept(table := TableRows(state, (), text)) == expected, text
+            table = TableRows(state, (), text)
+            assert kept(table) == expected, text
             pruned += len(table.files) - len(table.in_reach)
     assert pruned
 

@@ -61,8 +61,9 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     """The rows that an undo left, because it could not prove them to be the batch's and unchanged."""
     superseded: int | None = None
     superseded_positions: dict[str, str] = {}
-    sharing: dict[str, str] = {}
-    """By file, the planned positions whose key was on a row that came between the prepare and the commit."""
+    sharing: dict[str, str] | None = None
+    """By file, the planned positions whose key was on a row that came between the prepare and the commit.
+    None if another work directory made the commit."""
     attempt: Attempt | None = None
 
 

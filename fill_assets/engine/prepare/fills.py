@@ -23,7 +23,7 @@ from fill_assets.engine.prepare.receipt import (
     require_current,
 )
 from fill_assets.engine.sources.values import Values
-from fill_assets.engine.spec import nearest
+from fill_assets.engine.spec import Request, nearest
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import now, read_record, write_record
@@ -40,7 +40,7 @@ class Fill:
     name: str
     started_at: str
     request: str | None
-    """None for a prepare of an earlier release, which is a fill of its own."""
+    """The digests of the request and of its reading. None for an earlier release's prepare, a fill of its own."""
     prepares: tuple[Prepared, ...]
     """Oldest first."""
     finished: bool
@@ -101,15 +101,28 @@ class AlreadyDone(Refused):
 
 
 def request_digest(table_uuid: str, values: Values) -> str:
-    """The same for two requests that would do the same. Computed values need no key, so theirs is left out."""
+    """The same for two requests that would change the same cells in the same way.
+
+    Formulas do that whatever their copies: a file that is saved again in another order must not make a fill run twice.
+    """
     spec = values.spec
-    source: list[object] = [values.sha256 or values.name, values.profile, values.shape, spec.key, spec.version]
-    if values.formulas:
-        formulas = sorted((name, formula.canonical) for name, formula in values.formulas.items())
-        source = [formulas] if values.copies is None else [formulas, *source]
-    if spec.filter is not None:
-        source.append(" ".join(spec.filter.split()))
-    stated = [table_uuid, sorted(spec.columns), sorted(spec.overwrite), sorted(set(spec.where)), *source]
+    formulas = sorted((name, formula.canonical) for name, formula in values.formulas.items())
+    source: object = formulas or [values.sha256 or values.name, values.profile, values.shape, sorted(spec.identity)]
+    scope = [sorted(set(spec.where)), spec.filter and " ".join(spec.filter.split())]
+    return _digest([table_uuid, sorted(spec.columns), sorted(spec.overwrite), scope, source])
+
+
+def reading_digest(values: Values, request: Request) -> str:
+    """Of the copies, if there are any, and of how they are read and matched."""
+    if values.copies is None:
+        return ""
+    options = sorted(flag for flag in request.flags if flag[0] in ("null", "encoding"))
+    return _digest(
+        [values.sha256, sorted(values.spec.key), sorted(values.spec.version), sorted(request.headers.items()), options]
+    )
+
+
+def _digest(stated: object) -> str:
     return hashlib.sha256(json.dumps(stated).encode()).hexdigest()[:32]
 
 
@@ -126,7 +139,7 @@ def all_fills(work: WorkDir) -> list[Fill]:
         Fill(
             name,
             prepares[0].receipt.started_at or prepares[0].receipt.prepared_at,
-            prepares[-1].receipt.request,
+            prepares[-1].receipt.request and prepares[-1].receipt.request + prepares[-1].receipt.reading,
             tuple(prepares),
             any(has_finished(work, prepared.receipt) for prepared in prepares),
         )

@@ -53,20 +53,20 @@ def prepare(
         values = source.open(state, request, scratch)
         catalog.require_fillable()
         policy.require_allowed(values.needs_lock)
-        digest = fills.request_digest(state.uuid, values)
+        digest, reading = fills.request_digest(state.uuid, values), fills.reading_digest(values, request)
         if request.name is not None:
-            fills.require_free(work, state, digest, request.name)
+            fills.require_free(work, state, digest + reading, request.name)
+            if repetition.has_finished_elsewhere(work, state, digest, request.name):
+                raise fills.AlreadyDone(request.name)
         if begun := repetition.last_begun(work, state, values, digest):
-            if resume and begun.here and begun.can_be_resumed(again):
+            if resume and begun.here and begun.can_be_resumed(again, reading, request.name):
                 reporter.say(f"Resuming {begun.fill}: a new prepare would change its cells a second time.")
                 return _reopened(work, state.uuid, scratch, begun.here)
-            if begun.finished and begun.fill == request.name:
-                raise fills.AlreadyDone(begun.fill)
             if begun.finished:
                 reporter.warn(repetition.warning(begun.fill))
             elif not again:
                 raise begun.refusal()
-        fill = fills.fill_for(work, state, digest, request.name, values.spec.columns[0])
+        fill = fills.fill_for(work, state, digest + reading, request.name, values.spec.columns[0])
         spec = values.spec
         table = TableRows(spec.view(state), spec.where, spec.filter)
         if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
@@ -122,6 +122,7 @@ def prepare(
             fill=fill.name,
             started_at=fill.started_at,
             request=digest,
+            reading=reading,
             repeatable=gathered.repeatable,
             again=again,
             repeats=begun.fill if begun and begun.finished else None,

@@ -78,6 +78,8 @@ class Receipt:
     started_at: str | None = None
     request: str | None = None
     """`fills.request_digest`."""
+    reading: str = ""
+    """`fills.reading_digest`."""
     repeatable: bool | None = None
     again: bool = False
     repeats: str | None = None

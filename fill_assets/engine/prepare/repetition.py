@@ -42,9 +42,11 @@ class Begun:
     partly_undone: bool
     here: Prepared | None = None
 
-    def can_be_resumed(self, again: bool) -> bool:
+    def can_be_resumed(self, again: bool, reading: str, name: str | None) -> bool:
         """With `again`, the same command is only one that had it too."""
         if self.finished or self.partly_undone or self.here is None or (again and not self.here.receipt.again):
+            return False
+        if name not in (None, self.fill) or (self.here.receipt.request and self.here.receipt.reading != reading):
             return False
         return all(self.here.has(name) for name in OUTPUTS)
 
@@ -55,7 +57,7 @@ class Begun:
         else:
             how, step = (
                 "has not finished",
-                Advice("{} with the same flags resumes it, and {} takes it back.", Command("run"), undo),
+                Advice("{} with the same source and flags resumes it, and {} takes it back.", Command("run"), undo),
             )
         return Refused(
             f"This request was begun as {self.fill} (prepare {self.prepare_id}), which {how}, and a new prepare "
@@ -95,6 +97,14 @@ def last_begun(work: WorkDir, state: TableState, values: Values, request: str) -
     known = {begun.prepare_id for begun in here}
     others = [begun for begun in _in_history(state, request) if begun.prepare_id not in known]
     return max([*here, *others], key=lambda begun: begun.sequence, default=None)
+
+
+def has_finished_elsewhere(work: WorkDir, state: TableState, request: str, name: str) -> bool:
+    """The table's history shows that another work directory carried this request out under this name."""
+    own = all_prepared(work)
+    named = [s for s in known_history(state) if note(s, FILL_NOTE) == name and note(s, PREPARE_NOTE) not in own]
+    finished = any((note(s, REQUEST_NOTE), note(s, ROWS_LEFT_NOTE)) == (request, "0") for s in named)
+    return finished and not any(note(snapshot, UNDO_NOTE) for snapshot in named)
 
 
 def _here(work: WorkDir, state: TableState, values: Values, request: str) -> Iterator[Begun]:

@@ -7,7 +7,6 @@ from pathlib import Path
 import jinja2
 import polars as pl
 
-from fill_assets.comments.record.scope import Scope
 from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal
@@ -19,6 +18,7 @@ from fill_assets.engine.review.coverage import ROWS, Grouping, coverage
 from fill_assets.engine.review.status import standing
 from fill_assets.engine.sections import Section
 from fill_assets.engine.sources.predicate import Predicate
+from fill_assets.engine.spec import Scope
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import now, write_bytes
 from fill_assets.lake.workdir import WorkDir

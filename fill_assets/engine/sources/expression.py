@@ -108,10 +108,10 @@ def _resolved(db: duckdb.DuckDBPyConnection, text: str, references: References) 
 
 def _canonical(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
     """The expression as DuckDB prints it, in lower case but for its text, and the exact names of what it reads."""
-    printed = printed(db, references.resolved(parsed(db, text)))
+    sql = printed(db, references.resolved(parsed(db, text)))
     return json.dumps(
         [
-            _LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), printed),
+            _LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), sql),
             references.paths,
             *references.copy_columns,
         ]

@@ -1,7 +1,7 @@
 """A filter: the rows for which a DuckDB predicate holds, and the files that can be seen to have none.
 
 DuckDB itself compares each constant with a file's least and greatest value, so types are matched as they are for the
-rows. That tells something only where its cast keeps the column's order. Any other part of a predicate rules out nothing.
+rows. That tells something only where its cast keeps the column's order. Any other part rules out nothing.
 """
 
 from collections.abc import Sequence
@@ -117,7 +117,7 @@ class _Pruning:
         if _keeps_order(self.state.arrow_schema.field(column.name).type, [cells.type for cells in constants]):
             operators = [_NEGATED[operator] if negated else operator for operator, _ in tests]
             found = list(map(partial(self._may_hold, column), operators, texts, constants))
-            return _joined(found, needs_all != negated) & np.asarray(self._of(column)["values"])
+            return _joined([_joined(found, needs_all != negated), np.asarray(self._of(column)["values"])], True)
         return self.every
 
     def _may_hold(self, column: NestedField, operator: str, constant: str, cells: pa.ChunkedArray) -> Mask:
@@ -127,9 +127,8 @@ class _Pruning:
             test = _MAY_HOLD[operator].format(constant)
             found = np.asarray(self.db.sql(f"SELECT ({test}) IS NOT FALSE FROM extents").to_arrow_table()[0])
         if operator == "=" and not pa.types.is_floating(cells.type) and not (value := typed(cells, kind)).reasons:
-            found = found & list(
-                map(may_hold(self.state, {column.name: value.values}), self.files)
-            )  # It knows buckets.
+            fits = may_hold(self.state, {column.name: value.values})  # It knows buckets too.
+            found = found & np.array(list(map(fits, self.files)))
         return found
 
     def _column(self, node: Node) -> NestedField | None:

@@ -160,6 +160,8 @@ def _names_the_same(state: TableState, build: Build, names: list[str]) -> bool:
 def _sharing(journal: Journal, commit: Line, edit: Edit) -> BitMap:
     """The rows whose key may not have been unique."""
     if edit.sharing is not None:
+        if commit.sharing is None:
+            return edit.planned_positions()
         return BitMap().union(*map(from_text, filter(None, [edit.sharing, commit.sharing.get(edit.original)])))
     prepared = all_prepared(journal.work).get(journal.prepare_id)
     return perhaps_sharing(edit, prepared.receipt.duplicate_ids if prepared else None)

@@ -10,6 +10,7 @@ from pyiceberg.table import Table
 from pyiceberg.table.update.schema import UpdateSchema
 
 from fill_assets.lake.catalog.projection import is_list
+from fill_assets.lake.catalog.state import TableState
 
 FieldPath = tuple[str, ...]
 """A column, and the struct fields that lead down from it, as the table spells them."""
@@ -64,3 +65,11 @@ def adding(table: Table, columns: Mapping[FieldPath, types.IcebergType]) -> Upda
 def with_columns(table: Table, columns: Mapping[FieldPath, types.IcebergType]) -> Schema:
     """The schema that the table would have. The new ids follow all that it has ever used."""
     return adding(table, columns)._apply()
+
+
+def is_mapped(state: TableState, path: FieldPath) -> bool:
+    """Files without field ids have a column of this name."""
+    entries = state.name_mapping or []
+    for name in path[:-1]:
+        entries = [inner for entry in entries if name in entry.names for inner in entry.fields]
+    return any(path[-1] in entry.names for entry in entries)
