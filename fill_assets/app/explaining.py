@@ -31,7 +31,8 @@ def explained(work: WorkDir, state: TableState, words: Sequence[str], name: str 
     last, stated = prepared.receipt, Stated(prepared.receipt.stated_flags)
     with tempfile.TemporaryDirectory(prefix=".explain-", dir=work.root) as scratch:
         try:
-            values = stated.source(work).open(state.in_schema(last.schema_id), stated.request(), Path(scratch))
+            source = stated.source(work, last.reads_snapshot)
+            values = source.open(state.in_schema(last.schema_id), stated.request(), Path(scratch))
         except FillError as error:
             values = None
             told.append(f"The source cannot be read, so its copies are not shown. {error}")

@@ -14,7 +14,7 @@ from pyiceberg.table import Table
 from fill_assets.app.iceberg_filters import as_sql
 from fill_assets.app.in_python import Logged, worded_for_python
 from fill_assets.app.results import Result, place_of, result_of
-from fill_assets.app.saved_values import as_path, remove_unused
+from fill_assets.app.saved_values import as_flags, remove_unused
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
 from fill_assets.engine import filling, options
@@ -37,8 +37,8 @@ def backfill(
     values: object = None,
     *,
     set: Mapping[str, str] | Names = (),
-    key: Names = (),
-    version: Names = (),
+    key: Mapping[str, str] | Names = (),
+    version: Mapping[str, str] | Names = (),
     columns: Names = (),
     where: Mapping[str, object] | None = None,
     filter: str | BooleanExpression | None = None,
@@ -56,8 +56,8 @@ def backfill(
 ) -> Result:
     """Fill the NULL cells of a table, verifying each batch before it is committed.
 
-    Give `values` (a path, or anything with Arrow's stream interface, such as a pyarrow table, a polars DataFrame or a
-    DuckDB relation) or `set` (expressions by column). The other arguments are the flags of `run`. The work directory
+    Give `values` (a path or a bucket's URL, a pyiceberg table or scan, or a table or frame of pyarrow, pandas, polars or
+    DuckDB) or `set` (expressions by column). The other arguments are the flags of `run`. The work directory
     keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a dry run keeps nothing.
     A refusal is raised as FillError, and cells that are left give a FillWarning.
     """
@@ -80,11 +80,11 @@ def backfill(
             "add_columns": add_columns,
             "name": name,
         }
-        path = None if values is None else as_path(values, work)
+        source = as_flags(values, table, work)
         try:
-            return _filled(work, table, Stated.of(flags | {"from": path}), again, None if dry_run else writing)
+            return _filled(work, table, Stated.of(flags | source), again, None if dry_run else writing)
         finally:
-            remove_unused(work, path)
+            remove_unused(work, source.get("from"))
 
 
 def open_fill(table: Table, name: str | None = None, workdir: str | Path | None = None) -> Result:

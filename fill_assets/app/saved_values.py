@@ -1,17 +1,23 @@
 """Values that a program holds in memory, as a file in the work directory, which `explain` can read later."""
 
+import os
 import secrets
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import duckdb
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyiceberg.table import BaseScan, DataScan, StaticTable, Table
 
 from fill_assets.engine.prepare.receipt import all_prepared
 from fill_assets.engine.sources.duck_results import exact
-from fill_assets.engine.sources.file import UNIT_ROWS
+from fill_assets.engine.sources.values import UNIT_ROWS
 from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.lake.catalog.projection import is_list
+from fill_assets.lake.catalog.scans import scanned
 from fill_assets.lake.duck import quoted
 from fill_assets.lake.files import whole_file
 from fill_assets.lake.workdir import WorkDir
@@ -28,30 +34,53 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def as_path(values: object, work: WorkDir) -> str | Path:
-    if isinstance(values, str | Path):
-        return values
+def as_flags(values: object, table: Table, work: WorkDir) -> dict[str, str | Path]:
+    """The `from` or the `from_table` that `values` stands for."""
+    if values is None:
+        return {}
+    if isinstance(values, str | os.PathLike):
+        return {"from": os.fspath(values)}
+    if isinstance(values, Table) and _is_beside(values, table):
+        return {"from_table": ".".join(values.name())}
+    path = work.saved_values / f"{secrets.token_hex(4)}.parquet"
+    try:
+        save = values.sink_parquet if isinstance(values, pl.LazyFrame) else partial(_save, *_stream(values))
+        work.create()
+        with whole_file(path) as scratch:
+            save(scratch)
+    except (pa.ArrowException, pl.exceptions.PolarsError, duckdb.Error, ValueError) as error:
+        raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
+    return {"from": path}
+
+
+def _is_beside(source: Table, table: Table) -> bool:
+    theirs, ours = source.catalog, table.catalog
+    return not isinstance(source, StaticTable) and (theirs.name, theirs.properties) == (ours.name, ours.properties)
+
+
+def _stream(values: object) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+    if isinstance(values, Table | DataScan):
+        return scanned(values.scan() if isinstance(values, Table) else values)
+    if isinstance(values, BaseScan) and hasattr(values, "to_arrow_batch_reader"):
+        values = values.to_arrow_batch_reader()
     if not hasattr(values, "__arrow_c_stream__"):
-        raise UsageError(f"values is a {type(values).__name__}. Give a path, an Arrow table or a DataFrame.")
+        raise UsageError(
+            f"values is a {type(values).__name__}. Give a path, an Arrow table, a DataFrame or a pyiceberg table."
+        )
     if isinstance(values, duckdb.DuckDBPyRelation):
         selected = zip(exact(values, values.columns), values.columns, strict=True)
         values = values.project(", ".join(f"{sql} AS {quoted(name)}" for sql, name in selected))
-    work.create()
-    path = work.saved_values / f"{secrets.token_hex(4)}.parquet"
-    try:
-        stream = pa.RecordBatchReader.from_stream(values)
-        schema = pa.schema(field.with_type(_without_views(field.type)) for field in stream.schema)
-        with (
-            whole_file(path) as scratch,
-            pq.ParquetWriter(scratch, schema, store_schema=False, write_page_checksum=True) as out,
-        ):
-            if stream.schema.pandas_metadata:
-                out.add_key_value_metadata({"pandas": stream.schema.metadata[b"pandas"]})
-            for batch in stream:
-                out.write_batch(batch.cast(schema), UNIT_ROWS)
-    except pa.ArrowException as error:
-        raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
-    return path
+    stream = pa.RecordBatchReader.from_stream(values)
+    return stream.schema, stream
+
+
+def _save(given: pa.Schema, batches: Iterable[pa.RecordBatch], path: Path) -> None:
+    schema = pa.schema(field.with_type(_without_views(field.type)) for field in given)
+    with pq.ParquetWriter(path, schema, store_schema=False, write_page_checksum=True) as out:
+        if given.pandas_metadata:
+            out.add_key_value_metadata({"pandas": given.metadata[b"pandas"]})
+        for batch in batches:
+            out.write_batch(batch.cast(schema), UNIT_ROWS)
 
 
 def remove_unused(work: WorkDir, path: str | Path | None) -> None:

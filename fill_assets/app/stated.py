@@ -16,15 +16,18 @@ from fill_assets.comments.stage.copies import PARTS
 from fill_assets.engine.prepare.sourcing import Binder, StatedSource
 from fill_assets.engine.sources.expression import bind_expressions
 from fill_assets.engine.sources.file import FileSource
+from fill_assets.engine.sources.listing import is_url
+from fill_assets.engine.sources.table import TableSource
 from fill_assets.engine.sources.text_files import PLAIN, TextOptions
-from fill_assets.engine.sources.values import Source
+from fill_assets.engine.sources.values import Source, Supply
 from fill_assets.engine.spec import Conditions, Request, Scope
 from fill_assets.errors import UsageError
 from fill_assets.lake.workdir import WorkDir
 
 _SOURCES = ("from", "from-table", "set", "call")
 _SCOPE = ("where", "filter", "docket", "agency")
-_LISTS = ("key", "version", "columns", "overwrite")
+_PAIRED = ("key", "version")
+_LISTS = (*_PAIRED, "columns", "overwrite")
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,15 @@ class Stated:
         for name in (*_SOURCES, "reads", "profile", "null", "encoding", *_LISTS, *_SCOPE, "add-columns", "name"):
             stated = settings.get(name.replace("-", "_"))
             stated = "true" if stated is True else stated
+            if isinstance(stated, Mapping) and name in _PAIRED:
+                stated = [f"{column}={header}" for column, header in stated.items()]
             for value in [stated] if isinstance(stated, str | Path) else stated or ():
                 path = Path(value).expanduser() if name in ("from", "reads", "profile") else Path()
                 is_path = (
-                    name == "from" or (name == "reads" and value != PARTS) or (name == "profile" and path.is_file())
+                    (name == "from" and not is_url(value))
+                    or (name == "reads" and value != PARTS)
+                    or (name == "profile" and path.is_file())
                 )
-                if name == "from" and "://" in str(value):
-                    raise UsageError(
-                        Advice("{} takes a path on this machine.", Option("from")), f"Download {value} first."
-                    )
                 flags.append((name, str(path.resolve() if is_path else value)))
         return cls(tuple(flag for flag in flags if flag != ("reads", PARTS)))
 
@@ -88,8 +91,8 @@ class Stated:
     def request(self) -> Request:
         key, version, columns, overwrite = (_names(self.all(name)) for name in _LISTS)
         return Request(
-            key,
-            version,
+            [_pair(name)[0] for name in key],
+            [_pair(name)[0] for name in version],
             columns,
             overwrite,
             self.scope,
@@ -97,9 +100,11 @@ class Stated:
             self.one("name"),
             self.flags,
             bool(self.one("add-columns")),
+            dict(_pair(name) for name in (*key, *version) if "=" in name),
         )
 
-    def source(self, work: WorkDir) -> Source:
+    def source(self, work: WorkDir, snapshot: int | None = None) -> Source:
+        """A source that is a table is read at `snapshot`, or else as it is now."""
         path, reads = self.one("from"), self.one("reads")
         given = [name for name in (*_SOURCES, "reads") if self.all(name)]
         for pair in (("from", "from-table"), *((name, "reads") for name in _SOURCES)):
@@ -122,7 +127,27 @@ class Stated:
                 Advice("With {}, choose the columns with {}.", Option(given[0]), Option("columns")),
             )
         binders: list[Binder] = [partial(bind_expressions, self.all("set"))] if self.all("set") else []
-        return StatedSource(FileSource(Path(path), options) if path else None, binders, self.all("set"))
+        return StatedSource(self._supply(options, snapshot), binders, self.all("set"))
+
+    def _supply(self, options: TextOptions, snapshot: int | None) -> Supply | None:
+        if place := self.one("from"):
+            return FileSource(place, options)
+        if table := self.one("from-table"):
+            return TableSource(table.strip(), snapshot)
+        if any("=" in name for flag in _PAIRED for name in self.all(flag)):
+            raise UsageError(
+                Advice("COLUMN=SOURCE_NAME needs {} or {}.", Option("from"), Option("from-table")),
+                "Give one, or name the column alone.",
+            )
+        return None
+
+
+def _pair(stated: str) -> tuple[str, str]:
+    """A column, and the source's name for it."""
+    column, equals, header = map(str.strip, stated.partition("="))
+    if equals and not (column and header):
+        raise UsageError(f"{stated!r} is no pairing. Write it as COLUMN=SOURCE_NAME.")
+    return column, header
 
 
 def _names(stated: Sequence[str]) -> list[str]:

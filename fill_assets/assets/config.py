@@ -59,7 +59,7 @@ READ = {
 STAGE = {"out": _optional("The folder for reads.parquet."), "profile": _optional("Default: the partition's.")}
 ATTRIBUTES = {"exclusions": _optional("A file of reviewed exclusions. Default: the ETL's two.")}
 PREPARE = {
-    "from": _optional("A Parquet, CSV, TSV or JSON Lines file of values, or a folder of one kind."),
+    "from": _optional("A Parquet, CSV, TSV, JSON Lines or .xlsx file, or a folder of one kind, here or in a bucket."),
     "set": _several("COLUMN = EXPRESSION, in DuckDB's SQL."),
     "from_table": _optional("Another table of the catalog, as namespace.name."),
     "call": _several("COLUMN = MODULE:FUNCTION, in Python."),

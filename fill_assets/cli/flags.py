@@ -91,13 +91,25 @@ Agency = Annotated[str | None, Option(help="Cover this agency only.", rich_help_
 OF_THE_TABLE: Flags = {"workdir": (Workdir, None), "table": (Table, None), "catalog": (Catalog, None)}
 OF_A_PREPARE: Flags = {
     "name": (_flag(TABLE, "The fill's name. Default: a made-up one.", "NAME"), None),
-    "from_": (_flag(VALUES, "A Parquet, CSV, TSV or JSON Lines file, or a folder.", "PATH", names=["--from"]), None),
+    "from_": (
+        _flag(
+            VALUES,
+            "A Parquet, CSV, JSON Lines or .xlsx file, or a folder, here or in a bucket.",
+            "PATH",
+            names=["--from"],
+        ),
+        None,
+    ),
     "from_table": (_flag(VALUES, "Another table of the catalog.", "NAME"), None),
     "set": _several(VALUES, "Compute the values in DuckDB's SQL. Repeatable.", '"COLUMN = SQL"'),
     "call": _several(VALUES, "Compute them with a Python function. Repeatable.", '"COLUMN = MODULE:FUNCTION"'),
     "null": _several(VALUES, "In a text file: the text that stands for no value. Repeatable.", "TEXT"),
     "encoding": (_flag(VALUES, "The encoding of a text file, such as windows-1252.", "NAME"), None),
-    "key": _several(ROWS, "What identifies a row. Default: the identifier fields.", "A[,B]"),
+    "key": _several(
+        ROWS,
+        "What identifies a row; COLUMN=NAME if the source's name differs. Default: the identifier fields.",
+        "A[,B]",
+    ),
     "version": _several(ROWS, "More columns that must be equal.", "A[,B]"),
     "columns": (Columns, None),
     "overwrite": _several(ROWS, "In these columns, replace a value that differs.", "A[,B]"),

@@ -1,5 +1,6 @@
 """Files as people save them, expressions, and the one message that each kind of bad input gets."""
 
+import gzip
 import os
 from pathlib import Path
 from unittest.mock import patch
@@ -41,6 +42,11 @@ def saved(name, content):
     ("name", "content"),
     [
         ("v.csv", CLEAN),
+        ("v.csv.gz", gzip.compress(CLEAN.encode("utf-16"), mtime=0)),
+        (
+            "v.jsonl.gz",
+            gzip.compress(b'{"order_id":1,"channel":"007"}\n{"order_id":2,"channel":"caf\\u00e9, \\"x\\""}', mtime=0),
+        ),
         ("v.CSV", "\ufeff" + CLEAN.replace("\n", "\r\n")),
         ("v.csv", CLEAN.encode("utf-16")),
         ("v.csv", 'order_id, channel\n1, 007\n2, "café, ""x"""\n3, \n'),
@@ -147,14 +153,17 @@ def test_each_bad_input_gets_one_message_before_anything_is_written(orders):
         ("holds no row", {"values": saved("6.csv", "order_id,channel\n")}),
         ("not a readable Parquet", {"values": saved("7.parquet", "")}),
         ("CSV and JSON Lines files", {"values": saved("mixed/b.jsonl", "{}")}),
-        ("not a .parquet", {"values": saved("8.xlsx", "PK")}),
+        ("not a .parquet", {"values": saved("8.xls", "PK")}),
+        ("not a readable workbook", {"values": saved("8.xlsx", "PK")}),
+        ("not a whole gzip", {"values": saved("8.csv.gz", gzip.compress(CLEAN.encode())[:-9])}),
+        ("Line 3 .* has a NUL byte", {"values": saved("8.csv", "order_id,channel\n1,a\n2,\0")}),
         ("not UTF-8", {"values": saved("9.csv", CLEAN.encode("cp1252"))}),
         ("Line 2 .* has 3 cells", {"values": saved("10.csv", "order_id,channel\n1,a,b")}),
         ("Check its quotes", {"values": saved("11.csv", 'order_id,channel\n1,"a\n2,b')}),
         ("two columns named channel", {"values": saved("12.csv", "order_id,channel,Channel\n1,a,b")}),
         ("Line 1 .* not a JSON object", {"values": saved("13.json", '[{"order_id": 1}]')}),
         ("no file or folder", {"values": "absent.csv"}),
-        ("path on this machine", {"values": "s3://bucket/v.csv"}),
+        ("Download any other", {"values": "http://127.0.0.1:1/v.csv"}),
         ("one source", {"values": "2.csv", "set": "channel = 'a'"}),
         ("not being filled", {"values": "2.csv", "overwrite": "note"}),
         ("cannot hold 'x'", {"values": "2.csv", "where": "order_id=x"}),

@@ -107,7 +107,12 @@ def request_digest(table_uuid: str, values: Values) -> str:
     """
     spec = values.spec
     formulas = sorted((name, formula.canonical) for name, formula in values.formulas.items())
-    source: object = formulas or [values.sha256 or values.name, values.profile, values.shape, sorted(spec.identity)]
+    source: object = formulas or [
+        values.known_as or values.sha256 or values.name,
+        values.profile,
+        values.shape,
+        sorted(spec.identity),
+    ]
     scope = [sorted(set(spec.where)), spec.filter and " ".join(spec.filter.split())]
     return _digest([table_uuid, sorted(spec.columns), sorted(spec.overwrite), scope, source])
 

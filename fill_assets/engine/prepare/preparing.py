@@ -123,7 +123,7 @@ def prepare(
             started_at=fill.started_at,
             request=digest,
             reading=reading,
-            repeatable=gathered.repeatable,
+            repeatable=gathered.repeatable and not (values.is_own and spec.overwrite),
             again=again,
             repeats=begun.fill if begun and begun.finished else None,
             **_counts(gathered.counts, counts, spec.columns),

@@ -55,6 +55,8 @@ class StatedSource:
             sha256=copies.sha256,
             copy_types=read,
             snapshot=copies.snapshot,
+            known_as=copies.known_as,
+            is_own=copies.is_own,
             warnings=copies.warnings(list(read)),
         )
 
@@ -81,17 +83,28 @@ def _stated_by(copies: Copies, state: TableState, request: Request) -> Values:
     for name in chosen:
         if matching_name(name, own) is None:
             raise Refused(
-                f"{copies.name} has no column named {name}. {nearest(name, own)} Correct its header or the flag."
+                f"{copies.name} has no column named {name}. {nearest(name, own)} Correct its header, or else that name."
             )
     chosen = [matching_name(name, own) or name for name in chosen]
     chosen = chosen or [name for name, header in own.items() if header not in (*identity, *copies.incidental)]
     types = {name: partial(copies.types.__getitem__, own[name]) for name in chosen}
     spec = resolve(state, request, chosen, types, of_headers=True)
-    units = [replace(unit, load=partial(_load_as, unit.load, own)) for unit in copies.units]
+    headers = own | {name: name for name in identity}
+    units = [replace(unit, load=partial(_load_as, unit.load, headers)) for unit in copies.units]
     schema = spec.view(state).arrow_schema
     texts = [own[name] for name in spec.columns if pa.types.is_large_string(schema.field(name).type)]
     warnings = copies.warnings(texts)
-    return Values(spec, units, copies.name, copies.sha256, complete=False, snapshot=copies.snapshot, warnings=warnings)
+    return Values(
+        spec,
+        units,
+        copies.name,
+        copies.sha256,
+        complete=False,
+        snapshot=copies.snapshot,
+        known_as=copies.known_as,
+        is_own=copies.is_own,
+        warnings=warnings,
+    )
 
 
 def _load_as(load: Callable[[Sequence[str]], pa.Table], headers: Mapping[str, str], names: Sequence[str]) -> pa.Table:

@@ -1,4 +1,4 @@
-"""Cells of a CSV file that could mean two things, depending on the program that wrote it. No I/O."""
+"""Cells of a CSV file or a sheet that could mean two things, depending on the program that wrote it. No I/O."""
 
 import re
 from collections.abc import Iterator
@@ -15,15 +15,16 @@ NULL_MARKS = ("NULL", "null", "\\N")
 """How databases write a missing value."""
 NULL_WORDS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None")
 """These may stand for a missing value too, but are also ordinary text: NA is Namibia."""
+NOT_CALCULATED = "#NOT CALCULATED"
 
+_SHEET_ERROR = r"^#(N/A|NAME\?|GETTING_DATA|[A-Z]+(/0)?!)$"
+_ROUNDED_BY_A_SHEET = r"^-?\d\.\d{16}E\+\d+$"
 _GROUPED_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
 _ONLY_DOUBLED_BACKSLASHES = r'^[^"\\]*(\\\\[^"\\]*)+$'
 
 
 @dataclass(frozen=True)
 class Dialect:
-    separator: str
-    quotes_everything: bool
     nulls_are_named: bool
     """--null has said what stands for no value, so everything else is a value."""
 
@@ -42,6 +43,28 @@ class Dialect:
                 np.asarray(pc.is_in(text, pa.array(NULL_MARKS))),
                 "it may stand for no value; if so, name it with --null, and if it is text, give --null ''",
             )
+
+
+@dataclass(frozen=True)
+class SheetDialect(Dialect):
+    def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
+        yield from super()._doubts(text, kind)
+        yield _matches(text, _SHEET_ERROR), "it is a formula's error; if it stands for no value, name it with --null"
+        yield _matches(text, f"^{NOT_CALCULATED}$"), "its formula was never calculated; open the workbook and save it"
+        if not pa.types.is_floating(kind):
+            yield (
+                _matches(text, _ROUNDED_BY_A_SHEET),
+                "it may have lost digits, as a spreadsheet keeps only 15; enter it again in a cell formatted as text",
+            )
+
+
+@dataclass(frozen=True)
+class CsvDialect(Dialect):
+    separator: str
+    quotes_everything: bool
+
+    def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
+        yield from super()._doubts(text, kind)
         if self.separator == ";" and (
             pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_floating(kind)
         ):

@@ -1,9 +1,11 @@
-"""Values from a Parquet, CSV, TSV or JSON Lines file, or from a folder of one kind. Each row is a copy."""
+"""Values from a Parquet, text or .xlsx file, or from a folder of one kind, here or in a bucket. Each row is a copy."""
 
 import hashlib
+import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,37 +17,27 @@ import pyarrow.parquet as pq
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.dialect import NULL_MARKS, NULL_WORDS
+from fill_assets.engine.sources.headers import Naming
+from fill_assets.engine.sources.listing import CSV, JSON_LINES, PARQUET, WORKBOOK, SourceFile, files_at
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.text_files import PLAIN, Batch, TextOptions, read_csv, read_json_lines
-from fill_assets.engine.sources.values import Copies, Typing, Unit
-from fill_assets.engine.spec import (
-    Request,
-    identity_of,
-    matching_name,
-    nearest,
-)
+from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, Copies, Typing, Unit
+from fill_assets.engine.sources.workbook import read_workbook
+from fill_assets.engine.spec import Request, alike, matching_name
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.projection import constant
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import sha256_of
 from fill_assets.lake.formats import Format
 from fill_assets.lake.parquet import stored
-
-_KINDS = {
-    **dict.fromkeys((".parquet", ".pq"), "Parquet"),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), "CSV"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines"),
-}
-_THEIRS = Format(1, Advice("Check {}.", Option("from")))
-_READING = {"coerce_int96_timestamp_unit": "us", "binary_type": pa.large_binary()}
-UNIT_ROWS, _UNIT_BYTES = 1 << 18, 64 << 20
 
 
 @dataclass(frozen=True)
 class _Piece:
     """A unit, still under the file's own column names."""
 
-    path: Path
+    file: SourceFile
     schema: pa.Schema
     numbers: Sequence[int]
     read: Callable[[list[str]], pa.Table]
@@ -55,84 +47,69 @@ class _Piece:
 
 @dataclass(frozen=True)
 class FileSource:
-    path: Path
+    place: str
+    """A path, or the URL of a bucket."""
     options: TextOptions = PLAIN
 
     def open(self, state: TableState, request: Request, scratch: Path) -> Copies:
-        key, version = identity_of(state, request)
-        kind, paths = _files(self.path)
-        if kind == "Parquet" and self.options != PLAIN:
+        naming = Naming.of(state, request)
+        kind, files = files_at(self.place, scratch)
+        if kind == PARQUET and self.options != PLAIN:
             raise UsageError(
                 Advice(
-                    "{} and {} are for text files, and {} is Parquet.", Option("null"), Option("encoding"), self.path
+                    "{} and {} are for text files, and {} is Parquet.", Option("null"), Option("encoding"), self.place
                 ),
                 "Leave them out.",
             )
-        own = state.arrow_schema.names
-        pieces = [piece for path in paths for piece in self._pieces(kind, path, key, own, scratch)]
-        if not pieces:
-            raise Refused(f"{self.path} holds no row of values.", Advice("Check {}.", Option("from")))
-        headers = [_headers(piece, own) for piece in pieces]
-        types, indexes = dict[str, pa.DataType](), set[str]()
-        for piece, names in zip(pieces, headers, strict=True):
-            _require_names(piece.path, names, key)
-            types |= {name: _plain(piece.schema.field(header).type) for name, header in names.items()}
-            indexes |= {name for name, header in names.items() if _is_pandas_index(header, piece.schema)}
-        _require_names(self.path, types, version)
-        word = "row" if kind == "Parquet" else "line"
-        units = [_unit(piece, names, word) for piece, names in zip(pieces, headers, strict=True)]
-        copies = Copies(str(self.path), units, types, checksum(self.path), sorted(indexes))
-        return (
-            replace(copies, warnings=partial(_null_warnings, units))
-            if kind == "CSV" and not self.options.nulls
-            else copies
-        )
+        units, types, seen, incidental = list[Unit](), dict[str, pa.DataType](), dict[str, str](), set[str]()
+        for piece in (_with_partitions(p) for file in files for p in self._pieces(kind, file, naming, scratch)):
+            offered = naming.offered(piece.file, piece.schema.names)
+            headers = naming.paired(offered)
+            naming.require(piece.file, headers, naming.key)
+            seen |= headers
+            types |= {name: _plain(piece.schema.field(header).type) for name, header in offered.items()}
+            incidental |= {name for name, header in offered.items() if _is_pandas_index(header, piece.schema)}
+            incidental |= naming.incidental(offered)
+            units.append(_unit(piece, headers, "row" if kind in (PARQUET, WORKBOOK) else "line"))
+        if not units:
+            raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
+        naming.require(self.place, seen, naming.version)
+        sha256 = _checksum(files)
+        copies = Copies(self.place, units, types, sha256, sorted(incidental), known_as=naming.known_as(sha256))
+        if kind in (CSV, WORKBOOK) and not self.options.nulls:
+            return replace(copies, warnings=partial(_null_warnings, units, kind))
+        return copies
 
-    def _pieces(self, kind: str, path: Path, key: Sequence[str], own: list[str], scratch: Path) -> Iterator[_Piece]:
-        if kind == "Parquet":
-            return _parquet_pieces(path, key[0], own, scratch)
-        batches = read_csv(path, key, self.options) if kind == "CSV" else read_json_lines(path, own, self.options)
-        return _spooled(path, batches, scratch)
+    def _pieces(self, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
+        if kind == PARQUET:
+            return _parquet_pieces(file, naming, scratch)
+        if kind == JSON_LINES:
+            return _spooled(file, read_json_lines(file, naming.own, self.options), scratch)
+        key = [name for name in naming.key_headers if matching_name(name, file.partitions) is None]
+        return _spooled(file, (read_csv if kind == CSV else read_workbook)(file, key, self.options), scratch)
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
-def checksum(path: Path) -> str:
-    """The SHA-256 of a file, or of those of a folder's files."""
-    each = [sha256_of(file) for file in _files(path)[1]]
-    return each[0] if len(each) == 1 else hashlib.sha256("".join(each).encode()).hexdigest()
+def _checksum(files: list[SourceFile]) -> str:
+    """The SHA-256 of a file, or of those of a folder's files and their partitions."""
+    each = [sha256_of(file.path) + (json.dumps(file.partitions) if file.partitions else "") for file in files]
+    return each[0] if len(each) == 1 and not files[0].partitions else hashlib.sha256("".join(each).encode()).hexdigest()
 
 
-def _files(path: Path) -> tuple[str, list[Path]]:
-    """Names that start with a dot or an underscore are a writer's own, such as Spark's _SUCCESS."""
-    if not path.exists():
-        raise Refused(f"There is no file or folder {path}.", Advice("Check {}.", Option("from")))
-    inside = (p for p in sorted(path.rglob("*")) if not any(part[0] in "._" for part in p.relative_to(path).parts))
-    paths = [file for file in inside if file.is_file()] if path.is_dir() else [path]
-    if odd := [file for file in paths if file.suffix.lower() not in _KINDS]:
-        raise Refused(f"{odd[0]} is not a .parquet, .csv, .tsv or .jsonl file. Save the values as one of those.")
-    kinds = sorted({_KINDS[file.suffix.lower()] for file in paths})
-    if len(kinds) != 1:
-        raise Refused(f"{path} holds {' and '.join(kinds) or 'no'} files. Give a folder of one kind, or one file.")
-    return kinds[0], paths
+def _with_partitions(piece: _Piece) -> _Piece:
+    """A folder's name gives a column of text, unless the file has that column itself."""
+    added = {name: value for name, value in piece.file.partitions.items() if not alike(name, piece.schema.names)}
 
+    def read(names: list[str]) -> pa.Table:
+        cells = piece.read([name for name in names if name not in added])
+        rows = len(piece.numbers)
+        return pa.table({n: constant(added[n], pa.large_string(), rows) if n in added else cells[n] for n in names})
 
-def _headers(piece: _Piece, own: list[str]) -> dict[str, str]:
-    """The file's name for each of its columns, by the table's name for it if there is one."""
-    found: dict[str, str] = {}
-    for header in piece.schema.names:
-        if (name := matching_name(header, own) or header) in found:
-            raise Refused(f"{piece.path} has two columns named {name}. Remove or rename one.")
-        found[name] = header
-    return found
-
-
-def _require_names(path: Path, names: Collection[str], needed: Iterable[str]) -> None:
-    for name in needed:
-        if name not in names:
-            raise Refused(f"{path} has no column named {name}. {nearest(name, names)} Correct its header or the flag.")
+    schema = pa.schema([*piece.schema, *((name, pa.large_string()) for name in added)], piece.schema.metadata)
+    return replace(piece, schema=schema, read=read) if added else piece
 
 
 def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
@@ -141,7 +118,7 @@ def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
     return header in listed or re.fullmatch(r"__index_level_\d+__", header) is not None
 
 
-def _null_warnings(units: Sequence[Unit], columns: Sequence[str]) -> list[Advice]:
+def _null_warnings(units: Sequence[Unit], kind: str, columns: Sequence[str]) -> list[Advice]:
     counts, suspects = Counter[tuple[str, str]](), pa.array([*NULL_MARKS, *NULL_WORDS])
     for cells in (unit.load(columns) for unit in units if columns):
         for name in columns:
@@ -154,32 +131,38 @@ def _null_warnings(units: Sequence[Unit], columns: Sequence[str]) -> list[Advice
             word,
             f"{count:,}",
             name,
-            "refused" if word in NULL_MARKS else "taken as text",
+            "refused" if word in NULL_MARKS or (kind, word) == (WORKBOOK, "#N/A") else "taken as text",
             Option("null", word),
         )
         for (name, word), count in counts.items()
     ]
 
 
-def _parquet_pieces(path: Path, first_key: str, own: list[str], scratch: Path) -> Iterator[_Piece]:
-    with stored.opened(path, _THEIRS, **_READING) as file:
+def _parquet_pieces(source: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
+    with _opened(source) as file:
         footer, schema = file.metadata, file.schema_arrow
         groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-        if any(group.num_rows > 4 * UNIT_ROWS or group.total_byte_size > 2 * _UNIT_BYTES for group in groups):
-            yield from _spooled(path, _cut_up(path, footer), scratch)
-            return
+    if any(group.num_rows > 4 * UNIT_ROWS or group.total_byte_size > 2 * UNIT_BYTES for group in groups):
+        yield from _spooled(source, _cut_up(source, footer), scratch)
+        return
 
     def read(run: list[int], names: list[str]) -> pa.Table:
-        with stored.opened(path, _THEIRS, metadata=footer, **_READING) as file:
+        with _opened(source, metadata=footer) as file:
             return file.read_row_groups(run, names, use_threads=False)
 
-    start, first = 0, next((name for name in schema.names if matching_name(name, own) == first_key), None)
+    start, first = 0, naming.paired(naming.offered(source, schema.names)).get(naming.key[0])
     for run in _runs(groups):
         rows = sum(groups[index].num_rows for index in run)
-        yield _Piece(
-            path, schema, range(start + 1, start + rows + 1), partial(read, run), stored.bounds(footer, run, first)
-        )
+        numbers = range(start + 1, start + rows + 1)
+        yield _Piece(source, schema, numbers, partial(read, run), stored.bounds(footer, run, first))
         start += rows
+
+
+def _opened(source: SourceFile, **options: object) -> AbstractContextManager[pq.ParquetFile]:
+    remedy = Advice("Check {}.", Option("from", None if source.place == str(source.path) else source.place))
+    return stored.opened(
+        source.path, Format(1, remedy), coerce_int96_timestamp_unit="us", binary_type=pa.large_binary(), **options
+    )
 
 
 def _runs(groups: list[pq.RowGroupMetaData]) -> Iterator[list[int]]:
@@ -187,44 +170,44 @@ def _runs(groups: list[pq.RowGroupMetaData]) -> Iterator[list[int]]:
     for index, group in enumerate(groups):
         run.append(index)
         rows, size = rows + group.num_rows, size + group.total_byte_size
-        if rows and (2 * rows >= UNIT_ROWS or 2 * size >= _UNIT_BYTES or index == len(groups) - 1):
+        if rows and (2 * rows >= UNIT_ROWS or 2 * size >= UNIT_BYTES or index == len(groups) - 1):
             yield run
             run, rows, size = [], 0, 0
 
 
-def _cut_up(path: Path, footer: pq.FileMetaData) -> Iterator[Batch]:
+def _cut_up(source: SourceFile, footer: pq.FileMetaData) -> Iterator[Batch]:
     """A file whose row groups are too large to hold, a slice at a time."""
     size = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
-    start, rows = 1, max(1, min(UNIT_ROWS, _UNIT_BYTES * footer.num_rows // max(1, size)))
-    with stored.opened(path, _THEIRS, metadata=footer, buffer_size=1 << 20, **_READING) as file:
+    start, rows = 1, max(1, min(UNIT_ROWS, UNIT_BYTES * footer.num_rows // max(1, size)))
+    with _opened(source, metadata=footer, buffer_size=1 << 20) as file:
         for batch in file.iter_batches(rows, use_threads=False):
             yield Batch(pa.table(batch), range(start, start + batch.num_rows))
             start += batch.num_rows
 
 
-def _spooled(path: Path, batches: Iterable[Batch], scratch: Path) -> Iterator[_Piece]:
+def _spooled(source: SourceFile, batches: Iterable[Batch], scratch: Path) -> Iterator[_Piece]:
     def read(spool: Path, names: list[str]) -> pa.Table:
         with pa.OSFile(str(spool)) as file:
             return pa.ipc.open_file(file).read_all().select(names)
 
     for index, (cells, numbers, typing) in enumerate(batches):
-        spool = scratch / f"values-{hashlib.sha256(bytes(path)).hexdigest()[:16]}-{index}"
+        spool = scratch / f"values-{hashlib.sha256(bytes(source.path)).hexdigest()[:16]}-{index}"
         with pa.ipc.new_file(str(spool), cells.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as out:
             out.write_table(cells)
         gapless = numbers[-1] - numbers[0] == len(numbers) - 1
         kept = range(numbers[0], numbers[-1] + 1) if gapless else np.array(numbers, np.uint32).data
-        yield _Piece(path, cells.schema, kept, partial(read, spool), typing=typing)
+        yield _Piece(source, cells.schema, kept, partial(read, spool), typing=typing)
 
 
 def _unit(piece: _Piece, headers: dict[str, str], word: str) -> Unit:
     def load(names: Sequence[str]) -> pa.Table:
         own = {name: headers.get(name) for name in names}
-        cells = piece.read([name for name in own.values() if name is not None])
+        cells = piece.read([name for name in dict.fromkeys(own.values()) if name is not None])
         return pa.table(
             {name: pa.nulls(len(piece.numbers)) if its is None else cells[its] for name, its in own.items()}
         )
 
     def origins(indices: Indices) -> pa.Array:
-        return pa.array([f"{piece.path.name}, {word} {piece.numbers[index]}" for index in indices], pa.large_string())
+        return pa.array([f"{piece.file.name}, {word} {piece.numbers[index]}" for index in indices], pa.large_string())
 
     return Unit(len(piece.numbers), load, origins, piece.bounds, piece.typing)

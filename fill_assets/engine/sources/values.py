@@ -15,6 +15,9 @@ from fill_assets.lake.catalog.state import TableState
 
 Typing = Callable[[pa.Array, pa.DataType], Typed]
 
+UNIT_ROWS, UNIT_BYTES = 1 << 18, 64 << 20
+"""About the size of a unit."""
+
 COPY = "\x1fcopy "
 """Before a name: that column of the row's copy, among the cells that a formula is given."""
 
@@ -41,7 +44,7 @@ class Copies:
     name: str
     units: Sequence[Unit]
     types: Mapping[str, pa.DataType]
-    """Every column, by the name that `Unit.load` takes."""
+    """Every column, by the name that `Unit.load` takes. It also takes those of the key and the version."""
     sha256: str | None = None
     """It changes whenever the copies do."""
     incidental: Sequence[str] = ()
@@ -49,6 +52,10 @@ class Copies:
     snapshot: int | None = None
     warnings: Callable[[Sequence[str]], Sequence[Text]] = lambda _: ()
     """What a person should know of these columns, which are taken as text."""
+    known_as: str | None = None
+    """What makes a later request the same one. A table stays the same source from one snapshot to the next."""
+    is_own: bool = False
+    """They are rows of the table that is being filled."""
 
 
 class Supply(Protocol):
@@ -116,6 +123,8 @@ class Values:
     shape: str | None = None
     snapshot: int | None = None
     """Of a source that is a table."""
+    known_as: str | None = None
+    is_own: bool = False
     needs_lock: bool = False
     warnings: Sequence[Text] = ()
     """What a person should know of the source before writing, each as a sentence."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -60,6 +60,7 @@ class Catalog:
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
     _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
     _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
+    _named_by: Advice = field(default=Advice("{} or FILL_TABLE", Option("table")), repr=False, compare=False)
 
     @classmethod
     def of(cls, table: Table) -> "Catalog":
@@ -69,6 +70,10 @@ class Catalog:
             client = copy(client)
             client._session = with_timeout(copy(client._session))
         return cls(".".join(table.name()), _GIVEN, _client=client)
+
+    def beside(self, table: str, named_by: Option) -> "Catalog":
+        """Another table, through the same connection."""
+        return replace(self, table=table, _client=self.client(), _named_by=Advice("{}", named_by))
 
     @property
     def label(self) -> str | None:
@@ -177,10 +182,10 @@ class Catalog:
     def _explain(self, error: Exception) -> Text:
         if isinstance(error, iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError):
             return Advice(
-                "The catalog has no table {}. {}Name it as namespace.table with {} or FILL_TABLE.",
+                "The catalog has no table {}. {}Name it as namespace.table with {}.",
                 self.table,
                 self._other_tables(),
-                Option("table"),
+                self._named_by,
             )
         return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
 

@@ -11,7 +11,9 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat, ManifestEn
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import Table
+from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.name_mapping import MappedField
+from pyiceberg.table.puffin import PuffinFile
 from pyiceberg.table.snapshots import Snapshot, ancestors_of
 from pyiceberg.transforms import VoidTransform
 from pyroaring import BitMap
@@ -19,7 +21,7 @@ from pyroaring import BitMap
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.entry_format import read_live_entries
 from fill_assets.lake.catalog.positions import every, from_indices
-from fill_assets.lake.catalog.store import Store
+from fill_assets.lake.catalog.store import Store, blamed_on
 from fill_assets.lake.workers import in_order, threads
 
 _READERS = 8
@@ -141,9 +143,13 @@ class TableState:
         files = [e.data_file for e in self.live_entries if e.data_file.content == DataFileContent.POSITION_DELETES]
         unread = [file for file in files if file.file_path not in self.known.deletes]
         with threads(_READERS) as pool:
-            read = in_order(lambda f: read_deletes(self.store, f.file_path, f.file_size_in_bytes), unread, pool)
+            read = in_order(self._read_deletes, unread, pool)
             self.known.deletes.update(zip((file.file_path for file in unread), read, strict=True))
         return {file.file_path: self.known.deletes[file.file_path] for file in files}
+
+    def _read_deletes(self, file: DataFile) -> dict[str, BitMap]:
+        read = _read_vectors if file.file_format == FileFormat.PUFFIN else read_deletes
+        return read(self.store, file.file_path, file.file_size_in_bytes)
 
     @cached_property
     def sequence_numbers(self) -> dict[str, int]:
@@ -180,6 +186,21 @@ class TableState:
                     paths.update(entry.data_file.file_path for entry in self.entries(manifest))
         return paths
 
+    def require_readable(self) -> None:
+        if reason := self._unreadable():
+            raise Refused(f"{self.name} cannot be read: {reason}.")
+
+    def _unreadable(self) -> str | None:
+        for file in (entry.data_file for entry in self.live_entries):
+            if file.content == DataFileContent.EQUALITY_DELETES:
+                return f"it has equality deletes ({file.file_path}). Compact the table first"
+            is_vector = file.file_format == FileFormat.PUFFIN and self.table.format_version > 2
+            if file.file_format != FileFormat.PARQUET and not is_vector:
+                return f"{file.file_path} is {file.file_format.name}, expected Parquet. Rewrite it as Parquet first"
+            if (file.file_size_in_bytes or 0) <= 0:
+                return f"the size of {file.file_path} is unknown. Compact the table first"
+        return None
+
     def require_writable(self, changed_columns: Collection[str] = ()) -> None:
         """Refuse a table whose rows cannot safely be addressed, or rewritten, by position."""
         if reason := self._obstacle(changed_columns):
@@ -188,14 +209,9 @@ class TableState:
     def _obstacle(self, changed_columns: Collection[str]) -> str | None:
         if self.table.format_version != 2:
             return f"it is Iceberg format v{self.table.format_version}, expected v2. Use a v2 table"
+        if reason := self._unreadable():
+            return reason
         files = [entry.data_file for entry in self.live_entries]
-        for file in files:
-            if file.content == DataFileContent.EQUALITY_DELETES:
-                return f"it has equality deletes ({file.file_path}). Compact the table first"
-            if file.file_format != FileFormat.PARQUET:
-                return f"{file.file_path} is {file.file_format.name}, expected Parquet. Rewrite it as Parquet first"
-            if (file.file_size_in_bytes or 0) <= 0:
-                return f"the size of {file.file_path} is unknown. Compact the table first"
         if len({file.file_path for file in files}) != len(files):
             return "its manifests list a file twice. Rebuild the table first"
         specs = self.table.specs()
@@ -212,6 +228,13 @@ class TableState:
         sources = {partition.source_id for partition in self.table.specs()[spec_id].fields}
         schemas = [self.schema, *sorted(self.table.schemas().values(), key=lambda schema: -schema.schema_id)]
         return next((schema for schema in schemas if sources <= index_by_id(schema).keys()), self.schema)
+
+
+def _read_vectors(store: Store, path: str, size: int) -> dict[str, BitMap]:
+    """The deletion vectors of format v3. One that has been superseded names no row that its successor does not."""
+    with store.local(path, size) as local, blamed_on(path):
+        vectors = deletion_vectors_from_puffin_file(PuffinFile(local.read_bytes()))
+        return {vector.referenced_data_file: from_indices(vector.to_vector().to_numpy()) for vector in vectors}
 
 
 def read_deletes(store: Store, path: str, size: int) -> dict[str, BitMap]:

@@ -1,0 +1,142 @@
+"""Values from a table of the same catalog, at one snapshot. Each of its live rows is a copy."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
+
+from fill_assets.advice import Advice, Option
+from fill_assets.engine.sources.headers import Naming
+from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, Copies, Unit
+from fill_assets.engine.spec import Request
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.positions import Indices, to_indices
+from fill_assets.lake.catalog.rows import opened, read_rows
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.workers import in_order, threads
+
+_FOOTER_READERS = 8
+
+
+@dataclass(frozen=True)
+class _Span:
+    """A row group, or a part of one that is too large to hold."""
+
+    file: DataFile
+    live: BitMap
+    """The positions that the snapshot shows."""
+    size: int
+    bounds: tuple[Any, Any] | None
+
+
+@dataclass(frozen=True)
+class TableSource:
+    name: str
+    snapshot: int | None = None
+    """By default the current one."""
+
+    def open(self, state: TableState, request: Request, scratch: Path) -> Copies:
+        source, naming = self._state(state), Naming.of(state, request)
+        source.require_readable()
+        offered = naming.offered(source.name, source.arrow_schema.names)
+        headers = naming.paired(offered)
+        naming.require(source.name, headers, (*naming.key, *naming.version))
+        if not source.row_count:
+            raise Refused(f"{source.name} holds no row of values.", Advice("Check {}.", Option("from-table")))
+        first_key = source.schema.fields[source.arrow_schema.names.index(headers[naming.key[0]])].field_id
+        with threads(_FOOTER_READERS) as pool:
+            of_files = in_order(partial(_spans, source, first_key), source.data_files.values(), pool)
+            units = [_unit(source, run, headers) for run in _runs(span for spans in of_files for span in spans)]
+        return Copies(
+            source.name,
+            units,
+            {name: source.arrow_schema.field(header).type for name, header in offered.items()},
+            hashlib.sha256(f"{source.uuid} {source.snapshot_id}".encode()).hexdigest(),
+            sorted(naming.incidental(offered)),
+            source.snapshot_id,
+            known_as=naming.known_as(source.uuid),
+            is_own=source.uuid == state.uuid,
+        )
+
+    def _state(self, filled: TableState) -> TableState:
+        if self.name == filled.name:
+            now = filled
+        else:
+            now = Catalog.of(filled.table).beside(self.name, Option("from-table")).load()
+        if self.snapshot is None:
+            return now
+        if (then := now.at(self.snapshot)) is None:
+            raise Refused(f"{self.name} no longer keeps its snapshot {self.snapshot}.")
+        return then
+
+
+def _spans(source: TableState, first_key: int, file: DataFile) -> list[_Span]:
+    spans, start, live = [], 0, source.live(file.file_path)
+    with opened(source, file) as held:
+        name = held.schema.names[held.places[first_key]] if first_key in held.places else None
+        for index, group in enumerate(held.groups):
+            parts = 1 + max(group.num_rows // (4 * UNIT_ROWS + 1), group.total_byte_size // (2 * UNIT_BYTES))
+            edges = [start + group.num_rows * part // parts for part in range(parts + 1)]
+            bounds = stored.bounds(held.footer, [index], name)
+            for low, high in pairwise(edges):
+                if kept := live & BitMap(range(low, high)):
+                    kept.run_optimize()
+                    spans.append(_Span(file, kept, group.total_byte_size // parts, bounds))
+            start += group.num_rows
+    return spans
+
+
+def _runs(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
+    """Small row groups go together, even those of several files."""
+    run, rows, size = [], 0, 0
+    for span in spans:
+        run.append(span)
+        rows, size = rows + len(span.live), size + span.size
+        if 2 * rows >= UNIT_ROWS or 2 * size >= UNIT_BYTES:
+            yield run
+            run, rows, size = [], 0, 0
+    if run:
+        yield run
+
+
+def _unit(source: TableState, run: list[_Span], headers: Mapping[str, str]) -> Unit:
+    files: dict[str, BitMap] = {}
+    for span in run:
+        files.setdefault(span.file.file_path, BitMap()).update(span.live)
+    starts = np.cumsum([0, *map(len, files.values())])
+
+    def load(names: Sequence[str]) -> pa.Table:
+        wanted = {headers[name] for name in names}
+        batches = [
+            rows.batch
+            for path, live in files.items()
+            for rows in read_rows(source, source.data_files[path], live, wanted)
+        ]
+        cells = pa.Table.from_batches(batches)
+        return pa.table({name: cells[headers[name]] for name in names})
+
+    def origins(indices: Indices) -> pa.Array:
+        names = [path.rpartition("/")[2] for path in files]
+        owners = np.searchsorted(starts, indices, "right") - 1
+        positions = np.concatenate([to_indices(live) for live in files.values()])[indices]
+        places = zip(owners.tolist(), positions.tolist(), strict=True)
+        return pa.array([f"{names[owner]}, row {position + 1}" for owner, position in places], pa.large_string())
+
+    return Unit(int(starts[-1]), load, origins, _bounds(run))
+
+
+def _bounds(run: list[_Span]) -> tuple[Any, Any] | None:
+    known = [span.bounds for span in run if span.bounds]
+    if len(known) < len(run) or len({type(least) for least, _ in known}) > 1:
+        return None
+    return min(least for least, _ in known), max(greatest for _, greatest in known)
