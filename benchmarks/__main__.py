@@ -14,7 +14,7 @@ import psutil
 import typer
 from tabulate import tabulate
 
-from benchmarks import plot, read_suite, scaling_suite, targets
+from benchmarks import plot, read_suite, scaling_suite, source_suite, targets
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
 from benchmarks.measure import PRODUCT, Bench
@@ -22,6 +22,7 @@ from fill_assets.lake.workers import cores
 from tests.support.rest_catalog import RestFront
 
 _LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_000_000
+_SOURCE_ROWS = 4_000_000
 
 
 class Part(StrEnum):
@@ -34,6 +35,7 @@ class Part(StrEnum):
     latency = "latency"
     others = "others"
     upsert = "upsert"
+    sources = "sources"
 
 
 def main(
@@ -90,6 +92,8 @@ def main(
             scaling_suite.many_files(bench, root / "files", files, seed)
         if Part.latency in parts:
             scaling_suite.slow_storage(bench, root / "latency", Dataset(min(rows, _S3_ROWS), seed))
+        if Part.sources in parts:
+            source_suite.run(bench, root / "sources", min(rows, _SOURCE_ROWS), seed)
         if Part.others in parts:
             with suite(Dataset(rows // 10, seed), targets.TENTH):
                 pass

@@ -28,6 +28,12 @@ def judge(
         ("one column: write's time, to the floor's", lambda: seconds("column write") / seconds("floor"), "<=", 0.4),
         ("one column: speed, to DuckDB's MERGE", lambda: seconds("DuckDB MERGE") / column(), ">=", 2),
         ("one column: speed, to Spark's MERGE", lambda: seconds("Spark MERGE") / column(), ">=", 10),
+        (
+            "one column from a table: time, to the same from Parquet",
+            lambda: seconds("from a table") / seconds("from Parquet"),
+            "<=",
+            1.2,
+        ),
         ("write: time, to the floor's", lambda: seconds("write") / seconds("floor"), "<=", 0.75),
         ("write: speed, to the baseline's", lambda: seconds("baseline write") / seconds("write"), ">=", 6),
         (

@@ -56,8 +56,8 @@ def backfill(
 ) -> Result:
     """Fill the NULL cells of a table, verifying each batch before it is committed.
 
-    Give `values` (a path or a bucket's URL, a pyiceberg table or scan, or a table or frame of pyarrow, pandas, polars or
-    DuckDB) or `set` (expressions by column). The other arguments are the flags of `run`. The work directory
+    Give `values` (a path or a bucket's URL, a pyiceberg table or scan, or a table or frame of pyarrow, pandas, polars
+    or DuckDB) or `set` (expressions by column). The other arguments are the flags of `run`. The work directory
     keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a dry run keeps nothing.
     A refusal is raised as FillError, and cells that are left give a FillWarning.
     """

@@ -110,7 +110,7 @@ def test_na_stays_text_with_a_warning(world, tmp_path):
         return stated.source(world.work).open(world.catalog.load(), stated.request(), tmp_path).warnings
 
     assert filled(two_rows(world), values=saved("v.csv", "id,v\n1,NA\n2,N/A\n")) == (["NA", "N/A"], [])
-    assert [warning.rpartition(" with ")[2] for warning in warnings()] == ["--null NA.", "--null N/A."]
+    assert [str(step) for warning in warnings() for step in warning.steps()] == ["--null NA", "--null N/A"]
     assert warnings(null="NA") == []
 
 

@@ -141,7 +141,7 @@ def test_each_bad_input_gets_one_message_before_anything_is_written(orders):
     saved("secret.txt", "kept")
     for words, flags in [
         (
-            "no column chanel. The nearest names are channel.*ADD COLUMN chanel string",
+            "no column chanel. The nearest names are channel. Correct that header.*--add-columns",
             {"values": saved("1.csv", "order_id,chanel\n1,a")},
         ),
         ("no column orderid. The nearest names are order_id", {"values": saved("2.csv", CLEAN), "key": "orderid"}),
@@ -164,7 +164,7 @@ def test_each_bad_input_gets_one_message_before_anything_is_written(orders):
         ("Line 1 .* not a JSON object", {"values": saved("13.json", '[{"order_id": 1}]')}),
         ("no file or folder", {"values": "absent.csv"}),
         ("Download any other", {"values": "http://127.0.0.1:1/v.csv"}),
-        ("one source", {"values": "2.csv", "set": "channel = 'a'"}),
+        ("one source", {"values": "2.csv", "from_table": "default.orders"}),
         ("not being filled", {"values": "2.csv", "overwrite": "note"}),
         ("cannot hold 'x'", {"values": "2.csv", "where": "order_id=x"}),
         ("COLUMN=VALUE", {"values": "2.csv", "where": "DE"}),
@@ -179,8 +179,8 @@ def test_each_bad_input_gets_one_message_before_anything_is_written(orders):
         ("cannot be worked out for a row", {"set": "channel = max(note)"}),
         ("cannot be worked out for a row", {"set": "channel = unnest(['a', 'b'])"}),
         ("no column notes. The nearest names are note", {"set": "channel = notes"}),
-        ("ADD COLUMN size bigint", {"set": "size = length(note)"}),
-        ("names channel twice", {"set": ["channel = 'a'", "CHANNEL = 'b'"]}),
+        ("no column size.*--add-columns", {"set": "size = length(note)"}),
+        ("channel is given twice", {"set": ["channel = 'a'", "CHANNEL = 'b'"]}),
         ("identifies the rows", {"set": "order_id = 1"}),
         ("fails on a row", {"set": "channel = note::INT"}),
         ("not the comments table", {"key": None}),

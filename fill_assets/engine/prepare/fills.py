@@ -123,7 +123,13 @@ def reading_digest(values: Values, request: Request) -> str:
         return ""
     options = sorted(flag for flag in request.flags if flag[0] in ("null", "encoding"))
     return _digest(
-        [values.sha256, sorted(values.spec.key), sorted(values.spec.version), sorted(request.headers.items()), options]
+        [
+            values.known_as or values.sha256,
+            sorted(values.spec.key),
+            sorted(values.spec.version),
+            sorted(request.headers.items()),
+            options,
+        ]
     )
 
 

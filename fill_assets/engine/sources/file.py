@@ -74,8 +74,7 @@ class FileSource:
         if not units:
             raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
         naming.require(self.place, seen, naming.version)
-        sha256 = _checksum(files)
-        copies = Copies(self.place, units, types, sha256, sorted(incidental), known_as=naming.known_as(sha256))
+        copies = Copies(self.place, units, types, _checksum(files), sorted(incidental))
         if kind in (CSV, WORKBOOK) and not self.options.nulls:
             return replace(copies, warnings=partial(_null_warnings, units, kind))
         return copies

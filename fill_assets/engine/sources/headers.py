@@ -1,6 +1,5 @@
 """Which of a source's columns stands for which of the table's. No I/O."""
 
-import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -66,8 +65,3 @@ class Naming:
                     "Correct its header.",
                     Advice("If it calls that column something else, give {}.", Option(flag, f"{name}=ITS_NAME")),
                 )
-
-    def known_as(self, source: str) -> str:
-        """The same source with another pairing is another request."""
-        pairs = sorted((name, header.casefold()) for name, header in self.pairs.items())
-        return json.dumps([source, pairs]) if pairs else source

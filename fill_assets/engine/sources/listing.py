@@ -1,4 +1,4 @@
-"""The files that a path or a bucket's URL stands for, all of one kind, each with the partitions that its folders name."""
+"""The files that a path or a bucket's URL stands for, all of one kind, with their Hive partitions."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -64,7 +64,7 @@ class TableSource:
             hashlib.sha256(f"{source.uuid} {source.snapshot_id}".encode()).hexdigest(),
             sorted(naming.incidental(offered)),
             source.snapshot_id,
-            known_as=naming.known_as(source.uuid),
+            known_as=source.uuid,
             is_own=source.uuid == state.uuid,
         )
 

@@ -53,7 +53,7 @@ class Copies:
     warnings: Callable[[Sequence[str]], Sequence[Text]] = lambda _: ()
     """What a person should know of these columns, which are taken as text."""
     known_as: str | None = None
-    """What makes a later request the same one. A table stays the same source from one snapshot to the next."""
+    """In place of `sha256` in a request: a table is the same source from one snapshot to the next."""
     is_own: bool = False
     """They are rows of the table that is being filled."""
 

@@ -180,7 +180,8 @@ class Catalog:
             raise Refused(self._explain(error)) from None
 
     def _explain(self, error: Exception) -> Text:
-        if isinstance(error, iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError):
+        absent = iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError
+        if isinstance(error, absent) or (isinstance(error, ValueError) and "." not in self.table):
             return Advice(
                 "The catalog has no table {}. {}Name it as namespace.table with {}.",
                 self.table,
