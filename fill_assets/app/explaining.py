@@ -32,7 +32,8 @@ def explained(work: WorkDir, state: TableState, words: Sequence[str], name: str 
     with tempfile.TemporaryDirectory(prefix=".explain-", dir=work.root) as scratch:
         try:
             source = stated.source(work, last.reads_snapshot)
-            values = source.open(state.in_schema(last.schema_id), stated.request(), Path(scratch))
+            planned = state.in_schema(last.schema_id).as_planned(last.planned_schema)
+            values = source.open(planned, stated.request(), Path(scratch))
         except FillError as error:
             values = None
             told.append(f"The source cannot be read, so its copies are not shown. {error}")
