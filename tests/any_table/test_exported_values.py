@@ -111,7 +111,7 @@ def test_na_stays_text_with_a_warning(world, tmp_path):
 
     assert filled(two_rows(world), values=saved("v.csv", "id,v\n1,NA\n2,N/A\n")) == (["NA", "N/A"], [])
     assert [str(step) for warning in warnings() for step in warning.steps()] == ["--null NA", "--null N/A"]
-    assert warnings(null="NA") == []
+    assert not warnings(null="NA")
 
 
 def test_a_file_keeps_the_fields_of_a_struct_that_it_does_not_state(world):
