@@ -99,6 +99,11 @@ WRITE = {
         "Pre-images that are not on this machine are confirmed under this prefix of the bucket."
     ),
 }
+PREVIEW = {
+    "branch": _with("preview", "The branch to make. It expires by itself.", str),
+    "drop": _with(False, "Remove that branch instead."),
+    **{name: WRITE[name] for name in options.OF_A_BUILD},
+}
 UNDO = {
     "fill": _optional("The name of the fill to take back."),
     "batch": _optional("In place of a fill: the one batch to take back.", _FROM_0),

@@ -108,10 +108,10 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     step.config["request"] = result.request  # For the write that may follow in this step.
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
     sections = {
-        FILL: [summary.rows(result), summary.cells(result), summary.changes(made)],
+        FILL: [summary.rows(result), summary.cells(result), summary.changes(made, state)],
         "fill_conflicts": [summary.conflicts(made)],
         "fill_refusals": [summary.refusals(made)],
-        "fill_files": [summary.batches(batches_left(originals_of(made), {}, options.BATCH_BYTES), copy_on_write)],
+        "fill_files": [summary.batches(made, batches_left(originals_of(made), {}, budget_of(step)), copy_on_write)],
     }
     step.reporter.say(f"Prepared {result.fill_name}: {result.rows_to_fill:,} rows to fill in {result.table}.")
     step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
@@ -135,6 +135,11 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
             version=result.prepare_id,
         )
     yield from view.refresh(step, state)
+
+
+def budget_of(step: Step) -> int | None:
+    """That of the write which follows in this step, or else the default."""
+    return step.config.get("batch_bytes", options.BATCH_BYTES) if step.config.get("by_file", True) else None
 
 
 def checked(step: Step) -> Results:

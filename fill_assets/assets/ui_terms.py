@@ -13,6 +13,7 @@ _JOBS = {
     "prepare": "prepare_for_review",
     "write": "commit_every_batch",
     "run": "prepare_and_commit",
+    "preview": "preview",
     "undo": "undo",
     "audit": "audit",
     "status": "refresh",

@@ -14,6 +14,7 @@ from fill_assets.assets.partitions import batch_key, parse_batch_key
 from fill_assets.assets.step import Checked, Made, Results, Step, run, with_totals
 from fill_assets.assets.view import COMMITS
 from fill_assets.engine import filling
+from fill_assets.engine.commit import previewing
 from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.journal.build import COPIED
 from fill_assets.engine.journal.journal import Journal
@@ -102,6 +103,17 @@ def written(step: Step, only: Collection[int] | None = None) -> Results:
             yield from view.refresh(step, catalog.load(), options.batch_bytes)
     if not options.build_only:
         filling.finish(step.work, step.reporter)
+
+
+def previewed(step: Step) -> Results:
+    catalog, branch = step.catalog(), step.config["branch"]
+    if step.config["drop"]:
+        previewing.drop(step.work, catalog, step.policy(catalog), branch, step.reporter)
+        return
+    made = previewing.preview(step.work, catalog, step.policy(catalog), branch, options_of(step), step.reporter)
+    facts = {name: dg.MetadataValue.text(text) for name, text in {"branch": branch, **made.queries}.items()}
+    yield Made(view.FILL, require_current(step.work).receipt.scope, facts, whole=False)
+    yield from view.refresh(step, catalog.load(), options_of(step).batch_bytes)
 
 
 def settled(step: Step) -> Results:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from fill_assets.cli import flags
+from fill_assets.engine import options
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings
 
@@ -38,6 +39,15 @@ def write(**stated: Any) -> None:
     settings, config = flags.split(stated)
     with flags.launcher(settings) as launch:
         launch.write(**config)
+
+
+@app.command()
+@flags.taking(flags.OF_A_PREVIEW, flags.OF_THE_TABLE, {name: flags.OF_A_WRITE[name] for name in options.OF_A_BUILD})
+def preview(**stated: Any) -> None:
+    """Commit the whole fill to a branch, to query it before it goes live. Main does not move."""
+    settings, config = flags.split(stated)
+    with flags.launcher(settings) as launch:
+        launch.preview(**config)
 
 
 @app.command()

@@ -135,6 +135,13 @@ OF_A_WRITE: Flags = {
     "batch": (_flag(WRITING, "With --clear-failure: the one batch to close.", "N", int | None, min=0), None),
     "prepare": (_flag(WRITING, "That batch's prepare, if several have it.", "ID"), None),
 }
+OF_A_PREVIEW: Flags = {
+    "branch": (
+        Annotated[str, Option(metavar="NAME", help="The branch to make. It expires by itself.")],
+        inspect.Parameter.empty,
+    ),
+    "drop": (Annotated[bool, Option("--drop", help="Remove that branch instead.")], False),
+}
 OF_A_READ: Flags = {
     "reads": (_flag(ARCHIVE, "A staged read of the archive. Default: the parts.", "F"), None),
     "profile": (Profile, None),

@@ -96,6 +96,9 @@ class Launcher:
     def run(self, shape: str = CURRENT_SHAPE, **config: Any) -> None:
         self._launch("prepare_and_commit", "fill_table", config | {"shape": require_known(shape)})
 
+    def preview(self, **config: Any) -> None:
+        self._launch("preview", "preview_fill", config)
+
     def settle(self, **config: Any) -> None:
         self._launch("settle", "settle_batches", config)
 

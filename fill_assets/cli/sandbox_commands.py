@@ -1,7 +1,10 @@
 """`demo` and `sandbox`."""
 
+import io
 import shlex
+import sys
 import tempfile
+from contextlib import redirect_stdout
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +14,7 @@ from fill_assets.cli import flags
 from fill_assets.comments import defaults
 from fill_assets.comments.record.columns import FILL_COLUMNS
 from fill_assets.errors import UsageError
+from fill_assets.lake.files import write_bytes
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings
 
@@ -39,13 +43,15 @@ def demo(
     """Build a sandbox, fill it, and show the NULLs before and after."""
     from fill_assets.app.site import catalog_of
     from fill_assets.engine.review.coverage import nulls
+    from fill_assets.engine.review.status import standing
     from fill_assets.engine.sections import Section, as_text
     from fill_assets.examples import orders
 
     settings = Settings(workdir or tempfile.mkdtemp(prefix="fill-demo-"))
     held, root = settings.work().sandbox(), settings.work().root
     if archive or not held or (held.table == orders.TABLE) != (example is Example.orders):
-        sandbox(str(root), archive, example=example)
+        with redirect_stdout(sys.stderr):
+            sandbox(str(root), archive, example=example)
     columns: tuple[str, ...] = FILL_COLUMNS
     runs: list[dict[str, Any]] = [{}]
     if example is Example.orders:
@@ -56,12 +62,16 @@ def demo(
         ]
     catalog = catalog_of(settings)
     before = nulls(catalog.load(), columns)
-    with flags.launcher(settings) as launch:
+    print(f"Filling the sandbox in {root} ...", file=sys.stderr)
+    with flags.launcher(settings) as launch, redirect_stdout(steps := io.StringIO()):
         for config in runs:
             launch.run(**config)
     after = nulls(catalog.load(), columns)
     rows = ({"column": name, "before": before[name], "after": after[name]} for name in columns)
+    write_bytes(root / "demo.log", steps.getvalue().encode())
+    Reporter().say(standing(settings.work(), catalog.load()).summary)
     Reporter().say(as_text([Section.of("NULLs per column", rows)]))
+    Reporter().say(f"What each step did, with samples of the changes and the conflicts: {root / 'demo.log'}")
     Reporter().say(f"To look around: fill-comment-fields ui --workdir {shlex.quote(str(root))}")
 
 

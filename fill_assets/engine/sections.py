@@ -1,5 +1,6 @@
 """A small titled table of results. The terminal, the Dagster UI and the report each show the same ones."""
 
+import re
 import shutil
 import sys
 import textwrap
@@ -10,6 +11,8 @@ from itertools import takewhile
 from tabulate import tabulate
 
 SAMPLE_ROWS = 10
+_HIDDEN_SPACE = re.compile("(?<![^ ]) | (?![^ ])")
+"""At either end, or beside another."""
 _LONGEST_CELL = 200
 
 
@@ -44,6 +47,22 @@ def differing_parts(one: str | None, other: str | None, width: int = 80) -> tupl
         return f"{before}{text[start : start + width]}{after}"
 
     return cut(one), cut(other)
+
+
+def visibly_different(one: str | None, other: str | None, width: int = 80) -> tuple[str, str]:
+    """`differing_parts`, in quotes and with escapes wherever white space could not be seen otherwise."""
+
+    def is_plain(text: str | None) -> bool:
+        return text is None or (text.isprintable() and text == " ".join(text.split()) and text not in ("", "NULL"))
+
+    parts = differing_parts(one, other, width)
+    if is_plain(one) and is_plain(other):
+        return parts
+    before, after = (
+        part if text is None else '"' + _HIDDEN_SPACE.sub("·", repr(part)[1:-1]) + '"'
+        for text, part in zip((one, other), parts, strict=True)
+    )
+    return before, after
 
 
 def as_text(sections: Iterable[Section]) -> str:

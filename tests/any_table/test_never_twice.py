@@ -72,11 +72,11 @@ def test_it_is_resumed_after_another_fill_took_its_place(prices):
 def test_a_stale_fill_is_undone_and_started_anew(prices):
     with rewriting_the_second_file(prices):
         for _ in range(2):
-            with pytest.raises(FillError, match=r"`undo` .* start it anew"):
+            with pytest.raises(FillError, match=r"undo`, and start it anew"):
                 fill(prices)
             assert prices.column("price") == [500, 7]
     for state in (None, prices.catalog.load()):
-        assert shlex.split(standing(prices.work, state).next)[1:4] == ["undo", "--batch", "0"]
+        assert shlex.split(standing(prices.work, state).next)[1:3] == ["undo", "--fill"]
     prices.undo(0)
     assert shlex.split(standing(prices.work).next)[1] == "prepare"
     fill(prices)
@@ -98,7 +98,7 @@ def test_a_repeatable_fill_prepares_again_under_one_name(prices):
 def test_another_work_directory_is_refused_however_it_spells_the_request(prices):
     interrupt(prices, set="price = abs(price::bigint) * length('Aa')")
     other = elsewhere(prices)
-    with pytest.raises(FillError, match=r"work directory that began it.*--again"):
+    with pytest.raises(FillError, match=r"work directory that began it.*again=True"):
         fill(other, set="PRICE=(ABS( CAST(\"Price\" AS BIGINT) ))*Length('Aa') -- twice", key="id")
     assert prices.column("price") == [10, 7]
     assert other.prepare(set="price = abs(price::bigint) * length('aa')", overwrite="price").rows_to_fill == 2
@@ -144,7 +144,7 @@ def test_a_row_that_an_undo_skipped_is_not_changed_again(prices):
     prices.append([{"id": 3, "price": 500}])
     prices.undo(0, skip_changed=True)
     for world in (prices, elsewhere(prices)):
-        with pytest.raises(FillError, match=r"skipped.*--again"):
+        with pytest.raises(FillError, match=r"skipped.*again=True"):
             fill(world)
     assert prices.column("price") == [7, 500]
 

@@ -167,7 +167,7 @@ def test_a_signed_catalog_has_the_timeout(rest, stall):
     keys = {"client.access-key-id": "a-dummy-key", "client.secret-access-key": "a-dummy-secret"}
     signing = keys | {"uri": rest.front.url, "rest.sigv4-enabled": "true", "rest.signing-region": "us-east-1"}
     rest.orders([(1,)]).front.admits = lambda request: request.token.startswith("AWS4-HMAC-SHA256")
-    with patch.object(Catalog, "_configuration", lambda self: ("signed", signing)):
+    with patch.object(Catalog, "configuration", lambda self: ("signed", signing)):
         assert rest.catalog.load().row_count == 1
         stall()
         with pytest.raises(Refused, match="timed out"):

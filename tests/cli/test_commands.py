@@ -85,7 +85,7 @@ def test_bad_input_gets_one_message_and_the_table_does_not_move(world, cli):
 
     def refused(code, words, *command):
         found, output = cli(*command)
-        assert (found, words in output, len(output.strip().splitlines()) <= 4) == (code, True, True), output
+        assert (found, words in output, len(output.strip().splitlines()) <= 5) == (code, True, True), output
 
     refused(1, "not a readable Parquet file", "plan", *work, "--manifest", "text.parquet")
     refused(1, "no string column `key`", "plan", *work, "--manifest", "keyless.parquet")

@@ -3,7 +3,9 @@ import re
 
 import pytest
 
+from fill_assets.engine.filling import finish
 from fill_assets.errors import Unfinished
+from fill_assets.lake.reporter import Reporter
 from tests.support.comments import LETTER, LETTER_JSON, WITHHELD, key, row, source
 
 HOSTILE = "</td><script>alert(1)</script>"
@@ -23,7 +25,7 @@ def outcome_of(page):
     return html.unescape(re.search(r'<p class="outcome[^>]*>(.*?)</p>', page)[1])
 
 
-def test_the_forecast_comes_true_within_its_scope_and_survives_a_later_prepare(world, cli):
+def test_the_forecast_comes_true_within_its_scope_and_a_later_fill_starts_from_there(world, cli):
     def reported():
         page = report(world, cli)
         assert "6 rows (docket=PILOT)" in page
@@ -38,10 +40,9 @@ def test_the_forecast_comes_true_within_its_scope_and_survives_a_later_prepare(w
     assert reported() == ("Written", "0.0", "100.0")
     world.audit()
     assert reported() == ("Written and audited", "0.0", "100.0")
-    world.prepare("PILOT")
-    assert reported() == ("Nothing to fill", "0.0", "100.0")
     assert report(world, cli).count(">verified</td>") == 3
-    world.expire()
+    finish(world.work, Reporter())
+    world.prepare("PILOT")
     assert reported() == ("Nothing to fill", "100.0", "100.0")
 
 

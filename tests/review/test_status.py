@@ -14,7 +14,7 @@ def test_after_a_pilot_it_names_the_scope_and_after_its_undo_the_whole_command(w
     )
     assert cli("write", *work)[0] == 0
     output = cli("status", *work)[1]
-    assert ("(docket=PILOT) are filled" in output, "complete" in output) == (True, False), output
+    assert ("(docket=PILOT) are changed" in output, "complete" in output) == (True, False), output
 
     first = world.journal.prepare_id
     world.undo(0)

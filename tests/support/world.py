@@ -21,6 +21,7 @@ from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
 from fill_assets.comments.record.scope import Scope
+from fill_assets.engine.commit.previewing import preview
 from fill_assets.engine.commit.sweep import sweep
 from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.journal.journal import Journal
@@ -153,6 +154,10 @@ class World:
             verdicts,
         )
         return verdicts
+
+    def preview(self, branch="review", **options):
+        options = Options(**{"batch_bytes": 1, **options})
+        return preview(self.work, self.catalog, Site(self.work, self.catalog), branch, options, Reporter())
 
     def undo(self, batch, prepare_id=None, expected=None, skip_changed=False, mode=None):
         expected, how = expected or self.snapshot_id, How(skip_changed, mode)

@@ -35,7 +35,7 @@ from tests.support.world import LakeWorld, World
 
 HISTORIES = int(os.environ.get("HISTORIES", "5"))
 SEED = int(os.environ.get("HISTORIES_SEED", "0"))
-EXPECTED = "spends this prepare|same `undo` again|rolled back|changed schema"
+EXPECTED = "spends this prepare|undo` again first|rolled back|changed schema"
 OF_DAMAGE = "damaged|has changed|failed before its commit"
 
 some_row = st.sampled_from([*range(20), 2, 7, 12, 17])
@@ -126,6 +126,10 @@ class Histories(RuleBasedStateMachine):
     @rule(crash=some_crash, mode=some_mode)
     def build(self, crash, mode):
         self.attempt(crash, lambda: self.world.write(build_only=True, mode=mode))
+
+    @rule(crash=some_crash)
+    def preview(self, crash):
+        self.attempt(crash, self.world.preview, expected=f"{EXPECTED}|nothing to preview|is pending")
 
     @rule(crash=some_crash, most=st.sampled_from([1, None]), mode=some_mode)
     def commit(self, crash, most, mode):

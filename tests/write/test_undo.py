@@ -132,7 +132,7 @@ def test_a_pending_undo_stops_write(world):
     world.write()
     with faults.crash_before_sending(), pytest.raises(faults.Crash):
         world.undo(0)
-    with pytest.raises(Refused, match="same `undo` again"):
+    with pytest.raises(Refused, match="undo` again first"):
         world.write()
 
 

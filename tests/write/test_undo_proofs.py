@@ -98,7 +98,7 @@ def test_rows_that_the_fill_made_identical_are_refused_once_one_of_them_is_gone(
 
 
 @pytest.mark.parametrize(
-    ("flags", "warning"), [((), "no --key"), (("--key", "country"), "repeated"), (("--key", "order_id"), None)]
+    ("flags", "warning"), [((), "has no key"), (("--key", "country"), "repeated"), (("--key", "order_id"), None)]
 )
 def test_a_prepare_with_no_unique_key_says_how_that_limits_undo(world, cli, flags, warning):
     world.orders([(1, "DE"), (2, "DE")])

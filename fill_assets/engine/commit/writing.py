@@ -10,7 +10,7 @@ from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.build import ahead, building, staleness
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
-from fill_assets.engine.commit import rebase
+from fill_assets.engine.commit import branches, rebase
 from fill_assets.engine.commit.committer import Committer, delete_unreferenced, files_intact
 from fill_assets.engine.commit.newcomers import Newcomers
 from fill_assets.engine.commit.proposal import propose
@@ -123,6 +123,7 @@ class _Run:
         if not self.options.accept_drift:
             checks.no_drift(self.prepared).require()
         add_planned_columns(self.catalog, self.receipt, self.committer.require_lock, self.reporter)
+        previewed = [] if self.options.build_only else self._drop_previews(state)
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
         left = batches_left(originals_of(self.prepared, state), journaled, self.options.batch_bytes)
@@ -150,13 +151,23 @@ class _Run:
         ]
         if stale:
             raise staleness.Stale(
-                f"{len(stale)} batches are stale: other writers got to their files first.", self.way_on
+                f"{len(stale)} batches are stale: other writers got to their files first.",
+                f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
+                self.way_on,
             )
         if len(left) > len(plans):
             raise MoreBatches(
                 Advice("{} is reached, and {} batches are left.", Option("max-batches"), len(left) - len(plans)),
                 "Run it again.",
             )
+
+    def _drop_previews(self, state: TableState) -> list[str]:
+        """Before the first commit: a branch that expired later could take files with it that main then has."""
+        found = branches.previews(state, self.receipt.prepare_id)
+        for preview in found:
+            branches.drop(self.catalog, preview)
+            self.reporter.say(f"Dropped the branch {preview.branch}, whose files now go to main.")
+        return [preview.branch for preview in found]
 
     def _batch(self, plan: BatchPlan) -> Batch:
         return self.journal.batches()[plan.number]

@@ -23,6 +23,8 @@ ROWS_LEFT_NOTE = "fill-comment-fields.rows-left"
 """How many of the prepare's rows are in none of those batches."""
 COLUMNS_NOTE = "fill-comment-fields.columns"
 """The field ids of the columns that the snapshot changes, with commas between them."""
+PREVIEW_NOTE = "fill-comment-fields.preview"
+"""On a branch: the prepare that the snapshot previews."""
 UNDO_NOTE = "fill-comment-fields.undo"
 """The build that the snapshot undoes."""
 TAKEN_BACK_NOTE = "fill-comment-fields.taken-back"
@@ -132,8 +134,10 @@ def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:
     if metadata.next_sequence_number() <= (ours.sequence_number or 0):
         unmoved = state.snapshot_id == ours.parent_snapshot_id and metadata.current_schema_id == ours.schema_id
         return NotLanded.OPEN if unmoved else NotLanded.LOST
+    on_main = {snapshot.snapshot_id for snapshot in state.history()}  # A branch from the same parent excludes nothing.
     took_our_place = any(
-        other.parent_snapshot_id == ours.parent_snapshot_id or other.sequence_number == ours.sequence_number
+        other.sequence_number == ours.sequence_number
+        or (other.parent_snapshot_id == ours.parent_snapshot_id and other.snapshot_id in on_main)
         for other in metadata.snapshots
     )
     return NotLanded.LOST if took_our_place else NotLanded.UNTOLD

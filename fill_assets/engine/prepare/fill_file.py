@@ -84,6 +84,12 @@ class FillFile:
     def rows_by_file(self) -> dict[str, int]:
         return {path: sum(group.num_rows for group in groups.values()) for path, groups in self._groups.items()}
 
+    def value_bytes(self, data_file: str, columns: Sequence[str]) -> int:
+        """What the new values of these columns take here, which is about what they will add to the table."""
+        paths = [self._footer.schema.column(leaf).path for leaf in range(self._footer.num_columns)]
+        leaves = [n for n, path in enumerate(paths) if any(f"{path}.".startswith(f"{name}.") for name in columns)]
+        return sum(group.column(n).total_compressed_size for group in self._groups[data_file].values() for n in leaves)
+
     def count(self, name: str, data_file: str | None = None) -> int:
         """The values in a column, for one data file or for all."""
         if name not in self.names:

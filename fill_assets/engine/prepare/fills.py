@@ -210,12 +210,12 @@ def _taken(name: str, why: str) -> Refused:
     return Refused(f"The name {name} is that of a fill which {why}.", _ANOTHER_NAME)
 
 
-def fill_for(work: WorkDir, state: TableState, request: str, name: str | None, column: str) -> Fill:
+def fill_for(work: WorkDir, state: TableState, request: str, name: str | None, subject: str) -> Fill:
     """The fill that a new prepare belongs to: the named one, or that of the same request if it is still open."""
     same = [fill for fill in all_fills(work) if (fill.name == name if name else fill.request == request)]
     if same and not same[-1].finished and not _is_taken_back(batch for _, batch in same[-1].batches(work, state)):
         return same[-1]
-    start, word = now(), re.sub(r"\W", "_", column)[:20]
+    start, word = now(), re.sub(r"\W", "_", subject)[:24].rstrip("_")
     return Fill(name or f"{word}-{start[:10]}-{secrets.token_hex(2)}", start, request, (), finished=False)
 
 

@@ -66,7 +66,7 @@ def prepare(
                 reporter.warn(repetition.warning(begun.fill))
             elif not again:
                 raise begun.refusal()
-        fill = fills.fill_for(work, state, digest + reading, request.name, values.spec.columns[0])
+        fill = fills.fill_for(work, state, digest + reading, request.name, values.profile or values.spec.columns[0])
         spec = values.spec
         table = TableRows(spec.view(state), spec.where, spec.filter)
         if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
@@ -115,6 +115,7 @@ def prepare(
             fields=spec.fields,
             added=spec.added,
             planned_schema=spec.planned_schema,
+            formula_reads={name: list(f.reads) for name, f in values.formulas.items() if f.reads},
             reads_snapshot=values.snapshot,
             flags=request.flags,
             catalog=catalog.label,

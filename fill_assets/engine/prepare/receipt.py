@@ -88,6 +88,8 @@ class Receipt:
     fields: tuple[tuple[str, ...], ...] = ()
     added: tuple[tuple[str, ...], ...] = ()
     planned_schema: str | None = None
+    formula_reads: dict[str, list[str]] = field(default_factory=dict)
+    """For each column with a formula that reads the row, the columns that it reads."""
     reads_snapshot: int | None = None
     """Of a source that is a table."""
 

@@ -1,21 +1,30 @@
 """A prepare as a person reviews it: counts, samples and the batches to come."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
+from pyroaring import BitMap
 
-from fill_assets.engine.cells import row_names, spelled
+from fill_assets.engine.cells import is_stated, row_names, spelled
 from fill_assets.engine.prepare import receipt as files
 from fill_assets.engine.prepare.batches import BatchPlan
-from fill_assets.engine.prepare.fill_file import held_values, is_changed
+from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_changed
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
-from fill_assets.engine.sections import SAMPLE_ROWS, Section, differing_parts
+from fill_assets.engine.sections import SAMPLE_ROWS, Section, visibly_different
+from fill_assets.engine.spec import POSITION
+from fill_assets.lake.catalog.rows import read_rows
+from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.formats import Format
 from fill_assets.lake.parquet import stored
 
-_LOOKED_AT = 2_000
+T = TypeVar("T")
+
+_MOST_SAMPLED, _FILES_LOOKED_AT = 40, 5
+_PLACE = "\x1fplace"
 
 
 def rows(receipt: Receipt) -> Section:
@@ -52,20 +61,74 @@ def cells(receipt: Receipt) -> Section:
     )
 
 
-def changes(prepared: Prepared) -> Section:
-    """The first change to each column, and the first replacement."""
-    spec, sample = prepared.receipt.spec, []
-    for batch in _first_rows(prepared, files.FILL, files.FILL_FORMAT, _LOOKED_AT):
-        for name in spec.columns:
-            changed, held = is_changed(batch, name), held_values(batch, name)
-            for wanted in (changed & held.is_null().to_numpy(False), held.is_valid().to_numpy(False)):
-                for at in wanted.nonzero()[0][:1]:
-                    before, after = differing_parts(
-                        *(spelled(side[at : at + 1])[0].as_py() for side in (held, batch[name]))
-                    )
-                    [row] = row_names(batch[at : at + 1], spec.key)
-                    sample.append({"row": row, "column": name, "before": before, "after": after})
+def changes(prepared: Prepared, state: TableState | None = None) -> Section:
+    """Some changes of each kind to each column, spread over the table.
+
+    Given the table, it also shows the cells that a formula read.
+    """
+    receipt, fill, sample = prepared.receipt, FillFile(prepared.file(files.FILL)), []
+    most = max(2, min(SAMPLE_ROWS, _MOST_SAMPLED // len(receipt.columns)))
+    types = {name: fill.schema.field(name).type for name in (*receipt.key, *receipt.columns)}
+    for name in receipt.columns:
+        paths = [path for path in fill.rows_by_file() if fill.changed_columns(path, [name])]
+        wanted = {column: types[column] for column in (*receipt.key, name)}
+        found: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for path in _spread(paths, _FILES_LOOKED_AT):
+            rows = next(t for t in fill.changes(path, wanted) if is_changed(t, name).any())
+            held, new = is_stated(held_values(rows, name)), is_stated(rows[name])
+            for kind, chosen in {"fills": ~held & new, "replaces": held & new, "blanks": held & ~new}.items():
+                found[kind] += (
+                    _lines(rows.take(_spread(np.flatnonzero(chosen).tolist(), most)), path, name, receipt.key)
+                    if chosen.any()
+                    else []
+                )
+        sample += [line for lines in found.values() for line in _spread(lines, most)]
+    inputs = _inputs(receipt, state, sample) if state and receipt.formula_reads else {}
+    for line in sample:
+        place = line.pop(_PLACE)
+        if inputs:
+            line["from"] = ", ".join(
+                f"{read} = {inputs.get(place, {}).get(read, '?')}"
+                for read in receipt.formula_reads.get(line["column"], ())
+            )
     return Section.of("Sample of changes", sample)
+
+
+def _spread(items: list[T], most: int) -> list[T]:
+    return items if len(items) <= most else [items[at * (len(items) - 1) // (most - 1)] for at in range(most)]
+
+
+def _lines(rows: pa.Table, path: str, name: str, key: Sequence[str]) -> list[dict[str, Any]]:
+    """A row with no key is named by where it is stored."""
+    positions, sides = rows[POSITION].to_pylist(), (spelled(held_values(rows, name)), spelled(rows[name]))
+    names = (
+        row_names(rows, key)
+        if key
+        else [f"row {at + 1:,} of ...{path.removesuffix('.parquet')[-8:]}" for at in positions]
+    )
+    shown = (visibly_different(*pair) for pair in zip(*(side.to_pylist() for side in sides), strict=True))
+    return [
+        {"row": row, "column": name, "before": before, "after": after, _PLACE: (path, at)}
+        for row, at, (before, after) in zip(names, positions, shown, strict=True)
+    ]
+
+
+def _inputs(receipt: Receipt, state: TableState, sample: list[dict[str, Any]]) -> dict[tuple[str, int], dict[str, str]]:
+    """As the prepare saw them, while its files are kept."""
+    then, names = (
+        receipt.view(state.at(receipt.snapshot) or state),
+        {n for ns in receipt.formula_reads.values() for n in ns},
+    )
+    places: dict[str, BitMap] = defaultdict(BitMap)
+    for path, position in (line[_PLACE] for line in sample):
+        places[path].add(position)
+    found = {}
+    for path in places.keys() & then.data_files.keys():
+        for positions, batch in read_rows(then, then.data_files[path], places[path], names):
+            cells = {name: spelled(batch[name]).to_pylist() for name in batch.column_names}
+            for index, position in enumerate(positions.tolist()):
+                found[path, position] = {name: visibly_different(cells[name][index], None, 40)[0] for name in cells}
+    return found
 
 
 def conflicts(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
@@ -84,7 +147,8 @@ def refusals(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
     return Section.of(f"Refusals, left as they are (first {most})", listed)
 
 
-def batches(plans: list[BatchPlan], copy_on_write: bool) -> Section:
+def batches(prepared: Prepared, plans: list[BatchPlan], copy_on_write: bool) -> Section:
+    fill, columns = FillFile(prepared.file(files.FILL)), prepared.receipt.columns
     return Section.of(
         "Batches to come",
         (
@@ -92,7 +156,8 @@ def batches(plans: list[BatchPlan], copy_on_write: bool) -> Section:
                 "batch": p.number,
                 "files": len(p.files),
                 "rows to change": p.changes,
-                "bytes to write (about)": p.bytes_to_write(copy_on_write),
+                "bytes to write (about)": p.bytes_to_write(copy_on_write)
+                + sum(fill.value_bytes(path, columns) for path in p.paths),
             }
             for p in plans
         ),

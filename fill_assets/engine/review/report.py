@@ -81,12 +81,14 @@ def write_report(
         sections=[
             summary.rows(result),
             summary.cells(result),
-            summary.changes(prepared),
+            summary.changes(prepared, state),
             summary.conflicts(prepared, _MOST_LISTED),
             summary.refusals(prepared, _MOST_LISTED),
             *more,
             _timeline(work, fill),
-            summary.batches(to_come[:_MOST_EVENTS], is_copy_on_write(state, None, from_archive=result.needs_lock)),
+            summary.batches(
+                prepared, to_come[:_MOST_EVENTS], is_copy_on_write(state, None, from_archive=result.needs_lock)
+            ),
         ],
     )
     write_bytes(work.report, page.encode())

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 from fill_assets.advice import Command, Option
+from fill_assets.engine.commit.branches import previews
 from fill_assets.engine.journal.audits import audited
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.engine.journal.outcome import as_of
@@ -226,6 +227,11 @@ class Judge:
             "written and audited",
         ):
             summary += f" It leaves {left}."
+        for preview in previews(self.state, self.last.prepare_id) if self.state else ():
+            if outcome == "stale":
+                summary += f" What is published will differ from the preview on the branch {preview.branch}."
+            else:
+                summary += f" It is previewed on the branch {preview.branch}."
         if self.last.repeatable is False and self.standing and step and step.name == "prepare":
             if outcome in ("written", "written and audited"):
                 return Judgement(outcome, summary, None)

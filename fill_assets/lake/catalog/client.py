@@ -25,7 +25,10 @@ from pyiceberg.table.update import (
     AssertCurrentSchemaId,
     AssertRefSnapshotId,
     AssertTableUUID,
+    RemoveSnapshotRefUpdate,
+    RemoveSnapshotsUpdate,
     SetSnapshotRefUpdate,
+    TableUpdate,
 )
 from pyiceberg.types import IcebergType
 from pyiceberg.utils.config import Config
@@ -113,24 +116,27 @@ class Catalog:
         store = Store(_file_io(table), lambda: _file_io(self._load_table()))
         return TableState(table, table.current_snapshot(), store, self._known)
 
-    def commit(self, state: TableState, snapshot: Snapshot) -> Answer:
-        """Ask once for `snapshot` to follow its parent.
+    def commit(self, state: TableState, snapshot: Snapshot, branch: str = "main", days: int = 0) -> Answer:
+        """Ask once for `snapshot` to follow its parent on main, or to begin a `branch` that lasts so many `days`.
 
         pyiceberg's Transaction is avoided on purpose: its own retry of a conflict can bring deleted rows back.
         The snapshot is stamped with the present time, since a catalog may refuse one that is over a minute old.
         """
         stamp = max(int(time.time() * 1000), state.table.metadata.last_updated_ms)
         snapshot = snapshot.model_copy(update={"timestamp_ms": stamp})
-        main = state.table.refs().get("main")
+        main, is_main = state.table.refs().get("main"), branch == "main"
         requirements = (
             AssertTableUUID(uuid=UUID(state.uuid)),
             AssertCurrentSchemaId.model_validate({"current-schema-id": snapshot.schema_id}),
-            AssertRefSnapshotId.model_validate({"ref": "main", "snapshot-id": snapshot.parent_snapshot_id}),
+            AssertRefSnapshotId.model_validate(
+                {"ref": branch, "snapshot-id": snapshot.parent_snapshot_id if is_main else None}
+            ),
         )
-        branch = main.model_dump() if main else {"type": "branch"}  # It keeps its retention settings.
+        kept = main.model_dump() if main else {"type": "branch"}  # It keeps its retention settings.
+        ref = kept if is_main else {"type": "branch", "max-ref-age-ms": days * 86_400_000}
         updates = (
             AddSnapshotUpdate(snapshot=snapshot),
-            SetSnapshotRefUpdate.model_validate({**branch, "ref-name": "main", "snapshot-id": snapshot.snapshot_id}),
+            SetSnapshotRefUpdate.model_validate({**ref, "ref-name": branch, "snapshot-id": snapshot.snapshot_id}),
         )
         try:
             with self._asking() as client:
@@ -138,6 +144,21 @@ class Catalog:
         except Exception as error:
             return answer_to(error)
         return Answer(Kind.ACCEPTED)
+
+    def drop_branch(self, state: TableState, branch: str, head: int, with_snapshot: bool) -> None:
+        """Only if it is still at `head`. No file is deleted."""
+        requirements = (
+            AssertTableUUID(uuid=UUID(state.uuid)),
+            AssertRefSnapshotId.model_validate({"ref": branch, "snapshot-id": head}),
+        )
+        updates: list[TableUpdate] = [RemoveSnapshotRefUpdate.model_validate({"ref-name": branch})]
+        if with_snapshot:
+            updates.append(RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [head]}))
+        try:
+            with self._asking() as client:
+                client.commit_table(state.table, requirements, tuple(updates))
+        except Exception as error:  # Each kind of catalog has errors of its own.
+            raise Refused(f"Cannot drop the branch {branch} ({first_line(error)}). {remedy_for(error)}.") from None
 
     def add_columns(self, state: TableState, columns: Mapping[FieldPath, IcebergType]) -> None:
         """The catalog accepts it only if the schema is still that of `state`."""

@@ -1,0 +1,60 @@
+"""The branches on which a prepare is previewed, as the table's own refs show them.
+
+A preview's snapshot has none of the notes of a batch, so nothing can take it for a commit on main.
+"""
+
+from dataclasses import dataclass
+
+from pyiceberg.table.snapshots import ancestors_of
+
+from fill_assets.engine.journal.outcome import PREVIEW_NOTE, note
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.duck import quoted
+
+
+@dataclass(frozen=True)
+class Preview:
+    table: str
+    branch: str
+    snapshot_id: int
+    prepare_id: str
+
+    @property
+    def queries(self) -> dict[str, str]:
+        """By engine. The table's name may need its catalog's in front."""
+        parts = self.table.split(".")
+        spark, standard = ".".join(f"`{part.replace('`', '``')}`" for part in parts), ".".join(map(quoted, parts))
+        return {
+            "Spark": f"SELECT * FROM {spark} VERSION AS OF '{self.branch}'",
+            "Trino": f"SELECT * FROM {standard} FOR VERSION AS OF '{self.branch}'",
+            "DuckDB": f"SELECT * FROM {standard} AT (VERSION => {self.snapshot_id})",
+        }
+
+
+def previews(state: TableState, prepare_id: str | None = None) -> list[Preview]:
+    """A branch to which anyone else has committed is no longer one."""
+    heads = {
+        name: state.table.snapshot_by_id(ref.snapshot_id)
+        for name, ref in state.table.refs().items()
+        if name != "main" and ref.snapshot_ref_type == "branch"
+    }
+    found = [
+        Preview(state.name, name, head.snapshot_id, of)
+        for name, head in heads.items()
+        if head and (of := note(head, PREVIEW_NOTE))
+    ]
+    return [preview for preview in found if prepare_id in (None, preview.prepare_id)]
+
+
+def drop(catalog: Catalog, preview: Preview) -> None:
+    """The snapshot goes with its branch, unless another ref needs it.
+
+    Left to be expired, it would count as one that was rolled back, whose files Java's incremental clean-up deletes.
+    """
+    state = catalog.load()
+    others = (ref.snapshot_id for name, ref in state.table.refs().items() if name != preview.branch)
+    needed = {
+        s.snapshot_id for head in others for s in ancestors_of(state.table.snapshot_by_id(head), state.table.metadata)
+    }
+    catalog.drop_branch(state, preview.branch, preview.snapshot_id, with_snapshot=preview.snapshot_id not in needed)
