@@ -76,6 +76,7 @@ class History:
     def __init__(self, world, key, seed):
         self.world, self.random, self.model = world.orders(schema=SCHEMA), Random(f"{key} {seed}"), Model(key)
         self.open, self.given_up, self.past, self.had_deletes = None, False, {}, False
+        self.has_undone, self.modes = False, {}
         for _ in range(2):
             self.append([self.drawn("pilot"), *(self.drawn("rest") for _ in range(4))])
 
@@ -109,8 +110,8 @@ class History:
         except faults.Crash:
             print("  crashed")
         except FillError as refusal:
-            print(f"  {refusal}")
-            assert fill.disturbed
+            print(message := str(refusal))
+            assert fill.disturbed or (self.has_undone and "is partly undone" in message)
             assert not fill.request.repeatable
             self.open, self.given_up = None, True
         else:
@@ -155,6 +156,7 @@ class History:
             stored = other_writer.rows_by_place(table, snapshot_id=snapshot.snapshot_id)
             self.model.commit(name, changes, set(fill.request.expressions), prepared, stored)
             self.past[snapshot.snapshot_id] = self.model.cells()
+            self.modes[name] = fill.mode
             self.require_mode(snapshot, fill.mode)
 
     def require_mode(self, snapshot, mode):
@@ -189,7 +191,8 @@ class History:
             self.open.changed -= own
         self.past[self.world.snapshot_id] = self.model.cells()
         if self.world.snapshot_id != at:
-            self.require_mode(self.world.table.current_snapshot(), mode)
+            self.require_mode(self.world.table.current_snapshot(), mode or self.modes[name])
+        self.has_undone = True
         self.disturb()
 
     def insert_a_look_alike(self, of=None):

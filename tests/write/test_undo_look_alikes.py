@@ -113,3 +113,12 @@ def test_a_partly_undone_fill_is_known_by_its_undo_alone(world):
         other.prepare(**flags)
         other.write()
     assert max(world.column("order_id")) < 10000
+
+
+def test_a_twin_that_a_sibling_batch_made_is_not_taken_for_our_deleted_row(world):
+    world.orders([(1, "DE")], [(1, "DE")]).prepare(set="channel = 'web'")
+    world.write()
+    other_writer.delete_places(world.table, [(path, 0) for path in world.journal.batches()[0].commit.new_files])
+    world.compact()
+    try_undo(world, 0)
+    assert cells(world) == [(1, "DE", "web", None)]

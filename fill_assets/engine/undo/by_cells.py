@@ -77,7 +77,7 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
                     moved.append(gone.append_column(FILE, pa.repeat(output, gone.num_rows).dictionary_encode()))
         if moved:
             sought = pa.concat_tables(moved)
-            found = Search(state, commit, spec, sought, _refilled(state, journal, commit, sought)).run().sort("pos")
+            found = Search(state, commit, spec, sought, *_refilled(state, journal, commit, sought)).run().sort("pos")
             for (data_file,), here in found.group_by("file"):
                 rows = sought.drop_columns(FILE).take(here["row"].to_numpy())
                 address(rows.set_column(0, POSITION, pa.array(here["pos"].to_numpy())), str(data_file))
@@ -99,27 +99,28 @@ def now_required(name: str) -> Refused:
     )
 
 
-def _refilled(state: TableState, journal: Journal, commit: Line, sought: pa.Table) -> set[str]:
-    """The columns in which a later commit of this tool may have changed these rows.
+def _refilled(state: TableState, journal: Journal, commit: Line, sought: pa.Table) -> tuple[set[str], set[str]]:
+    """The columns that later commits of this tool have changed in any row, and those that they may have in these.
 
-    One of the same prepare cannot have, and nor can one that left them all in their places.
-    Older releases named the columns only in the receipt.
+    A commit of the same prepare has not changed these rows, and nor has one that left them all in their places.
     """
-    ids, names, prepares = set[str](), set[str](), all_prepared(journal.work)
+    anywhere, here, prepares, in_place = set[str](), set[str](), all_prepared(journal.work), False
     places = pl.DataFrame(sought.select([FILE, POSITION])).partition_by(FILE)
     for snapshot in state.history():
         if (snapshot.sequence_number or 0) <= (commit.sequence_after or 0):
             break
-        if (prepare_id := note(snapshot, PREPARE_NOTE)) in (None, journal.prepare_id):
+        if (prepare_id := note(snapshot, PREPARE_NOTE)) is None:
             continue
-        then = replace(state, snapshot=snapshot)
-        if all(by_position(then, rows[FILE][0], rows[POSITION].to_numpy()).all() for rows in places):
-            break
-        if (noted := note(snapshot, COLUMNS_NOTE)) is not None:
-            ids.update(noted.split(","))
-        elif prepared := prepares.get(str(prepare_id)):
-            names.update(prepared.receipt.columns)
-    return {field.name for field in state.schema.fields if str(field.field_id) in ids or field.name in names}
+        if (ids := note(snapshot, COLUMNS_NOTE)) is not None:
+            names = {field.name for field in state.schema.fields if str(field.field_id) in ids.split(",")}
+        else:  # Earlier releases named them only in the receipt.
+            names = set(prepares[prepare_id].receipt.columns if prepare_id in prepares else ())
+        anywhere |= names
+        if prepare_id != journal.prepare_id and not in_place:
+            then = replace(state, snapshot=snapshot)
+            in_place = all(by_position(then, rows[FILE][0], rows[POSITION].to_numpy()).all() for rows in places)
+            here |= set() if in_place else names
+    return anywhere, here
 
 
 def _turned(

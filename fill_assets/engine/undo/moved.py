@@ -56,7 +56,9 @@ class Search:
     spec: FillSpec
     rows: pa.Table
     refilled: Collection[str] = ()
-    """The columns that later commits of this tool have changed."""
+    """The columns that later commits of this tool have changed. They may have made a stranger look like our row."""
+    refilled_here: Collection[str] = ()
+    """Those of them that may have changed in these rows, which must be as they were in all others."""
 
     def run(self) -> pl.DataFrame:
         keyed = self.by_key()
@@ -83,7 +85,7 @@ class Search:
             return FOUND.to_frame()
         went = self._read(self._witness, only_in(self._witness, self.state), ours, whole=True)
         came = self._read(self.state, only_in(self.state, self._witness), ours, whole=True)
-        ours = ours.join(went.select(*_PLACE, "likeness"), on=_PLACE)
+        ours = ours.join(went.select(*_PLACE, "likeness", "kept"), on=_PLACE)
 
         # Where rows were alike and one of them is gone, nothing tells whether that one was ours.
         counts = went.group_by("likeness").len("then").join(came.group_by("likeness").len("now"), on="likeness")
@@ -95,7 +97,7 @@ class Search:
         for group in sorted(groups, key=lambda group: -sum(group[name].any() for name in changed)):
             written = [f"cell{n}" for n, name in enumerate(changed) if group[name].any()]
             sure = group.join(_perhaps_refilled(group, went, came, written), on="likeness", how="anti")
-            found.append(_paired_if_interchangeable(sure, free, ["likeness", "identity", *written]))
+            found.append(_paired_if_interchangeable(sure, free, ["likeness", "kept", "identity", *written]))
             free = free.join(found[-1], on=_PLACE, how="anti")
         return pl.concat(found)
 
@@ -163,12 +165,15 @@ class Search:
         """The digests of those rows at `places` that have the key of one of `ours`. With no key, that is all rows."""
         keys, schema = np.unique(ours["key"].to_numpy()), state.arrow_schema
         names = schema.names if whole else [*self.spec.identity, *self.spec.columns]
-        compared = [name for name in schema.names if name not in self.refilled]
+        compared, kept = (
+            [name for name in schema.names if name not in left] for left in (self.refilled, self.refilled_here)
+        )
 
         def digested(path: str, positions: Indices, batch: pa.RecordBatch) -> pl.DataFrame:
             digests = self._digests({name: batch[name] for name in names}, len(positions))
             if whole:
                 digests |= {"likeness": digest_rows(batch.select(compared)), "whole": digest_rows(batch)}
+                digests["kept"] = digest_rows(batch.select(kept))
             return pl.DataFrame({"pos": positions, **digests}).with_columns(file=pl.lit(path))
 
         def of_file(path: str) -> list[pl.DataFrame]:
