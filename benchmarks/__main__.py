@@ -14,7 +14,7 @@ import psutil
 import typer
 from tabulate import tabulate
 
-from benchmarks import plot, read_suite, scaling_suite, source_suite, targets
+from benchmarks import function_suite, plot, read_suite, scaling_suite, source_suite, targets
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
 from benchmarks.measure import PRODUCT, Bench
@@ -23,6 +23,7 @@ from tests.support.rest_catalog import RestFront
 
 _LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_000_000
 _SOURCE_ROWS = 4_000_000
+_FUNCTION_ROWS, _VECTORS = 4_000_000, 500_000
 
 
 class Part(StrEnum):
@@ -36,6 +37,7 @@ class Part(StrEnum):
     others = "others"
     upsert = "upsert"
     sources = "sources"
+    function = "function"
 
 
 def main(
@@ -102,6 +104,8 @@ def main(
         if Part.upsert in parts:
             with suite(Dataset(min(rows // 10, _UPSERT_ROWS), seed), targets.TINY) as tiny:
                 tiny.upsert()
+        if Part.function in parts:
+            function_suite.run(bench, root / "function", min(rows, _FUNCTION_ROWS), min(rows, _VECTORS))
         if Part.read in parts:
             read_suite.run(bench, root, keys, baseline_keys, chunks)
     judged = targets.judge(bench.results, table_bytes, keys, baseline_keys, chunks)

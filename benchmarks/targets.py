@@ -76,6 +76,13 @@ def judge(
             "<=",
             2,
         ),
+        ("cheap function: time, to --set's", lambda: seconds("cheap function") / seconds("expression"), "<=", 1.5),
+        (
+            "embeddings: CPU, to writing them once",
+            lambda: results["embeddings"].cpu_seconds / results["floor of embeddings"].cpu_seconds,
+            "<=",
+            8,
+        ),
         ("explain: seconds", lambda: seconds("explain"), "<=", 10),
         *(
             (

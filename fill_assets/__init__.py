@@ -9,16 +9,20 @@ if TYPE_CHECKING:
     from fill_assets.app.library import backfill, history, open_fill
     from fill_assets.app.results import Audit, Commit, Result, Undo
     from fill_assets.engine.review.history import PastFill
+    from fill_assets.engine.sources.function import Forecast
+    from fill_assets.engine.sources.function_settings import function
 
 __all__ = [
     "Audit",
     "Commit",
     "FillError",
     "FillWarning",
+    "Forecast",
     "PastFill",
     "Result",
     "Undo",
     "backfill",
+    "function",
     "history",
     "open_fill",
 ]
@@ -27,6 +31,8 @@ _HOMES = {
     **dict.fromkeys(("backfill", "history", "open_fill"), "app.library"),
     **dict.fromkeys(("Audit", "Commit", "Result", "Undo"), "app.results"),
     "PastFill": "engine.review.history",
+    "Forecast": "engine.sources.function",
+    "function": "engine.sources.function_settings",
 }
 
 

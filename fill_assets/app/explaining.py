@@ -12,6 +12,7 @@ from fill_assets.engine.review import report
 from fill_assets.engine.review.coverage import Grouping
 from fill_assets.engine.review.explain import explain
 from fill_assets.engine.sections import as_text
+from fill_assets.engine.sources.function import Functions
 from fill_assets.errors import FillError
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.workdir import WorkDir
@@ -31,7 +32,7 @@ def explained(work: WorkDir, state: TableState, words: Sequence[str], name: str 
     last, stated = prepared.receipt, Stated(prepared.receipt.stated_flags)
     with tempfile.TemporaryDirectory(prefix=".explain-", dir=work.root) as scratch:
         try:
-            source = stated.source(work, last.reads_snapshot)
+            source = stated.source(work, last.reads_snapshot, Functions(unused=True))
             planned = state.in_schema(last.schema_id).as_planned(last.planned_schema)
             values = source.open(planned, stated.request(), Path(scratch))
         except FillError as error:

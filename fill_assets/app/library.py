@@ -4,7 +4,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +24,8 @@ from fill_assets.engine.prepare.fills import AlreadyDone
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.history import PastFill
 from fill_assets.engine.review.history import history as lines_of_history
+from fill_assets.engine.sources.function import DryRun, Functions
+from fill_assets.engine.sources.function_settings import AnyFunction, name_of
 from fill_assets.errors import FillWarning, UsageError
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.duck import quoted
@@ -36,7 +38,7 @@ def backfill(
     table: Table,
     values: object = None,
     *,
-    set: Mapping[str, str] | Names = (),
+    set: Mapping[str, str | AnyFunction] | Names = (),
     key: Mapping[str, str] | Names = (),
     version: Mapping[str, str] | Names = (),
     columns: Names = (),
@@ -57,18 +59,23 @@ def backfill(
     """Fill the NULL cells of a table, verifying each batch before it is committed.
 
     Give `values` (a path or a bucket's URL, a pyiceberg table or scan, or a table or frame of pyarrow, pandas, polars
-    or DuckDB) or `set` (expressions by column). The other arguments are the flags of `run`. The work directory
-    keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a dry run keeps nothing.
-    A refusal is raised as FillError, and cells that are left give a FillWarning.
+    or DuckDB) or `set` (an expression or a function for each column). The other arguments are the flags of `run`. The
+    work directory keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a dry run
+    keeps nothing. A refusal is raised as FillError, and cells that are left give a FillWarning.
     """
-    with worded_for_python(), _work_directory(table, workdir, temporary=dry_run) as work:
+    with worded_for_python(), ExitStack() as stack:
+        expressions, given = _formulas(set)
+        sampled = dry_run and bool(given)  # Such a prepare is incomplete, and must not be left for a write to find.
+        work = stack.enter_context(_work_directory(table, None if sampled else workdir, temporary=dry_run))
+        functions = Functions(given)
+        if sampled:
+            functions = Functions(given, DryRun(stack.enter_context(_work_directory(table, workdir))))
         if values is None and not set:
             raise UsageError("Give values, set, or both.")
         writing = Options(batch_bytes, accept_drift=accept_drift, mode=_mode(mode))
         flags = {
-            "set": [f"{quoted(column)} = {text}" for column, text in set.items()]
-            if isinstance(set, Mapping)
-            else set or None,
+            "set": expressions or None,
+            "call": list(given),
             "where": list(_conditions(where or {})),
             "key": key,
             "version": version,
@@ -82,7 +89,7 @@ def backfill(
         }
         source = as_flags(values, table, work)
         try:
-            return _filled(work, table, Stated.of(flags | source), again, None if dry_run else writing)
+            return _filled(work, table, Stated.of(flags | source), functions, again, None if dry_run else writing)
         finally:
             remove_unused(work, source.get("from"))
 
@@ -114,13 +121,15 @@ def _work_directory(table: Table | None, stated: str | Path | None, temporary: b
         raise UsageError("Give a table or a workdir.")
 
 
-def _filled(work: WorkDir, table: Table, stated: Stated, again: bool, writing: Options | None) -> Result:
+def _filled(
+    work: WorkDir, table: Table, stated: Stated, functions: Functions, again: bool, writing: Options | None
+) -> Result:
     catalog, reporter, made = Catalog.of(table), Logged(), []
     site = Site(work, catalog)
     try:
         for attempt in filling.attempts(work, reporter.say):
             with attempt:
-                source, request = stated.source(work), stated.request()
+                source, request = stated.source(work, functions=functions), stated.request()
                 made.append(prepare(work, catalog, site, source, request, reporter, again=again, resume=bool(writing)))
                 if writing:
                     write(work, catalog, site, replace(writing, request=made[-1].receipt.request), reporter)
@@ -134,9 +143,26 @@ def _filled(work: WorkDir, table: Table, stated: Stated, again: bool, writing: O
     if writing:
         filling.finish(work, reporter)
     result = result_of(work, table, None, made[0].receipt.prepare_id)
+    if functions.dry_run:
+        forecasts = tuple(functions.dry_run.forecasts)
+        rows = max([result.rows_to_fill, *(forecast.rows for forecast in forecasts)])
+        summary = f"About {rows:,} rows would be filled. Each function was called only for a sample."
+        return replace(result, rows_to_fill=rows, summary=summary, forecasts=forecasts)
     if made[-1].receipt.conflicts or made[-1].receipt.refusals:
         warnings.warn(result.summary, FillWarning, stacklevel=3)
     return result
+
+
+def _formulas(stated: Mapping[str, str | AnyFunction] | Names) -> tuple[Names, dict[str, AnyFunction]]:
+    """The expressions and the functions, as the assignments that their flags take."""
+    if callable(stated):
+        raise UsageError('set is a function. Give it with its column, as in set={"vector": embed}.')
+    if not isinstance(stated, Mapping):
+        return stated, {}
+    return (
+        [f"{quoted(column)} = {text}" for column, text in stated.items() if not callable(text)],
+        {f"{quoted(column)} = {name_of(called)}": called for column, called in stated.items() if callable(called)},
+    )
 
 
 def _mode(stated: str | None) -> options.Mode | None:

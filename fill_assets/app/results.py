@@ -18,6 +18,7 @@ from fill_assets.engine.prepare import fills, receipt, summary
 from fill_assets.engine.review.audit import audit
 from fill_assets.engine.review.status import Judge
 from fill_assets.engine.sections import Section
+from fill_assets.engine.sources.function import Forecast
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.undoing import How
 from fill_assets.engine.undo.whole_fill import undo_fill
@@ -65,6 +66,8 @@ class Result:
     summary: str = ""
     """The outcome as a sentence."""
     _sections: tuple[Section, ...] = field(default=(), compare=False)
+    forecasts: tuple[Forecast, ...] = ()
+    """Of a dry run, one for each function."""
 
     @property
     def sample(self) -> list[dict[str, str | int]]:
@@ -72,7 +75,7 @@ class Result:
         return self._sections[1].rows if self._sections[1:] else []
 
     def __repr__(self) -> str:
-        lines = [f"Fill {self.name}", self.summary]
+        lines = [f"Fill {self.name}", self.summary, *map(str, self.forecasts)]
         if self.commits:
             lines.append(f"Commits: {len(self.commits)}, the last as snapshot {self.commits[-1].snapshot_id}.")
         return "\n".join(lines)

@@ -16,6 +16,7 @@ from fill_assets.comments.stage.copies import PARTS
 from fill_assets.engine.prepare.sourcing import Binder, StatedSource
 from fill_assets.engine.sources.expression import bind_expressions
 from fill_assets.engine.sources.file import FileSource
+from fill_assets.engine.sources.function import Functions
 from fill_assets.engine.sources.listing import is_url
 from fill_assets.engine.sources.table import TableSource
 from fill_assets.engine.sources.text_files import PLAIN, TextOptions
@@ -103,7 +104,7 @@ class Stated:
             dict(_pair(name) for name in (*key, *version) if "=" in name),
         )
 
-    def source(self, work: WorkDir, snapshot: int | None = None) -> Source:
+    def source(self, work: WorkDir, snapshot: int | None = None, functions: Functions | None = None) -> Source:
         """A source that is a table is read at `snapshot`, or else as it is now."""
         path, reads = self.one("from"), self.one("reads")
         given = [name for name in (*_SOURCES, "reads") if self.all(name)]
@@ -127,7 +128,9 @@ class Stated:
                 Advice("With {}, choose the columns with {}.", Option(given[0]), Option("columns")),
             )
         binders: list[Binder] = [partial(bind_expressions, self.all("set"))] if self.all("set") else []
-        return StatedSource(self._supply(options, snapshot), binders, self.all("set"))
+        if self.all("call"):
+            binders.append(partial((functions or Functions()).bind, work, self.all("call")))
+        return StatedSource(self._supply(options, snapshot), binders, [*self.all("set"), *self.all("call")])
 
     def _supply(self, options: TextOptions, snapshot: int | None) -> Supply | None:
         if place := self.one("from"):

@@ -7,7 +7,7 @@ As a sum, the digest that a row must have after a fill follows from the plan alo
 """
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +20,7 @@ from fill_assets.lake.catalog.projection import children, field_id, parts, plain
 Digests = npt.NDArray[np.uint64]
 MODULUS = 2**64
 _GOLDEN = 0x9E3779B97F4A7C15
+_BLOCK = 1 << 15
 DEFINITION = 2
 """Stored beside the digests. journal/older has the first."""
 
@@ -42,9 +43,8 @@ def _hashes(values: pa.Array, seed: int) -> Digests:
     if pa.types.is_nested(values.type):
         return np.asarray(_mixed(_members(values) + np.uint64(seed + 1)) * np.asarray(values.is_valid()))
     if (bits := _bits(values)) is not None:
-        return np.asarray(
-            _mixed(_mixed(bits) + np.uint64(_GOLDEN * (seed + 1) % MODULUS)) * np.asarray(values.is_valid())
-        )
+        hashes = _mixed(_mixed(bits) + np.uint64(_GOLDEN * (seed + 1) % MODULUS))
+        return np.asarray(hashes * np.asarray(values.is_valid())) if values.null_count else hashes
     cells = pl.Series("cell", _hashable(values)).to_frame()
     return cells.select(_xxh3(seed)).to_series().to_numpy()
 
@@ -58,7 +58,8 @@ def _bits(values: pa.Array) -> Digests | None:
         values = values.view(pa.int32() if kind.bit_width == 32 else pa.int64())
     elif not (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
         return None
-    return np.asarray(values.cast(pa.int64()).fill_null(0)).view(np.uint64)
+    whole = values if values.type == pa.int64() else values.cast(pa.int64())
+    return np.asarray(whole.fill_null(0) if whole.null_count else whole).view(np.uint64)
 
 
 def _members(values: pa.Array) -> Digests:
@@ -66,11 +67,26 @@ def _members(values: pa.Array) -> Digests:
     seeds = [field_id(child) or 0 for child in children(values.type)]
     if pa.types.is_struct(values.type):
         return digest_cells(zip(seeds, values.flatten(), strict=True), len(values))
+    return _summed(values, lambda inner: digest_cells(zip(seeds, inner, strict=True), len(inner[0])))
+
+
+def _summed(values: pa.Array, digest: Callable[[list[pa.Array]], Digests]) -> Digests:
+    """Long lists of numbers are taken a few at a time, so that the many passes over them stay in the CPU's cache."""
     starts, inner = parts(values)
-    offsets, count = starts.to_numpy(), len(inner[0])
-    places = (np.arange(count) - np.repeat(offsets[:-1], np.diff(offsets)) + 1).astype(np.uint64)
-    members = _mixed(digest_cells(zip(seeds, inner, strict=True), count) + _mixed(places))
-    return np.asarray(np.diff(np.append(np.uint64(0), np.cumsum(members, dtype=np.uint64))[offsets]))
+    offsets, total = starts.to_numpy(), np.zeros(len(values), np.uint64)
+    filled = np.flatnonzero(lengths := np.diff(offsets))
+    places = _mixed(np.arange(1, lengths.max(initial=0) + 1, dtype=np.uint64))
+    step = _BLOCK if all(pa.types.is_primitive(cells.type) for cells in inner) else 16 * _BLOCK
+    for rows in np.split(filled, np.flatnonzero(np.diff(offsets[filled] // step)) + 1) if len(filled) else ():
+        begins, sizes = offsets[rows], lengths[rows]
+        members = digest([cells[begins[0] : begins[-1] + sizes[-1]] for cells in inner])
+        begins -= begins[0]
+        if (sizes == sizes[0]).all():
+            members += np.tile(places[: sizes[0]], len(rows))
+        else:
+            members += places[np.arange(len(members)) - np.repeat(begins, sizes)]
+        total[rows] = np.add.reduceat(_mixed(members), begins)
+    return total
 
 
 @functools.cache
@@ -96,9 +112,13 @@ def plain_sum(digests: Digests) -> int:
 
 def _mixed(digests: Digests) -> Digests:
     """SplitMix64's finalizer."""
-    mixed = (digests ^ (digests >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    mixed = digests >> np.uint64(30)
+    mixed ^= digests
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
+    mixed ^= mixed >> np.uint64(27)
+    mixed *= np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
 
 
 def placed(digests: Digests) -> Digests:
@@ -112,6 +132,25 @@ def digest_together(columns: Sequence[pa.Array], rows: int, seed: int = 0) -> Di
     for values in columns:
         total = _mixed(total + digest_cells([(seed, values)], rows) + np.uint64(1))
     return total
+
+
+def wide_digests(columns: Sequence[pa.Array]) -> Digests:
+    """128 bits a row, in two halves, by which a function's results are stored. Fields count by place, not by id."""
+
+    def of_cells(values: pa.Array, seed: int) -> Digests:
+        if not pa.types.is_nested(values.type):
+            return digest_cells([(seed, values)], len(values))
+        inner = functools.partial(chained, seed=seed)
+        members = inner(values.flatten()) if pa.types.is_struct(values.type) else _summed(values, inner)
+        return np.asarray(_mixed(members + np.uint64(seed)) * np.asarray(values.is_valid()))
+
+    def chained(cells: Sequence[pa.Array], seed: int) -> Digests:
+        total = np.full(len(cells[0]), seed, np.uint64)
+        for values in cells:
+            total = _mixed(total + of_cells(values, seed) + np.uint64(1))
+        return total
+
+    return np.stack([chained(columns, seed) for seed in (1, 2)], axis=1)
 
 
 def joined(pieces: Iterable[Digests]) -> Digests:

@@ -7,6 +7,8 @@ from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import fills, receipt
 from fill_assets.engine.prepare.fills import Fill, Forgotten
 from fill_assets.engine.review.history import line_of
+from fill_assets.engine.sources.function import targets
+from fill_assets.engine.sources.kept_results import folder_of
 from fill_assets.engine.spec import EVERYTHING
 from fill_assets.engine.undo import unproven
 from fill_assets.errors import Refused
@@ -37,7 +39,9 @@ def forget(work: WorkDir, name: str) -> None:
             named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
             named_after |= {unproven.list_path(journal, batch.number) for journal, batch in fill.batches(work, None)}
             work.remove(Journal(work, last.prepare_id).path)  # Without its marker, the fill would look half written.
-            work.remove(*own, work.preimages / last.prepare_id, *named_after)
+            functions = targets([value for flag, value in last.stated_flags if flag == "call"])
+            results = (folder_of(work, column, function) for _, function in functions for column in last.columns)
+            work.remove(*own, *results, work.preimages / last.prepare_id, *named_after)
             if prepared.is_current:
                 work.remove(*(work.fill / file for file in (*receipt.OUTPUTS, receipt.RECEIPT)))
             work.remove(receipt.kept_folder(work) / last.prepare_id)

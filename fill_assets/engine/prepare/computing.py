@@ -1,8 +1,10 @@
 """Candidates whose values come from formulas, and whether computing them again would change their rows again."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -10,24 +12,35 @@ import pyarrow as pa
 from fill_assets.engine.cells import is_stated, merged, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
-from fill_assets.engine.sources.lossless import typed
-from fill_assets.engine.sources.values import Values
+from fill_assets.engine.sources.lossless import Typed, typed
+from fill_assets.engine.sources.values import NOT_EVALUATED, Values
 from fill_assets.engine.spec import HELD
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.rows import SLICE_BYTES
+from fill_assets.lake.reporter import Reporter
 
 DOUBT = "\x1fdoubt "
 """Before the name of a copy's column: why that cell of its file could mean two things."""
+_FIRST_PIECE_ROWS, _MOST_PIECE_ROWS = 256, 1 << 18
 
 
 def may_feed_on_itself(values: Values) -> bool:
     return bool(values.formulas) and bool(values.replaceable or values.reads & set(values.spec.whole.columns))
 
 
-@dataclass(frozen=True)
+@runtime_checkable
+class Running(Protocol):
+    """A formula that is evaluated only within a block. Leaving it stops every thread that is still at it."""
+
+    def running(self, reporter: Reporter) -> AbstractContextManager[None]: ...
+
+
+@dataclass
 class Computing:
     values: Values
     schema: pa.Schema
+    _piece_rows: int = _FIRST_PIECE_ROWS
     _unrepeatable: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -49,8 +62,31 @@ class Computing:
             bits = bits | is_stated(rows[name]) * c.MAY_DIFFER
         return bits
 
-    def candidates(self, rows: pa.RecordBatch, bits: c.Bits) -> dict[str, pa.Array]:
-        """All of the rows' candidates but their numbers and origins."""
+    @contextmanager
+    def running(self, reporter: Reporter) -> Iterator[None]:
+        with ExitStack() as stack:
+            for formula in self.values.formulas.values():
+                if isinstance(formula, Running):
+                    stack.enter_context(formula.running(reporter))
+            yield
+
+    def pieces(self, numbers: Indices, rows: pa.RecordBatch, bits: c.Bits) -> Iterator[pa.Table]:
+        """The candidates of rows with these ascending numbers. Those of one row stay together.
+
+        Values may be far wider than what they come from, so each piece is sized by the bytes of the one before.
+        """
+        start = 0
+        while start < len(numbers):
+            end = int(np.searchsorted(numbers, numbers[start : start + self._piece_rows][-1], side="right"))
+            origins = {c.ORIGIN: rows[c.ORIGIN][start:end]} if c.ORIGIN in rows.column_names else {}
+            piece = pa.table(
+                {c.ROW: numbers[start:end], **origins, **self._candidates(rows[start:end], bits[start:end])}
+            )
+            fitting = max(1, SLICE_BYTES * piece.num_rows // piece.nbytes)
+            self._piece_rows, start = min(fitting, 16 * self._piece_rows, _MOST_PIECE_ROWS), end
+            yield piece
+
+    def _candidates(self, rows: pa.RecordBatch, bits: c.Bits) -> dict[str, pa.Array]:
         columns = self._computed(rows, bits)
         if may_feed_on_itself(self.values) and self.is_repeatable and self._changes_twice(rows, columns):
             self._unrepeatable.set()
@@ -72,7 +108,14 @@ class Computing:
         results, failures = formula.evaluate(rows, kind, again)
         for doubts in (rows[DOUBT + read] for read in formula.copy_reads if DOUBT + read in rows.column_names):
             failures = failures | {int(at): doubts[at].as_py() for at in np.flatnonzero(is_stated(doubts))}
-        if units and formula.copy_reads and results.type in (pa.string(), pa.large_string()):
+        if formula.is_costly:
+            result = Typed(results, {})
+            if spared := [at for at, reason in failures.items() if reason == NOT_EVALUATED]:
+                failures = {at: reason for at, reason in failures.items() if reason != NOT_EVALUATED}
+                if name in self.values.replaceable:  # A NULL would blank the cell.
+                    at = np.array(sorted(spared))
+                    result = Typed(merged(results, at, rows[name].take(at), np.ones(len(at), bool)), {})
+        elif units and formula.copy_reads and results.type in (pa.string(), pa.large_string()):
             result = units[0].typing(results.cast(pa.large_string()), kind)  # It may still be as its file spells it.
         else:
             result = typed(results, kind)

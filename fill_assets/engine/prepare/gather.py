@@ -22,7 +22,7 @@ from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.lake.catalog.positions import Indices
 from fill_assets.lake.catalog.rows import Rows
 from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workers import in_order
+from fill_assets.lake.workers import busy_threads, in_order, threads
 
 BUCKET_ROWS = 1 << 18
 _BUCKET_BYTES = 64 << 20
@@ -35,12 +35,8 @@ class Gathered:
     counts: Counter[str]
     sharing: BitMap
     """The rows whose key another row in scope has too."""
-    computing: Computing | None = None
-
-    @property
-    def repeatable(self) -> bool:
-        """A second fill would change nothing more. That is known once the ranges are loaded."""
-        return self.computing is None or self.computing.is_repeatable
+    repeatable: bool = True
+    """A second fill would change nothing more."""
 
 
 def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) -> Gathered:
@@ -52,20 +48,31 @@ def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) 
     gathered = _carry(table, values, values.copies, spill, scratch, reporter)
     if computing is None:
         return gathered
-    ranges: list[Callable[[], pa.Table]] = [partial(_beside_copies, table, computing, load) for load in gathered.ranges]
-    return replace(gathered, ranges=ranges, computing=computing)
+    computed = Spill(scratch / "computed", "lz4")
+    with (
+        reporter.progress("compute", len(gathered.ranges), "ranges of rows") as advance,
+        threads(busy_threads()) as pool,
+        computing.running(reporter),
+    ):
+        for _ in in_order(partial(_beside_copies, table, computing, computed), gathered.ranges, pool):
+            advance(1)
+    return replace(gathered, ranges=_ranges(computed), repeatable=computing.is_repeatable)
 
 
-def _beside_copies(table: TableRows, computing: Computing, load: Callable[[], pa.Table]) -> pa.Table:
+def _beside_copies(table: TableRows, computing: Computing, spill: Spill, load: Callable[[], pa.Table]) -> None:
     """The formulas see each copy beside its row. Copies that give different results are then a conflict."""
-    carried = load()
+    carried = load().sort_by(c.ROW)
     numbers, owners = np.unique(carried[c.ROW].to_numpy(), return_inverse=True)
     names = computing.names if may_feed_on_itself(computing.values) else computing.values.reads
     own = table.held(numbers, sorted(names - set(carried.column_names)))
     cells = {name: single(carried[name]) for name in carried.column_names}
     cells |= {name: single(own[name]).take(owners) for name in own.column_names}
-    columns = computing.candidates(pa.record_batch(cells), carried[c.BITS].to_numpy())
-    return pa.table({name: cells[name] for name in (c.ROW, c.ORIGIN) if name in cells} | columns)
+    for piece in computing.pieces(numbers[owners], pa.record_batch(cells), carried[c.BITS].to_numpy()):
+        _add_as_range(spill, piece)
+
+
+def _add_as_range(spill: Spill, piece: pa.Table) -> None:
+    spill.add(piece, np.full(piece.num_rows, piece[c.ROW][0].as_py()))
 
 
 def _ranges(spill: Spill) -> list[Callable[[], pa.Table]]:
@@ -114,9 +121,12 @@ def _compute(table: TableRows, computing: Computing, spill: Spill, scratch: Path
     def compute(start: int, rows: Rows, in_scope: Indices) -> int:
         batch = rows.batch
         bits = computing.with_replaceable(c.row_bits(rows, spec.columns, in_scope), batch)
-        if (useful := bits != 0).any():
-            kept, row = batch if useful.all() else batch.filter(useful), rows.positions[useful] + start
-            spill.add(pa.table({c.ROW: row, **computing.candidates(kept, bits[useful])}), np.full(len(row), row[0]))
+        useful = bits != 0
+        kept = batch if useful.all() else batch.filter(useful)
+        for piece in computing.pieces(rows.positions[useful] + start, kept, bits[useful]):
+            _add_as_range(spill, piece)
+            advance(piece.num_rows)
+        advance(batch.num_rows - kept.num_rows)
         if not spec.key:
             return 0
         keyed = np.logical_and.reduce([is_stated(batch[name]) for name in spec.key])
@@ -133,13 +143,17 @@ def _compute(table: TableRows, computing: Computing, spill: Spill, scratch: Path
         return counts
 
     total = Counter[str]()
-    with reporter.progress("compute", len(table.in_reach), "files") as advance:
-        for found in in_order(compute_file, table.in_reach):
+    with (
+        reporter.progress("compute", sum(table.files[i].record_count for i in table.in_reach), "rows") as advance,
+        threads(busy_threads()) as pool,
+        computing.running(reporter),
+    ):
+        for index, found in zip(table.in_reach, in_order(compute_file, table.in_reach, pool), strict=True):
             total += found
-            advance(1)
+            advance(table.files[index].record_count - found["catalog_rows"])
     sharing = BitMap()
     for piece in (piece for bucket in ids.buckets() if (piece := ids.take(bucket))):
         keys, numbers = repeated(piece["id"].to_numpy(), piece["row"].to_numpy())
         total["duplicate_ids"] += keys
         sharing |= numbers
-    return Gathered(_ranges(spill), total, sharing, computing)
+    return Gathered(_ranges(spill), total, sharing, computing.is_repeatable)

@@ -175,10 +175,8 @@ class _Judge:
         copies = [row] if self.is_computed else of_version(self.copies or [])
         refusal = next((r for r in of_version(self.refusals) if r[spec.own("column")] == name), None)
         if refusal and (row[name] is None or name in spec.overwrite or HELD + name in self._fill_names):
-            return (
-                "refused",
-                f"{refusal.get(spec.own('reason'), 'see refusals.parquet')}: {refusal.get(spec.own('value'))}",
-            )
+            told = refusal.get(spec.own("reason"), "see refusals.parquet"), refusal.get(spec.own("value"))
+            return "refused", ": ".join(filter(None, told))
         if row[name] is not None and name not in spec.overwrite:
             return "held", "the cell has a value, which a fill keeps"
         if conflict := next((c for c in of_version(self.conflicts) if c[spec.own("column")] == name), None):

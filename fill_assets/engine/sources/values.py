@@ -20,6 +20,8 @@ UNIT_ROWS, UNIT_BYTES = 1 << 18, 64 << 20
 
 COPY = "\x1fcopy "
 """Before a name: that column of the row's copy, among the cells that a formula is given."""
+NOT_EVALUATED = "\x1fnot evaluated"
+"""In place of a reason: a dry run has spared this row, which is neither filled nor refused."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Formula(Protocol):
         """For a column that is to be added. `sample` reads a few rows in scope."""
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
-        """A result for each row, not yet in the column's type `kind`, and the reason wherever there is none.
+        """A result for each row, and the reason wherever there is none. Only a costly one's have the type `kind` yet.
 
         With `again`, it is evaluated as a later fill would, for which the time is another.
         """

@@ -1,0 +1,101 @@
+"""From a function's inputs to its results: batches, retries, and the rows that fail. It keeps nothing."""
+
+import random
+import reprlib
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from fill_assets.engine.sources.function_settings import AnyFunction, Settings
+from fill_assets.engine.sources.function_values import Column, as_column
+from fill_assets.errors import Refused
+from fill_assets.secrecy import redact
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0
+_MOST_FRAMES = 12
+_NOT_THE_USERS = (str(Path(__file__).parents[2]) + "/", "<frozen ", str(Path(random.__file__).with_name("importlib")))
+
+
+@dataclass(frozen=True)
+class Failure:
+    exception: str
+    frames: str
+    inputs: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException, inputs: str = "") -> "Failure":
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THE_USERS)]
+        told = ": ".join(filter(None, [type(error).__name__, " ".join(redact(str(error)).split())[:500]]))
+        return cls(told, redact("".join(traceback.format_list(frames[:_MOST_FRAMES]))), inputs)
+
+    def __str__(self) -> str:
+        return f"\n{self.frames}{self.exception}\n"
+
+
+class Outcome(NamedTuple):
+    rows: range
+    result: Column | Failure
+    """A failure is of one row."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    called: AnyFunction
+    settings: Settings
+    parameters: Sequence[str]
+    positional: int
+    """So many of the first parameters cannot be given by name."""
+
+    def arguments(self, inputs: Sequence[pa.Array]) -> list[Any]:
+        """For each parameter, its cells as the function takes them."""
+        return [cells if self.settings.batch else cells.to_pylist(maps_as_pydicts="lossy") for cells in inputs]
+
+    def calls(self, rows: int) -> Iterator[range]:
+        size = self.settings.batch or 1
+        return (range(start, min(start + size, rows)) for start in range(0, rows, size))
+
+    def outcomes(self, arguments: Sequence[Any], rows: range, whole: bool = True) -> Iterator[Outcome]:
+        """A batch that fails is halved until the rows at fault stand alone."""
+        batched = self.settings.batch is not None
+        given = [cells[rows.start : rows.stop] if batched else cells[rows.start] for cells in arguments]
+        result = self._tried(given, self.settings.retries if whole or len(rows) == 1 else 0)
+        if isinstance(result, Failure) and len(rows) > 1:
+            for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+                yield from self.outcomes(arguments, half, whole=False)
+        elif isinstance(result, Failure):
+            yield Outcome(rows, result)
+        else:
+            yield Outcome(rows, self._of_batch(result, len(rows)) if batched else [result])
+
+    def _tried(self, given: list[Any], retries: int) -> Any:
+        named = dict(zip(self.parameters[self.positional :], given[self.positional :], strict=True))
+        for attempt in range(retries + 1):
+            if attempt:
+                time.sleep(min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt - 1, 16)) * random.uniform(0.5, 1))
+            try:
+                result = self.called(*given[: self.positional], **named)
+                return list(result) if isinstance(result, Iterator) else result
+            except (Exception, SystemExit) as error:
+                failure = Failure.of(error, self._spelled(given))
+        return failure
+
+    def _spelled(self, given: list[Any]) -> str:
+        """The first row's inputs. They are redacted before they are cut short, which would hide a secret's shape."""
+        cells = [cell[0].as_py() for cell in given] if self.settings.batch else given
+        shown = (reprlib.repr(redact(cell) if isinstance(cell, str) else cell) for cell in cells)
+        return ", ".join(f"{name}={cell}" for name, cell in zip(self.parameters, shown, strict=True))
+
+    def _of_batch(self, returned: object, rows: int) -> Column:
+        column = as_column(returned)
+        if column is None or len(column) != rows:
+            found = f"a {type(returned).__name__}" if column is None else f"{len(column):,} results"
+            raise Refused(
+                f"{self.name} returned {found} for {rows:,} rows. Return a list or an array with one result for each."
+            )
+        return column
