@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -63,6 +64,8 @@ def _stream(values: object) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
         return scanned(values.scan() if isinstance(values, Table) else values)
     if isinstance(values, BaseScan) and hasattr(values, "to_arrow_batch_reader"):
         values = values.to_arrow_batch_reader()
+    if (pandas := sys.modules.get("pandas")) and isinstance(values, pandas.DataFrame):
+        values = pa.Table.from_pandas(values, preserve_index=True)  # Its own stream omits an index that is a range.
     if not hasattr(values, "__arrow_c_stream__"):
         raise UsageError(
             f"values is a {type(values).__name__}. Give a path, an Arrow table, a DataFrame or a pyiceberg table."

@@ -18,7 +18,7 @@ from fill_assets import FillError, backfill
 from fill_assets.app.explaining import explained
 from fill_assets.engine.sources import table as table_source
 from fill_assets.lake.catalog.rows import StoredFile
-from tests.support import other_writer, readers
+from tests.support import etl, other_writer, readers
 
 CHANNELS = pa.table({"order_id": [1, 2, 3], "channel": ["a", "b", "c"]})
 
@@ -69,6 +69,13 @@ def test_explain_shows_the_copies_of_the_snapshot_for_as_long_as_it_is_kept(orde
     assert (".parquet, row 2" in told, "later" in told) == (True, False)
     source.maintenance.expire_snapshots().by_id(receipt.reads_snapshot).commit()
     assert "no longer keeps its snapshot" in explained(orders.work, orders.catalog.load(), ["2"])
+
+
+def test_a_table_in_a_bucket_is_read_through_a_rest_catalog_with_duckdbs_deletes(lake, front, minio):
+    created(lake.orders([(number,) for number in range(1, 5)]).owner)
+    etl.connect(front.url, minio).execute("DELETE FROM lake.default.channels WHERE order_id = 1")
+    filled(lake)
+    assert lake.column("channel") == [None, "b", "c", None]
 
 
 def test_format_1_is_read(orders):

@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -61,20 +61,27 @@ class FileSource:
                 ),
                 "Leave them out.",
             )
+        with closing(files):
+            return self._copies(kind, files, naming, scratch)
+
+    def _copies(self, kind: str, files: Iterable[SourceFile], naming: Naming, scratch: Path) -> Copies:
         units, types, seen, incidental = list[Unit](), dict[str, pa.DataType](), dict[str, str](), set[str]()
-        for piece in (_with_partitions(p) for file in files for p in self._pieces(kind, file, naming, scratch)):
-            offered = naming.offered(piece.file, piece.schema.names)
-            headers = naming.paired(offered)
-            naming.require(piece.file, headers, naming.key)
-            seen |= headers
-            types |= {name: _plain(piece.schema.field(header).type) for name, header in offered.items()}
-            incidental |= {name for name, header in offered.items() if _is_pandas_index(header, piece.schema)}
-            incidental |= naming.incidental(offered)
-            units.append(_unit(piece, headers, "row" if kind in (PARQUET, WORKBOOK) else "line"))
+        read = []
+        for file in files:
+            read.append(file)
+            for piece in map(_with_partitions, self._pieces(kind, file, naming, scratch)):
+                offered = naming.offered(file, piece.schema.names)
+                headers = naming.paired(offered)
+                naming.require(file, headers, naming.key)
+                seen |= headers
+                types |= {name: _plain(piece.schema.field(header).type) for name, header in offered.items()}
+                incidental |= {name for name, header in offered.items() if _is_pandas_index(header, piece.schema)}
+                incidental |= naming.incidental(offered)
+                units.append(_unit(piece, headers, "row" if kind in (PARQUET, WORKBOOK) else "line"))
         if not units:
             raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
         naming.require(self.place, seen, naming.version)
-        copies = Copies(self.place, units, types, _checksum(files), sorted(incidental))
+        copies = Copies(self.place, units, types, _checksum(read), sorted(incidental))
         if kind in (CSV, WORKBOOK) and not self.options.nulls:
             return replace(copies, warnings=partial(_null_warnings, units, kind))
         return copies

@@ -1,7 +1,7 @@
 """The files that a path or a bucket's URL stands for, all of one kind, with their Hive partitions."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
@@ -56,8 +56,8 @@ def is_url(stated: object) -> bool:
     return "://" in str(stated)
 
 
-def files_at(place: str, scratch: Path) -> tuple[str, list[SourceFile]]:
-    """Their kind, and the files. Those of a bucket are fetched into `scratch`."""
+def files_at(place: str, scratch: Path) -> tuple[str, Generator[SourceFile]]:
+    """Their kind, and the files. Those of a bucket are fetched into `scratch`, a few ahead of the one in use."""
     if url := _URL.fullmatch(place):
         return _in_bucket(CloudBucket(url[1], url[2]), (url[3] or "").strip("/"), scratch)
     if not (path := Path(place)).exists():
@@ -67,10 +67,10 @@ def files_at(place: str, scratch: Path) -> tuple[str, list[SourceFile]]:
         files = [SourceFile(path / name, str(path / name), name, _partitions(name)) for name in names]
     else:
         files = [SourceFile.at(path)]
-    return _kind(place, files), files
+    return _kind(place, files), (file for file in files)
 
 
-def _in_bucket(bucket: CloudBucket, prefix: str, scratch: Path) -> tuple[str, list[SourceFile]]:
+def _in_bucket(bucket: CloudBucket, prefix: str, scratch: Path) -> tuple[str, Generator[SourceFile]]:
     root, folder = f"{bucket.scheme}://{bucket.name}/", f"{prefix}/" if prefix else ""
     if _kind_of(prefix) and bucket.checksum(prefix) is not None:
         keys = {prefix.rpartition("/")[2]: prefix}
@@ -84,10 +84,16 @@ def _in_bucket(bucket: CloudBucket, prefix: str, scratch: Path) -> tuple[str, li
         SourceFile(scratch / f"fetched-{number}", root + key, name, _partitions(name))
         for number, (name, key) in enumerate(keys.items())
     ]
-    kind = _kind(root + prefix, files)
-    with threads(_DOWNLOADS) as pool:
-        list(in_order(lambda file: bucket.download(keys[file.name], file.path), files, pool))
-    return kind, files
+
+    def fetch(file: SourceFile) -> SourceFile:
+        bucket.download(keys[file.name], file.path)
+        return file
+
+    def fetched() -> Generator[SourceFile]:
+        with threads(_DOWNLOADS) as pool:
+            yield from in_order(fetch, files, pool)
+
+    return _kind(root + prefix, files), fetched()
 
 
 def _of_values(names: Iterable[str]) -> list[str]:
