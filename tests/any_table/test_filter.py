@@ -2,6 +2,7 @@
 
 import datetime as dt
 import os
+import shlex
 from contextlib import suppress
 from random import Random
 from unittest.mock import patch
@@ -17,6 +18,7 @@ from fill_assets import FillError, backfill
 from fill_assets.engine.prepare import table_rows
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.lake.catalog.rows import opened
+from tests.support.manual import blocks
 
 NAN = float("nan")
 CELLS = {
@@ -154,3 +156,15 @@ def test_a_bad_scope_is_refused(world, arguments, message):
 def test_a_comparison_in_where_is_answered_with_the_filter_to_type(world):
     with pytest.raises(FillError, match="give --filter 'order_id >= 1'"):
         world.orders([(1,)]).prepare(set="channel = 'web'", where="order_id>=1")
+
+
+def test_the_manuals_command_runs_as_written(world, cli):
+    days = [dt.date(2013, 10, day) for day in (2, 3, 4)]
+    flights = pa.table(
+        {"flight_date": days, "distance": [100] * 3, "air_time": [30, 30, 0], "speed": pa.nulls(3, pa.float64())}
+    )
+    world.owner.create_namespace("air")
+    world.owner.create_table("air.flights", flights.schema).append(flights)
+    [(_, command)] = blocks("docs/columns-and-rows.md", "sh")
+    assert cli(*shlex.split(command.replace("\\\n", ""))[1:], "--workdir", world.work.root)[0] == 0
+    assert world.owner.load_table("air.flights").scan().to_arrow()["speed"].to_pylist() == [None, 200, None]
