@@ -39,7 +39,8 @@ def run(bench: Bench, root: Path, rows: int, vectors: int) -> None:
             for start in range(0, count, count // _FILES):
                 table.append(_users(start, min(count, start + count // _FILES)))
             flags = ["--workdir", root / "work", "--table", "default.users", "--key", "id", "--add-columns"]
-            bench.run(name, [*PRODUCT, "run", *flags, *source], front.environment(), output=root / "warehouse")
+            environment = {**front.environment(), "SPICY_REGS_CATALOG_LOCK": "benchmark"}
+            bench.run(name, [*PRODUCT, "run", *flags, *source], environment, output=root / "warehouse")
             scan = table.refresh().scan(f"id < 10 or id >= {count - 10}", ("id", "new"))
             found = scan.to_arrow().sort_by("id")["new"]
         shutil.rmtree(root)

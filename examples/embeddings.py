@@ -1,6 +1,6 @@
 """Adds a column of embeddings to a small table, with the model all-MiniLM-L6-v2, and then searches it.
 
-    pip install onnxruntime tokenizers huggingface-hub
+    pip install onnxruntime "tokenizers>=1" huggingface-hub
     python examples/embeddings.py
 
 The model (90 MB) is downloaded from Hugging Face. The table is made in a temporary folder.
@@ -25,7 +25,7 @@ POSTS = [
 ]
 
 session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
-tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
 
 
 def encode(texts):

@@ -15,7 +15,9 @@ import pyarrow as pa
 import pytest
 
 from fill_assets import FillError, FillWarning, backfill, function, history
+from fill_assets.engine.build import apply
 from fill_assets.engine.digest import wide_digests
+from fill_assets.engine.prepare import computing
 from fill_assets.engine.sources import function_run
 from tests.support import readers
 from tests.support.manual import blocks, commands
@@ -68,7 +70,7 @@ def test_the_manuals_embeddings_are_forecast_and_then_added(world, capsys):
 
     exec(blocks("docs/functions.md", "python")[1][1], {"table": world.table, "model": SimpleNamespace(encode=encode)})
     assert "vector: 3 calls for 600 rows" in capsys.readouterr().out
-    assert (sizes[:2], sum(sizes[2:]), max(sizes)) == ([8, 16], 600, 256)
+    assert (sum(sizes), max(sizes)) == (8 + 16 + 600, 256), "the dry run takes a sample for the type, and one for time"
     assert str(world.table.schema().find_type("vector")) == "list<float>"
     assert world.column("vector") == [[len(f"title {n}") + 1 + n % 50, 0.5] for n in range(600)]
 
@@ -78,6 +80,30 @@ def test_a_dry_run_leaves_nothing_and_blanks_nothing(world):
     result = fill(world, set={"title": lambda id: f"new {id}"}, overwrite="title", dry_run=True)
     assert (result.rows_to_fill, result.forecasts[0].calls, result.counts["blanked_by_column"]) == (40, 40, {})
     assert not [*world.work.fill.glob("*.json"), *world.work.results.rglob("*")]
+
+
+def test_the_forecast_tells_the_time_of_a_call_from_that_of_a_row(world):
+    posts(world, 200, files=1)
+
+    @function(batch=100)
+    def size(id):
+        time.sleep(0.2)
+        return id
+
+    [forecast] = fill(world, set={"size": size}, dry_run=True).forecasts
+    assert (forecast.calls, 0.3 < forecast.seconds < 2) == (2, True), forecast
+
+
+def test_wide_values_pass_in_slices_of_their_own_size(world, monkeypatch):
+    posts(world, 3_000, files=1)
+    world.delete(5, 1_000, key="id")
+    for module in (computing, apply):
+        monkeypatch.setattr(module, "SLICE_BYTES", 1 << 16)
+    sizes, applied = [], apply.apply
+    monkeypatch.setattr(apply, "apply", lambda rows, names: sizes.append(rows.changes.nbytes) or applied(rows, names))
+    fill(world, set={"vector": lambda id: [float(id)] * 16}, add_columns=True).audit()
+    assert world.column("vector") == [[n] * 16 for n in range(3_000) if n not in (5, 1_000)]
+    assert max(sizes) < 1 << 17
 
 
 def test_results_outlast_an_undo_and_a_compaction_but_not_a_version_or_damage_or_forgetting(world):

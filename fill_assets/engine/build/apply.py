@@ -10,7 +10,7 @@ from fill_assets.engine.cells import merged, single
 from fill_assets.engine.prepare.fill_file import is_changed
 from fill_assets.engine.spec import POSITION
 from fill_assets.lake.catalog.positions import Indices
-from fill_assets.lake.catalog.rows import Rows
+from fill_assets.lake.catalog.rows import SLICE_BYTES, Rows
 
 
 class Aligned(NamedTuple):
@@ -21,20 +21,34 @@ class Aligned(NamedTuple):
 
 
 def align(stream: Iterable[Rows], changes: Iterator[pa.Table]) -> Iterator[Aligned]:
-    """Both come by ascending position. A change whose row does not pass (it was deleted) is dropped."""
+    """Both come by ascending position. A change whose row does not pass (it was deleted) is dropped.
+
+    The changes may be far wider than their rows, so a slice of rows is cut where its changes grow too large.
+    """
     waiting = next(changes)
-    for rows in stream:
-        last = rows.positions[-1]
-        while (not waiting.num_rows or waiting[POSITION][-1].as_py() < last) and (more := next(changes, None)):
-            waiting = pa.concat_tables([waiting, more]) if waiting.num_rows else more
-        positions = waiting[POSITION].to_numpy()
-        count = int(np.searchsorted(positions, last, side="right"))
-        due, waiting, positions = waiting[:count], waiting[count:], positions[:count]
-        gapless = last - rows.positions[0] + 1 == len(rows.positions) and not (positions[:1] < rows.positions[0]).any()
-        at = positions - rows.positions[0] if gapless else np.searchsorted(rows.positions, positions)
-        if not (passing := rows.positions[at] == positions).all():
-            due, at = due.filter(passing), at[passing]
-        yield Aligned(rows, at, pa.record_batch(list(map(single, due.columns)), due.schema))
+    for positions, batch in stream:
+        while len(positions):
+            last = positions[-1]
+            while (reach := waiting[POSITION][-1].as_py() if waiting.num_rows else -1) < last:
+                if waiting.num_rows and 2 * waiting.nbytes >= SLICE_BYTES:
+                    last = reach
+                elif more := next(changes, None):
+                    waiting = pa.concat_tables([waiting, more]) if waiting.num_rows else more
+                else:
+                    break
+            rows, due = (int(np.searchsorted(at, last, "right")) for at in (positions, waiting[POSITION].to_numpy()))
+            if rows:
+                yield _aligned(Rows(positions[:rows], batch[:rows]), waiting[:due])
+            positions, batch, waiting = positions[rows:], batch[rows:], waiting[due:]
+
+
+def _aligned(rows: Rows, due: pa.Table) -> Aligned:
+    positions, first, last = due[POSITION].to_numpy(), rows.positions[0], rows.positions[-1]
+    at = positions - first if last - first + 1 == len(rows.positions) else np.searchsorted(rows.positions, positions)
+    at = at.clip(0, len(rows.positions) - 1)
+    if not (passing := rows.positions[at] == positions).all():
+        due, at = due.filter(passing), at[passing]
+    return Aligned(rows, at, pa.record_batch(list(map(single, due.columns)), due.schema))
 
 
 def apply(aligned: Aligned, columns: Sequence[str]) -> pa.RecordBatch:

@@ -26,12 +26,15 @@ from fill_assets.lake.parquet.footer import Footer
 
 MOST_ENCODED_BYTES = 192 << 20
 """The changed columns of one row group are held in memory at once."""
+_TOO_LARGE = "the changed columns of a row group are too large to hold"
 
 
 def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     """Raise NotUnderstood, leaving nothing stored, where the rows must be written instead."""
     state, expectation = changes.state, verify.Expectation(changes.columns)
     with opened(state, changes.file) as original, original.mirror.path.open("rb") as content:
+        if changes.fill.decoded_bytes(changes.path, changes.columns) > MOST_ENCODED_BYTES * len(original.groups):
+            raise NotUnderstood(_TOO_LARGE)
         footer = Footer.read(content)
         slots = layout.slots(state, original, footer, changes.columns)
         original.mirror.fetch([range(original.mirror.size)])
@@ -109,7 +112,7 @@ def _encoded(
         batches.append(batch)
         names, rows, size = names | touched, rows - batch.num_rows, size + batch.nbytes
         if size > MOST_ENCODED_BYTES:
-            raise NotUnderstood("the changed columns of a row group are too large to hold")
+            raise NotUnderstood(_TOO_LARGE)
     if not (ordered := [name for name in changes.columns if name in names]):
         return {}
     content, footer = layout.encode(pa.Table.from_batches(batches).select(ordered), changes.state.table.properties)

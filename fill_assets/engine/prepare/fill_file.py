@@ -92,18 +92,29 @@ class FillFile:
 
     def count(self, name: str, data_file: str | None = None) -> int:
         """The values in a column, for one data file or for all."""
+        return sum(self._counts(name, data_file))
+
+    def _counts(self, name: str, data_file: str | None) -> Iterator[int]:
+        """A row group at a time, since a nested column has to be read."""
         if name not in self.names:
-            return 0
+            return
         paths = self._groups if data_file is None else [data_file]
         groups = {index: group for path in paths for index, group in self._groups[path].items()}
         with self._opened() as file:
-            if name in self._flat:
-                return sum(group.column(self._flat[name]).statistics.num_values for group in groups.values())
-            read = (file.read_row_group(index, [name], use_threads=False)[0] for index in groups)
-            return sum(len(cells) - cells.null_count for cells in read)
+            for index, group in groups.items():
+                if name in self._flat:
+                    yield group.column(self._flat[name]).statistics.num_values
+                else:
+                    yield group.num_rows - file.read_row_group(index, [name], use_threads=False)[0].null_count
+
+    def decoded_bytes(self, data_file: str, columns: Sequence[str]) -> int:
+        """About the least that the new values of these columns take in memory."""
+        chunks = (group.column(n) for group in self._groups[data_file].values() for n in range(group.num_columns))
+        starts = tuple(f"{name}." for name in columns)
+        return sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts))
 
     def changed_columns(self, data_file: str, columns: Sequence[str]) -> list[str]:
-        return [name for name in columns if self.count(name, data_file) or self.count(HELD + name, data_file)]
+        return [name for name in columns if any(any(self._counts(side + name, data_file)) for side in ("", HELD))]
 
     def changes(self, data_file: str, types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
         """The changes to one data file by ascending position: these columns in these types, and what they hold."""

@@ -54,11 +54,13 @@ class Decision:
 def same_version(candidates: pa.Table, schema: pa.Schema) -> Matched:
     """A copy's version equals the row's. The join has seen to that, and this brings each row's copies together."""
     numbers = candidates[c.ROW].to_numpy()
-    order = np.argsort(numbers, kind="stable")
     rivals = candidates.filter(candidates[c.BITS].to_numpy() & c.SEVERAL_COPIES != 0)
     if rivals.num_rows:
         rivals = rivals.sort_by([(c.ROW, "ascending"), (c.ORIGIN, "ascending")])
-    return Matched(candidates.take(order[np.diff(numbers[order], prepend=-1) != 0]), rivals, schema)
+    if not (np.diff(numbers) > 0).all():
+        order = np.argsort(numbers, kind="stable")
+        candidates = candidates.take(order[np.diff(numbers[order], prepend=-1) != 0])
+    return Matched(candidates, rivals, schema)
 
 
 def wants_value(matched: Matched, name: str, index: int) -> Mask:

@@ -133,9 +133,9 @@ class Function:
         run.require_some_fit()
         counts, name = run.counts, self.caller.name
         if self.dry_run:
-            seconds = run.seconds / max(1, counts["called"]) * (counts["called"] + counts["uncalled"])
-            at_once = max(1, min(self.caller.settings.concurrency, counts["calls"]))
-            self.dry_run.forecasts.append(Forecast(self.column, counts["asked"], counts["calls"], seconds / at_once))
+            self.dry_run.forecasts.append(
+                Forecast(self.column, counts["asked"], counts["calls"], run.forecast_seconds())
+            )
         elif counts["found"]:
             reporter.say(f"{counts['found']:,} results of {name} were kept. To compute afresh, change its version.")
         if failure := run.first_failure:

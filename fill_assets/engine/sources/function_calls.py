@@ -56,10 +56,6 @@ class Caller:
         """For each parameter, its cells as the function takes them."""
         return [cells if self.settings.batch else cells.to_pylist(maps_as_pydicts="lossy") for cells in inputs]
 
-    def calls(self, rows: int) -> Iterator[range]:
-        size = self.settings.batch or 1
-        return (range(start, min(start + size, rows)) for start in range(0, rows, size))
-
     def outcomes(self, arguments: Sequence[Any], rows: range, whole: bool = True) -> Iterator[Outcome]:
         """A batch that fails is halved until the rows at fault stand alone."""
         batched = self.settings.batch is not None

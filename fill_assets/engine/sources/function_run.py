@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from itertools import accumulate, chain, pairwise, repeat, takewhile
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from fill_assets.secrecy import redact
 KEEP_ROWS, KEEP_SECONDS = 1_000, 5.0
 SAMPLE_ROWS = 16
 """A dry run calls the function for so many."""
+_SMALL_BATCH = 2
 _FIRST_RESULTS = 8
 """If none of so many fits the column, the function returns the wrong type."""
 _FEWEST_FAILURES, _NEARLY_ALL = 50, 0.95
@@ -71,7 +74,8 @@ class Run:
         self.caller, self.kept, self.dry = caller, kept, dry
         self.counts = Counter[str]()
         """Rows `asked` for, and inputs: `found`, `called`, `failed`, `fit`, `unfit` and, in a dry run, `uncalled`."""
-        self.seconds = 0.0
+        self.timings: dict[int, list[float]] = {}
+        """In a dry run, the seconds of each call by its number of rows."""
         self.first_failure: Failure | None = None
         self.stopped: BaseException | None = None
         self._first_unfit = ""
@@ -103,10 +107,25 @@ class Run:
             self._call(_Job(self, self.caller.arguments(given), wanted, digests, answers))
         return answers, owners
 
-    def count(self, seconds: float = 0, **counts: int) -> None:
+    def count(self, **counts: int) -> None:
         with self._mutex:
             self.counts.update(counts)
-            self.seconds += seconds
+
+    def calls(self, rows: int) -> Iterator[range]:
+        """A dry run begins with two small batches, which tell the cost of a call from that of a row."""
+        size = self.caller.settings.batch or 1
+        first = [min(size, _SMALL_BATCH)] * 2 if self.dry else []
+        starts = takewhile(lambda start: start < rows, accumulate(chain(first, repeat(size)), initial=0))
+        return (range(*edges) for edges in pairwise(chain(starts, [rows])))
+
+    def forecast_seconds(self) -> float:
+        """The median leaves out a first call that loads a model."""
+        if not self.timings:
+            return 0
+        (few, quick), (many, slow) = ((n, median_low(self.timings[n])) for n in (min(self.timings), max(self.timings)))
+        per_row = slow / many if few == many else max(0, slow - quick) / (many - few)
+        calls, rows = self.counts["calls"], self.counts["called"] + self.counts["uncalled"]
+        return (calls * max(0, quick - few * per_row) + rows * per_row) / min(self.caller.settings.concurrency, calls)
 
     def note_failure(self, failure: Failure) -> None:
         name, self.first_failure = self.caller.name, self.first_failure or failure
@@ -163,7 +182,7 @@ class _Job:
 
     def __init__(self, run: Run, arguments: list[Any], wanted: Indices, digests: Digests, answers: Answers) -> None:
         self._run, self._arguments, self._wanted, self._digests = run, arguments, wanted, digests
-        self._answers, self._calls = answers, run.caller.calls(len(wanted))
+        self._answers, self._calls = answers, run.calls(len(wanted))
         self._unkept: list[Outcome] = []
         self._unkept_rows = 0
         self._mutex = threading.RLock()
@@ -202,7 +221,7 @@ class _Job:
     def _make(self, rows: range) -> None:
         run, started = self._run, time.perf_counter()
         for outcome in run.caller.outcomes(self._arguments, rows):
-            run.count(time.perf_counter() - started, called=len(outcome.rows))
+            run.count(called=len(outcome.rows))
             with self._mutex:
                 if isinstance(outcome.result, Failure):
                     self._answers.reasons[int(self._wanted[outcome.rows.start])] = outcome.result.exception
@@ -214,7 +233,8 @@ class _Job:
                     self.keep()
             if run.stopped:
                 return
-            started = time.perf_counter()
+        if run.dry:
+            run.timings.setdefault(len(rows), []).append(time.perf_counter() - started)
 
     def _arrays(self, outcomes: list[Outcome], reasons: dict[int, str]) -> Iterator[tuple[Indices, pa.Array]]:
         """The outcomes joined into one array for each type."""
