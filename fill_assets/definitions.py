@@ -39,7 +39,7 @@ def build_definitions(
     """
     graph = Graph(name, archive)
     return dg.Definitions(
-        assets=ASSETS if graph == Graph() else jobs.assets(graph),
+        assets=jobs.assets(graph),
         jobs=jobs.jobs(graph).values(),
         sensors=sensors,
         resources=build_resources(settings or Settings(), name),

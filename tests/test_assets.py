@@ -18,7 +18,7 @@ from fill_assets.definitions import Settings, build_definitions
 from fill_assets.engine.commit import proposal
 from fill_assets.engine.prepare.receipt import Receipt
 from fill_assets.lake.files import read_record, write_record
-from tests.support import faults
+from tests.support import faults, shown
 from tests.support.comments import key, standard_source
 
 FILL = ["fill", "fill_files", "fill_conflicts", "fill_refusals"]
@@ -53,7 +53,9 @@ def test_materializing_each_partition_in_order_fills_the_table(world, instance, 
         ["digest", "agrees_with_parts", "no_private_column"], True
     )
     prepared, checks = materialize(FILL, "all")
-    assert checks == dict.fromkeys(["digest", "counts_add_up", "snapshot_usable", "no_drift", "current"], True)
+    assert checks == dict.fromkeys(
+        ["digest", "counts_add_up", "snapshot_usable", "no_drift", "fillable", "current"], True
+    )
     [batch] = instance.get_dynamic_partitions("batches")
     written, checks = materialize(["batch_commits"], batch)
 
@@ -61,8 +63,8 @@ def test_materializing_each_partition_in_order_fills_the_table(world, instance, 
     assert world.rows() == world.after()
     [commit] = written.asset_materializations_for_node("batch_commits")
     assert (commit.partition, commit.metadata["snapshot"].text) == (batch, str(world.snapshot_id))
-    shown = {title for m in prepared.asset_materializations_for_node("fill") for title in m.metadata}
-    assert {"Cells per column", "Sample of changes", "Batches to come"} <= shown
+    titles = {title for m in prepared.asset_materializations_for_node("fill") for title in m.metadata}
+    assert {"Cells per column", "Sample of changes", "Batches to come"} <= titles
 
 
 def test_batches_done_out_of_order_keep_their_numbers(world, materialize):
@@ -99,7 +101,7 @@ def test_the_cli_records_each_batchs_checks_under_its_own_partition(world, cli):
     with dg.DagsterInstance.from_config(str(world.work.dagster_home)) as instance:
         check = dg.AssetCheckKey(dg.AssetKey("batch_commits"), "count")
         history = instance.event_log_storage.get_asset_check_execution_history(check, limit=9)
-    assert sorted((r.partition, r.status.value) for r in history) == [
+    assert sorted((shown.ending(r.partition), r.status.value) for r in history) == [
         (f"{prepare_id}:{n}", "SUCCEEDED") for n in range(3)
     ]
 

@@ -1,16 +1,30 @@
 """What the Dagster UI shows is true now. These tests ask a real instance what the UI would ask it."""
 
+import logging
 import os
+import subprocess
+import sys
+from unittest.mock import patch
 
 import dagster as dg
+import pyarrow as pa
 import pytest
 
 from fill_assets.definitions import Settings, build_definitions, build_resources
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.prepare.receipt import require_current
 from tests.support import faults, shown
+from tests.support.http_server import free_port
 from tests.support.rest_catalog import TOKEN
 
-SOUND = dict.fromkeys(["snapshot", "count", "digest", "current"], True)
-OPS = {"prepare_for_review": "prepare_fill", "commit_every_batch": "commit_batches", "undo": "undo_batch"}
+SOUND = dict.fromkeys(["snapshot", "count", "digest", "current", "audit"], True)
+OPS = {
+    "prepare_for_review": "prepare_fill",
+    "commit_every_batch": "commit_batches",
+    "prepare_and_commit": "fill_table",
+    "undo": "undo_batch",
+}
+LOWER = {"set": "channel = lower(country)"}
 
 
 @pytest.fixture
@@ -28,6 +42,11 @@ def launch(world, instance):
     return run
 
 
+def failure(result):
+    [event] = result.get_step_failure_events()
+    return event.step_failure_data.user_failure_data.description
+
+
 def test_two_launches_fill_any_table_and_an_undone_batch_no_longer_shows_as_good(world, instance, launch):
     world.orders([(1, "DE")], [(2, "FR")])
     del os.environ["FILL_TABLE"], os.environ["SPICY_REGS_CATALOG_LOCK"]
@@ -43,23 +62,122 @@ def test_two_launches_fill_any_table_and_an_undone_batch_no_longer_shows_as_good
     assert launch("undo", batch=0, expected_snapshot=str(world.snapshot_id)).success
     assert shown.batches(instance) == {second: True, f"{first} (undone)": False}
     assert shown.checks(instance, "batch_commits", f"{first} (undone)") == {"current": False}
+    assert shown.checks(instance, "batch_commits", second) == SOUND
 
 
-def test_an_earlier_or_stale_prepare_and_its_batches_show_as_outdated(world, instance, launch):
+def test_a_pilot_stays_sound_after_a_later_prepare_and_a_stale_prepare_does_not(world, instance, launch):
     world.standard()
     assert launch("prepare_for_review", where="docket=PILOT").success
     assert launch("commit_every_batch").success
     [pilot] = shown.batches(instance)
     assert shown.unsynced(instance) == set()
     assert launch("prepare_for_review").success
-    assert shown.unsynced(instance) == {"batch_commits"}
-    assert shown.checks(instance, "fill", "docket=PILOT")["current"] is False
-    assert shown.checks(instance, "batch_commits", pilot) == SOUND | {"current": False}
+    assert set(shown.checks(instance, "fill", "docket=PILOT").values()) == {True}
+    assert shown.checks(instance, "batch_commits", pilot) == SOUND
     assert shown.checks(instance, "fill", "all")["current"] is True
 
     world.compact()
     assert launch("refresh").success
     assert shown.checks(instance, "fill", "all")["current"] is False
+
+
+def test_an_undo_shows_on_the_overview_and_the_next_fill_is_not_audited_until_it_is(world, instance, launch):
+    world.orders([(1, "DE"), (2, "FR")])
+    assert launch("prepare_and_commit", name="first", **LOWER).success
+    assert "The latest fill is first." in failure(launch("undo"))
+    assert launch("undo", fill="first").success
+    overview = shown.overview(instance, "batch_commits")
+    assert (overview["state"], overview["rows taken back"], "rows changed" in overview) == ("undone", 2, False)
+    assert overview["outcome"].startswith("Undone: 1 of 1 batches were taken back, with 2 rows")
+
+    assert launch("prepare_and_commit", audit=False, **LOWER).success
+    batch = f"{world.journal.prepare_id}:0"
+    assert shown.checks(instance, "batch_commits", batch) == SOUND | {"audit": False}
+    idle = launch("commit_every_batch")
+    assert "No batch is left to write." in shown.told(instance, idle)
+    assert shown.checks(instance, "batch_commits", batch) == SOUND
+
+
+@pytest.mark.parametrize(
+    ("rows", "why"), [("1,5\n1,6", "1 conflict"), ("1,many", "1 refused value")], ids=["conflicts", "refusals"]
+)
+def test_a_source_of_which_nothing_can_be_filled_is_a_warning(world, instance, launch, tmp_path, rows, why):
+    world.orders([(1,)], schema=pa.schema([("order_id", pa.int64()), ("items", pa.int64())]))
+    (path := tmp_path / "values.csv").write_text(f"order_id,items\n{rows}\n")
+    result = launch("prepare_and_commit", key="order_id", **{"from": str(path)})
+    assert instance.get_run_by_id(result.run_id).tags["warning"] == "nothing can be filled"
+    assert f"can be filled, because of {why}. Correct" in shown.told(instance, result, logging.WARNING)[-1]
+    assert [name for name, passed in shown.checks(instance, "fill", "all").items() if not passed] == ["fillable"]
+
+
+def test_a_batch_is_listed_by_its_fill_and_keeps_a_key_of_the_first_release(world, instance, launch):
+    world.orders([(1, "DE", "web")], [(2, "FR")])
+    old = f"{world.prepare(where='country=FR', **LOWER).prepare_id}:0"
+    instance.add_dynamic_partitions("batches", [old])
+    assert launch("commit_every_batch").success
+    assert launch("prepare_for_review", name="a, [b]...", where="country=DE", overwrite="channel", **LOWER).success
+    assert "would be changed, replacing 1 held values" in shown.overview(instance, "fill")["when prepared"]
+    made = require_current(world.work).receipt
+    new = f"{made.prepare_id}:0"
+    assert instance.get_dynamic_partitions("batches") == [
+        old,
+        f"a b · {made.prepared_at[:10]} · channel · channel = lower(country) · country=DE · {new}",
+    ]
+
+    job = build_definitions(Settings(world.work.root)).resolve_job_def("write")
+    result = job.execute_in_process(instance=instance, partition_key=new)
+    assert (world.column("channel"), shown.batches(instance)) == (["de", "fr"], {old: True, new: True})
+    assert "replacing 1 held values" in shown.told(instance, result)[-2]
+    assert shown.checks(instance, "batch_commits", old) == SOUND
+
+
+def test_a_commit_that_finds_fill_parquet_changed_fails_the_check_digest(world, instance, launch):
+    world.orders([(1, "DE")])
+    assert launch("prepare_for_review", **LOWER).success
+    faults.flip(world.work.fill / "fill.parquet")
+    assert "the job prepare_for_review" in failure(launch("commit_every_batch"))
+    checks = shown.checks(instance, "fill", "all")
+    assert ({name for name, passed in checks.items() if not passed}, world.commits()) == ({"digest", "current"}, [])
+
+
+@pytest.mark.parametrize(("job", "config"), [("commit_every_batch", {"batch_bytes": 1}), ("undo", {"fill": "lower"})])
+def test_a_termination_whose_signal_is_lost_stops_the_next_commit(world, instance, launch, job, config):
+    def then_terminate(*args, honest=recovery.record_landed, **kwargs):
+        instance.report_run_canceling(instance.get_runs(limit=1)[0])
+        return honest(*args, **kwargs)
+
+    world.orders([(1, "DE")], [(2, "FR")]).prepare(name="lower", **LOWER)
+    if job == "undo":
+        world.write()
+    with patch.object(recovery, "record_landed", then_terminate):
+        assert failure(launch(job, **config)).startswith("Interrupted.")
+    assert (world.column("channel").count(None), "pending" in world.states()) == (1, False)
+
+
+def test_what_a_step_says_reaches_its_events_in_the_uis_terms(world, instance, launch):
+    world.standard(files=1).prepare()
+    with faults.sabotaged("drops-a-row"):
+        result = launch("commit_every_batch")
+    said = "Batch 0 failed before its commit. the job commit_every_batch with `clear_failure: true` builds it again."
+    assert said in shown.told(instance, result)
+
+
+def test_the_ui_of_another_table_has_nothing_of_the_archive_or_the_site(world, cli):
+    world.orders([(1, "DE")]).prepare(**LOWER)
+    del os.environ["FILL_TABLE"]
+    with patch.object(os, "execv", side_effect=faults.Crash) as execv, pytest.raises(faults.Crash):
+        cli("ui", "--workdir", world.work.root, "--port", free_port())
+    arguments = execv.call_args.args[1]
+    script = (
+        f"import sys; from {arguments[arguments.index('--module-name') + 1]} import defs\n"
+        "print(*sorted(key.to_user_string() for key in defs.resolve_all_asset_keys()))\n"
+        "print({'resources', 'sensors'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).splitlines() == [
+        "batch_commits fill fill_conflicts fill_files fill_refusals table",
+        "set()",
+    ]
+    assert os.environ["FILL_TABLE"] == "default.orders"
 
 
 def test_settle_commits_nothing_and_only_jobs_that_say_so_can(world, launch):
@@ -83,21 +201,29 @@ def test_a_run_that_only_plans_says_what_is_left(world, materialize):
     assert all(words in made.metadata["what is left"].text for words in ("not filled yet", "prepare_for_review"))
 
 
-@pytest.mark.parametrize("asset", ["fill", "batch_commits"])
-def test_executing_all_checks_after_a_sound_fill_passes_them(world, instance, launch, asset):
+def test_executing_all_checks_of_each_asset_after_a_sound_fill_passes_them_and_makes_nothing(world, instance, launch):
     world.standard(files=1)
-    assert launch("prepare_and_commit").success
+    assert launch("prepare_and_commit", shape="s3").success
     definitions = build_definitions(Settings(world.work.root))
-    keys = definitions.resolve_asset_graph().get(dg.AssetKey(asset)).check_keys
+    assert definitions.resolve_job_def("attributes").execute_in_process(None, instance, partition_key="s3")
+    graph, snapshot = definitions.resolve_asset_graph(), world.snapshot_id
+    for asset in {key.asset_key for key in graph.asset_check_keys}:
+        keys = graph.get(asset).check_keys
+        job = definitions.resolve_implicit_global_asset_job_def().get_subset(
+            asset_selection=set(), asset_check_selection=keys
+        )
+        result = job.execute_in_process(instance=instance)
+        as_a_whole = {(c.check_name, c.passed) for c in result.get_asset_check_evaluations() if c.partition is None}
+        assert (as_a_whole, result.get_asset_materialization_events()) == ({(key.name, True) for key in keys}, [])
+    assert (shown.checks(instance, "batch_commits", *shown.batches(instance)), world.snapshot_id) == (SOUND, snapshot)
+
+    faults.flip(world.work.staged("all") / "reads.parquet")
+    selection = dg.AssetSelection.checks_for_assets("staged_reads").resolve_checks(graph)
     job = definitions.resolve_implicit_global_asset_job_def().get_subset(
-        asset_selection=set(), asset_check_selection=keys
+        asset_selection=set(), asset_check_selection=selection
     )
-    result, snapshot = job.execute_in_process(instance=instance), world.snapshot_id
-    assert {(c.check_name, c.passed) for c in result.get_asset_check_evaluations()} == {
-        (key.name, True) for key in keys
-    }
-    partition = "all" if asset == "fill" else next(iter(shown.batches(instance)))
-    assert (shown.checks(instance, asset, partition), world.snapshot_id) == ({key.name: True for key in keys}, snapshot)
+    job.execute_in_process(instance=instance)
+    assert shown.checks(instance, "staged_reads", "all")["digest"] is False
 
 
 def test_a_batch_that_the_write_job_commits_shows_its_verdicts(world, instance, materialize):
@@ -106,14 +232,14 @@ def test_a_batch_that_the_write_job_commits_shows_its_verdicts(world, instance, 
     tags = dict(zip(("dagster/asset_partition_range_start", "dagster/asset_partition_range_end"), keys, strict=True))
     job = build_definitions(Settings(world.work.root)).resolve_job_def("write")
     job.execute_in_process({"ops": {"batch_commits": {"config": {"batch_bytes": 1}}}}, instance, tags=tags)
-    assert [shown.checks(instance, "batch_commits", key) for key in keys] == [SOUND, SOUND]
+    assert [shown.checks(instance, "batch_commits", key) for key in keys] == [SOUND | {"audit": False}] * 2
 
 
 def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
     def source():
         result, _ = materialize(["fill", "fill_files", "fill_conflicts", "fill_refusals"], "all", "scopes")
         made = result.asset_materializations_for_node("fill")[0].metadata
-        return made["source"].text.replace("\u200b", ""), made["profile"].text
+        return made["source"].text, made["profile"].text
 
     world.standard(files=1)
     assert materialize(["staged_reads"], "attachments", "profiles")[0].success
@@ -149,18 +275,11 @@ def test_a_write_that_the_cli_refuses_is_a_failed_run_with_the_next_step_in_the_
     ), told
 
 
-@pytest.mark.parametrize(
-    ("job", "op", "config", "allowed"),
-    [
-        ("commit_every_batch", "commit_batches", {"writers": 0}, "from 1 up"),
-        ("write", "batch_commits", {"writers": 0}, "from 1 up"),
-        ("prepare_for_review", "prepare_fill", {"shape": "s9"}, "OneOf_s2_s3_s4"),
-        ("read", "read_parts", {"shape": "s9"}, "OneOf_s2_s3_s4"),
-    ],
-)
-def test_a_value_out_of_range_is_refused_before_a_run_is_made(job, op, config, allowed):
-    with pytest.raises(dg.DagsterInvalidConfigError, match=allowed):
-        dg.validate_run_config(build_definitions().resolve_job_def(job), {"ops": {op: {"config": config}}})
+def test_a_value_out_of_range_is_refused_in_words(world, launch):
+    told = failure(launch("commit_every_batch", max_batches=0))
+    assert told == "the config field `max_batches` takes a whole number from 1 up."
+    with pytest.raises(dg.DagsterInvalidConfigError, match="OneOf_s2_s3_s4"):
+        launch("prepare_for_review", shape="s9")
 
 
 def test_resources_are_configurable_and_name_their_secrets(rest, bucket):

@@ -7,10 +7,10 @@ import dagster as dg
 
 from fill_assets.assets import config
 from fill_assets.assets.graph import BY_SHAPE, Graph
-from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, columns_of, run
+from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, columns_of, made_or_checked
 from fill_assets.comments.attributes.exclusions import load_exclusions
 from fill_assets.comments.attributes.row import SCHEMA
-from fill_assets.comments.attributes.table import write_attributes
+from fill_assets.comments.attributes.table import check_attributes, write_attributes
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.engine.verdict import CheckFailed
 
@@ -34,9 +34,18 @@ def attributes_asset(graph: Graph) -> dg.AssetsDefinition:
         can_subset=True,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from run(graph, context, _attributes)
+        yield from made_or_checked(graph, context, _attributes, _checked)
 
     return asset
+
+
+def _checked(step: Step) -> Results:
+    """Every shape is written to the same file, so only the latest can be checked."""
+    for record in step.instance.fetch_materializations(step.graph.key(ATTRIBUTES), 1).records:
+        if (made := record.asset_materialization) and (not step.partitions or made.partition in step.partitions):
+            one_each, no_refusals = check_attributes(step.work, int(str(made.metadata["dagster/row_count"].value)))
+            yield Checked(ATTRIBUTES, made.partition, one_each)
+            yield Checked(ATTRIBUTES, made.partition, no_refusals, dg.AssetCheckSeverity.WARN)
 
 
 def _attributes(step: Step) -> Results:

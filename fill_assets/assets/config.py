@@ -1,30 +1,25 @@
-"""The launchpad's fields. Each has the name of its flag, with _ for -, and is checked before a run is made."""
+"""The launchpad's fields. Each has the name of its flag, with _ for -."""
 
 from typing import Any
 
 import dagster as dg
-from dagster._config.config_type import ConfigScalar, ConfigScalarKind
-from dagster._config.errors import PostProcessingError
 
+from fill_assets.advice import Advice, Option
 from fill_assets.comments import defaults
 from fill_assets.comments.record.shapes import CURRENT_SHAPE, SHAPES
 from fill_assets.engine import options
+from fill_assets.errors import UsageError
 
-
-class _From(ConfigScalar):
-    def __init__(self, least: int) -> None:
-        super().__init__(f"WholeNumberFrom{least}", f"WholeNumberFrom{least}", ConfigScalarKind.INT)
-        self.least = least
-
-    def post_process(self, value: Any) -> Any:
-        if value < self.least:
-            raise PostProcessingError(f"{value} is not allowed. Give a whole number from {self.least} up.")
-        return value
-
-
-_FROM_0, _FROM_1 = _From(0), _From(1)
+_LEAST = {"shard": 0, "shards": 1, "max_rss_mb": 0, "batch_bytes": 1, "max_batches": 1, "writers": 1, "batch": 0}
 _SHAPE = dg.Enum(f"OneOf_{'_'.join(SHAPES)}", [dg.EnumValue(shape) for shape in SHAPES])
 """The launchpad's error gives only the type's name."""
+
+
+def require_in_range(stated: dict[str, Any]) -> None:
+    """A step checks this itself: if a config type refuses a value, the launchpad shows a server's error."""
+    for name, least in _LEAST.items():
+        if stated.get(name, least) < least:
+            raise UsageError(Advice("{} takes a whole number from {} up.", Option(name.replace("_", "-")), least))
 
 
 def _optional(description: str, kind: Any = dg.StringSource) -> dg.Field:
@@ -49,10 +44,10 @@ _NARROWED = {"docket": _optional("Cover this docket only."), "agency": _optional
 
 PLAN = {"manifest": _optional("The ETL's manifest. Default: the sandbox's, or a listing of the archive."), **_NARROWED}
 READ = {
-    "shard": _with(0, "Read only this shard, from 0.", _FROM_0),
-    "shards": _with(1, "How many shards share the chunks.", _FROM_1),
+    "shard": _with(0, "Read only this shard, from 0.", int),
+    "shards": _with(1, "How many shards share the chunks.", int),
     "shape": _optional("Read only the chunks of this record shape.", _SHAPE),
-    "max_rss_mb": _with(defaults.MAX_RSS_MB, "Stop when a process holds more memory.", _FROM_0),
+    "max_rss_mb": _with(defaults.MAX_RSS_MB, "Stop when a process holds more memory.", int),
     "min_free_gb": _with(options.MIN_FREE_GB, "Stop when the disk has less free.", float),
     "scheduler": _SCHEDULER,
 }
@@ -83,16 +78,16 @@ PREPARE = {
 GATHER_AND_PREPARE = {**PREPARE, **PLAN, "shape": _with(CURRENT_SHAPE, "From the archive: the record shape.", _SHAPE)}
 WRITE = {
     "accept_drift": _with(False, "Write although the check no_drift failed."),
-    "batch_bytes": _with(options.BATCH_BYTES, "The most bytes of data files in one batch.", _FROM_1),
+    "batch_bytes": _with(options.BATCH_BYTES, "The most bytes of data files in one batch.", int),
     "mode": _MODE,
     "by_file": _with(True, "If false, the whole fill is one batch."),
     "build_only": _with(False, "Build and verify, with no lock and no commit."),
     "strict": _with(False, "Stop at any other writer's commit."),
-    "max_batches": _optional("Stop after this many batches.", _FROM_1),
-    "writers": _with(options.WRITERS, "The most files written at once.", _FROM_1),
+    "max_batches": _optional("Stop after this many batches.", int),
+    "writers": _with(options.WRITERS, "The most files written at once.", int),
     "scheduler": _SCHEDULER,
     "clear_failure": _with(False, "Close failed batches, and go on."),
-    "batch": _optional("With clear_failure: the one batch to close.", _FROM_0),
+    "batch": _optional("With clear_failure: the one batch to close.", int),
     "prepare": _PREPARE_ID,
     "every_batch": _with(False, "Write every batch that is left, whichever partitions are chosen."),
     "staging_prefix": _optional(
@@ -104,9 +99,10 @@ PREVIEW = {
     "drop": _with(False, "Remove that branch instead."),
     **{name: WRITE[name] for name in options.OF_A_BUILD},
 }
+WRITE_AND_AUDIT = WRITE | {"audit": _with(True, "Audit the fill's batches once they are committed.")}
 UNDO = {
-    "fill": _optional("The name of the fill to take back."),
-    "batch": _optional("In place of a fill: the one batch to take back.", _FROM_0),
+    "fill": _with("", "The name of the fill to take back.", dg.Noneable(dg.StringSource)),
+    "batch": _optional("In place of a fill: the one batch to take back.", int),
     "expected_snapshot": _optional(
         "The table's snapshot id, in quotes: the UI would round it. A batch needs it, as does a table with a lock."
     ),

@@ -25,6 +25,15 @@ _UPSTREAM = {
 }
 
 
+class _Batches(dg.DynamicPartitionsDefinition):
+    """A script may name a batch by the end of its key, `<prepare id>:<number>`."""
+
+    def has_partition_key(self, partition_key: str, *args: Any, **kwargs: Any) -> bool:
+        return super().has_partition_key(partition_key, *args, **kwargs) or any(
+            key.endswith(f" {partition_key}") for key in self.get_partition_keys(*args, **kwargs)
+        )
+
+
 @dataclass(frozen=True)
 class Graph:
     name: str | None = None
@@ -55,7 +64,7 @@ class Graph:
         return self.named("fill_commits")
 
     def by(self, partitions: str) -> dg.DynamicPartitionsDefinition:
-        return dg.DynamicPartitionsDefinition(name=self.named(partitions))
+        return (_Batches if partitions == BATCHES else dg.DynamicPartitionsDefinition)(name=self.named(partitions))
 
     def add_partitions(self, instance: dg.DagsterInstance, partitions: str, keys: Iterable[str]) -> None:
         instance.add_dynamic_partitions(self.named(partitions), list(keys))

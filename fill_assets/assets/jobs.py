@@ -6,6 +6,7 @@ from typing import Any
 
 import dagster as dg
 
+from fill_assets.advice import Advice
 from fill_assets.app.stated import Stated
 from fill_assets.assets import attributes, config, prepare, read, review, stage, view, write
 from fill_assets.assets.graph import PROFILES, Graph
@@ -17,10 +18,10 @@ from fill_assets.comments.review import status
 from fill_assets.comments.source import require_comments
 from fill_assets.comments.stage.staging import READS
 from fill_assets.engine import filling
-from fill_assets.engine.prepare.receipt import whole_current
 from fill_assets.engine.spec import as_segment
 
 
+@cache
 def assets(graph: Graph) -> list[dg.AssetsDefinition | dg.AssetSpec]:
     of_archive = (
         (read.plan_asset, read.read_asset, stage.stage_asset, attributes.attributes_asset) if graph.archive else ()
@@ -73,15 +74,15 @@ def jobs(graph: Graph) -> dict[str, Any]:
             "commit_every_batch",
             "commit_batches",
             write.written,
-            config.WRITE,
-            "Step 2 of 2: builds, verifies and commits every batch of the current prepare.",
+            config.WRITE_AND_AUDIT,
+            "Step 2 of 2: builds, verifies, commits and audits every batch of the current prepare.",
             commits=True,
         ),
         of_step(
             "prepare_and_commit",
             "fill_table",
             _whole_fill,
-            config.GATHER_AND_PREPARE | config.WRITE,
+            config.GATHER_AND_PREPARE | config.WRITE_AND_AUDIT,
             "Both steps with no review, preparing again if other writers overtake it.",
             commits=True,
         ),
@@ -113,10 +114,10 @@ def jobs(graph: Graph) -> dict[str, Any]:
 
 def _refreshed(step: Step) -> Results:
     state = step.catalog().load()
-    step.reporter.say(str(status(step.work, state)))
+    now = status(step.work, state)
+    step.reporter.say(Advice("{} Next, launch {}.", now.summary, now.step) if now.step else now.summary)
     yield from view.refresh(step, state)
-    if prepared := whole_current(step.work):
-        yield from prepare.usable(step, prepared, state)
+    yield from prepare.checked_again(step, state)
 
 
 def _gathered(step: Step) -> Results:
@@ -130,7 +131,7 @@ def _gathered(step: Step) -> Results:
         try:
             yield from stage.staged(step, _profile_key(step))
         except DamagedPart as error:
-            step.reporter.say(str(error))
+            step.reporter.say(error.advice)
             yield from read.read(step, chunks)
             yield from stage.staged(step, _profile_key(step))
 

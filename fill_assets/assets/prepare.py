@@ -26,12 +26,13 @@ from fill_assets.assets.view import FILL
 from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.prepare import checks, receipt, summary
+from fill_assets.engine.prepare import checks, fills, receipt, summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.outputs import FILES_SCHEMA
 from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.sections import as_text
 from fill_assets.engine.spec import FILE, POSITION, Scope
+from fill_assets.engine.verdict import Verdict
 from fill_assets.lake.catalog.state import TableState
 
 _KEY = {"(the key and the version)": "as in the table"}
@@ -80,7 +81,8 @@ def fill_checks(graph: Graph) -> dg.AssetsDefinition:
             counts_add_up="fill.parquet holds the rows and cells that prepare.json states.",
             no_drift="The source mostly agrees with the values that the table already holds.",
             snapshot_usable="The table and its schema are the same, and still have every file that is left to change.",
-            current="It is the latest prepare, and neither an undo nor another writer has outdated it.",
+            fillable="Conflicts and refusals leave some value to fill.",
+            current="The scope's latest fill is in the table, or can still be written.",
         ),
         required_resource_keys=graph.resources,
         can_subset=True,
@@ -116,6 +118,7 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     step.reporter.say(f"Prepared {result.fill_name}: {result.rows_to_fill:,} rows to fill in {result.table}.")
     step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
     step.graph.add_partitions(step.instance, SCOPES, [result.scope])
+    outcome = {"when prepared": dg.MetadataValue.text(view.judged(step, fills.named(step.work, None), state).summary)}
     for key, of_asset in sections.items():
         path = made.file(f"{key.removeprefix('fill_')}.parquet")
         file = pq.ParquetFile(path)
@@ -131,10 +134,11 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
         yield Made(
             key,
             result.scope,
-            as_metadata(of_asset) | facts | column_schema(file.schema_arrow),
+            outcome | as_metadata(of_asset) | facts | column_schema(file.schema_arrow),
             version=result.prepare_id,
         )
     yield from view.refresh(step, state)
+    view.say_outcome(step, state)
 
 
 def budget_of(step: Step) -> int | None:
@@ -143,21 +147,27 @@ def budget_of(step: Step) -> int | None:
 
 
 def checked(step: Step) -> Results:
+    """The files of an earlier prepare may be gone, so its scope has only the check `current`."""
     made, state = receipt.require_current(step.work), step.catalog().load()
     scope = made.receipt.scope
-    wanted = step.partitions or [scope]
-    verdicts = [checks.digest_matches(made)]
-    if verdicts[0].passed:
-        yield from (c for c in view.currency(step, state) if c.asset == FILL and c.partition in wanted)
-        verdicts.append(checks.counts_add_up(made))
-        verdicts.append(checks.snapshot_usable(made, Journal(step.work, made.receipt.prepare_id).batches(), state))
-    if scope in wanted:
-        yield from checked_or_refused(FILL, scope, verdicts)
+    yield from (c for c in view.of_fills(step, state) if c.partition in (step.partitions or [scope]))
+    if scope in (step.partitions or [scope]):
+        yield from checked_or_refused(FILL, scope, soundness(step, made, state))
         if not (drift := checks.no_drift(made)).passed:
-            step.reporter.say(str(drift))
+            step.reporter.warn(drift.advice)
         yield Checked(FILL, scope, drift)
+        now = view.judged(step, fills.named(step.work, None), state)
+        yield Checked(FILL, scope, view.fillable(now), dg.AssetCheckSeverity.WARN)
 
 
-def usable(step: Step, made: receipt.Prepared, state: TableState) -> Results:
-    verdict = checks.snapshot_usable(made, Journal(step.work, made.receipt.prepare_id).batches(), state)
-    yield Checked(FILL, made.receipt.scope, verdict)
+def soundness(step: Step, made: receipt.Prepared, state: TableState) -> list[Verdict]:
+    if not (digest := checks.digest_matches(made)).passed:
+        return [digest]
+    journaled = Journal(step.work, made.receipt.prepare_id).batches()
+    return [digest, checks.counts_add_up(made), checks.snapshot_usable(made, journaled, state)]
+
+
+def checked_again(step: Step, state: TableState) -> Results:
+    """Those verdicts on the current prepare that can change after it is made."""
+    if made := receipt.whole_current(step.work):
+        yield from (Checked(FILL, made.receipt.scope, verdict) for verdict in soundness(step, made, state))

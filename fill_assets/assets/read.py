@@ -10,11 +10,20 @@ from fill_assets.advice import Advice, Command
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
 from fill_assets.assets.partitions import on_disk
-from fill_assets.assets.step import Made, Results, Step, as_metadata, checked_or_refused, columns_of, run
+from fill_assets.assets.step import (
+    Checked,
+    Made,
+    Results,
+    Step,
+    as_metadata,
+    checked_or_refused,
+    columns_of,
+    made_or_checked,
+)
 from fill_assets.comments import defaults
 from fill_assets.comments.read import reader
-from fill_assets.comments.read.chunks import Chunk, chunks_of
-from fill_assets.comments.read.plan import PLAN_SCHEMA, plan
+from fill_assets.comments.read.chunks import Chunk, chunks_of, plan_files
+from fill_assets.comments.read.plan import PLAN_SCHEMA, never_planned_twice, plan
 from fill_assets.comments.record.copy import PART_SCHEMA
 from fill_assets.comments.record.scope import Scope
 from fill_assets.engine import options
@@ -38,7 +47,9 @@ def plan_asset(graph: Graph) -> dg.AssetsDefinition:
         can_subset=True,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from run(graph, context, lambda step: planned(step, step.partitions[0], alone=True))
+        yield from made_or_checked(
+            graph, context, lambda step: planned(step, step.partitions[0], alone=True), _plans_checked
+        )
 
     return asset
 
@@ -58,9 +69,19 @@ def read_asset(graph: Graph) -> dg.AssetsDefinition:
         can_subset=True,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from run(graph, context, lambda step: read(step, step.partitions))
+        yield from made_or_checked(graph, context, lambda step: read(step, step.partitions), _parts_checked)
 
     return asset
+
+
+def _plans_checked(step: Step) -> Results:
+    for shape in step.partitions or BY_SHAPE.get_partition_keys():
+        if plan_files(step.work, shape):
+            yield Checked(PLAN, shape, never_planned_twice(step.work, shape))
+
+
+def _parts_checked(step: Step) -> Results:
+    yield Checked(PARTS, None, reader.keys_accounted(chunks_of(step.work)))
 
 
 def planned(step: Step, shape: str, alone: bool = False) -> Results:
@@ -69,7 +90,7 @@ def planned(step: Step, shape: str, alone: bool = False) -> Results:
         step.work, step.archive, manifest, shape, Scope.of(step.config.get("docket"), step.config.get("agency"))
     )
     chunks = len(chunks_of(step.work, shape))
-    for partitions, keys in on_disk(step.work).items():
+    for partitions, keys in on_disk(step).items():
         step.graph.add_partitions(step.instance, partitions, keys)
     step.reporter.say(f"Planned {made.new_keys:,} new keys; shape {shape} has {chunks:,} chunks.")
     if made.markers:

@@ -1,19 +1,23 @@
 """The audit, as a check of `batch_commits` and as a step over every committed batch."""
 
+from collections.abc import Collection, Generator
 from typing import Any
 
 import dagster as dg
 
 from fill_assets.advice import SEE_STATUS, Advice, Command
 from fill_assets.assets.graph import BATCHES, Graph
-from fill_assets.assets.partitions import batch_key, parse_batch_key
+from fill_assets.assets.partitions import batch_keys, parse_batch_key
 from fill_assets.assets.step import Checked, Results, Step, run, with_totals
 from fill_assets.assets.view import COMMITS
+from fill_assets.engine.journal.audits import audited as audits_of
 from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.receipt import all_prepared
 from fill_assets.engine.review.audit import audit
+from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog.state import TableState
 
 
 def audit_check(graph: Graph) -> dg.AssetsDefinition:
@@ -26,7 +30,7 @@ def audit_check(graph: Graph) -> dg.AssetsDefinition:
         required_resource_keys=graph.resources,
     )
     def check(context: dg.AssetCheckExecutionContext) -> Any:
-        yield from run(graph, context, lambda step: with_totals(step, audited(step)))
+        yield from run(graph, context, lambda step: with_totals(step, _checked(step)))
 
     return check
 
@@ -37,20 +41,48 @@ def audited(step: Step) -> Results:
         raise Refused(f"There is no journal of a prepare {named} here.", SEE_STATUS)
     batches = fills.named(work, name).batches(work, None) if (name := step.config.get("fill")) else all_batches(work)
     every = {(journal.prepare_id, b.number) for journal, b in batches if named in (None, journal.prepare_id)}
-    state, verdicts, latest = step.catalog().load(), [], list(all_prepared(work))[-1:]
-    for journal, batch, verdict in audit(
-        work, state, set(map(parse_batch_key, step.partitions)) or every, step.second_engine
-    ):
-        step.reporter.say(f"Batch {batch.number} of {fills.name_of(journal)}: {verdict}")
-        yield Checked(COMMITS, batch_key(journal.prepare_id, batch.number), verdict)
-        if batch.rolled_back != "commit" or journal.prepare_id in latest:  # A later prepare has taken its place.
-            verdicts.append(verdict)
-    if not verdicts:
+    state = step.catalog().load()
+    if not (verdicts := (yield from _audit(step, state, every))):
         raise Refused(
             f"The audit proved nothing: no batch of this work directory stands committed in {state.name}.",
             Advice("Check the work directory and the table, or run {} first.", Command("write")),
         )
+    _require_passed(verdicts)
+    step.reporter.say(f"Audited {len(verdicts)} committed batches.")
+
+
+def newly_audited(step: Step) -> Results:
+    """The current fill's batches that no audit has covered. One that cannot be audited is only a warning."""
+    state = step.catalog().load()
+    chosen = {
+        (journal.prepare_id, batch.number)
+        for journal, batch in fills.named(step.work, None).batches(step.work, state)
+        if batch.can_be_undone and batch.last.snapshot_after not in audits_of(step.work, journal.prepare_id)
+    }
+    verdicts = yield from _audit(step, state, chosen)
+    _require_passed([verdict for verdict in verdicts if verdict.conclusive])
+
+
+def _checked(step: Step) -> Results:
+    chosen = set(map(parse_batch_key, step.partitions)) or None
+    _require_passed((yield from _audit(step, step.catalog().load(), chosen)))
+
+
+def _audit(
+    step: Step, state: TableState, only: Collection[tuple[str, int]] | None
+) -> Generator[Checked, None, list[Verdict]]:
+    """Return the verdicts that count."""
+    verdicts, keys, latest = [], batch_keys(step), list(all_prepared(step.work))[-1:]
+    for journal, batch, verdict in audit(step.work, state, only, step.second_engine):
+        step.reporter.say(Advice("Batch {} of {}: {}", batch.number, fills.name_of(journal), verdict.advice))
+        step.graph.add_partitions(step.instance, BATCHES, [key := keys.shown(journal, batch)])
+        yield Checked(COMMITS, key, verdict)
+        if batch.rolled_back != "commit" or journal.prepare_id in latest:  # A later prepare has taken its place.
+            verdicts.append(verdict)
+    return verdicts
+
+
+def _require_passed(verdicts: list[Verdict]) -> None:
     wrong, unproven = (sum(not v.passed and v.conclusive == sure for v in verdicts) for sure in (True, False))
     if wrong or unproven:
         raise Refused(f"Of {len(verdicts)} batches, {wrong} are wrong and {unproven} could not be checked. See above.")
-    step.reporter.say(f"Audited {len(verdicts)} committed batches.")

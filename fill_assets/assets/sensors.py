@@ -24,7 +24,7 @@ def partitions_on_disk(graph: Graph) -> dg.SensorDefinition:
         """Adds the chunks, profiles, scopes and batches found in the work directory."""
         fail_dead_runs(context.instance)
         requests = []
-        for partitions, keys in on_disk(Step(graph, context.instance, context.resources).work).items():
+        for partitions, keys in on_disk(Step(graph, context.instance, context.resources)).items():
             known = set(context.instance.get_dynamic_partitions(graph.named(partitions)))
             if new := [key for key in keys if key not in known]:
                 requests.append(graph.by(partitions).build_add_request(new))

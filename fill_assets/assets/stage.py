@@ -9,10 +9,19 @@ import dagster as dg
 
 from fill_assets.assets import config
 from fill_assets.assets.graph import PROFILES, Graph
-from fill_assets.assets.step import Checked, Made, Results, Step, checked_or_refused, column_schema, columns_of, run
+from fill_assets.assets.step import (
+    Checked,
+    Made,
+    Results,
+    Step,
+    checked_or_refused,
+    column_schema,
+    columns_of,
+    made_or_checked,
+)
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
-from fill_assets.comments.stage.staging import READS, covers_the_parts, stage
+from fill_assets.comments.stage.staging import READS, check_staged, covers_the_parts, stage
 from fill_assets.engine.verdict import CheckFailed
 
 STAGED = "staged_reads"
@@ -35,7 +44,7 @@ def stage_asset(graph: Graph) -> dg.AssetsDefinition:
         can_subset=True,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from run(graph, context, lambda step: staged(step, step.partitions[0]))
+        yield from made_or_checked(graph, context, lambda step: staged(step, step.partitions[0]), _checked)
 
     return asset
 
@@ -55,6 +64,16 @@ def staged(step: Step, partition: str) -> Results:
     facts["path"] = dg.MetadataValue.path((out / READS).resolve())
     yield Made(STAGED, partition, facts | column_schema(staged_schema(profile)), version=staging.sha256)
     yield from checked_or_refused(STAGED, partition, verdicts)
+
+
+def _checked(step: Step) -> Results:
+    key = step.graph.key(STAGED)
+    for partition in step.partitions or sorted(step.instance.get_materialized_partitions(key)):
+        for record in step.instance.fetch_materializations(dg.AssetRecordsFilter(key, [partition]), 1).records:
+            assert record.asset_materialization is not None
+            path = Path(str(record.asset_materialization.metadata["path"].value))
+            verdicts = check_staged(step.work, path, step.reporter, step.second_engine)
+            yield from (Checked(STAGED, partition, verdict) for verdict in verdicts)
 
 
 def last_staged(step: Step, profile: str | None) -> dict[str, str]:

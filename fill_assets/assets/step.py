@@ -17,7 +17,10 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetC
 from fill_assets.advice import worded
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
+from fill_assets.assets.config import require_in_range
+from fill_assets.assets.events import RunEvents
 from fill_assets.assets.graph import Graph
+from fill_assets.assets.instance import process_tags
 from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.comments.review import is_of_comments
 from fill_assets.engine.prepare import fills
@@ -73,7 +76,8 @@ class Step:
     resources: Any
     config: dict[str, Any] = field(default_factory=dict)
     partitions: Sequence[str] = ()
-    warn: Callable[[str], None] = print
+    context: dg.OpExecutionContext | None = None
+    """A sensor has none."""
 
     def resource(self, name: str) -> Any:
         return getattr(self.resources, self.graph.named(name))
@@ -91,8 +95,13 @@ class Step:
 
     @cached_property
     def reporter(self) -> Reporter:
-        reporter: Reporter = self.resource("reporter").get()
-        return reporter
+        return replace(self.events, terminal=self.resource("reporter").get())
+
+    @property
+    def events(self) -> RunEvents:
+        """For what only the UI needs to be told."""
+        assert self.context is not None
+        return RunEvents(self.context, in_the_ui(self.graph))
 
     @property
     def archive(self) -> "Archive":
@@ -125,13 +134,15 @@ def run(graph: Graph, context: Any, body: Callable[[Step], Results]) -> Iterator
     op = getattr(context, "op_execution_context", context)
     keys = op.partition_keys if op.has_partition_key or op.has_partition_key_range else ()
     config = {name: value for name, value in (op.op_config or {}).items() if value is not None}
-    step = Step(graph, op.instance, op.resources, config, keys, op.log.warning)
+    step = Step(graph, op.instance, op.resources, config, keys, op)
+    if graph.name is None:  # Its steps all run in the run's own process.
+        op.instance.add_run_tags(op.run.run_id, process_tags(op.run.run_id))
     try:
+        require_in_range(config)
         yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
         return
     except fills.AlreadyDone as done:
         step.reporter.say(done.advice)
-        op.log.info(str(done))
         return
     except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
         stop: FillError = Unfinished(INTERRUPTED)
@@ -193,13 +204,20 @@ def checked_or_refused(asset: str, partition: str | None, verdicts: Sequence[Ver
         raise CheckFailed(failed)
 
 
+def made_or_checked(
+    graph: Graph, context: dg.AssetExecutionContext, make: Callable[[Step], Results], check: Callable[[Step], Results]
+) -> Iterator[Any]:
+    """A run that selects only an asset's checks must make nothing."""
+    return run(graph, context, make if context.selected_asset_keys else lambda step: with_totals(step, check(step)))
+
+
 def with_totals(step: Step, results: Results) -> Results:
     """A run of checks with no partition, as "Execute all" starts, also needs one result for each check as a whole."""
     worst: dict[tuple[str, str], Checked] = {}
     try:
         for result in results:
             yield result
-            if isinstance(result, Checked):
+            if isinstance(result, Checked) and result.partition:
                 name = result.asset, result.verdict.name
                 worst[name] = worst[name] if name in worst and not worst[name].verdict.passed else result
     finally:

@@ -1,57 +1,106 @@
-"""Brings what the UI shows up to date with the work directory and the table, by the check `current`."""
+"""Brings what the UI shows up to date with the work directory and the table. Each outcome is the Judge's."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import dagster as dg
 
-from fill_assets.advice import Advice, Text
+from fill_assets.advice import Advice, Command
 from fill_assets.assets.graph import BATCHES
-from fill_assets.assets.partitions import batch_key, batch_keys, on_disk, shown_key
-from fill_assets.assets.step import Checked, Results, Step
+from fill_assets.assets.partitions import batch_keys, on_disk
+from fill_assets.assets.step import Checked, Made, Results, Step
 from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.comments.review import status
+from fill_assets.engine.journal.audits import audited
+from fill_assets.engine.journal.build import COPIED
+from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.options import BATCH_BYTES
-from fill_assets.engine.prepare import receipt
-from fill_assets.engine.review.status import Standing, standing
+from fill_assets.engine.prepare import fills
+from fill_assets.engine.review.status import Judge, Judgement
 from fill_assets.engine.verdict import Verdict
 from fill_assets.lake.catalog.state import TableState
 
 FILL, COMMITS = "fill", "batch_commits"
-CURRENT = "current"
-_WARN, _ERROR = dg.AssetCheckSeverity.WARN, dg.AssetCheckSeverity.ERROR
+CURRENT, FILLABLE, AUDIT = "current", "fillable", "audit"
+_WARN = dg.AssetCheckSeverity.WARN
+_OUTDATED = ("never written", "stale", "undone", "rolled back", "failed")
 _HISTORY = 10_000
 
 
 def refresh(step: Step, state: TableState, budget: int | None = BATCH_BYTES) -> Results:
     """Record each verdict that differs from the one that Dagster has."""
-    wanted, name = batch_keys(step.work, budget), step.graph.named(BATCHES)
-    for key in set(step.instance.get_dynamic_partitions(name)) - set(wanted):
+    wanted, name = on_disk(step, budget), step.graph.named(BATCHES)
+    for key in set(step.instance.get_dynamic_partitions(name)) - set(wanted[BATCHES]):
         step.instance.delete_dynamic_partition(name, key)
-    for partitions, keys in (on_disk(step.work) | {BATCHES: wanted}).items():
+    for partitions, keys in wanted.items():
         step.graph.add_partitions(step.instance, partitions, keys)
-    recorded = {asset: _recorded(step, asset) for asset in (FILL, COMMITS)}
-    for checked in currency(step, state):
-        if recorded[checked.asset].get(checked.partition) != checked.verdict.found:
+    recorded = {asset: _recorded(step, asset, CURRENT) for asset in (FILL, COMMITS)}
+    yield from _newly_undone(step, state, set(recorded[COMMITS]))
+    for checked in (*of_fills(step, state), *of_batches(step, state)):
+        last = recorded[checked.asset].get(checked.partition)
+        if last is None or last.metadata["found"].value != checked.verdict.found:
             yield checked
+    yield from _audits(step, state)
 
 
-def currency(step: Step, state: TableState) -> Iterator[Checked]:
-    if (prepared := receipt.whole_current(step.work)) is None:
-        return
-    now, way_on = standing(step.work, state), prepared.receipt.way_on
-    scopes = step.instance.get_materialized_partitions(step.graph.key(FILL)) | {prepared.receipt.scope}
-    for scope in sorted(scopes):
-        fault = _outdated(now, now.prepare_id if scope == now.scope else None)
-        yield Checked(FILL, scope, _verdict(f"the current prepare, {now.prepare_id}", fault, way_on), _WARN)
+def judged(step: Step, fill: fills.Fill, state: TableState) -> Judgement:
+    """A state of another table says nothing of this fill."""
+    return Judge(step.work, fill, state if state.name == fill.last.receipt.table else None).judgement()
+
+
+def of_fills(step: Step, state: TableState) -> Iterator[Checked]:
+    """A scope stands for its latest fill."""
+    every = sorted(fills.all_fills(step.work), key=lambda fill: (fill.last.is_current, fill.last.receipt.prepared_at))
+    for scope, fill in {fill.last.receipt.scope: fill for fill in every}.items():
+        outcome, summary, next_step = judged(step, fill, state)
+        expected, found = "a fill that is in the table, or can still be written", f"{fill.name}. {summary}"
+        remedy = Advice("To go on, launch {}.", next_step) if next_step else ""
+        yield Checked(FILL, scope, Verdict(CURRENT, outcome not in _OUTDATED, expected, found, remedy), _WARN)
+
+
+def of_batches(step: Step, state: TableState) -> Iterator[Checked]:
+    """A batch holds for as long as it is in the table, whatever is prepared after it."""
+    keys, expected = batch_keys(step), "that it is in the table"
     for journal, batch in batches_now(step.work, state):
-        gone = _out_of_the_table(batch)
-        verdict = _verdict("a batch of the current prepare", gone or _outdated(now, journal.prepare_id), way_on)
-        for key in {batch_key(journal.prepare_id, batch.number), shown_key(journal, batch)}:
-            if batch.commit or not verdict.passed:
-                yield Checked(COMMITS, key, verdict, _ERROR if gone else _WARN)
+        if batch.commit or batch.state == "stale":
+            found = expected if batch.can_be_undone else f"that it is {batch.standing}, so the table lacks its values"
+            remedy = Advice("To see what is left to fill, launch {}.", Command("status"))
+            yield Checked(COMMITS, keys.shown(journal, batch), Verdict.compare(CURRENT, expected, found, remedy), _WARN)
+
+
+def fillable(now: Judgement) -> Verdict:
+    expected, remedy = "values that can be filled, or none that are left", "See fill_conflicts and fill_refusals."
+    return Verdict(FILLABLE, now.outcome != "nothing can be filled", expected, now.summary, remedy)
+
+
+def made(step: Step, journal: Journal, batch: Batch) -> Made:
+    line = batch.last
+    facts = {
+        "fill": dg.MetadataValue.text(fills.name_of(journal)),
+        "state": batch.state,
+        "reason": line.reason and dg.MetadataValue.text(line.reason),
+        "rows taken back" if line.undo else "rows changed": line.rows_changed,
+        "rows skipped": line.skipped,
+        "rows superseded": line.superseded,
+        "snapshot": line.snapshot_after and str(line.snapshot_after),
+        "parent snapshot": str(line.snapshot_before),
+        "old files": len(line.files),
+        "old files whose chunks were copied": sum(way == COPIED for way in line.ways.values()),
+        "new files": len(line.new_files),
+    }
+    stated = {name: value for name, value in facts.items() if value is not None}
+    return Made(COMMITS, batch_keys(step).of(journal.prepare_id, batch.number), stated, batch.state == "verified")
+
+
+def say_outcome(step: Step, state: TableState) -> None:
+    """Of the current fill, as a run's last word."""
+    outcome, summary, _ = judged(step, fills.named(step.work, None), state)
+    if outcome == "nothing can be filled":
+        step.events.flag(outcome)
+        step.events.warn(summary)
+    else:
+        step.events.say(summary)
 
 
 def say_what_is_left(step: Step) -> str:
@@ -60,33 +109,38 @@ def say_what_is_left(step: Step) -> str:
     if not found.step:
         return found.summary
     launch = in_the_ui(step.graph)(found.step)
-    step.warn(left := f"The table is not filled yet. {found.summary} Launch {launch}, or run: {found.step}")
+    step.events.warn(left := f"The table is not filled yet. {found.summary} Launch {launch}, or run: {found.step}")
     return left
 
 
-def _outdated(now: Standing, prepare_id: str | None) -> str | None:
-    if prepare_id != now.prepare_id:
-        return "that it is outdated: a later prepare has taken its place"
-    return (
-        f"that it is outdated: its prepare is {now.outcome}"
-        if now.outcome in ("stale", "undone", "rolled back")
-        else None
-    )
+def _newly_undone(step: Step, state: TableState, known: set[str | None]) -> Results:
+    """An asset's Overview shows its latest materialization, so an undo is one, of the key that is no longer listed."""
+    keys = batch_keys(step)
+    undone = [(j, b) for j, b in batches_now(step.work, state) if b.state == "undone" and keys.shown(j, b) not in known]
+    fill_of = {prepare_id: fill for fill in fills.all_fills(step.work) for prepare_id in fill.prepare_ids}
+    for journal, batch in sorted(undone, key=lambda pair: pair[1].last.sequence_after or 0):
+        undo, fill = made(step, journal, batch), fill_of.get(journal.prepare_id)
+        outcome = {"outcome": dg.MetadataValue.text(judged(step, fill, state).summary)} if fill else {}
+        yield Made(COMMITS, keys.shown(journal, batch), outcome | undo.metadata, whole=False)
+        yield Made(COMMITS, undo.partition, outcome | undo.metadata)
 
 
-def _out_of_the_table(batch: Batch) -> str | None:
-    gone = batch.standing in ("undone", "rolled back", "stale")
-    return f"that it is {batch.standing}, so its values are not in the table" if gone else None
+def _audits(step: Step, state: TableState) -> Results:
+    """Without a result of its own, a new batch would seem to have passed the audit of the one before it."""
+    keys, recorded = batch_keys(step), _recorded(step, COMMITS, AUDIT)
+    for journal, batch in batches_now(step.work, state):
+        if batch.commit and batch.can_be_undone:
+            key = keys.shown(journal, batch)
+            passed = audited(step.work, journal.prepare_id).get(batch.commit.snapshot_after or 0)
+            if key not in recorded or recorded[key].passed != bool(passed):
+                found = {None: "that it is not audited", True: "that it passed", False: "that it failed"}[passed]
+                remedy = Advice("Launch {}.", Command("audit"))
+                verdict = Verdict(AUDIT, bool(passed), "an audit that passed", found, remedy, passed is not None)
+                yield Checked(COMMITS, key, verdict)
 
 
-def _verdict(expected: str, fault: str | None, way_on: Text) -> Verdict:
-    return replace(
-        Verdict.compare(CURRENT, expected, fault or expected, ""), remedy=Advice("To fill what is left: {}", way_on)
-    )
-
-
-def _recorded(step: Step, asset: str) -> dict[str | None, object]:
-    check = dg.AssetCheckKey(step.graph.key(asset), CURRENT)
+def _recorded(step: Step, asset: str, name: str) -> dict[str | None, dg.AssetCheckEvaluation]:
+    """A check's latest result for each partition."""
+    check = dg.AssetCheckKey(step.graph.key(asset), name)
     history = step.instance.event_log_storage.get_asset_check_execution_history(check, _HISTORY)
-    made = (record for record in reversed(history) if isinstance(record.evaluation, dg.AssetCheckEvaluation))
-    return {record.partition: record.evaluation and record.evaluation.metadata["found"].value for record in made}
+    return {r.partition: r.evaluation for r in reversed(history) if isinstance(r.evaluation, dg.AssetCheckEvaluation)}

@@ -8,29 +8,30 @@ from typing import Any
 import dagster as dg
 
 from fill_assets.advice import SEE_STATUS, Advice, Command, Option
-from fill_assets.assets import config, view
+from fill_assets.assets import config, prepare, review, view
 from fill_assets.assets.graph import BATCHES, Graph
-from fill_assets.assets.partitions import batch_key, parse_batch_key
-from fill_assets.assets.step import Checked, Made, Results, Step, run, with_totals
+from fill_assets.assets.partitions import batch_keys, parse_batch_key
+from fill_assets.assets.step import Checked, Made, Results, Step, made_or_checked
 from fill_assets.assets.view import COMMITS
 from fill_assets.engine import filling
 from fill_assets.engine.commit import previewing
-from fill_assets.engine.commit.writing import Options, write
-from fill_assets.engine.journal.build import COPIED
+from fill_assets.engine.commit.writing import MoreBatches, Options, write
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import Verdicts, batches_now, check_again
 from fill_assets.engine.journal.sharing import kept_in
-from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.receipt import remembered, require_current
 from fill_assets.engine.undo import undoing
 from fill_assets.engine.undo.whole_fill import undo_fill
+from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Refused, UsageError
+from fill_assets.lake.catalog.client import Catalog
 
 CHECKS = {
     "snapshot": "The commit is the one child of the checked snapshot, with exactly the batch's files.",
     "count": "The commit adds as many live rows as it removes, and changes as many as were planned.",
     "digest": "The new rows equal the old ones with the changes applied, on every column.",
-    view.CURRENT: "The batch has been neither undone nor rolled back, and its prepare is not outdated.",
+    view.CURRENT: "The batch is in the table: it has been neither undone nor rolled back.",
 }
 _JOURNAL_COLUMNS = {
     "batch": "int",
@@ -54,8 +55,7 @@ def commits_asset(graph: Graph) -> dg.AssetsDefinition:
         pool=graph.commits,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
-        body = _materialized if context.selected_asset_keys else lambda step: with_totals(step, _checked_again(step))
-        yield from run(graph, context, body)
+        yield from made_or_checked(graph, context, _materialized, _checked_again)
 
     return asset
 
@@ -71,13 +71,14 @@ def _materialized(step: Step) -> Results:
 
 
 def _checked_again(step: Step) -> Results:
-    state, chosen = step.catalog().load(), set(map(parse_batch_key, step.partitions))
-    latest, keys = require_current(step.work).receipt.prepare_id, set(step.partitions)
+    """The chosen batches, or else all that are in the table."""
+    state, chosen, keys = step.catalog().load(), set(map(parse_batch_key, step.partitions)), batch_keys(step)
+    current = {checked.partition: checked for checked in view.of_batches(step, state)}
     for journal, batch in batches_now(step.work, state):
-        if (journal.prepare_id, batch.number) in chosen or (not chosen and journal.prepare_id == latest):
-            keys.add(key := batch_key(journal.prepare_id, batch.number))
+        key = keys.shown(journal, batch)
+        if key in current and ((journal.prepare_id, batch.number) in chosen if chosen else batch.can_be_undone):
             yield from (Checked(COMMITS, key, verdict) for verdict in check_again(journal, batch, state))
-    yield from (c for c in view.currency(step, state) if c.asset == COMMITS and c.partition in keys)
+            yield current[key]
 
 
 def options_of(step: Step) -> Options:
@@ -88,21 +89,43 @@ def options_of(step: Step) -> Options:
 
 
 def written(step: Step, only: Collection[int] | None = None) -> Results:
-    """Events are slow to store, so they wait until the commits, and the need for the lock, are over."""
-    options, verdicts, catalog = options_of(step), Verdicts(), step.resource("catalog").get(remembered(step.settings))
+    options, catalog = options_of(step), step.resource("catalog").get(remembered(step.settings))
+    try:
+        yield from _committed(step, catalog, options, only)
+        yield from _audited(step)
+    except MoreBatches:
+        yield from _audited(step)
+        raise
+    except CheckFailed:
+        with suppress(FillError):
+            yield from prepare.checked_again(step, catalog.load())
+        raise
+    finally:
+        with suppress(FillError):  # What stopped the write may stop this too, and is the error to report.
+            yield from view.refresh(step, state := catalog.load(), options.batch_bytes)
+            view.say_outcome(step, state)
+    if not options.build_only:
+        filling.finish(step.work, step.reporter)
+
+
+def _committed(step: Step, catalog: Catalog, options: Options, only: Collection[int] | None) -> Results:
+    """Results are slow to store, so they wait until the commits, and the need for the lock, are over."""
+    verdicts = Verdicts()
     try:
         write(step.work, catalog, step.policy(catalog), options, step.reporter, verdicts, only)
         if not any(verdicts.values()) and not options.build_only:
             step.reporter.say("No batch is left to write.")
     finally:
-        with suppress(FillError):  # What stopped the write may stop this too, and is the error to report.
+        with suppress(FillError):
             if only:
                 prepare_id = require_current(step.work).receipt.prepare_id
                 verdicts = {(prepare_id, number): [] for number in only} | verdicts
             yield from _recorded(step, verdicts, every=bool(only))
-            yield from view.refresh(step, catalog.load(), options.batch_bytes)
-    if not options.build_only:
-        filling.finish(step.work, step.reporter)
+
+
+def _audited(step: Step) -> Results:
+    if step.config.get("audit") and not step.config["build_only"]:
+        yield from review.newly_audited(step)
 
 
 def previewed(step: Step) -> Results:
@@ -123,10 +146,12 @@ def settled(step: Step) -> Results:
 
 
 def undone(step: Step) -> Results:
-    name, number, expected = (step.config.get(field) for field in ("fill", "batch", "expected_snapshot"))
+    name, number, expected = step.config.get("fill") or None, *map(step.config.get, ("batch", "expected_snapshot"))
     if (name is None) == (number is None):
+        names = [fill.name for fill in fills.all_fills(step.work)]
         raise UsageError(
             Advice("Name what to undo with either {} or {}.", Option("fill"), Option("batch")),
+            f"The latest fill is {names[-1]}." if names else "",
             Advice("{} lists the fills.", Command("history")),
         )
     if (expected is None and name is None) or (expected is not None and not expected.strip().isdecimal()):
@@ -143,7 +168,6 @@ def undone(step: Step) -> Results:
         ):
             step.reporter.say(undoing.describe(journal, batch))
             count += 1
-            yield _made(journal, batch)
     finally:
         with suppress(FillError):
             yield from view.refresh(step, catalog.load())
@@ -156,24 +180,7 @@ def _recorded(step: Step, verdicts: Verdicts, every: bool = False) -> Results:
     chosen = set(map(parse_batch_key, step.partitions)) if every else set()
     for (prepare_id, number), of_batch in verdicts.items():
         if (batch := journals[prepare_id].get(number)) and (of_batch or (prepare_id, number) in chosen):
-            step.graph.add_partitions(step.instance, BATCHES, [key := batch_key(prepare_id, number)])
-            yield _made(Journal(step.work, prepare_id), batch)
+            made = view.made(step, Journal(step.work, prepare_id), batch)
+            step.graph.add_partitions(step.instance, BATCHES, [key := made.partition])
+            yield made
             yield from (Checked(COMMITS, key, v if v.name in CHECKS else v.named("digest")) for v in of_batch)
-
-
-def _made(journal: Journal, batch: Batch) -> Made:
-    line = batch.last
-    facts = {
-        "state": batch.state,
-        "reason": line.reason and dg.MetadataValue.text(line.reason),
-        "snapshot": line.snapshot_after and str(line.snapshot_after),
-        "parent snapshot": str(line.snapshot_before),
-        "rows taken back" if line.undo else "rows changed": line.rows_changed,
-        "rows skipped": line.skipped,
-        "rows superseded": line.superseded,
-        "old files": len(line.files),
-        "old files whose chunks were copied": sum(way == COPIED for way in line.ways.values()),
-        "new files": len(line.new_files),
-    }
-    stated = {name: value for name, value in facts.items() if value is not None}
-    return Made(COMMITS, batch_key(journal.prepare_id, batch.number), stated, batch.state == "verified")

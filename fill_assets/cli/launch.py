@@ -1,6 +1,7 @@
 """Runs the Dagster jobs in this process, recording them in the work directory's Dagster instance."""
 
 import sqlite3
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -21,6 +22,7 @@ from fill_assets.comments.read.chunks import chunks_of, require_shape
 from fill_assets.comments.read.reader import shard_of
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.record.shapes import CURRENT_SHAPE, require_known
+from fill_assets.comments.review import uses_the_archive
 from fill_assets.comments.stage.copies import PARTS
 from fill_assets.definitions import build_definitions
 from fill_assets.engine.spec import as_segment
@@ -28,6 +30,8 @@ from fill_assets.errors import Refused, first_line
 from fill_assets.lake.settings import Settings
 
 _GRAPH = Graph()
+_OF_THE_ARCHIVE = ("plan", "read", "stage", "attributes")
+_NOT_PASSED = {dg.AssetCheckSeverity.WARN: "warning", dg.AssetCheckSeverity.ERROR: "FAILED"}
 _DATABASE_ERRORS = (sqlite3.DatabaseError, DatabaseError)
 _OUTPUT_STAYS_ON_THE_TERMINAL = {
     "compute_logs": {"module": "dagster._core.storage.noop_compute_log_manager", "class": "NoOpComputeLogManager"}
@@ -39,7 +43,7 @@ class Launcher:
 
     def __init__(self, settings: Settings) -> None:
         self.work = settings.work()
-        self._definitions = build_definitions(settings)
+        self._settings = settings
         home = dagster_home(self.work)
         with (
             self._history(),
@@ -91,10 +95,10 @@ class Launcher:
         self._launch("prepare", "fill", config | {"reads": config.get("reads") or PARTS}, tags)
 
     def write(self, **config: Any) -> None:
-        self._launch("commit_every_batch", "commit_batches", config)
+        self._launch("commit_every_batch", "commit_batches", config | {"audit": False})
 
     def run(self, shape: str = CURRENT_SHAPE, **config: Any) -> None:
-        self._launch("prepare_and_commit", "fill_table", config | {"shape": require_known(shape)})
+        self._launch("prepare_and_commit", "fill_table", config | {"shape": require_known(shape), "audit": False})
 
     def preview(self, **config: Any) -> None:
         self._launch("preview", "preview_fill", config)
@@ -126,7 +130,7 @@ class Launcher:
                     "asset": check.asset_key.to_user_string(),
                     "partition": check.partition,
                     "check": check.check_name,
-                    "result": "passed" if check.passed else "FAILED",
+                    "result": "passed" if check.passed else _NOT_PASSED[check.severity],
                     "found": check.metadata["found"].value,
                 }
 
@@ -137,9 +141,12 @@ class Launcher:
             "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
         }
         fail_dead_runs(self._instance)
-        tags = (tags or {}) | process_tags()
+        run_id = str(uuid.uuid4())
+        tags = (tags or {}) | process_tags(run_id)
+        archive = job in _OF_THE_ARCHIVE or uses_the_archive(self._settings)  # As `ui` will show it.
         try:
-            self._definitions.resolve_job_def(job).execute_in_process(run_config, self._instance, tags=tags)
+            job_def = build_definitions(self._settings, archive=archive).resolve_job_def(job)
+            job_def.execute_in_process(run_config, self._instance, tags=tags, run_id=run_id)
         except Stopped as stopped:
             raise stopped.error from None
         except dg.DagsterExecutionInterruptedError:

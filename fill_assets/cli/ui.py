@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from fill_assets.cli.dagster_home import dagster_home
+from fill_assets.comments.review import uses_the_archive
+from fill_assets.engine.prepare.fills import with_last_table
 from fill_assets.errors import Refused
 from fill_assets.lake.settings import Settings, variable
 
@@ -22,11 +24,12 @@ def open_ui(settings: Settings, port: int) -> NoReturn:
         socket.create_server((_HOST, port)).close()
     except OSError as error:
         raise Refused(f"Cannot listen on port {port} ({error.strerror}). Choose another with --port.") from None
-    home, archive = dagster_home(work), settings.archive_location()
+    home, of_archive = dagster_home(work), uses_the_archive(settings)
+    settings = with_last_table(settings, of_archive)
     stated = {
         "DAGSTER_HOME": home,
         "FILL_WORKDIR": work.location,
-        "FILL_ARCHIVE": archive,
+        "FILL_ARCHIVE": of_archive and settings.archive_location(),
         "FILL_CATALOG": settings.catalog_name(),
         "FILL_TABLE": settings.table_name(),
         "FILL_MANIFEST": (manifest := variable("FILL_MANIFEST")) and Path(manifest).expanduser().resolve(),
@@ -35,5 +38,6 @@ def open_ui(settings: Settings, port: int) -> NoReturn:
     os.environ |= {name: str(value) for name, value in stated.items() if value}
     os.chdir(home)
     print(f"The UI will be at http://{_HOST}:{port}. Stop it with Ctrl-C.", flush=True)
-    arguments = ["dev", "--module-name", "sensors.definitions", "--host", _HOST, "--port", str(port)]
+    module = "sensors.definitions" if of_archive else "fill_assets.cli.any_table_ui"
+    arguments = ["dev", "--module-name", module, "--host", _HOST, "--port", str(port)]
     os.execv(sys.executable, [sys.executable, "-m", "dagster", *arguments, "--log-level", "warning"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape
-from fill_assets.engine.prepare import receipt
+from fill_assets.engine.prepare import fills, receipt
 from fill_assets.engine.review.status import Standing, command, prepare_again, standing
 from fill_assets.engine.sections import Section
 from fill_assets.lake.settings import Settings
@@ -32,6 +32,13 @@ class Status(Standing):
 def is_of_comments(settings: Settings) -> bool:
     """All that can be told without loading the table."""
     return settings.table_name().endswith(".comments")
+
+
+def uses_the_archive(settings: Settings) -> bool:
+    """The work directory is that of the comments table, or has been filled from the archive."""
+    work = settings.work()
+    from_archive = last_shape(work) or any(p.receipt.profile for p in receipt.all_prepared(work).values())
+    return bool(from_archive) or is_of_comments(fills.with_last_table(settings, from_archive=False))
 
 
 def status(

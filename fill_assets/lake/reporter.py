@@ -41,6 +41,9 @@ class Reporter:
     def warn(self, text: Text) -> None:
         self.say(text)
 
+    def stop_if_asked(self) -> None:
+        """Raise if the operator has asked for a stop in some way other than a signal. It precedes each commit."""
+
     @contextmanager
     def progress(self, step: str, total: int, unit: str) -> Iterator[Advance]:
         """Show rate and ETA once a step has run for a second: a bar on a terminal, plain lines elsewhere."""

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import uuid
 from unittest.mock import patch
 
 import dagster as dg
@@ -60,7 +61,7 @@ def test_a_new_manifest_plans_and_reads_only_the_new_keys(world, instance, tick)
 def test_plans_and_prepares_on_disk_appear_as_partitions_in_a_fresh_instance(world, instance, tick):
     prepare_id = world.standard().prepare("PILOT").prepare_id
     requests = tick("partitions_on_disk").dynamic_partitions_requests
-    assert {request.partitions_def_name: request.partition_keys for request in requests} == {
+    assert {request.partitions_def_name: [*map(shown.ending, request.partition_keys)] for request in requests} == {
         "chunks": [chunks_of(world.work)[0].name],
         "profiles": ["all", "attachments"],
         "scopes": ["all", "docket=PILOT"],
@@ -88,7 +89,12 @@ def test_snapshots_are_observed_tick_after_tick_and_a_stale_prepare_is_flagged(w
     for _ in range(2):
         world.compact()
         assert tick_and_store() == ["stale"]
-        assert shown.checks(instance, "fill", "all") == {"current": False, "snapshot_usable": False}
+        assert shown.checks(instance, "fill", "all") == {
+            "digest": True,
+            "counts_add_up": True,
+            "current": False,
+            "snapshot_usable": False,
+        }
     assert len(instance.fetch_observations(dg.AssetKey("comments_table"), 9).records) == 4
 
 
@@ -111,12 +117,14 @@ def test_a_read_that_stopped_with_work_left_is_resumed_but_never_doubled(world, 
     assert tick("new_manifest").skip_message == "The manifest is planned and read."
 
 
-def test_the_run_of_a_killed_command_is_closed(world, instance, tick):
+def test_the_run_of_a_killed_process_is_closed_but_not_one_that_inherited_its_tags(world, instance, tick):
+    killed, again, alive = ids = [str(uuid.uuid4()) for _ in range(3)]
     with subprocess.Popen(["true"]) as gone, patch.object(os, "getpid", return_value=gone.pid):
-        tags = process_tags()
-    runs = [instance.create_run_for_job(defs.resolve_job_def("refresh"), tags=t) for t in (tags, process_tags())]
+        dead = process_tags(killed)
+    for run_id, tags in ((killed, dead), (again, dead), (alive, process_tags(alive))):
+        instance.create_run_for_job(defs.resolve_job_def("refresh"), run_id=run_id, tags=tags)
     tick("partitions_on_disk")
-    assert [instance.get_run_by_id(run.run_id).is_failure for run in runs] == [True, False]
+    assert [instance.get_run_by_id(run_id).is_failure for run_id in ids] == [True, False, False]
 
 
 def test_a_failed_run_pushes_the_journals(world, instance, bucket, materialize):

@@ -1,5 +1,7 @@
 """What the Dagster UI would show, from the same queries that it makes."""
 
+import logging
+
 import dagster as dg
 from dagster._core.definitions.data_version import CachingStaleStatusResolver
 from dagster._core.definitions.partitions.context import partition_loading_context
@@ -8,6 +10,23 @@ from dagster._core.loader import LoadingContextForTest
 from fill_assets.definitions import build_definitions
 
 _GRAPH = build_definitions().resolve_asset_graph()
+
+
+def ending(key):
+    """Of a batch's key: `<prepare id>:<number>`, and whether it is undone."""
+    return key.rpartition(" · ")[2]
+
+
+def told(instance, result, level=logging.INFO):
+    """The lines that a run logged at that level."""
+    entries = instance.all_logs(result.run_id)
+    return [entry.user_message for entry in entries if not entry.is_dagster_event and entry.level == level]
+
+
+def overview(instance, asset):
+    """The metadata of its latest materialization."""
+    made = instance.get_latest_materialization_event(dg.AssetKey(asset)).asset_materialization
+    return {name: value.value for name, value in made.metadata.items()}
 
 
 def checks(instance, asset, partition):
@@ -19,7 +38,7 @@ def checks(instance, asset, partition):
         )
         for key, state in states.items():
             for status, subset in state.subsets.items():
-                if partition in subset.value.get_partition_keys():
+                if ending(partition) in map(ending, subset.value.get_partition_keys()):
                     shown[key.name] = {"SUCCEEDED": True, "FAILED": False}.get(status.value, status.value)
     return shown
 
@@ -27,7 +46,7 @@ def checks(instance, asset, partition):
 def batches(instance):
     """Each batch partition, and whether it shows as materialized."""
     made = instance.get_materialized_partitions(dg.AssetKey("batch_commits"))
-    return {key: key in made for key in instance.get_dynamic_partitions("batches")}
+    return {ending(key): key in made for key in instance.get_dynamic_partitions("batches")}
 
 
 def unsynced(instance):

@@ -18,7 +18,7 @@ from fill_assets.comments.attributes.row import SCHEMA
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, read_chunks
 from fill_assets.engine.verdict import Verdict
 from fill_assets.lake import duck, workers
-from fill_assets.lake.files import whole_file, write_record
+from fill_assets.lake.files import read_record, whole_file, write_record
 from fill_assets.lake.formats import Format
 from fill_assets.lake.parquet import stored
 from fill_assets.lake.reporter import Reporter
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _PARTS = "read_parquet($parts, hive_partitioning = false, file_row_number = true)"
 _RANK = "row_number() OVER (PARTITION BY comment_id ORDER BY modify_date DESC NULLS LAST, etag, key)"
+_FILE, _LISTING = "comment_attributes.parquet", "attribute_refusals.json"
 _ROW_GROUP_ROWS = 100_000
 _FORMAT = Format(1, Advice("Run {} again.", Command("attributes")))
 
@@ -65,7 +66,7 @@ def write_attributes(
         ).to_arrow_table()
     require_unchanged(archive, reviewed, {row["key"]: row["comment_id"] for row in excluded.to_pylist()})
 
-    path, listing = work.root / "comment_attributes.parquet", work.root / "attribute_refusals.json"
+    path, listing = work.root / _FILE, work.root / _LISTING
     with whole_file(path) as scratch:
         skipped = pa.concat_tables([passed_over, excluded.select(["part", "row"])])
         refused = _convert(chunks, skipped, scratch, copies, reporter)
@@ -73,9 +74,21 @@ def write_attributes(
         one_each = _one_row_per_comment(work, scratch, rows)
         one_each.require()
         write_record(listing, Refusals(refused))
+    return Written(path, rows, excluded.num_rows, refused, [one_each, _no_refusals(listing, refused)])
+
+
+def check_attributes(work: WorkDir, rows: int) -> list[Verdict]:
+    """The verdicts on the file that was written earlier with so many rows, made anew."""
+    listing = work.root / _LISTING
+    return [
+        _one_row_per_comment(work, work.root / _FILE, rows),
+        _no_refusals(listing, read_record(listing, Refusals).refused),
+    ]
+
+
+def _no_refusals(listing: Path, refused: list[Refusal]) -> Verdict:
     remedy = f"Those comments have no row. Review them in {listing}."
-    no_refusals = Verdict.compare("no_refusals", "0 refused comments", f"{len(refused):,} refused comments", remedy)
-    return Written(path, rows, excluded.num_rows, refused, [one_each, no_refusals])
+    return Verdict.compare("no_refusals", "0 refused comments", f"{len(refused):,} refused comments", remedy)
 
 
 def _passed_over(db: DuckDBPyConnection, parts: dict[str, list[str]]) -> pa.Table:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -72,6 +72,14 @@ def plan(work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, s
         chunks.set_last_shape(work, shape)
         [(markers,)] = db.execute(f"SELECT count(*) FROM ({_MARKERS})", query).fetchall()
         return Planned(path, new_keys, manifest_keys, markers, _planned_once(db, query, chunks.plan_files(work, shape)))
+
+
+def never_planned_twice(work: WorkDir, shape: str) -> Verdict:
+    """As much of `planned_once` as the plans can show without their manifests."""
+    plans = chunks.plan_files(work, shape)
+    with duck.connect(work.root) as db:
+        verdict = _planned_once(db, {"manifest": duck.literally(plans), "kind": "all", "value": ""}, plans)
+    return replace(verdict, expected="each planned key in exactly one chunk")
 
 
 def list_archive(archive: "Archive", scope: Scope, target: Path, on_count: Callable[[int], object] = int) -> Path:

@@ -61,19 +61,7 @@ def stage(
         verdicts = [_nothing_private(scratch, profile)]
         verdicts[0].require()
         staged = copies.from_staged(scratch, profile)
-        found = (
-            _tally(staged, schema.names, reporter, "check"),
-            _duckdb_agrees(scratch, chunks, profile, work, opener),
-        )
-        verdicts.append(
-            Verdict(
-                "agrees_with_parts",
-                found == (by_arrow, True),
-                f"the {source.count:,} copies of the parts, by Arrow and by DuckDB",
-                f"{staged.count:,} copies; the same by Arrow: {found[0] == by_arrow}, by DuckDB: {found[1]}",
-                _NO_FILE_KEPT,
-            )
-        )
+        verdicts.append(_agreement(work, scratch, staged, profile, by_arrow, reporter, opener, _NO_FILE_KEPT))
         verdicts[1].require()
     sha256 = sha256_of(path)
     verdicts.append(kept_as_checked := Verdict.compare("digest", staged.sha256, sha256, _NO_FILE_KEPT))
@@ -94,6 +82,38 @@ def stage(
     )
     write_record(record, staging)
     return staging, verdicts
+
+
+def check_staged(work: WorkDir, path: Path, reporter: Reporter, opener: duck.Opener = duck.plain) -> list[Verdict]:
+    """The verdicts on a file that was staged earlier, made anew."""
+    if not (digest := copies.digest_matches(path, sha256_of(path))).passed:
+        return [digest]
+    profile = copies.staged_profile(path) or Profile("none", ())
+    parts, staged = copies.from_parts(read_chunks(work), profile), copies.from_staged(path, profile)
+    by_arrow = _tally(parts, copies.staged_schema(profile).names, reporter, "check")
+    agreement = _agreement(work, path, staged, profile, by_arrow, reporter, opener, "Stage again.")
+    return [digest, _nothing_private(path, profile), agreement]
+
+
+def _agreement(
+    work: WorkDir,
+    path: Path,
+    staged: copies.Copies,
+    profile: Profile,
+    of_parts: tuple[int, int],
+    reporter: Reporter,
+    opener: duck.Opener,
+    remedy: str,
+) -> Verdict:
+    by_arrow = _tally(staged, copies.staged_schema(profile).names, reporter, "check") == of_parts
+    by_duckdb = _duckdb_agrees(path, read_chunks(work), profile, work, opener)
+    return Verdict(
+        "agrees_with_parts",
+        by_arrow and by_duckdb,
+        f"the {of_parts[0]:,} copies of the parts, by Arrow and by DuckDB",
+        f"{staged.count:,} copies; the same by Arrow: {by_arrow}, by DuckDB: {by_duckdb}",
+        remedy,
+    )
 
 
 def covers_the_parts(work: WorkDir, path: Path) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pyiceberg.table.snapshots import Snapshot
 
-from fill_assets.advice import Advice, Command, Text
+from fill_assets.advice import Advice, Command
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.journal import recovery
@@ -23,6 +23,7 @@ from fill_assets.lake.catalog.history import why_hidden
 from fill_assets.lake.catalog.new_file import other_than
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.http import retries
+from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workers import in_order, threads
 
 _FIRST_PAUSE = 0.25
@@ -32,12 +33,13 @@ _FIRST_PAUSE = 0.25
 class Committer:
     catalog: Catalog
     require_lock: Callable[[], None]
-    say: Callable[[Text], None]
+    reporter: Reporter
 
     def commit(self, journal: Journal, pending: Line, state: TableState, intact: Verdict) -> list[Verdict] | None:
         """Journal and send a new attempt. Return its checks if it landed, or None if another commit came first."""
         assert pending.attempt is not None
         self.require_lock()
+        self.reporter.stop_if_asked()
         journal.append(pending)
         return self._send(journal, pending, state, pending.attempt, intact)
 
@@ -89,7 +91,9 @@ class Committer:
             if answer.kind is Kind.FAULT:
                 break
             if sends < retries():
-                self.say(f"Batch {pending.batch}: {answer.kind.value} ({answer.cause}). It will be sent again.")
+                self.reporter.say(
+                    f"Batch {pending.batch}: {answer.kind.value} ({answer.cause}). It will be sent again."
+                )
                 time.sleep(max(answer.wait, _FIRST_PAUSE * 2**sends))
         raise (Refused if answer.kind is Kind.FAULT else Unfinished)(
             f"Batch {pending.batch} is not committed{', and may yet land' if may_land else ''}: {answer.kind.value} "

@@ -97,7 +97,7 @@ def write(
             )
         catalog.require_fillable()
         policy.require_allowed(prepared.receipt.needs_lock)
-        _Run(work, Committer(catalog, require_lock, reporter.say), prepared, options, reporter, verdicts).run(only)
+        _Run(work, Committer(catalog, require_lock, reporter), prepared, options, reporter, verdicts).run(only)
 
 
 class _Run:

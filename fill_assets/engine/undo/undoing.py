@@ -80,7 +80,7 @@ def undo(
         state = catalog.load()
         recovery.settle_all(work, state, reporter)
         journal, batch = _find(work, state, number, expected, prepare_id)
-        committer = Committer(catalog, partial(policy.require_lock, _is_from_archive(journal, batch)), reporter.say)
+        committer = Committer(catalog, partial(policy.require_lock, _is_from_archive(journal, batch)), reporter)
         committer.require_lock()
         if batch.state == "undone":
             return journal, batch

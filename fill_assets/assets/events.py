@@ -1,0 +1,43 @@
+"""The reporter of a step: what it says reaches the run's events too, in the UI's terms."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import dagster as dg
+
+from fill_assets.advice import Text, Wording, worded
+from fill_assets.lake.reporter import Advance, Reporter, printable
+
+_WARNING_TAG = "warning"
+
+
+@dataclass(frozen=True)
+class RunEvents(Reporter):
+    """Without a terminal, it tells only the run."""
+
+    context: dg.OpExecutionContext
+    wording: Wording
+    terminal: Reporter | None = None
+
+    def say(self, text: Text) -> None:
+        if self.terminal:
+            self.terminal.say(text)
+        self.context.log.info(printable(worded(text, self.wording)))
+
+    def warn(self, text: Text) -> None:
+        if self.terminal:
+            self.terminal.warn(text)
+        self.context.log.warning(printable(worded(text, self.wording)))
+
+    def flag(self, warning: str) -> None:
+        """A run either succeeds or fails, so in the list of runs only a tag can show a warning."""
+        self.context.instance.add_run_tags(self.context.run.run_id, {_WARNING_TAG: warning})
+
+    def progress(self, step: str, total: int, unit: str) -> AbstractContextManager[Advance]:  # type: ignore[override]
+        return (self.terminal or Reporter()).progress(step, total, unit)
+
+    def stop_if_asked(self) -> None:
+        """Terminate marks the run and then sends a signal, which a library may swallow."""
+        run = self.context.instance.get_run_by_id(self.context.run.run_id)
+        if run and (run.is_finished or run.status is dg.DagsterRunStatus.CANCELING):
+            raise dg.DagsterExecutionInterruptedError
