@@ -127,7 +127,7 @@ def test_a_batch_is_listed_by_its_fill_and_keeps_a_key_of_the_first_release(worl
     job = build_definitions(Settings(world.work.root)).resolve_job_def("write")
     result = job.execute_in_process(instance=instance, partition_key=new)
     assert (world.column("channel"), shown.batches(instance)) == (["de", "fr"], {old: True, new: True})
-    assert "replacing 1 held values" in shown.told(instance, result)[-2]
+    assert any("are changed, replacing 1 held values" in line for line in shown.told(instance, result))
     assert shown.checks(instance, "batch_commits", old) == SOUND
 
 
@@ -158,7 +158,7 @@ def test_what_a_step_says_reaches_its_events_in_the_uis_terms(world, instance, l
     world.standard(files=1).prepare()
     with faults.sabotaged("drops-a-row"):
         result = launch("commit_every_batch")
-    said = "Batch 0 failed before its commit. the job commit_every_batch with `clear_failure: true` builds it again."
+    said = "Batch 0 failed before its commit. The job commit_every_batch with `clear_failure: true` builds it again."
     assert said in shown.told(instance, result)
 
 
@@ -187,7 +187,7 @@ def test_settle_commits_nothing_and_only_jobs_that_say_so_can(world, launch):
     jobs = [job for job in build_definitions().resolve_all_job_defs() if not job.name.startswith("__")]
     pooled = {job.name for job in jobs if {op.pool for op in job.graph.iterate_op_defs()} & {"fill_commits"}}
     assert pooled == {job.name for job in jobs if job.description.startswith("COMMITS")}
-    assert pooled == {"write", "undo", "commit_every_batch", "prepare_and_commit"}
+    assert pooled == {"write", "undo", "preview", "commit_every_batch", "prepare_and_commit"}
 
 
 def test_the_commits_pool_holds_one(instance):
@@ -251,9 +251,9 @@ def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        ("nothing prepared", "launch the job prepare_for_review"),
+        ("nothing prepared", "Run the job prepare_for_review first"),
         ("no lock", "lock acquire"),
-        ("another table", "set table in the launchpad"),
+        ("another table", "The config field `table` is an.other"),
     ],
 )
 def test_a_write_that_the_cli_refuses_is_a_failed_run_with_the_next_step_in_the_uis_terms(
@@ -267,17 +267,12 @@ def test_a_write_that_the_cli_refuses_is_a_failed_run_with_the_next_step_in_the_
     [run] = instance.get_runs()
     [failure] = instance.all_logs(run.run_id, dg.DagsterEventType.STEP_FAILURE)
     told = failure.dagster_event.step_failure_data.user_failure_data.description
-    assert (code, run.is_failure, told.startswith(output.removeprefix("Error: ").strip()), words in told) == (
-        1,
-        True,
-        True,
-        True,
-    ), told
+    assert (code, run.is_failure, words in told, "the job" in output) == (1, True, True, False), told
 
 
 def test_a_value_out_of_range_is_refused_in_words(world, launch):
     told = failure(launch("commit_every_batch", max_batches=0))
-    assert told == "the config field `max_batches` takes a whole number from 1 up."
+    assert told == "The config field `max_batches` takes a whole number from 1 up."
     with pytest.raises(dg.DagsterInvalidConfigError, match="OneOf_s2_s3_s4"):
         launch("prepare_for_review", shape="s9")
 

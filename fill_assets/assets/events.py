@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import dagster as dg
 
-from fill_assets.advice import Text, Wording, worded
-from fill_assets.lake.reporter import Advance, Reporter, printable
+from fill_assets.advice import Text
+from fill_assets.assets.graph import Graph
+from fill_assets.assets.ui_terms import sentences
+from fill_assets.lake.reporter import Advance, Reporter
 
 _WARNING_TAG = "warning"
 
@@ -16,18 +18,18 @@ class RunEvents(Reporter):
     """Without a terminal, it tells only the run."""
 
     context: dg.OpExecutionContext
-    wording: Wording
+    graph: Graph
     terminal: Reporter | None = None
 
     def say(self, text: Text) -> None:
         if self.terminal:
             self.terminal.say(text)
-        self.context.log.info(printable(worded(text, self.wording)))
+        self.context.log.info(sentences(text, self.graph))
 
     def warn(self, text: Text) -> None:
         if self.terminal:
             self.terminal.warn(text)
-        self.context.log.warning(printable(worded(text, self.wording)))
+        self.context.log.warning(sentences(text, self.graph))
 
     def flag(self, warning: str) -> None:
         """A run either succeeds or fails, so in the list of runs only a tag can show a warning."""

@@ -20,7 +20,6 @@ from fill_assets.assets.step import (
     columns_of,
     run,
     with_totals,
-    wrapping,
 )
 from fill_assets.assets.view import FILL
 from fill_assets.engine import options
@@ -126,7 +125,7 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
             "fill": dg.MetadataValue.text(result.fill_name),
             "prepare": result.prepare_id,
             "snapshot": str(result.snapshot),
-            "source": dg.MetadataValue.text(wrapping(result.reads)),
+            "source": dg.MetadataValue.text(result.reads),
             **({"profile": result.profile} if result.profile else {}),
             "dagster/row_count": file.metadata.num_rows,
             "path": dg.MetadataValue.path(path.relative_to(step.work.root)),

@@ -3,7 +3,6 @@
 A step yields `Made` and `Checked`, so that an asset and an op that runs several steps share the same code.
 """
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,14 +13,13 @@ import pyarrow as pa
 from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
-from fill_assets.advice import worded
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
 from fill_assets.assets.config import require_in_range
 from fill_assets.assets.events import RunEvents
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.instance import process_tags
-from fill_assets.assets.ui_terms import in_the_ui
+from fill_assets.assets.ui_terms import sentences
 from fill_assets.comments.review import is_of_comments
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.sections import Section
@@ -35,8 +33,6 @@ from fill_assets.lake.workdir import WorkDir
 
 if TYPE_CHECKING:
     from resources.archive import Archive
-
-_MAY_WRAP_AFTER = re.compile(r"([_/]|[^\s_/-]{12})(?=\S)")
 
 
 @dataclass(frozen=True)
@@ -65,7 +61,7 @@ class Stopped(dg.Failure):
     """An operator's error as a Dagster failure. The CLI takes the error back out."""
 
     def __init__(self, error: FillError, graph: Graph) -> None:
-        super().__init__(error.worded(in_the_ui(graph)), {"exit code": error.exit_code}, allow_retries=False)
+        super().__init__(sentences(error.advice, graph), {"exit code": error.exit_code}, allow_retries=False)
         self.error = error
 
 
@@ -101,7 +97,7 @@ class Step:
     def events(self) -> RunEvents:
         """For what only the UI needs to be told."""
         assert self.context is not None
-        return RunEvents(self.context, in_the_ui(self.graph))
+        return RunEvents(self.context, self.graph)
 
     @property
     def archive(self) -> "Archive":
@@ -186,7 +182,7 @@ def _evaluation(step: Step, key: dg.AssetKey, checked: Checked) -> dg.AssetCheck
             storage_id=record.storage_id, run_id=record.run_id, timestamp=record.timestamp
         )
     told = {"expected": verdict.expected, "found": verdict.found}
-    told |= {} if verdict.passed else {"do": worded(verdict.remedy, in_the_ui(step.graph))}
+    told |= {} if verdict.passed else {"do": sentences(verdict.remedy, step.graph)}
     return dg.AssetCheckEvaluation(
         key,
         verdict.name,
@@ -225,22 +221,15 @@ def with_totals(step: Step, results: Results) -> Results:
             yield from (replace(result, partition=None) for result in worst.values())
 
 
-def wrapping(text: str) -> str:
-    """One long word would push every table of a page out of sight, so it gets zero-width spaces."""
-    return _MAY_WRAP_AFTER.sub("\\1\u200b", text)
-
-
 def as_metadata(sections: Iterable[Section]) -> dict[str, Any]:
     """Tables of plain text. No user's text is ever handed to the UI as Markdown."""
 
-    def cell(name: str, value: str | int) -> str:
-        if isinstance(value, int):
-            return f"{value:,}"
-        return value if name == "row" else wrapping(value)  # A key is there to be copied.
+    def cell(value: str | int) -> str:
+        return f"{value:,}" if isinstance(value, int) else value
 
     return {
         section.title: dg.MetadataValue.table(
-            [dg.TableRecord({name: cell(name, value) for name, value in row.items()}) for row in section.rows],
+            [dg.TableRecord({name: cell(value) for name, value in row.items()}) for row in section.rows],
             dg.TableSchema([dg.TableColumn(name) for name in section.rows[0]]),
         )
         for section in sections

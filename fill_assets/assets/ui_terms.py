@@ -1,9 +1,11 @@
 """Words a next step in the UI's terms: jobs, and fields of the launchpad."""
 
 import json
+import re
 
-from fill_assets.advice import Command, Option, Wording, in_the_shell
+from fill_assets.advice import Command, Option, Text, Wording, in_the_shell, worded
 from fill_assets.assets.graph import Graph
+from fill_assets.lake.reporter import printable
 
 _JOBS = {
     "plan": "plan",
@@ -19,6 +21,11 @@ _JOBS = {
     "status": "refresh",
 }
 _OF_RESOURCES = {"workdir": "the path of the resource work", "archive": "the location of the resource archive"}
+
+
+def sentences(text: Text, graph: Graph) -> str:
+    """The UI's terms begin with "the", which takes a capital at the start of a sentence."""
+    return re.sub(r"(^|\. )the ", r"\1The ", printable(worded(text, in_the_ui(graph))))
 
 
 def in_the_ui(graph: Graph) -> Wording:

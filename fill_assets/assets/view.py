@@ -108,7 +108,7 @@ def say_what_is_left(step: Step) -> str:
     found = status(step.work)
     if not found.step:
         return found.summary
-    launch = in_the_ui(step.graph)(found.step)
+    launch = in_the_ui(step.graph)(Command("prepare") if found.step.name in ("plan", "read") else found.step)
     step.events.warn(left := f"The table is not filled yet. {found.summary} Launch {launch}, or run: {found.step}")
     return left
 
