@@ -129,7 +129,7 @@ def _audits(step: Step, state: TableState) -> Results:
     """Without a result of its own, a new batch would seem to have passed the audit of the one before it."""
     keys, recorded = batch_keys(step), _recorded(step, COMMITS, AUDIT)
     for journal, batch in batches_now(step.work, state):
-        if batch.commit and batch.can_be_undone:
+        if batch.commit and batch.standing == "verified":
             key = keys.shown(journal, batch)
             passed = audited(step.work, journal.prepare_id).get(batch.commit.snapshot_after or 0)
             if key not in recorded or recorded[key].passed != bool(passed):
