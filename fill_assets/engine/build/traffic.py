@@ -1,0 +1,43 @@
+"""A forecast of the bytes that a write moves between this machine and a bucket, from the manifests alone."""
+
+from collections.abc import Sequence
+
+from pyiceberg.schema import Schema, index_by_id
+
+from fill_assets.advice import Advice, Option, Text
+from fill_assets.engine.prepare.batches import BatchPlan, is_replaced_whole
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.receipt import FILL, Prepared
+from fill_assets.lake.catalog import multipart
+from fill_assets.lake.catalog.state import TableState
+
+
+def bytes_moved(state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool) -> tuple[int, int]:
+    """Without copying in the store, and with it. What passes through the machine goes down, up, and down again."""
+    spec, fill, plain, in_store = prepared.receipt.spec.whole, FillFile(prepared.file(FILL)), 0, 0
+    key, changed = (
+        index_by_id(Schema(*(f for f in state.schema.fields if f.name in names))) for names in (spec.identity, spec.columns)
+    )
+    for original in (original for plan in plans for original in plan.files):
+        if (file := state.data_files.get(original.path)) is None:
+            continue
+        new, sizes = fill.value_bytes(original.path, prepared.receipt.columns), file.column_sizes or {}
+        whole = original.bytes + 2 * (original.bytes_to_write(copy_on_write) + new)
+        # Each row group's changed chunks take one part with them, and the last part is half as large on average.
+        along = (len(file.split_offsets or [0]) - 0.5) * multipart.part_size(original.bytes)
+        copied = 3 * int(along + sum(sizes.get(n, 0) for n in changed)) + 2 * new + sum(sizes.get(n, 0) for n in key)
+        plain += whole
+        in_store += min(whole, copied) if is_replaced_whole(original.changes, original.rows, copy_on_write) else whole
+    return plain, in_store
+
+
+def forecast(state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool, in_store: bool) -> Text:
+    """Nothing for a table on this machine's disk."""
+    if not plans or state.store.on_disk(path := plans[0].paths[0]):
+        return ""
+    plain, least = bytes_moved(state, prepared, plans, copy_on_write)
+    can_copy = multipart.why_not(state.store, path) is None
+    moved = f"The write will move about {(least if in_store and can_copy else plain) / 1e6:,.1f} MB through the machine that builds."
+    if in_store or not can_copy or 2 * least > plain:
+        return moved
+    return Advice("{} With {}, it would be about {} MB.", moved, Option("copy-in-store", True), f"{least / 1e6:,.1f}")
