@@ -14,7 +14,7 @@ import psutil
 import typer
 from tabulate import tabulate
 
-from benchmarks import function_suite, plot, read_suite, scaling_suite, source_suite, targets
+from benchmarks import function_suite, plot, read_suite, scaling_suite, source_suite, store_suite, targets
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
 from benchmarks.measure import PRODUCT, Bench
@@ -22,6 +22,7 @@ from fill_assets.lake.workers import cores
 from tests.support.rest_catalog import RestFront
 
 _LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_000_000
+_ROW_BYTES, _STORE_BYTES = 256, 2 << 30
 _SOURCE_ROWS = 4_000_000
 _FUNCTION_ROWS, _VECTORS = 4_000_000, 500_000
 
@@ -37,6 +38,7 @@ class Part(StrEnum):
     others = "others"
     upsert = "upsert"
     sources = "sources"
+    store = "store"
     function = "function"
 
 
@@ -96,6 +98,8 @@ def main(
             scaling_suite.slow_storage(bench, root / "latency", Dataset(min(rows, _S3_ROWS), seed))
         if Part.sources in parts:
             source_suite.run(bench, root / "sources", min(rows, _SOURCE_ROWS), seed)
+        if Part.store in parts:
+            store_suite.run(bench, root / "store", min(rows * _ROW_BYTES, _STORE_BYTES), seed)
         if Part.others in parts:
             with suite(Dataset(rows // 10, seed), targets.TENTH):
                 pass

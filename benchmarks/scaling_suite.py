@@ -1,10 +1,12 @@
 """How a write grows with the number of files, and with the time that storage takes to answer."""
 
 import asyncio
+import math
 import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from pyiceberg.types import StringType
@@ -37,9 +39,9 @@ def slow_storage(bench: Bench, root: Path, dataset: Dataset) -> None:
         for label, delay in (("build on S3", 0.0), ("build on S3, 50 ms a request", LATENCY)):
             with (
                 RestFront(root / label, f"{bucket}/{delay}", minio.properties) as front,
-                _relay(minio.port, delay) as url,
+                relay(minio.port, delay) as link,
             ):
-                front.vend = lambda url=url: {**minio.properties, "s3.endpoint": url}
+                front.vend = lambda url=link.url: {**minio.properties, "s3.endpoint": url}
                 _run(
                     bench, label, root / label, front, [f"{bucket}/{f.name}" for f in files], ["write", "--build-only"]
                 )
@@ -56,15 +58,29 @@ def _run(bench: Bench, label: str, root: Path, front: RestFront, files: list[str
     bench.run(label, [*PRODUCT, *write, *work], environment)
 
 
+@dataclass
+class Link:
+    url: str = ""
+    moved: int = 0
+    """Bytes, in both directions."""
+    requests: int = 0
+    free_at: float = 0
+
+
 @contextmanager
-def _relay(port: int, delay: float) -> Iterator[str]:
-    """Passes TCP on, holding each HTTP request back for `delay` seconds."""
+def relay(port: int, delay: float = 0, bytes_a_second: float = math.inf) -> Iterator[Link]:
+    """Passes TCP on, holding each HTTP request back for `delay` seconds. All connections share the one rate."""
+    link = Link()
 
     async def pipe(source: asyncio.StreamReader, target: asyncio.StreamWriter, held: float) -> None:
         with suppress(ConnectionError):
             while data := await source.read(1 << 20):
-                if held and data.startswith((b"GET /", b"HEAD /", b"PUT /", b"POST /", b"DELETE /")):
+                if data.startswith((b"GET /", b"HEAD /", b"PUT /", b"POST /", b"DELETE /")):
+                    link.requests += 1
                     await asyncio.sleep(held)
+                link.moved += len(data)
+                link.free_at = max(link.free_at, loop.time() - 0.01) + len(data) / bytes_a_second
+                await asyncio.sleep(link.free_at - loop.time())
                 target.write(data)
                 await target.drain()
         target.close()
@@ -77,6 +93,7 @@ def _relay(port: int, delay: float) -> Iterator[str]:
     listener = loop.run_until_complete(asyncio.start_server(serve, "127.0.0.1", 0, limit=1 << 20))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     try:
-        yield f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        link.url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+        yield link
     finally:
         loop.call_soon_threadsafe(listener.close)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from benchmarks.measure import Measured
+from benchmarks.store_suite import label
 from fill_assets.comments.read.chunks import CHUNK_KEYS
 
 TENTH, LONG_BODIES, TINY = ", a tenth", ", long bodies", ", upsert's size"
@@ -20,6 +21,9 @@ def judge(
     def gigabytes(*names: str) -> float:
         return max(results[name].rss for name in names) / 1e9
 
+    def moved(name: str) -> float:
+        return results[name].written / results[name].spill
+
     def column() -> float:
         return seconds("column prepare") + seconds("column write")
 
@@ -33,6 +37,14 @@ def judge(
             lambda: seconds("from a table") / seconds("from Parquet"),
             "<=",
             1.2,
+        ),
+        ("in the store: bytes moved, to the table's, groups of 128 MB", lambda: moved(label(128, True)), "<=", 0.3),
+        ("in the store: the same, groups of 32 MB", lambda: moved(label(32, True)), "<=", 0.7),
+        (
+            "in the store: time at 50 MB/s, to a plain write's",
+            lambda: seconds(label(128, True)) / seconds(label(128, False)),
+            "<=",
+            0.2,
         ),
         ("write: time, to the floor's", lambda: seconds("write") / seconds("floor"), "<=", 0.75),
         ("write: speed, to the baseline's", lambda: seconds("baseline write") / seconds("write"), ">=", 6),

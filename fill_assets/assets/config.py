@@ -80,6 +80,7 @@ WRITE = {
     "accept_drift": _with(False, "Write although the check no_drift failed."),
     "batch_bytes": _with(options.BATCH_BYTES, "The most bytes of data files in one batch.", int),
     "mode": _MODE,
+    "copy_in_store": _with(False, "Have S3 or R2 copy the bytes that do not change."),
     "by_file": _with(True, "If false, the whole fill is one batch."),
     "build_only": _with(False, "Build and verify, with no lock and no commit."),
     "strict": _with(False, "Stop at any other writer's commit."),

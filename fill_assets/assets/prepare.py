@@ -23,6 +23,7 @@ from fill_assets.assets.step import (
 )
 from fill_assets.assets.view import FILL
 from fill_assets.engine import options
+from fill_assets.engine.build import traffic
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import checks, fills, receipt, summary
@@ -108,14 +109,17 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     result, state = made.receipt, catalog.load()
     step.config["request"] = result.request  # For the write that may follow in this step.
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
+    plans = batches_left(originals_of(made), {}, budget_of(step))
     sections = {
         FILL: [summary.rows(result), summary.cells(result), summary.changes(made, state)],
         "fill_conflicts": [summary.conflicts(made)],
         "fill_refusals": [summary.refusals(made)],
-        "fill_files": [summary.batches(made, batches_left(originals_of(made), {}, budget_of(step)), copy_on_write)],
+        "fill_files": [summary.batches(made, plans, copy_on_write)],
     }
     step.reporter.say(f"Prepared {result.fill_name}: {result.rows_to_fill:,} rows to fill in {result.table}.")
     step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
+    if moved := traffic.forecast(state, made, plans, copy_on_write, step.config.get("copy_in_store", False)):
+        step.reporter.say(moved)
     step.graph.add_partitions(step.instance, SCOPES, [result.scope])
     outcome = {"when prepared": dg.MetadataValue.text(view.judged(step, fills.named(step.work, None), state).summary)}
     for key, of_asset in sections.items():

@@ -11,7 +11,7 @@ from fill_assets.assets.step import Checked, Made, Results, Step
 from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.comments.review import status
 from fill_assets.engine.journal.audits import audited
-from fill_assets.engine.journal.build import COPIED
+from fill_assets.engine.journal.build import COPIED, IN_STORE
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import batches_now
 from fill_assets.engine.journal.states import Batch
@@ -86,7 +86,7 @@ def made(step: Step, journal: Journal, batch: Batch) -> Made:
         "snapshot": line.snapshot_after and str(line.snapshot_after),
         "parent snapshot": str(line.snapshot_before),
         "old files": len(line.files),
-        "old files whose chunks were copied": sum(way == COPIED for way in line.ways.values()),
+        "old files whose chunks were copied": sum(way in (COPIED, IN_STORE) for way in line.ways.values()),
         "new files": len(line.new_files),
     }
     stated = {name: value for name, value in facts.items() if value is not None}

@@ -126,6 +126,7 @@ OF_A_WRITE: Flags = {
     ),
     "by_file": (_flag(WRITING, "With --no-by-file the whole fill is one batch.", kind=bool), True),
     "max_batches": (_flag(WRITING, "Stop after this many batches.", "N", int | None, min=1), None),
+    "copy_in_store": _switch(WRITING, "--copy-in-store", "Have S3 or R2 copy the bytes that do not change."),
     "accept_drift": _switch(WRITING, "--accept-drift", "Write although the check no_drift failed."),
     "build_only": _switch(WRITING, "--build-only", "Build and verify, and commit nothing."),
     "strict": _switch(WRITING, "--strict", "Stop at any other writer's commit."),

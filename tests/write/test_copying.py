@@ -93,6 +93,7 @@ def test_a_narrower_type_a_renamed_and_a_dropped_column_and_the_sources_bounds(w
 
 
 def _flip_a_byte(self, part, leaf, name, honest=splice.Writer._copy):
+    self._keeps = False
     data = honest(self, part, leaf, name)
     if name == b"note":
         self._out.seek(-1, os.SEEK_CUR)

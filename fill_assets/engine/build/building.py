@@ -33,6 +33,7 @@ class Job:
     copy_on_write: bool
     mode: Mode | None
     """The mode that was asked for, if one was. The build remembers it for its commit."""
+    copy_in_store: bool = False
 
 
 def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, advance: Advance = int) -> Build:
@@ -49,7 +50,9 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
 
             def edit(index: int) -> tuple[Edit, int]:
                 original, preimage = job.plan.files[index], folder / f"{index}.parquet"
-                made, changed = edit_file(sink, FileChanges(state, spec, fill, original.path, job.copy_on_write))
+                made, changed = edit_file(
+                    sink, FileChanges(state, spec, fill, original.path, job.copy_on_write, job.copy_in_store)
+                )
                 with preimage.open("wb") as out:
                     fill.extract([original.path], out, PREIMAGE)
                 sync(preimage)

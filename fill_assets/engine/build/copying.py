@@ -1,21 +1,24 @@
 """Replaces a file by one with the same row groups, in which only the chunks with a changed cell are encoded."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from typing import IO
 
 import numpy as np
 import pyarrow as pa
 
 from fill_assets.engine.build import apply, layout, second_reader, verify
+from fill_assets.engine.build.copied_chunks import differing_in_store
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.digest import fingerprint, placed
-from fill_assets.engine.journal.build import COPIED, Edit
+from fill_assets.engine.journal.build import COPIED, IN_STORE, Edit
 from fill_assets.engine.journal.chunks import Place, chunks_of, copied_hash
 from fill_assets.engine.prepare.fill_file import is_changed
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.lake.catalog import multipart
 from fill_assets.lake.catalog.metrics import count_nans, keep_what_is_borne_out, leaves
+from fill_assets.lake.catalog.mirror import local_disk
 from fill_assets.lake.catalog.new_file import NewFile
 from fill_assets.lake.catalog.positions import every, to_text
 from fill_assets.lake.catalog.projection import field_id
@@ -23,6 +26,7 @@ from fill_assets.lake.catalog.rows import StoredFile, opened
 from fill_assets.lake.parquet import splice
 from fill_assets.lake.parquet.compact import NotUnderstood
 from fill_assets.lake.parquet.footer import Footer
+from fill_assets.lake.parquet.segments import Reader, Segments, reader_of
 
 MOST_ENCODED_BYTES = 192 << 20
 """The changed columns of one row group are held in memory at once."""
@@ -37,15 +41,16 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
             raise NotUnderstood(_TOO_LARGE)
         footer = Footer.read(content)
         slots = layout.slots(state, original, footer, changes.columns)
-        original.mirror.fetch([range(original.mirror.size)])
-        copied: list[Place] = []
-        nans = Counter[int]()
-
-        def write(out: IO[bytes]) -> None:
-            writer = splice.Writer(out, footer, [slot.column for slot in slots])
-            stream = sink.watched(_applied(original, changes, expectation, nans))
-            with sink.decoding:
-                for group, rows in enumerate(group.num_rows for group in original.groups):
+        original_tag = (
+            state.store.tag(changes.path) if changes.copy_in_store and not state.store.on_disk(changes.path) else None
+        )
+        original.mirror.fetch([] if changes.copy_in_store else [range(original.mirror.size)])
+        nans, groups = Counter[int](), [group.num_rows for group in original.groups]
+        with tempfile.TemporaryFile() as fresh:
+            writer = splice.Writer(fresh, footer, [slot.column for slot in slots], keeps=True)
+            stream, copied = sink.watched(_applied(original, changes, expectation, nans)), list[Place]()
+            with sink.decoding, local_disk():
+                for group, rows in enumerate(groups):
                     parts = _encoded(stream, rows, slots, changes)
                     for slot in slots:
                         if slot.name not in parts and slot.original:
@@ -53,24 +58,26 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
                             copied.append((slot.field_id, group))
                     writer.add_group([parts.pop(slot.name) for slot in slots])
                 next(stream, None)  # Lets go of the last slice.
-            writer.close()
+                writer.close()
+            path, trusted, why_not = _stored(sink, changes, original, writer.segments, reader_of(fresh))
 
-        path, size = sink.put(write, changes.file)
-        chunks, groups = chunks_of(original, copied), [group.num_rows for group in original.groups]
-
-    tag = state.store.tag(path)
-    with opened(state, NewFile(path, sum(groups), size, []).entry(beside=changes.file), counted=False) as new:
-        _require_same(groups, [group.num_rows for group in new.groups], "count", "row groups of {} rows")
-        found = chunks_of(new, copied)
-        altered = [place for place in copied if place not in found or found[place] != chunks.get(place)]
-        _require_same([], altered[:1], "digest", "copied chunks that differ, by field id and row group: {}")
-        known_nans = {**(changes.file.nan_value_counts or {}), **nans}
-        output = NewFile.describe(state, path, size, tag, new.footer, known_nans, state.schema)
-        carried = leaves(field for field in state.arrow_schema if field.name not in changes.columns)
-        keep_what_is_borne_out(output, changes.file, (field_id(leaf) or 0 for leaf in carried), state.schema)
-        with sink.decoding:
-            read = verify.holding_nan_counts(output, sink.watched(_read_back(new, changes)))
-            verify.require_rows(read, expectation.digests, expectation.nulls)
+        tag, size, chunks = state.store.tag(path), writer.segments.size, None
+        with opened(state, NewFile(path, sum(groups), size, []).entry(beside=changes.file), counted=False) as new:
+            _require_same(groups, [group.num_rows for group in new.groups], "count", "row groups of {} rows")
+            if trusted:
+                altered = differing_in_store(original, new, copied, trusted)
+                _require_same(original_tag, state.store.tag(changes.path), "digest", "an original with the tag {}")
+            else:
+                chunks, found = chunks_of(original, copied), chunks_of(new, copied)
+                altered = [place for place in copied if place not in found or found[place] != chunks.get(place)]
+            _require_same([], altered[:1], "digest", "copied chunks that differ, by field id and row group: {}")
+            known_nans = {**(changes.file.nan_value_counts or {}), **nans}
+            output = NewFile.describe(state, path, size, tag, new.footer, known_nans, state.schema)
+            carried = leaves(field for field in state.arrow_schema if field.name not in changes.columns)
+            keep_what_is_borne_out(output, changes.file, (field_id(leaf) or 0 for leaf in carried), state.schema)
+            with sink.decoding:
+                read = verify.holding_nan_counts(output, sink.watched(_read_back(new, changes)))
+                verify.require_rows(read, expectation.digests, expectation.nulls)
 
     positions, ids = every(output.rows), [slot.field_id for slot in slots if slot.name in changes.columns]
     changed = dict.fromkeys(changes.columns, changes.positions)
@@ -82,11 +89,27 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
         to_text(changes.positions),
         [output],
         fingerprint(placed(expectation.digests)),
-        way=COPIED,
+        way=IN_STORE if trusted else COPIED,
+        not_in_store=why_not,
         encoded=ids,
-        copied_hash=copied_hash(chunks, ids),
+        copied_hash=None if chunks is None else copied_hash(chunks, ids),
     )
     return edit, expectation.changed
+
+
+def _stored(
+    sink: Sink, changes: FileChanges, original: StoredFile, segments: Segments, fresh: Reader
+) -> tuple[str, list[range], str | None]:
+    """The new file's path, the ranges of it that the store copied, and why it could not if it was asked to."""
+    why_not, mirror = None, original.mirror
+    if changes.copy_in_store and not (why_not := multipart.why_not(changes.state.store, changes.path)):
+        try:
+            if any(map(segments.kept_range, segments.parts(multipart.part_size(segments.size)))):
+                return *sink.assemble(changes.file, segments, mirror.read, fresh), None
+        except multipart.CannotCopy as refusal:
+            why_not = str(refusal)
+    mirror.fetch([range(mirror.size)])
+    return sink.put(lambda out: segments.write(out, mirror.read, fresh), changes.file)[0], [], why_not
 
 
 def _applied(

@@ -21,6 +21,7 @@ class FileChanges:
     path: str
     copy_on_write: bool = False
     """No delete file may be written for them."""
+    copy_in_store: bool = False
 
     @property
     def file(self) -> DataFile:

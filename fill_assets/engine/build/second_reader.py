@@ -89,9 +89,22 @@ def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
     """A row for each column, with an element for each row of the file."""
     ids = [field.field_id for field in state.schema.fields if field.name in names]
     with (
-        state.store.local(file.file_path, file.file_size_in_bytes) as local,
+        state.store.mirror(file.file_path, file.file_size_in_bytes) as mirror,
         duck.connect(Path(tempfile.gettempdir())) as db,
     ):
-        scan = duck_rows.scan(db, state, file, local)
+        mirror.fetch_footer()
+        mirror.fetch(_spans(db, mirror.path, ids) if len(ids) < len(state.schema.fields) else [range(mirror.size)])
+        scan = duck_rows.scan(db, state, file, mirror.path)
         query = f"SELECT {', '.join(f'hash(c{key})' for key in ids)} FROM ({scan.sql}) ORDER BY pos"
         return np.stack([column.to_numpy() for column in db.execute(query, scan.parameters).to_arrow_table().columns])
+
+
+def _spans(db: duckdb.DuckDBPyConnection, local: Path, ids: list[int]) -> list[range]:
+    """The chunks of these columns, or of all if the file has no field ids. The rest of the file is not fetched."""
+    names = [column.name for column in duck_rows.stored_columns(db, local) if column.field_id in (None, *ids)]
+    chunks = db.execute(
+        """SELECT path_in_schema, least(nullif(dictionary_page_offset, 0), data_page_offset), total_compressed_size
+           FROM parquet_metadata(?)""",
+        [duck.literally([local])],
+    ).fetchall()
+    return [range(start, start + size) for path, start, size in chunks if any(map(path.startswith, names))]

@@ -13,9 +13,10 @@ from pyiceberg.schema import Schema
 from fill_assets.engine.build.fragment import Fragment, row_groups
 from fill_assets.engine.options import WRITERS
 from fill_assets.errors import FillError, StorageError
+from fill_assets.lake.catalog import multipart
 from fill_assets.lake.catalog.new_file import DELETE_SCHEMA, NewFile, new_location
 from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.parquet.compact import NotUnderstood
+from fill_assets.lake.parquet.segments import Reader, Segments
 from fill_assets.lake.workers import busy_threads
 
 A = TypeVar("A")
@@ -124,13 +125,14 @@ class Sink:
     def put(self, write: Callable[[IO[bytes]], None], beside: DataFile | None = None) -> tuple[str, int]:
         """From within a task: store the one file that `write` makes, and return its location and size."""
         location = self.reserve(".parquet", beside)
-        try:
-            with self._state.store.creating(location) as file:
-                write(file)
-                return location, file.tell()
-        except NotUnderstood:
-            self._state.store.delete(location)
-            raise
+        with self._state.store.creating(location) as file:
+            write(file)
+            return location, file.tell()
+
+    def assemble(self, original: DataFile, segments: Segments, old: Reader, new: Reader) -> tuple[str, list[range]]:
+        """From within a task: have the store make one file, and return its location and the ranges that it copied."""
+        location = self.reserve(".parquet", original)
+        return location, multipart.assemble(self._state.store, location, original.file_path, segments, old, new)
 
     def watched(self, items: Iterable[A]) -> Iterator[A]:
         """Pass items on until the sink is told to stop."""

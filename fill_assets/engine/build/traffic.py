@@ -12,11 +12,14 @@ from fill_assets.lake.catalog import multipart
 from fill_assets.lake.catalog.state import TableState
 
 
-def bytes_moved(state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool) -> tuple[int, int]:
+def bytes_moved(
+    state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool
+) -> tuple[int, int]:
     """Without copying in the store, and with it. What passes through the machine goes down, up, and down again."""
     spec, fill, plain, in_store = prepared.receipt.spec.whole, FillFile(prepared.file(FILL)), 0, 0
     key, changed = (
-        index_by_id(Schema(*(f for f in state.schema.fields if f.name in names))) for names in (spec.identity, spec.columns)
+        index_by_id(Schema(*(f for f in state.schema.fields if f.name in names)))
+        for names in (spec.identity, spec.columns)
     )
     for original in (original for plan in plans for original in plan.files):
         if (file := state.data_files.get(original.path)) is None:
@@ -31,13 +34,16 @@ def bytes_moved(state: TableState, prepared: Prepared, plans: Sequence[BatchPlan
     return plain, in_store
 
 
-def forecast(state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool, in_store: bool) -> Text:
+def forecast(
+    state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool, in_store: bool
+) -> Text:
     """Nothing for a table on this machine's disk."""
     if not plans or state.store.on_disk(path := plans[0].paths[0]):
         return ""
     plain, least = bytes_moved(state, prepared, plans, copy_on_write)
     can_copy = multipart.why_not(state.store, path) is None
-    moved = f"The write will move about {(least if in_store and can_copy else plain) / 1e6:,.1f} MB through the machine that builds."
+    chosen = least if in_store and can_copy else plain
+    moved = f"The write will move about {chosen / 1e6:,.1f} MB through the machine that builds."
     if in_store or not can_copy or 2 * least > plain:
         return moved
     return Advice("{} With {}, it would be about {} MB.", moved, Option("copy-in-store", True), f"{least / 1e6:,.1f}")

@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from fill_assets.engine.commit.committer import delete_unreferenced
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog import multipart
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.history import why_hidden
 from fill_assets.lake.catalog.new_file import is_ours, other_than
@@ -35,4 +36,12 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool)
         }
         loose = other_than(old, reserved)
         orphans = delete_unreferenced(catalog, loose) if delete else other_than(loose, catalog.load().referenced())
-        return {path: old[path] for path in orphans}
+        uploads = [
+            (path, upload_id)
+            for folder in folders
+            for path, upload_id, begun in multipart.open_uploads(state.store, folder)
+            if is_ours(state, path) and (not age or today - begun >= age)
+        ]
+        for path, upload_id in uploads if delete else ():
+            multipart.abort(state.store, path, upload_id)
+        return {path: old[path] for path in orphans} | {f"{path} (an unfinished upload)": 0 for path, _ in uploads}

@@ -60,6 +60,7 @@ class Options:
     kept_elsewhere: KeptElsewhere | None = None
     mode: Mode | None = None
     """None leaves it to the table."""
+    copy_in_store: bool = False
     request: str | None = None
     """That of the prepare which this command has just made. Another may have taken its place since."""
 
@@ -134,7 +135,7 @@ class _Run:
         plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
         copy_on_write = is_copy_on_write(state, self.options.mode, from_archive=self.receipt.needs_lock)
         jobs = [
-            building.Job(self.catalog, self.receipt, plan, copy_on_write, self.options.mode)
+            building.Job(self.catalog, self.receipt, plan, copy_on_write, self.options.mode, self.options.copy_in_store)
             for plan in plans
             if plan.number not in built
         ]
@@ -242,6 +243,8 @@ class _Run:
         with self._before_the_commit(line):
             build = builder()
             self.built_here.add(build.token)
+            for reason in {edit.not_in_store for edit in build.edits if edit.not_in_store}:
+                self.reporter.say(f"Batch {plan.number} was uploaded and not copied in the store, since {reason}.")
             new_files, ways = [file.path for file in build.new_files], {edit.original: edit.way for edit in build.edits}
             self.journal.append(
                 following(
@@ -287,7 +290,10 @@ class _Run:
         recovery.require_no_committed_failure(self.work, self.catalog.load())
 
     def _build_without_deletes(self, plan: BatchPlan, line: Line) -> None:
-        fill, job = self._fill, building.Job(self.catalog, self.receipt, plan, True, Mode.COPY_ON_WRITE)
+        fill, job = (
+            self._fill,
+            building.Job(self.catalog, self.receipt, plan, True, Mode.COPY_ON_WRITE, self.options.copy_in_store),
+        )
         self.reporter.say(f"Batch {plan.number} would need a delete file, so it is built again.")
         self.journal.append(following(line, "abandoned", reason="it would need a delete file"))
         self._discard_if_built_here(line)

@@ -21,7 +21,8 @@ from fill_assets.lake.formats import Damaged, Format
 from fill_assets.lake.parquet import stored
 
 RECORD = "build.json"
-COPIED = "copied"
+COPIED, IN_STORE = "copied", "copied in the store"
+"""The two ways of copying chunks, which have different proofs."""
 _FETCH = Advice("Pull it with {}, or copy fill/preimage/ from the run's artifact.", Command("journals"))
 PREIMAGE = Format(2, _FETCH)
 
@@ -56,6 +57,8 @@ class Edit:
     """The field ids of the columns that were not copied whole."""
     copied_hash: str | None = None
     """Of the original's chunks of all other columns."""
+    not_in_store: str | None = None
+    """Why the store did not copy, though it was asked to."""
     sharing: str | None = None
     """The planned positions whose key another row in scope had too, where the prepare tells."""
 

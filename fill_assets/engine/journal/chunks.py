@@ -1,7 +1,7 @@
 """The column chunks of a stored file as pyarrow finds them, with none of the code that copied them."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import xxhash
 
@@ -20,20 +20,22 @@ class Chunks:
     hashes: list[str]
     description: list[object]
     """Types, field ids, codecs, counts and statistics."""
+    spans: list[range] = field(default_factory=list, compare=False)
 
 
-def chunks_of(file: StoredFile, places: Collection[Place]) -> dict[Place, Chunks]:
-    file.mirror.fetch([range(file.mirror.size)])
+def chunks_of(file: StoredFile, places: Collection[Place], hashed: bool = True) -> dict[Place, Chunks]:
+    file.mirror.fetch([range(file.mirror.size)] if hashed else [])
     schema, found = file.footer.schema, {}
     with file.mirror.path.open("rb", buffering=0) as content:
         for field_id, group in places:
             if (index := file.places.get(field_id)) is None or group >= len(file.groups):
                 continue
-            hashes, description = [], list[object](every_id(file.schema.field(index)))
+            hashes, spans, description = [], [], list[object](every_id(file.schema.field(index)))
             for leaf in file.leaves[index]:
                 chunk, kind = file.groups[group].column(leaf), schema.column(leaf)
                 content.seek((span := chunk_span(chunk)).start)
-                hashes.append(hash_of(content, len(span)))
+                hashes.append(hash_of(content, len(span)) if hashed else str(len(span)))
+                spans.append(span)
                 stats = chunk.statistics
                 description += [
                     (kind.physical_type, str(kind.logical_type), kind.length),
@@ -41,7 +43,7 @@ def chunks_of(file: StoredFile, places: Collection[Place]) -> dict[Place, Chunks
                     (chunk.compression, chunk.num_values, chunk.data_page_offset - span.start),
                     stats and (stats.null_count, stats.has_min_max and repr((stats.min_raw, stats.max_raw))),
                 ]
-            found[field_id, group] = Chunks(hashes, description)
+            found[field_id, group] = Chunks(hashes, description, spans)
     return found
 
 

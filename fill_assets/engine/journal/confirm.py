@@ -7,7 +7,7 @@ from pyiceberg.table.snapshots import Snapshot
 from pyroaring import BitMap
 
 from fill_assets.engine.digest import DEFINITION, MODULUS, digest_rows, fingerprint, joined, placed, plain_sum
-from fill_assets.engine.journal.build import COPIED, Build, Edit
+from fill_assets.engine.journal.build import COPIED, IN_STORE, Build, Edit
 from fill_assets.engine.journal.chunks import chunks_of, copied_hash
 from fill_assets.engine.journal.difference import file_digests, net_fingerprint, only_in
 from fill_assets.engine.journal.outcome import CELLS_NOTE, UNREAD_NOTE, Net, note
@@ -61,12 +61,14 @@ def rows_as_built(before: TableState | None, after: TableState, build: Build) ->
 
 
 def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
-    if edit.way == COPIED:
+    if edit.way in (COPIED, IN_STORE):
         with opened(state, edit.outputs[0].entry()) as file:
             places = [(key, group) for key in file.places if key for group in range(len(file.groups))]
             names = [field.name for field in state.schema.fields if field.field_id in edit.encoded]
             found = joined(digest_rows(rows.batch) for rows in file.rows(np.arange(edit.outputs[0].rows), names))
-            hashed = copied_hash(chunks_of(file, places), edit.encoded)
+            hashed = copied_hash(chunks_of(file, places), edit.encoded) if edit.way == COPIED else None
+        if edit.way == IN_STORE and state.store.tag(edit.outputs[0].path) != edit.outputs[0].tag:
+            return False  # Its chunks were never hashed, so only its tag can show that it is the file that was proved.
         return (hashed, fingerprint(placed(found))) == (edit.copied_hash, edit.fingerprint)
     digests = (file_digests(state, output.entry(), definition=build.definition) for output in edit.outputs)
     return sum(map(fingerprint, digests)) % MODULUS == edit.fingerprint

@@ -9,6 +9,7 @@ import polars as pl
 
 from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.journal.build import COPIED, IN_STORE
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import checks, fills, receipt, summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
@@ -25,6 +26,9 @@ from fill_assets.lake.workdir import WorkDir
 
 _MOST_GROUPS, _MOST_LISTED, _MOST_EVENTS = 30, 50, 300
 """These keep the page small at any size of table."""
+
+
+_PROOFS = {COPIED: "chunks hashed", IN_STORE: "parts copied by the store and probed"}
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,9 @@ def _timeline(work: WorkDir, fill: Fill) -> Section:
             "state": f"undo {line.state}" if line.undo and line.state != "undone" else line.state,
             "rows changed": 0 if line.undo else line.rows_changed or 0,
             "rows taken back": (line.rows_changed or 0) if line.undo else 0,
+            "proof": ", ".join(sorted({_PROOFS.get(way, "rows decoded") for way in line.ways.values()}))
+            if line.state == "built"
+            else "",
             "snapshot": str(line.snapshot_after or ""),
             "reason": line.reason or "",
         }

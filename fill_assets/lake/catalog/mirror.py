@@ -3,6 +3,7 @@
 Object storage is slow to answer and quick to send, so ranges are asked for ahead of need, large, and several at once.
 """
 
+import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,15 @@ class Mirror:
             with self.path.open("rb") as file:
                 file.seek(max(0, self.size - 8))
                 self.fetch([range(max(0, self.size - 8 - int.from_bytes(file.read(4), "little")), self.size)])
+
+    def read(self, span: range) -> bytes:
+        """A few bytes are asked for alone, and not kept. Several threads may call it at once."""
+        if self._read and not self._blocks.issuperset(range(span.start // _BLOCK, -(-span.stop // _BLOCK))):
+            if len(span) < _BLOCK:
+                return self._read(span.start, len(span))
+            self.fetch([span])
+        with self.path.open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), len(span), span.start)
 
     def fetch(self, spans: Iterable[range]) -> None:
         if not (read := self._read):

@@ -49,7 +49,9 @@ def assemble(store: Store, path: str, original: str, segments: Segments, old: Re
         number, part = numbered
         if kept := segments.kept_range(part):
             copy = {"CopySource": _named(original), "CopySourceRange": f"bytes={kept.start}-{kept.stop - 1}"}
-            answer = _ask(store, f"copy {original}", lambda s3: s3.upload_part_copy(**upload, PartNumber=number, **copy))
+            answer = _ask(
+                store, f"copy {original}", lambda s3: s3.upload_part_copy(**upload, PartNumber=number, **copy)
+            )
             return {"PartNumber": number, "ETag": answer["CopyPartResult"]["ETag"]}
         content = segments.read(part, old, new)
         answer = _ask(store, f"write {path}", lambda s3: s3.upload_part(**upload, PartNumber=number, Body=content))
@@ -85,7 +87,7 @@ def open_uploads(store: Store, folder: str) -> Iterator[tuple[str, str, datetime
     """Each one's path, id and start. MinIO lists none by a folder, and vended credentials may list nothing else."""
     if why_not(store, folder):
         return
-    place, found = _named(folder.rstrip("/") + "/"), {}
+    place, found = _named(folder.rstrip("/") + "/"), dict[str, dict[str, Any]]()
     for prefix in (place["Key"], ""):
 
         def listed(s3: Any, prefix: str = prefix) -> list[dict[str, Any]]:
@@ -131,7 +133,10 @@ def _client(io: FileIO) -> Any:
 
     virtual = str(setting("force-virtual-addressing")).lower() == "true"
     session = boto3.Session(
-        setting("access-key-id"), setting("secret-access-key"), setting("session-token"), setting("region"),
+        setting("access-key-id"),
+        setting("secret-access-key"),
+        setting("session-token"),
+        setting("region"),
         profile_name=setting("profile-name"),
     )
     config = Config(

@@ -3,6 +3,7 @@
 Writing it to a disk, uploading it and having the store copy it are three ways to realise this one value.
 """
 
+import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -20,6 +20,7 @@ from fill_assets.lake.parquet.footer import (
     members,
     span,
 )
+from fill_assets.lake.parquet.segments import Segments
 
 _BUFFER_BYTES = 1 << 20
 _DESCRIBE_THE_COLUMNS = {
@@ -48,10 +49,30 @@ class Writer:
     readers choose their workarounds by it.
     """
 
-    def __init__(self, out: IO[bytes], like: Footer, columns: Sequence[Column], notes: Mapping[str, str] = {}) -> None:
-        self._out, self._like, self._columns, self._notes = out, like, columns, notes
+    def __init__(
+        self,
+        out: IO[bytes],
+        like: Footer,
+        columns: Sequence[Column],
+        notes: Mapping[str, str] = {},
+        keeps: bool = False,
+    ) -> None:
+        """If it `keeps` the bytes of `like`'s file, only the others go to `out`, and `segments` is the new file."""
+        self._out, self._like, self._columns, self._notes, self._keeps = out, like, columns, notes, keeps
         self._groups: list[Struct] = []
-        self._at = out.write(MAGIC)
+        self.segments = Segments()
+        if keeps:
+            self.segments.add(True, range(len(MAGIC)))
+        else:
+            self._write(MAGIC)
+
+    @property
+    def _at(self) -> int:
+        return self.segments.size
+
+    def _write(self, content: bytes) -> None:
+        start = self._out.tell()
+        self.segments.add(False, range(start, start + self._out.write(content)))
 
     def add_group(self, parts: Sequence[Part]) -> None:
         """One part for each column, in order."""
@@ -91,20 +112,23 @@ class Writer:
         }
         if all(column.orders for column in columns):  # Without them, readers trust fewer statistics.
             tree[File.ORDERS] = _list([order for column in columns for order in column.orders or ()])
-        self._out.write(ending(tree))
+        self._write(ending(tree))
 
     def _copy(self, part: Part, leaf: int, name: bytes) -> Struct:
         data = {n: field for n, field in part.footer.chunk(part.group, leaf).items() if n not in Data.LEFT_BEHIND}
-        source = span(data)
+        stored = span(data)
         for number in (Data.FIRST_PAGE, Data.DICTIONARY):
             if (offset := data.pop(number, (0, 0))[1]) > 0:
-                data[number] = TType.I64, offset + self._at - source.start
+                data[number] = TType.I64, offset + self._at - stored.start
         data[Data.PATH] = _list([name, *members(data, Data.PATH)[1:]], TType.STRING)
-        part.file.seek(source.start)
-        for start in source[::_BUFFER_BYTES]:
-            if self._out.write(part.file.read(size := min(_BUFFER_BYTES, source.stop - start))) != size:
+        if self._keeps and part.footer is self._like:
+            self.segments.add(True, stored)
+            return data
+        part.file.seek(stored.start)
+        for start in stored[::_BUFFER_BYTES]:
+            if len(content := part.file.read(size := min(_BUFFER_BYTES, stored.stop - start))) != size:
                 raise OSError("A chunk could not be copied whole")
-        self._at += len(source)
+            self._write(content)
         return data
 
 
