@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyroaring import BitMap
 
 from fill_assets.engine.cells import single
@@ -98,7 +99,16 @@ def write_outputs(
 
 
 def _encodings(schema: pa.Schema, spec: FillSpec) -> dict[str, Any]:
+    """Lists of floats, such as embeddings, hardly compress. Only a flat column's statistics are ever read."""
+    footers: list[pq.FileMetaData] = []
+    pq.ParquetWriter(pa.BufferOutputStream(), schema, metadata_collector=footers).close()
+    leaves = [footers[0].schema.column(index) for index in range(footers[0].num_columns)]
     return {
+        "compression": {
+            leaf.path: "none" if leaf.max_repetition_level and leaf.physical_type in ("FLOAT", "DOUBLE") else "zstd"
+            for leaf in leaves
+        },
+        "write_statistics": [leaf.path for leaf in leaves if not leaf.max_repetition_level],
         "use_dictionary": [name for name in schema.names if name not in (POSITION, *spec.key)],
         "column_encoding": {POSITION: "DELTA_BINARY_PACKED"},
     }

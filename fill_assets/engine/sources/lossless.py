@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import Mask, decoded, is_stated, merged, only, spelled
+from fill_assets.engine.cells import Mask, decoded, is_stated, merged, only, pick, spelled
 from fill_assets.engine.sources import spelling
 from fill_assets.engine.spec import matching_name
 from fill_assets.lake.catalog.projection import assemble, children, conform, is_list, parts, plain
@@ -223,7 +223,7 @@ def _members(values: pa.Array, kind: pa.DataType) -> Typed:
         if is_map:
             members.insert(0, pa.array([key for cell in cells for key in cell or ()], pa.large_string()))
     elif is_list(values.type) or pa.types.is_map(values.type):
-        starts, members = parts(values.take(pa.array(np.arange(len(values)), mask=~present)))
+        starts, members = parts(values if present.all() else pick(values, np.arange(len(values)), present))
         offsets = starts.to_numpy()
         if is_map and len(members) == 1 and pa.types.is_struct(members[0].type):
             members = members[0].flatten()
@@ -233,7 +233,10 @@ def _members(values: pa.Array, kind: pa.DataType) -> Typed:
         return _refuse_all(values, kind)
     if not is_map and pa.types.is_float64(members[0].type) and pa.types.is_float32(kind.value_type):
         members = [_as_floats(members[0])]
-    inner, owners = list(map(_field, members, children(kind))), np.repeat(np.arange(len(values)), np.diff(offsets))
+    inner = list(map(_field, members, children(kind)))
+    if not is_map and present.all() and not inner[0].reasons:
+        return Typed(assemble(kind, pa.array(offsets), [inner[0].values], None), reasons)
+    owners = np.repeat(np.arange(len(values)), np.diff(offsets))
     reasons |= {int(owners[index]): reason for result in inner for index, reason in result.reasons.items()}
     if is_map:
         pairs = pa.table({"owner": owners, "key": spelled(inner[0].values)}).group_by(["owner", "key"])

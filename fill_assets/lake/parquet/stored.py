@@ -19,11 +19,10 @@ def writer(
     out = pq.ParquetWriter(
         target,
         schema,
-        compression="zstd",
         dictionary_pagesize_limit=64 << 10,
         write_page_checksum=True,
         store_schema=False,
-        **options,
+        **{"compression": "zstd", **options},
     )
     out.add_key_value_metadata(stamp(kind) | (notes or {}))
     return out
