@@ -254,6 +254,26 @@ def test_no_result_is_bent_to_fit(world):
     assert result.counts["refused_wrong_type_by_column"] == {"n": 2, "at": 1}
 
 
+COUNTS = pa.map_(pa.string(), pa.int64())
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "expected"),
+    [
+        (COUNTS, {}, []),
+        (COUNTS, [], []),
+        (COUNTS, [("a", 1)], [("a", 1)]),
+        (pa.list_(COUNTS), ({}, None), [[], None]),
+        (pa.map_(pa.string(), COUNTS), {"a": {}}, [("a", [])]),
+        (pa.struct({"m": COUNTS, "l": pa.list_(COUNTS)}), {"M": {}, "l": []}, {"m": [], "l": []}),
+    ],
+)
+def test_a_map_may_be_empty_in_every_result_or_come_as_pairs(world, kind, result, expected):
+    world.orders([(1, None)], schema=pa.schema({"id": pa.int64(), "cell": kind}))
+    fill(world, set={"cell": lambda id: result})
+    assert world.column("cell") == [expected]
+
+
 @pytest.mark.parametrize(
     ("module", "call", "message"),
     [

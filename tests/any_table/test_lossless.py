@@ -48,6 +48,8 @@ COUNTS = pa.map_(pa.large_string(), pa.int32())
         ('{"X": 1}', POINT, {"x": 1, "y": None}),
         ({"y": 1.5, "x": 1}, POINT, {"x": 1, "y": Decimal("1.50")}),
         ('{"a": 1}', COUNTS, [("a", 1)]),
+        ([], COUNTS, []),
+        ([[], None], pa.large_list(COUNTS), [[], None]),
         ([{"key": "a", "value": 1}], COUNTS, [("a", 1)]),
     ],
 )
@@ -95,6 +97,7 @@ def test_it_is_taken(value, kind, expected):
         ({"x": 1, "z": 2}, POINT, "no field z"),
         ({"y": 1}, POINT, "x: it is required"),
         ([{"key": "a", "value": 1}] * 2, COUNTS, "repeated"),
+        ([None], COUNTS, "key: it is required"),
     ],
 )
 def test_it_is_refused_with_the_reason(value, kind, reason):

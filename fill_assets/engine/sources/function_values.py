@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from fill_assets.engine.cells import decoded
+from fill_assets.engine.spec import matching_name
 from fill_assets.lake.catalog.projection import children, is_list
 
 Column: TypeAlias = pa.Array | list[Any]
@@ -101,14 +102,20 @@ def _plain(result: Any, kind: pa.DataType | None) -> Any:
         return str(result)
     if kind is None or not _has_map(kind):
         return result
-    if isinstance(result, Mapping) and pa.types.is_map(kind):
-        return [{"key": _plain(key, None), "value": _plain(value, kind.item_type)} for key, value in result.items()]
+    if pa.types.is_map(kind) and (isinstance(result, Mapping) or _is_pairs(result)):
+        pairs = result.items() if isinstance(result, Mapping) else result
+        return [{"key": _plain(key, None), "value": _plain(value, kind.item_type)} for key, value in pairs]
     if isinstance(result, Mapping) and pa.types.is_struct(kind):
         own = {field.name: field.type for field in kind}
-        return {name: _plain(value, own.get(name)) for name, value in result.items()}
-    if isinstance(result, list) and is_list(kind):
+        return {name: _plain(value, own.get(matching_name(str(name), own))) for name, value in result.items()}
+    if isinstance(result, list | tuple) and is_list(kind):
         return [_plain(member, kind.value_type) for member in result]
     return result
+
+
+def _is_pairs(result: Any) -> bool:
+    """As pyarrow gives a map to Python."""
+    return isinstance(result, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in result)
 
 
 def _has_map(kind: pa.DataType) -> bool:

@@ -227,6 +227,8 @@ def _members(values: pa.Array, kind: pa.DataType) -> Typed:
         offsets = starts.to_numpy()
         if is_map and len(members) == 1 and pa.types.is_struct(members[0].type):
             members = members[0].flatten()
+        elif is_map and len(members) == 1 and pa.types.is_null(members[0].type):  # Empty lists tell no type.
+            members *= 2
     else:
         members = []
     if len(members) != len(children(kind)):
