@@ -14,7 +14,7 @@ import psutil
 import typer
 from tabulate import tabulate
 
-from benchmarks import function_suite, plot, read_suite, scaling_suite, source_suite, store_suite, targets
+from benchmarks import filter_suite, function_suite, plot, read_suite, scaling_suite, source_suite, store_suite, targets
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
 from benchmarks.measure import PRODUCT, Bench
@@ -38,6 +38,7 @@ class Part(StrEnum):
     others = "others"
     upsert = "upsert"
     sources = "sources"
+    filter = "filter"
     store = "store"
     function = "function"
 
@@ -98,6 +99,8 @@ def main(
             scaling_suite.slow_storage(bench, root / "latency", Dataset(min(rows, _S3_ROWS), seed))
         if Part.sources in parts:
             source_suite.run(bench, root / "sources", min(rows, _SOURCE_ROWS), seed)
+        if Part.filter in parts:
+            filter_suite.run(bench, root / "filter", min(rows, _SOURCE_ROWS))
         if Part.store in parts:
             store_suite.run(bench, root / "store", min(rows * _ROW_BYTES, _STORE_BYTES), seed)
         if Part.others in parts:

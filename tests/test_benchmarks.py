@@ -32,7 +32,11 @@ def in_process(monkeypatch, cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("parts", "compared", "targets"),
-    [(["fill", "review", "baseline", "column"], 2, 12), (["files", "latency", "read", "sources"], 0, 9)],
+    [
+        (["fill", "review", "baseline", "column"], 2, 12),
+        (["files", "latency", "read", "sources"], 0, 9),
+        (["function", "filter"], 0, 4),
+    ],
 )
 def test_the_benchmark_runs_and_finds_the_same_tables(tmp_path, in_process, minio, parts, compared, targets):
     size = {"rows": 4000, "keys": 50, "chunks": 2, "files": 1, "under": tmp_path}
