@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from fill_assets import FillError, FillWarning, backfill, function, history
@@ -104,6 +105,14 @@ def test_wide_values_pass_in_slices_of_their_own_size(world, monkeypatch):
     fill(world, set={"vector": lambda id: [float(id)] * 16}, add_columns=True).audit()
     assert world.column("vector") == [[n] * 16 for n in range(3_000) if n not in (5, 1_000)]
     assert max(sizes) < 1 << 17
+
+
+def test_only_lists_of_floats_are_left_uncompressed_in_the_fill_file(world):
+    posts(world)
+    fill(world, set={"vector": lambda id: [0.5], "words": lambda title: [title], "score": "id / 2"}, add_columns=True)
+    group = pq.read_metadata(world.work.fill / "fill.parquet").row_group(0)
+    chunks = map(group.column, range(group.num_columns))
+    assert [chunk.path_in_schema for chunk in chunks if chunk.compression != "ZSTD"] == ["vector.list.element"]
 
 
 def test_results_outlast_an_undo_and_a_compaction_but_not_a_version_or_damage_or_forgetting(world):

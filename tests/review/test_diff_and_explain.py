@@ -82,6 +82,32 @@ def test_explain_gives_each_reason_for_leaving_a_comments_cell(world, explained)
     assert explained("a")[1]["category"] == "undone"
 
 
+def shouted(country):
+    return country and country.upper()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"values": "v.csv"},
+        {"from_table": "default.channels"},
+        {"from_table": "default.channels", "set": "channel = source.channel"},
+        {"set": "channel = upper(country)"},
+        {"call": f"channel = {__name__}:shouted"},
+    ],
+    ids="+".join,
+)
+def test_diff_and_explain_serve_each_source(world, explained, cli, source):
+    world.orders([(1, "de"), (2,)])
+    (world.root / "v.csv").write_text("order_id,channel\n1,DE\n")
+    channels = pa.table({"order_id": [1], "channel": ["DE"]})
+    world.owner.create_table("default.channels", channels.schema).append(channels)
+    world.prepare(key="order_id", **source)
+    assert cli("diff", "--workdir", world.work.root)[1].splitlines()[1:] == ["1\tchannel\tNULL\tDE"]
+    output, found = explained(1)
+    assert (found["channel"], "DE" in output) == ("fills", True)
+
+
 def test_explain_serves_a_file_with_a_composite_key_and_an_expression(world, explained, cli):
     world.orders(
         [(1, "DE", "old", None, None), (1, "FR")],
