@@ -109,6 +109,12 @@ def test_pruning_never_changes_a_result(world, seed):
     assert pruned
 
 
+def test_text_is_read_as_duckdb_reads_it_when_files_are_ruled_out(world):
+    world.orders([(1, b"\xaa")], [(2, b"b")], schema=pa.schema({"id": pa.int64(), "hash": pa.binary()}))
+    table = TableRows(world.catalog.load(), (), r"hash = '\xAA'")
+    assert (kept(table), len(table.in_reach)) == ([1], 1)
+
+
 def test_a_pyiceberg_expression_keeps_the_rows_of_its_scan(world):
     world.orders(
         [{"id": n, **{name: [*c, None][n % (len(c) + 1)] for name, (_, c) in CELLS.items()}} for n in range(20)],

@@ -126,10 +126,17 @@ class _Pruning:
             self.db.register("extents", self._of(column))
             test = _MAY_HOLD[operator].format(constant)
             found = np.asarray(self.db.sql(f"SELECT ({test}) IS NOT FALSE FROM extents").to_arrow_table()[0])
-        if operator == "=" and not pa.types.is_floating(cells.type) and not (value := typed(cells, kind)).reasons:
-            fits = may_hold(self.state, {column.name: value.values})  # It knows buckets too.
-            found = found & np.array(list(map(fits, self.files)))
+        if operator == "=" and not pa.types.is_floating(cells.type):
+            value = typed(self._read_as(kind, constant) if _family(cells.type) == "text" else cells, kind)
+            if not value.reasons:
+                fits = may_hold(self.state, {column.name: value.values})  # It knows buckets too.
+                found = found & np.array(list(map(fits, self.files)))
         return found
+
+    def _read_as(self, kind: pa.DataType, constant: str) -> pa.ChunkedArray:
+        """DuckDB has its own way to read text as another type, such as escapes for bytes."""
+        [own] = self.db.from_arrow(pa.table({"cell": pa.nulls(0, kind)})).types
+        return self.db.sql(f"SELECT CAST({constant} AS {own})").to_arrow_table()[0]
 
     def _column(self, node: Node) -> NestedField | None:
         fields = {field.name: field for field in self.state.schema.fields}
