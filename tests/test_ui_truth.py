@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 from unittest.mock import patch
@@ -9,8 +10,10 @@ from unittest.mock import patch
 import dagster as dg
 import pyarrow as pa
 import pytest
+from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteJobOrigin, RemoteRepositoryOrigin
+from dagster._daemon.run_coordinator.queued_run_coordinator_daemon import QueuedRunCoordinatorDaemon
 
-from fill_assets.definitions import Settings, build_definitions, build_resources
+from fill_assets.definitions import Settings, build_definitions, build_resources, build_sensors
 from fill_assets.engine.journal import recovery
 from fill_assets.engine.prepare.receipt import require_current
 from tests.support import faults, shown
@@ -195,6 +198,55 @@ def test_the_commits_pool_holds_one(instance):
     assert (pools.default_pool_limit, pools.pool_granularity.value) == (1, "run")
 
 
+KILLED_IN_A_COMMIT = """
+import os, signal, sys
+import dagster as dg
+from fill_assets.definitions import Settings, build_definitions
+from fill_assets.engine.journal import recovery
+
+recovery.record_landed = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)
+job = build_definitions(Settings(sys.argv[1])).resolve_job_def("commit_every_batch")
+job.execute_in_process(instance=dg.DagsterInstance.from_config(sys.argv[2]))
+"""
+
+
+def test_a_run_that_is_killed_in_a_commit_frees_the_pool_at_the_sensors_next_tick(world, instance, launch):
+    def may_start():
+        found = QueuedRunCoordinatorDaemon(1)._get_runs_to_dequeue(instance, instance.get_concurrency_config(), None)
+        return [run.run_id for run in found]
+
+    world.orders([(1, "DE")]).prepare(**LOWER)
+    instance.event_log_storage.initialize_concurrency_limit_to_default("fill_commits")  # As queueing a run does.
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_A_COMMIT, world.work.root, world.work.dagster_home])
+    assert (killed.returncode, world.states()) == (-signal.SIGKILL, ["pending"])
+    defs = build_definitions(Settings(world.work.root), build_sensors())
+    origin = RemoteJobOrigin(RemoteRepositoryOrigin(RegisteredCodeLocationOrigin("ui"), "fills"), "commit_every_batch")
+    queued = instance.create_run_for_job(
+        defs.resolve_job_def("commit_every_batch"), status=dg.DagsterRunStatus.QUEUED, remote_job_origin=origin
+    )
+    assert may_start() == []
+
+    with dg.build_sensor_context(instance, definitions=defs, resources=defs.resources) as context:
+        defs.resolve_sensor_def("partitions_on_disk").evaluate_tick(context)
+    assert may_start() == [queued.run_id]
+    assert launch("commit_every_batch").success
+    assert (shown.checks(instance, "batch_commits", *shown.batches(instance)), len(world.commits())) == (SOUND, 1)
+
+
+def test_a_long_key_a_long_value_and_a_long_path_are_fitted_with_nothing_hidden_in_them(
+    world, instance, launch, tmp_path
+):
+    email, link = "firstname.lastname@subdivision.example.org", "https://example.org/" + "x" * 50
+    world.orders([(email,)], schema=pa.schema([("email", pa.string()), ("home", pa.string())]))
+    (path := tmp_path / f"{'long_' * 12}name.csv").write_text(f"email,home\n{email},{link}\n")
+    assert launch("prepare_for_review", key="email", **{"from": str(path)}).success
+    overview = shown.overview(instance, "fill")
+    [line] = overview["Sample of changes"].records
+    assert [*line.data.values()] == [f"row: {email} | column: home | before: NULL | after: {link[:56]}↵ {link[56:]}"]
+    assert overview["source"] == f"...{path.name[-57:]}"
+    assert shown.overview(instance, "fill_files")["source"] == str(path)
+
+
 def test_a_run_that_only_plans_says_what_is_left(world, materialize):
     world.standard(files=1)
     [made] = materialize(["manifest_chunks"], "s4")[0].asset_materializations_for_node("manifest_chunks")
@@ -238,7 +290,7 @@ def test_a_batch_that_the_write_job_commits_shows_its_verdicts(world, instance, 
 def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
     def source():
         result, _ = materialize(["fill", "fill_files", "fill_conflicts", "fill_refusals"], "all", "scopes")
-        made = result.asset_materializations_for_node("fill")[0].metadata
+        [made] = (m.metadata for m in result.asset_materializations_for_node("fill") if "Batches to come" in m.metadata)
         return made["source"].text, made["profile"].text
 
     world.standard(files=1)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from fill_assets.app.stated import Stated
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import SCOPES, Graph
+from fill_assets.assets.layout import shortened
 from fill_assets.assets.stage import last_staged
 from fill_assets.assets.step import (
     Checked,
@@ -129,7 +130,7 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
             "fill": dg.MetadataValue.text(result.fill_name),
             "prepare": result.prepare_id,
             "snapshot": str(result.snapshot),
-            "source": dg.MetadataValue.text(result.reads),
+            "source": dg.MetadataValue.text(result.reads if key == "fill_files" else shortened(result.reads)),
             **({"profile": result.profile} if result.profile else {}),
             "dagster/row_count": file.metadata.num_rows,
             "path": dg.MetadataValue.path(path.relative_to(step.work.root)),

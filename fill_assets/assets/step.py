@@ -19,6 +19,7 @@ from fill_assets.assets.config import require_in_range
 from fill_assets.assets.events import RunEvents
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.instance import process_tags
+from fill_assets.assets.layout import fitted
 from fill_assets.assets.ui_terms import sentences
 from fill_assets.comments.review import is_of_comments
 from fill_assets.engine.prepare import fills
@@ -223,17 +224,12 @@ def with_totals(step: Step, results: Results) -> Results:
 
 def as_metadata(sections: Iterable[Section]) -> dict[str, Any]:
     """Tables of plain text. No user's text is ever handed to the UI as Markdown."""
-
-    def cell(value: str | int) -> str:
-        return f"{value:,}" if isinstance(value, int) else value
-
+    tables = {section.title: fitted(section) for section in sections if section.rows}
     return {
-        section.title: dg.MetadataValue.table(
-            [dg.TableRecord({name: cell(value) for name, value in row.items()}) for row in section.rows],
-            dg.TableSchema([dg.TableColumn(name) for name in section.rows[0]]),
+        title: dg.MetadataValue.table(
+            [dg.TableRecord({**row}) for row in rows], dg.TableSchema([dg.TableColumn(name) for name in rows[0]])
         )
-        for section in sections
-        if section.rows
+        for title, rows in tables.items()
     }
 
 

@@ -1,0 +1,43 @@
+"""Fits metadata into the UI's narrowest pane. One cell that cannot wrap would push every table out of sight."""
+
+import re
+
+from fill_assets.engine.sections import Section
+
+_ROOM, _PADDING = 60, 2
+"""In characters, on a partition's page in a window of 1280 pixels."""
+_UNBROKEN = re.compile(r"[^\s-]+-?")
+"""A browser wraps only at white space and after a hyphen."""
+_TOO_LONG = re.compile(rf"[^\s-]{{{_ROOM - _PADDING - 2}}}(?=[^\s-]{{2}})")
+
+Rows = list[dict[str, str]]
+
+
+def fitted(section: Section) -> Rows:
+    """As many columns as fit stand alone, and the others share the last one."""
+    rows = [{name: _cell(value) for name, value in row.items()} for row in section.rows]
+    layouts = (rows, *([_joined(row, alone) for row in rows] for alone in reversed(range(len(rows[0]) - 1))))
+    return next((layout for layout in layouts if _width(layout) <= _ROOM), layouts[-1])
+
+
+def shortened(text: str) -> str:
+    """Only its end, if the whole would not fit."""
+    return text if _longest(text) <= _ROOM else f"...{text[3 - _ROOM :]}"
+
+
+def _cell(value: str | int) -> str:
+    return f"{value:,}" if isinstance(value, int) else _TOO_LONG.sub(r"\g<0>↵ ", value)
+
+
+def _joined(row: dict[str, str], alone: int) -> dict[str, str]:
+    cells = list(row.items())
+    rest = dict(cells[alone:])
+    return dict(cells[:alone]) | {" | ".join(rest): " | ".join(f"{name}: {value}" for name, value in rest.items())}
+
+
+def _width(rows: Rows) -> int:
+    return sum(_PADDING + max(_longest(name), *(_longest(row[name]) for row in rows)) for name in rows[0])
+
+
+def _longest(text: str) -> int:
+    return max(map(len, _UNBROKEN.findall(text)), default=0)
