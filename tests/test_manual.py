@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.definitions import build_definitions
 from tests.support.comments import key
 from tests.support.manual import blocks, commands, in_bash
 from tests.support.minio import REPOSITORY
@@ -95,6 +96,14 @@ def test_one_deployment_fills_two_tables_beside_its_own_assets(world, instance):
         assert (len(made), set(instance.get_dynamic_partitions(f"{name}_batches"))) == (1, made)
     assert {key.path[0] for key in defs.resolve_all_asset_keys()} == {"orders", "returns", "your_own_asset"}
     assert {sensor.name.partition("_")[0] for sensor in defs.sensors} == {"orders", "returns"}
+
+
+def test_the_manual_names_the_op_under_which_each_jobs_config_goes():
+    page = (REPOSITORY / "docs/dagster.md").read_text()
+    listed = re.findall(r"(?m)^\| `(\w+)` \| `(\w+)` \| It", page)
+    defs = build_definitions(name="orders", archive=False)
+    assert (len(listed), "`orders_fill_table`" in page) == (8, True)
+    assert all(defs.resolve_job_def(f"orders_{job}").has_node_named(f"orders_{op}") for job, op in listed)
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
