@@ -1,5 +1,6 @@
 """The Dagster UI and the report in Chromium. Screenshots are left in the test's folder."""
 
+import json
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from fill_assets.app.site import catalog_of
 from fill_assets.engine.review.coverage import nulls
 from fill_assets.lake.settings import Settings
 from fill_assets.lake.workdir import WorkDir
+from tests.support import shown
 from tests.support.http_server import free_port
 from tests.support.manual import UI_COMMAND, in_bash
 from tests.support.minio import wait_for
@@ -24,6 +26,10 @@ from tests.support.minio import wait_for
 CHROMIUM = shutil.which("chromium")
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs a browser: run .ci/run, or `apt-get install chromium`")
 PATIENCE_MS = 60_000
+CHECKS = {
+    "fill": ["digest", "counts_add_up", "no_drift", "snapshot_usable", "fillable", "current"],
+    "batch_commits": ["snapshot", "count", "digest", "audit", "current"],
+}
 
 
 @pytest.fixture
@@ -61,15 +67,15 @@ def ui(work):
 
 
 @retry(stop=stop_after_delay(PATIENCE_MS / 1000), wait=wait_fixed(0.25), reraise=True)
-def ended(instance, job):
-    [run] = instance.get_runs(dg.RunsFilter(job_name=job))
+def ended(instance, run_id):
+    run = instance.get_run_by_id(run_id)
     assert run.is_finished
     return run.status.value
 
 
 def launchpad(page, ui, job, config=None):
     page.goto(f"{ui}/locations/sensors.definitions/jobs/{job}/playground")
-    expect(page.locator(".CodeMirror")).to_contain_text("resources")
+    expect(page.locator(".CodeMirror")).to_contain_text(re.compile("resources|ops"))
     if config:
         configure(page, config)
     return page.get_by_role("button", name="Launch Run")
@@ -88,34 +94,80 @@ def overflow(page, selector):
     )
 
 
-def test_two_launches_fill_the_sandbox_and_an_undo_is_reflected(work, ui, page):
-    catalog = catalog_of(Settings(work.root))
-    empty = nulls(catalog.load(), ["subtype"])["subtype"]
+def launched(page, instance, button):
+    """Press the button, and return the status with which its run ends."""
+    button.click()
+    page.wait_for_url(re.compile(r"/runs/[\w-]{36}"))
+    return ended(instance, re.search(r"/runs/([\w-]{36})", page.url)[1])
+
+
+def not_passed(instance):
+    """For each scope, and for each batch by its fill's name, the checks that have no result or did not pass."""
+    found = {}
+    for asset, partitions in (("fill", "scopes"), ("batch_commits", "batches")):
+        for key in instance.get_dynamic_partitions(partitions):
+            if checks := shown.checks(instance, asset, key):
+                name = key.partition(" · ")[0] + (" (undone)" if key.endswith("(undone)") else "")
+                found[name] = {check: checks.get(check) for check in CHECKS[asset] if checks.get(check) is not True}
+    return found
+
+
+def expect_checks(page, ui, failed=()):
+    """The list on each asset's page of checks."""
+    for asset, names in CHECKS.items():
+        page.goto(f"{ui}/assets/{asset}?view=checks")
+        for name in names:
+            result = "Failed" if name in failed else "Succeeded"
+            expect(page.get_by_title(name, exact=True).first.locator("..")).to_contain_text(result)
+
+
+def expect_a_whole_sample(page, ui):
+    page.goto(f"{ui}/assets/fill?view=partitions&partition=all")
+    expect(page.get_by_text("Sample of changes").first).to_be_visible()
+    assert overflow(page, "td td") < -20, "a column that decides the review is cut off"
+
+
+def test_every_check_is_true_after_a_pilot_a_full_fill_a_second_fill_and_an_undo(work, ui, page):
+    def launch(job, op, **config):
+        return launched(page, instance, launchpad(page, ui, job, json.dumps({"ops": {op: {"config": config}}})))
+
+    def empty(column):
+        return nulls(catalog_of(Settings(work.root)).load(), [column])[column]
+
+    at_first, other = empty("subtype"), "original_document_id"
     with dg.DagsterInstance.from_config(str(work.dagster_home)) as instance:
-        launchpad(page, ui, "prepare_for_review").click()
-        assert ended(instance, "prepare_for_review") == "SUCCESS"
-        page.goto(f"{ui}/assets/fill?view=partitions&partition=all")
-        expect(page.get_by_text("Sample of changes").first).to_be_visible()
-        assert overflow(page, "td td") < -20, "a column that decides the review is cut off"
+        assert launch("prepare_and_commit", "fill_table", name="pilot", where="agency_code=FDA") == "SUCCESS"
+        assert at_first / 2 < empty("subtype") < at_first
+        sound = {"agency_code=FDA": {}, "pilot": {}}
+        assert not_passed(instance) == sound
+        expect_checks(page, ui)
 
-        launch = launchpad(page, ui, "commit_every_batch", "ops: {commit_batches: {config: {writers: 0}}}")
-        launch.click()
-        expect(page.get_by_role("dialog")).to_contain_text("Give a whole number from 1 up")
-        page.get_by_role("button", name="OK").click()
-        configure(page, "ops: {commit_batches: {config: {writers: 2}}}")
-        launch.click()
-        assert ended(instance, "commit_every_batch") == "SUCCESS"
-        assert nulls(catalog.load(), ["subtype"])["subtype"] < empty / 10
-        page.goto(f"{ui}/assets/batch_commits?view=partitions")
-        expect(page.get_by_text("Materialized (1)")).to_be_visible()
+        assert launch("prepare_for_review", "prepare_fill", name="full") == "SUCCESS"
+        expect_a_whole_sample(page, ui)
+        assert launch("commit_every_batch", "commit_batches", max_batches=0) == "FAILURE"
+        assert launch("commit_every_batch", "commit_batches") == "SUCCESS"
+        assert empty("subtype") < at_first / 10
+        sound |= {"all": {}, "full": {}}
+        assert not_passed(instance) == sound
+        expect_checks(page, ui)
 
-        config = f"ops: {{undo_batch: {{config: {{batch: 0, expected_snapshot: '{catalog.load().snapshot_id}'}}}}}}"
-        launchpad(page, ui, "undo", config).click()
-        assert ended(instance, "undo") == "SUCCESS"
-        assert nulls(catalog.load(), ["subtype"])["subtype"] == empty
+        email = f"{other} = 'firstname.lastname.' || agency_code || '@subdivision.example.org'"
+        assert launch("prepare_and_commit", "fill_table", name="second", set=email) == "SUCCESS"
+        assert (empty(other), not_passed(instance)) == (0, sound | {"second": {}})
+        expect_checks(page, ui)
+        expect_a_whole_sample(page, ui)
+
+        button = launchpad(page, ui, "undo")
+        expect(page.get_by_text("No missing config")).to_be_visible()
+        configure(page, "ops: {undo_batch: {config: {fill: second}}}")
+        assert launched(page, instance, button) == "SUCCESS"
+        assert (empty(other), empty("subtype") < at_first / 10) == (600, True)
+        undone = dict.fromkeys(CHECKS["batch_commits"]) | {"current": False}
+        assert not_passed(instance) == sound | {"all": {"current": False}, "second (undone)": undone}
+        expect_checks(page, ui, failed=["current"])
         page.goto(f"{ui}/assets/batch_commits?view=partitions")
-        expect(page.get_by_text("Materialized (0)")).to_be_visible()
-        expect(page.get_by_text(re.compile(r"\(undone\)")).first).to_be_visible()
+        expect(page.get_by_text("Materialized (2)")).to_be_visible()
+        expect(page.get_by_text("Missing (1)")).to_be_visible()
         page.screenshot(path="undone.png")
 
 

@@ -92,6 +92,9 @@ def test_an_undo_shows_on_the_overview_and_the_next_fill_is_not_audited_until_it
     overview = shown.overview(instance, "batch_commits")
     assert (overview["state"], overview["rows taken back"], "rows changed" in overview) == ("undone", 2, False)
     assert overview["outcome"].startswith("Undone: 1 of 1 batches were taken back, with 2 rows")
+    after_the_undo = shown.checks(instance, "fill", "all")
+    assert launch("refresh").success
+    assert shown.checks(instance, "fill", "all") == after_the_undo
 
     assert launch("prepare_and_commit", audit=False, **LOWER).success
     batch = f"{world.journal.prepare_id}:0"
@@ -242,8 +245,8 @@ def test_a_long_key_a_long_value_and_a_long_path_are_fitted_with_nothing_hidden_
     assert launch("prepare_for_review", key="email", **{"from": str(path)}).success
     overview = shown.overview(instance, "fill")
     [line] = overview["Sample of changes"].records
-    assert [*line.data.values()] == [f"row: {email} | column: home | before: NULL | after: {link[:56]}↵ {link[56:]}"]
-    assert overview["source"] == f"...{path.name[-57:]}"
+    assert [*line.data.values()] == [f"row: {email} | column: home | before: NULL | after: {link[:54]}↵ {link[54:]}"]
+    assert overview["source"] == f"...{path.name[-55:]}"
     assert shown.overview(instance, "fill_files")["source"] == str(path)
 
 

@@ -4,7 +4,7 @@ import re
 
 from fill_assets.engine.sections import Section
 
-_ROOM, _PADDING = 60, 2
+_ROOM, _PADDING = 58, 2
 """In characters, on a partition's page in a window of 1280 pixels."""
 _UNBROKEN = re.compile(r"[^\s-]+-?")
 """A browser wraps only at white space and after a hyphen."""
@@ -31,12 +31,12 @@ def _cell(value: str | int) -> str:
 
 def _joined(row: dict[str, str], alone: int) -> dict[str, str]:
     cells = list(row.items())
-    rest = dict(cells[alone:])
-    return dict(cells[:alone]) | {" | ".join(rest): " | ".join(f"{name}: {value}" for name, value in rest.items())}
+    return dict(cells[:alone]) | {"details": " | ".join(f"{name}: {value}" for name, value in cells[alone:])}
 
 
 def _width(rows: Rows) -> int:
-    return sum(_PADDING + max(_longest(name), *(_longest(row[name]) for row in rows)) for name in rows[0])
+    """A heading never wraps."""
+    return sum(_PADDING + max(len(name), *(_longest(row[name]) for row in rows)) for name in rows[0])
 
 
 def _longest(text: str) -> int:
