@@ -7,7 +7,7 @@ import pytest
 from pyiceberg.manifest import DataFileContent
 
 from fill_assets import FillError, backfill
-from fill_assets.engine.commit import writing
+from fill_assets.engine.commit import batch_writer
 from fill_assets.engine.options import Mode
 
 ROWS = [(number, "DE", "secret" if number == 7 else "web") for number in range(100)]
@@ -87,14 +87,14 @@ def test_a_build_is_made_again_if_it_needs_a_delete_file_that_is_forbidden(
 
 def test_a_delete_that_wins_the_race_makes_a_new_build_and_leaves_no_orphan(world, monkeypatch):
     world.orders(ROWS).prepare(**MASK)
-    propose, deletes = writing.propose, [3]
+    propose, deletes = batch_writer.propose, [3]
 
     def overtaken(*arguments):
         if deletes:
             world.delete(deletes.pop(), key="order_id")
         return propose(*arguments)
 
-    monkeypatch.setattr(writing, "propose", overtaken)
+    monkeypatch.setattr(batch_writer, "propose", overtaken)
     world.write(mode=COPY)
     first = world.journal.lines()[0]
     assert (delete_files(world), set(first.new_files) & world.stored()) == (set(), set())

@@ -6,7 +6,7 @@ import pytest
 from pyiceberg.types import StringType
 
 from fill_assets.engine.build.staleness import Stale
-from fill_assets.engine.commit import writing
+from fill_assets.engine.commit import batch_writer, writing
 from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import in_order, row
@@ -138,7 +138,7 @@ def test_a_failure_in_one_copy_spares_the_files_that_another_may_be_committing(w
     world.standard(files=1).prepare()
     world.write(build_only=True)
     other = world.elsewhere()
-    with patch.object(writing, "propose", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
+    with patch.object(batch_writer, "propose", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
         other.write()
 
     world.write()

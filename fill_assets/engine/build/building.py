@@ -38,7 +38,7 @@ class Job:
 
 def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, advance: Advance = int) -> Build:
     """Build against the table as it is now, leaving the record and the pre-images in a new folder of `preimages`."""
-    state, spec, token = job.catalog.load(), job.receipt.spec.whole, secrets.token_hex(8)
+    state, spec, token = job.catalog.recent(), job.receipt.spec.whole, secrets.token_hex(8)
     same_table(job.receipt, state).require()
     state.require_writable(spec.columns)
     require_uncommitted(state, job.receipt.prepare_id, job.plan.number)

@@ -1,7 +1,5 @@
 """Whether a commit may write delete files. No I/O."""
 
-from pyiceberg.manifest import DataFileContent
-
 from fill_assets.engine.options import Mode
 from fill_assets.lake.catalog.state import TableState
 
@@ -15,5 +13,5 @@ def is_copy_on_write(state: TableState, stated: Mode | None, from_archive: bool)
     asks_for_deletes = any(
         state.table.properties.get(name, "").strip().lower() == Mode.MERGE_ON_READ for name in _PROPERTIES
     )
-    has_deletes = any(entry.data_file.content != DataFileContent.DATA for entry in state.live_entries)
+    has_deletes = any(listing.deletes for listing in state.listings)
     return not (from_archive or asks_for_deletes or has_deletes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, known_history, note
+from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, note, noted_in_history
 from fill_assets.engine.prepare.batches import Original
 from fill_assets.errors import Unfinished
 from fill_assets.lake.catalog.state import TableState
@@ -17,12 +17,12 @@ def require_present(state: TableState, originals: Iterable[Original]) -> None:
     for original in originals:
         if (file := state.data_files.get(original.path)) is None:
             raise Stale(f"{original.path} is no longer in the table")
-        if not original.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_numbers[original.path]):
+        if not original.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_number(original.path)):
             raise Stale(f"{original.path} is another file than the one that prepare read")
 
 
 def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:
     """A copy of the prepare may have built the batch itself. Only that copy has the pre-image to check or undo it."""
-    for snapshot in known_history(state):
-        if (note(snapshot, PREPARE_NOTE), note(snapshot, BATCH_NOTE)) == (prepare_id, str(number)):
+    for snapshot in noted_in_history(state, BATCH_NOTE, str(number)):
+        if note(snapshot, PREPARE_NOTE) == prepare_id:
             raise Stale(f"another copy of this prepare built it too, and committed snapshot {snapshot.snapshot_id}")

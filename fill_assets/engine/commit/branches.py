@@ -5,8 +5,6 @@ A preview's snapshot has none of the notes of a batch, so nothing can take it fo
 
 from dataclasses import dataclass
 
-from pyiceberg.table.snapshots import ancestors_of
-
 from fill_assets.engine.journal.outcome import PREVIEW_NOTE, note
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.state import TableState
@@ -54,7 +52,5 @@ def drop(catalog: Catalog, preview: Preview) -> None:
     """
     state = catalog.load()
     others = (ref.snapshot_id for name, ref in state.table.refs().items() if name != preview.branch)
-    needed = {
-        s.snapshot_id for head in others for s in ancestors_of(state.table.snapshot_by_id(head), state.table.metadata)
-    }
+    needed = {key for head in map(state.at, others) if head for key in head.ancestors}
     catalog.drop_branch(state, preview.branch, preview.snapshot_id, with_snapshot=preview.snapshot_id not in needed)

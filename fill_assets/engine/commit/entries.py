@@ -3,7 +3,8 @@
 Nothing is decoded here. NaN counts, which no footer has, are checked where the new rows are read back.
 """
 
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from fill_assets.lake.catalog import claims
 from fill_assets.lake.catalog.ordered import decimal_ends, ordered
 from fill_assets.lake.catalog.projection import children, field_id
 from fill_assets.lake.catalog.rows import StoredFile, opened
-from fill_assets.lake.catalog.state import Immutables, TableState, read_deletes
+from fill_assets.lake.catalog.state import TableState, read_deletes
 from fill_assets.lake.catalog.store import DamagedFile, MissingFile
 from fill_assets.lake.workers import in_order, threads
 
@@ -26,16 +27,17 @@ _NEVER_CUT = 12
 """A writer may shorten the bounds of text or bytes in a footer, but not to fewer bytes than this."""
 
 
-def faults(state: TableState, snapshot: Snapshot, added: Collection[str], removed: Collection[str]) -> list[str]:
+def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[str]) -> list[str]:
     """What is wrong with a child of `state`'s snapshot that is meant to add and remove these files."""
-    after = replace(state, snapshot=snapshot, known=Immutables(dict(state.known.entries)))
-    had, has = ({entry.data_file.file_path: entry for entry in side.live_entries} for side in (state, after))
-    if stray := has.keys() ^ {*(had.keys() - removed), *added}:
-        return [f"that {path} is wrongly listed or left out" for path in sorted(stray)]
-    found = [f"that the entry of {path} has changed" for path in had if path in has and _differ(had[path], has[path])]
+    unpublished = replace(state.known, listings=state.known.listings.copy(), latest=deque())
+    after = replace(state, snapshot=snapshot, known=unpublished)
+    had, has, paths = state.entries, after.entries, sorted({*after.relisted(state), *added, *removed})
+    if stray := [p for p in paths if (p in has) != (p in added or (p in had and p not in removed))]:
+        return [f"that {path} is wrongly listed or left out" for path in stray]
+    found = [f"that the entry of {p} has changed" for p in paths if p in had and p in has and _differ(had[p], has[p])]
     found += map(_false, claims.of_manifest_list(after))
     with threads(_READERS) as pool:
-        for of_file in in_order(lambda path: _of_new_file(after, has[path].data_file), added, pool):
+        for of_file in in_order(lambda path: _of_new_file(after, has[path].data_file), sorted(added), pool):
             found += of_file
     return found
 

@@ -1,7 +1,8 @@
 """Rows that came after the prepare. One with the key of a batch's row makes that key no proof for an undo."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse
 
 import numpy as np
 from pyroaring import BitMap
@@ -20,12 +21,11 @@ class Newcomers:
     """The files that prepare saw, those that its batches made of them, and those whose keys are in `_keys`."""
     _keys: Digests = field(default_factory=lambda: joined([]))
 
-    def sharing(self, state: TableState, edits: Sequence[Edit], own: Collection[str]) -> dict[str, str]:
+    def sharing(self, state: TableState, edits: Sequence[Edit]) -> dict[str, str]:
         """For each file of a batch, the planned positions whose key a newcomer has too."""
-        self.known.update(own)
         if not self.key:
             return {}
-        if new := state.data_files.keys() - self.known:
+        if new := set(filterfalse(self.known.__contains__, state.data_files.unordered)):
             read = (digests for path in new for _, digests in self._read(state, path, state.live(path)))
             self._keys = np.unique(joined([self._keys, *read]))
             self.known |= new

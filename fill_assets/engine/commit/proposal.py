@@ -1,5 +1,6 @@
 """\"These rows out, these rows in\": a change to the table's files, and the snapshot that would make it."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -39,12 +40,10 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
     rows_out = sum(len(state.live(path)) for path in change.removed) + sum(map(len, change.deleted_rows.values()))
     Verdict.compare("count", f"{rows_out:,} rows added", f"{rows_in:,} rows added", NOTHING_COMMITTED).require()
 
-    targets = state.data_files | {file.file_path: file for file in change.added}
+    targets = ChainMap({file.file_path: file for file in change.added}, state.data_files.unordered)
     written = sink.each(lambda path: _write_deletes(sink, state, targets[path], change), change.deleted_rows)
     added = [*change.added, *(file for files in written for file in files)]
-    staying = state.data_files.keys() - change.removed
-    needless = {path for path, named in state.position_deletes.items() if staying.isdisjoint(named)}
-    removed = change.removed | needless
+    removed = change.removed | state.needless_deletes(change.removed)
 
     sizes = {file.file_path: file.file_size_in_bytes for file in added}
 
@@ -54,7 +53,7 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
         return location
 
     snapshot = write_snapshot(state, added, removed, {**notes, TOKEN_NOTE: token}, manifest_location)
-    faults = entries.faults(state, snapshot, [file.file_path for file in added], removed)
+    faults = entries.faults(state, snapshot, {file.file_path for file in added}, removed)
     expected = "manifests that are true of their files"
     Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED).require()
     return Attempt(

@@ -6,7 +6,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.proposal import Change
 from fill_assets.engine.journal.build import Edit
-from fill_assets.engine.journal.outcome import PREPARE_NOTE, note
+from fill_assets.engine.journal.outcome import PREPARE_NOTE
 from fill_assets.engine.prepare.receipt import Receipt
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.positions import ranks
@@ -38,9 +38,9 @@ def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
 
 
 def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
-    current = state.snapshot_id
+    current, ours = state.snapshot_id, {s.snapshot_id for s in state.noted(PREPARE_NOTE, receipt.prepare_id)}
     for snapshot in state.history():
-        if current == receipt.snapshot or note(snapshot, PREPARE_NOTE) != receipt.prepare_id:
+        if current == receipt.snapshot or current not in ours:
             break
         current = snapshot.parent_snapshot_id
     if current != receipt.snapshot:

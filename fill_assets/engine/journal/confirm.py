@@ -1,6 +1,7 @@
 """Checks a commit that is in the table: its place in the history, its counts and its rows."""
 
 import json
+from itertools import islice
 
 import numpy as np
 from pyiceberg.table.snapshots import Snapshot
@@ -24,12 +25,16 @@ _OTHER_ROWS = "other rows"
 
 def files_as_sent(before: TableState, after: TableState, attempt: Attempt) -> Verdict:
     """The snapshot is the one child of the checked one, and adds and removes exactly what was sent."""
-    had, has = ({e.data_file.file_path: e.data_file.record_count for e in s.live_entries} for s in (before, after))
-    expected = {path: rows for path, rows in had.items() if path not in attempt.removed} | attempt.added
-    stray = sorted(path for path in expected.keys() | has.keys() if expected.get(path) != has.get(path))
-    children = [
+
+    def rows(state: TableState, path: str) -> int | None:
+        return state.entries[path].data_file.record_count if path in state.entries else None
+
+    sent = dict.fromkeys(attempt.removed) | attempt.added
+    stray = sorted(p for p in {*after.relisted(before), *sent} if sent.get(p, rows(before, p)) != rows(after, p))
+    following = (
         s.snapshot_id for s in after.history() if s.parent_snapshot_id == attempt.snapshot["parent-snapshot-id"]
-    ]
+    )
+    children = list(islice(following, 1))
     return Verdict(
         "snapshot",
         not stray and children == [after.snapshot_id],
@@ -40,7 +45,8 @@ def files_as_sent(before: TableState, after: TableState, attempt: Attempt) -> Ve
 
 
 def rows_balance(before: TableState, after: TableState, net_rows: int) -> Verdict:
-    return Verdict.compare("count", f"{before.row_count + net_rows:,} rows", f"{after.row_count:,} rows", _UNDO_IT)
+    gained = sum(len(after.live(path)) - len(before.live(path)) for path in after.touched(before))
+    return Verdict.compare("count", f"a net gain of {net_rows:,} rows", f"a net gain of {gained:,} rows", _UNDO_IT)
 
 
 def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> Verdict:

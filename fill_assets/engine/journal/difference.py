@@ -14,7 +14,7 @@ from fill_assets.lake.workers import in_order
 
 def only_in(state: TableState, other: TableState) -> dict[str, BitMap]:
     """For each data file, the positions live in `state` and not in `other`."""
-    differences = ((path, state.live(path) - other.live(path)) for path in state.data_files)
+    differences = ((path, state.live(path) - other.live(path)) for path in state.data_files.among(state.touched(other)))
     return {path: positions for path, positions in differences if positions}
 
 

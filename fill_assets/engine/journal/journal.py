@@ -3,18 +3,20 @@
 import functools
 import json
 import os
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from fill_assets.engine.journal.states import Batch, IllegalLine, Line, State, advance, fold
+from fill_assets.engine.journal.states import Batch, IllegalLine, Ledger, Line, State, advance
 from fill_assets.errors import Refused
 from fill_assets.lake.files import decode_record, encode_record, now, sync
 from fill_assets.lake.workdir import WorkDir
 
 PREFIX, SUFFIX = "write-journal-", ".jsonl"
+_TURN = threading.Lock()
 
 
 def whole_lines(content: bytes) -> list[bytes]:
@@ -28,10 +30,25 @@ def whole_lines(content: bytes) -> list[bytes]:
     return lines
 
 
-@functools.lru_cache(1 << 14)
-def _decoded(line: bytes, number: int, path: Path) -> Line:
-    """A journal is read again before each append, and its lines never change."""
-    return decode_record(line, Line, f"Line {number} of {path}")
+@dataclass
+class _Read:
+    """A journal as this process last saw it. It is read again only if the file is no longer the one stamped."""
+
+    stamp: tuple[int, ...] = ()
+    ledger: Ledger = field(default_factory=Ledger)
+
+
+@functools.lru_cache(256)
+def _last_read(_path: Path) -> _Read:
+    return _Read()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return ()
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def following(line: Line, state: State, **changes: Any) -> Line:
@@ -52,27 +69,43 @@ class Journal:
         return self.work.preimages / self.prepare_id / token
 
     def lines(self) -> list[Line]:
-        content = self.path.read_bytes() if self.path.exists() else b""
+        content = path.read_bytes() if (path := self.path).exists() else b""
         numbered = enumerate(whole_lines(content), 1)
-        return [_decoded(line, number, self.path) for number, line in numbered]
+        return [decode_record(line, Line, f"Line {number} of {path}") for number, line in numbered]
+
+    def ledger(self) -> Ledger:
+        with _TURN:
+            read, stamp = _last_read(self.path), _stamp(self.path)
+            if stamp != read.stamp:
+                try:
+                    read.stamp, read.ledger = stamp, Ledger(self.lines())
+                except IllegalLine as error:
+                    remedy = "Restore it from the bucket or the artifact."
+                    raise Refused(f"{self.path} is damaged: {error}. {remedy}") from None
+            return read.ledger
 
     def batches(self) -> dict[int, Batch]:
-        try:
-            return fold(self.lines())
-        except IllegalLine as error:
-            raise Refused(f"{self.path} is damaged: {error}. Restore it from the bucket or the artifact.") from None
+        return self.ledger().batches.copy()
+
+    def batch(self, number: int) -> Batch:
+        return self.ledger().batches[number]
 
     def append(self, line: Line) -> Batch:
         """The line is stored when this returns, and so is the build that it names."""
-        batch = advance(self.batches().get(line.batch), line)
+        ledger = self.ledger()
+        batch = advance(ledger.batches.get(line.batch), line)
         if self.work.cache:
             self._append_in_bucket(line)
         else:
             self._append_on_disk(line)
+        with _TURN:
+            if (read := _last_read(self.path)).ledger is ledger:
+                ledger.add(line)
+                read.stamp = _stamp(self.path)
         return batch
 
     def _append_in_bucket(self, line: Line) -> None:
-        if line.build and all(earlier.build != line.build for earlier in self.lines()):
+        if line.build and line.build not in self.ledger().builds:
             self.work.take_turn()  # A machine that was overtaken must not bring back a forgotten fill's values.
             for path in self.build_folder(line.build).glob("*"):
                 self.work.keep(path)
@@ -81,13 +114,15 @@ class Journal:
 
     def _append_on_disk(self, line: Line) -> None:
         with self.path.open("a+b") as file:
-            file.seek(0)
-            content = file.read()
-            tail = content[content.rfind(b"\n") + 1 :]
-            if whole_lines(tail):
-                file.write(b"\n")
-            else:
-                file.truncate(len(content) - len(tail))
+            file.seek(max(0, file.tell() - 1))
+            if file.read() not in (b"", b"\n"):
+                file.seek(0)
+                content = file.read()
+                tail = content[content.rfind(b"\n") + 1 :]
+                if whole_lines(tail):
+                    file.write(b"\n")
+                else:
+                    file.truncate(len(content) - len(tail))
             file.write(encode_record(line) + b"\n")
             file.flush()
             os.fsync(file.fileno())

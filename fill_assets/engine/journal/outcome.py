@@ -63,32 +63,47 @@ def note(snapshot: Snapshot, name: str) -> str | None:
 
 def landed(state: TableState, token: str | None, name: str = TOKEN_NOTE) -> Snapshot | None:
     """The snapshot that committed a build, whichever copy of the journal sent it."""
-    return next((snapshot for snapshot in known_history(state) if token and note(snapshot, name) == token), None)
+    return next(iter(noted_in_history(state, name, token)), None) if token else None
+
+
+def noted_in_history(state: TableState, name: str, value: str) -> list[Snapshot]:
+    """The snapshots of `known_history` that have this note, newest first."""
+    found = (snapshot for snapshot in state.noted(name, value) if _led_here(state, snapshot))
+    return sorted(found, key=lambda snapshot: -(snapshot.sequence_number or 0))
 
 
 def known_history(state: TableState) -> list[Snapshot]:
-    """The kept snapshots that led to this one.
+    """The kept snapshots that led to this one."""
+    return [snapshot for snapshot in state.table.snapshots() if _led_here(state, snapshot)]
 
-    Snapshots are expired one by one, so a kept one may be cut off from the head by a gap. Such a one is in the
-    history unless the unbroken chain from the head reaches back past it, which means that it was rolled back.
+
+def _led_here(state: TableState, snapshot: Snapshot) -> bool:
+    """Snapshots are expired one by one, so a kept one may be cut off from the head by a gap.
+
+    Such a one is in the history unless the unbroken chain from the head reaches back past it, which means that it was
+    rolled back.
     """
-    history = list(state.history())
-    oldest = (history[-1].sequence_number or 0) if history else 0
-    cut_off = [snapshot for snapshot in state.table.snapshots() if (snapshot.sequence_number or 0) < oldest]
-    return [*history, *cut_off]
+    if snapshot.snapshot_id == state.snapshot_id or snapshot.snapshot_id in state.ancestors:
+        return True
+    oldest = _oldest(state)
+    return oldest is not None and (snapshot.sequence_number or 0) < (oldest.sequence_number or 0)
+
+
+def _oldest(state: TableState) -> Snapshot | None:
+    return next(reversed(state.ancestors.values()), None)
 
 
 def is_rolled_back(state: TableState, commit: Line) -> bool:
     """The snapshot that a line recorded is no longer an ancestor of the table's, and has not merely expired."""
-    history = list(state.history())
-    if any(snapshot.snapshot_id == commit.snapshot_after for snapshot in history):
+    if commit.snapshot_after in state.ancestors:
         return False
-    ours = state.table.snapshot_by_id(commit.snapshot_after or 0)
+    ours, oldest = state.snapshots.get(commit.snapshot_after or 0), _oldest(state)
     sequence = (ours.sequence_number if ours else commit.sequence_after) or -1
-    return not history or any(
-        commit.snapshot_before in (snapshot.snapshot_id, snapshot.parent_snapshot_id)
-        or (snapshot.sequence_number or 0) <= sequence
-        for snapshot in history
+    return (
+        oldest is None
+        or commit.snapshot_before in state.ancestors
+        or commit.snapshot_before == oldest.parent_snapshot_id
+        or (oldest.sequence_number or 0) <= sequence
     )
 
 
@@ -134,7 +149,7 @@ def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:
     if metadata.next_sequence_number() <= (ours.sequence_number or 0):
         unmoved = state.snapshot_id == ours.parent_snapshot_id and metadata.current_schema_id == ours.schema_id
         return NotLanded.OPEN if unmoved else NotLanded.LOST
-    on_main = {snapshot.snapshot_id for snapshot in state.history()}  # A branch from the same parent excludes nothing.
+    on_main = state.ancestors  # A branch from the same parent excludes nothing.
     took_our_place = any(
         other.sequence_number == ours.sequence_number
         or (other.parent_snapshot_id == ours.parent_snapshot_id and other.snapshot_id in on_main)

@@ -7,7 +7,7 @@ from pyiceberg.table.snapshots import Snapshot
 from fill_assets.advice import SEE_STATUS, Advice, Command, Option
 from fill_assets.engine.journal import confirm
 from fill_assets.engine.journal.build import Build, PreimageAbsent, load_build
-from fill_assets.engine.journal.journal import Journal, all_batches, following
+from fill_assets.engine.journal.journal import Journal, all_batches, following, journals
 from fill_assets.engine.journal.outcome import (
     SKIPPED_NOTE,
     TAKEN_BACK_NOTE,
@@ -139,7 +139,7 @@ def settle_all(work: WorkDir, state: TableState, reporter: Reporter, *, clear: C
         verdicts[key] = []
         while (found := _settle(journal, batch, state, key in closing)) is not None:  # A commit, and then its undo.
             verdicts[key] += found
-            batch = journal.batches()[batch.number]
+            batch = journal.batch(batch.number)
         if batch != first:
             reporter.say(f"Batch {batch.number} of prepare {journal.prepare_id} is now {batch.standing}.")
     return verdicts
@@ -195,7 +195,8 @@ def _settle_commit_from_elsewhere(journal: Journal, batch: Batch, state: TableSt
     if batch.commit is None and (snapshot := landed(state, batch.last.build)):
         return _record_or_fail(journal, batch.last, state, snapshot)
     undo = landed(state, batch.last.build, UNDO_NOTE) if batch.can_be_undone else None
-    if undo and not any(line.snapshot_after == undo.snapshot_id and line.state == "failed" for line in journal.lines()):
+    lines = journal.lines() if undo and batch.number in journal.ledger().ever_failed else []
+    if undo and not any(line.snapshot_after == undo.snapshot_id and line.state == "failed" for line in lines):
         return record_landed(journal, following(batch.last, "pending", undo=True), state, undo)
     return None
 
@@ -241,7 +242,10 @@ def cannot_tell(journal: Journal, line: Line) -> Refused:
 
 
 def require_no_committed_failure(work: WorkDir, state: TableState) -> None:
-    for journal, batch in all_batches(work, state.uuid):
+    ever_failed = ((j, j.batch(number)) for j in journals(work) for number in sorted(j.ledger().ever_failed))
+    for journal, batch in ever_failed:
+        if batch.last.table_uuid != state.uuid:
+            continue
         # Only a failed batch can block, or one whose undo may have been rolled back. The others need no history.
         if "failed" in (batch.state, batch.commit and batch.commit.state):
             batch = as_of(state, batch)

@@ -113,6 +113,12 @@ class Batch:
         return self.commit is not None and self.state != "undone" and self.rolled_back != "commit"
 
     @property
+    def rows_done(self) -> int:
+        """The planned rows that it accounts for, if it is verified and in the table."""
+        done = self.can_be_undone and self.state == "verified"
+        return (self.last.rows_changed or 0) + (self.last.superseded or 0) if done else 0
+
+    @property
     def unsettled(self) -> Line | None:
         """The line of a commit whose outcome is unknown."""
         return self.pending_undo or (self.last if self.state == "pending" else None)
@@ -155,8 +161,24 @@ def _advance_undo(batch: Batch | None, line: Line) -> Batch:
     raise IllegalLine(f"an undo of batch {line.batch} cannot be {line.state} here")
 
 
-def fold(lines: Iterable[Line]) -> dict[int, Batch]:
-    batches: dict[int, Batch] = {}
-    for line in lines:
-        batches[line.batch] = advance(batches.get(line.batch), line)
-    return batches
+class Ledger:
+    """What a journal's lines add up to, kept up line by line. Only the journal adds to it."""
+
+    def __init__(self, lines: Iterable[Line] = ()) -> None:
+        self.batches: dict[int, Batch] = {}
+        self.builds: set[str | None] = set()
+        self.ever_failed: set[int] = set()
+        self.standing = 0
+        """How many batches can be undone."""
+        self.rows_done = 0
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: Line) -> None:
+        old = self.batches.get(line.batch)
+        new = self.batches[line.batch] = advance(old, line)
+        self.standing += new.can_be_undone - (old.can_be_undone if old else 0)
+        self.rows_done += new.rows_done - (old.rows_done if old else 0)
+        self.builds.add(line.build)
+        if line.state == "failed":
+            self.ever_failed.add(line.batch)

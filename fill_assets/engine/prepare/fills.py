@@ -251,8 +251,7 @@ def leaves_cells(batch: Batch) -> bool:
 
 def rows_left(receipt: Receipt, batches: Iterable[Batch]) -> int:
     """The planned rows that no verified batch in the table accounts for."""
-    done = [batch.last for batch in batches if batch.can_be_undone and batch.state == "verified"]
-    return receipt.rows_to_fill - sum((line.rows_changed or 0) + (line.superseded or 0) for line in done)
+    return receipt.rows_to_fill - sum(batch.rows_done for batch in batches)
 
 
 def has_finished(work: WorkDir, receipt: Receipt) -> bool:

@@ -20,7 +20,7 @@ from fill_assets.engine.journal.outcome import (
     known_history,
     note,
 )
-from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.journal.states import Batch, Ledger
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.computing import may_feed_on_itself
 from fill_assets.engine.prepare.receipt import OUTPUTS, Prepared, Receipt, all_prepared
@@ -71,9 +71,9 @@ def warning(first: str) -> str:
     return f"This request was already carried out as {first}. This is a new fill, which changes those cells again."
 
 
-def notes(receipt: Receipt, batches: Collection[Batch], rows: int) -> dict[str, str]:
+def notes(receipt: Receipt, ledger: Ledger, rows: int) -> dict[str, str]:
     """For the commit of `rows` more. The counts are running totals, since earlier snapshots may expire."""
-    standing, left = 1 + sum(batch.can_be_undone for batch in batches), fills.rows_left(receipt, batches) - rows
+    standing, left = 1 + ledger.standing, receipt.rows_to_fill - ledger.rows_done - rows
     return _of_request(receipt) | {BATCHES_NOTE: str(standing), ROWS_LEFT_NOTE: str(left)}
 
 

@@ -80,22 +80,36 @@ def undo(
         state = catalog.load()
         recovery.settle_all(work, state, reporter)
         journal, batch = _find(work, state, number, expected, prepare_id)
-        committer = Committer(catalog, partial(policy.require_lock, _is_from_archive(journal, batch)), reporter)
-        committer.require_lock()
-        if batch.state == "undone":
-            return journal, batch
-        require_at(state, expected)
-        if batch.pending_undo:
-            verdicts = committer.resend(journal, batch.pending_undo, state)
-        else:
-            pending, intact = _pending(state, journal, batch, how or How())
-            verdicts = committer.commit(journal, pending, state, intact)
-        if verdicts is None:
-            require_at(catalog.load(), expected)
-            raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
-        for verdict in verdicts:
-            verdict.require()
-        return journal, journal.batches()[number]
+        return journal, take_back(catalog, policy, state, journal, batch, expected, reporter, how)
+
+
+def take_back(
+    catalog: Catalog,
+    policy: Policy,
+    state: TableState,
+    journal: Journal,
+    batch: Batch,
+    expected: int,
+    reporter: Reporter,
+    how: How | None,
+) -> Batch:
+    """Within the work directory's mutex, with the journals settled as of `state`."""
+    committer = Committer(catalog, partial(policy.require_lock, _is_from_archive(journal, batch)), reporter)
+    committer.require_lock()
+    if batch.state == "undone":
+        return batch
+    require_at(state, expected)
+    if batch.pending_undo:
+        verdicts = committer.resend(journal, batch.pending_undo, state)
+    else:
+        pending, intact = _pending(state, journal, batch, how or How())
+        verdicts = committer.commit(journal, pending, state, intact)
+    if verdicts is None:
+        require_at(catalog.load(), expected)
+        raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
+    for verdict in verdicts:
+        verdict.require()
+    return journal.batch(batch.number)
 
 
 def _find(

@@ -10,7 +10,7 @@ from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.policy import Policy
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.fills import Fill
-from fill_assets.engine.undo.undoing import How, Overtaken, require_at, undo
+from fill_assets.engine.undo.undoing import How, Overtaken, require_at, take_back
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.state import TableState
@@ -40,9 +40,17 @@ def undo_fill(
             break
         if expected is not None:
             require_at(_before_the_undos(state, fill, expected), expected)
-        journal, batch = max(standing, key=lambda pair: (bool(pair[1].pending_undo), pair[1].sequence))
+        standing.sort(key=lambda pair: (bool(pair[1].pending_undo), pair[1].sequence))
         try:
-            yield undo(work, catalog, policy, batch.number, state.snapshot_id or 0, journal.prepare_id, reporter, how)
+            at = state.snapshot_id
+            for journal, batch in reversed(standing):
+                with work.exclusive(work.fill):
+                    state, now = catalog.recent(), journal.batch(batch.number)
+                    if state.snapshot_id != at or now.last != batch.last or now.pending_undo != batch.pending_undo:
+                        break  # Someone else was at work, so all is settled and judged again.
+                    undone = take_back(catalog, policy, state, journal, batch, at or 0, reporter, how)
+                at = undone.last.snapshot_after
+                yield journal, undone
         except Overtaken:
             if expected is not None or (lost := lost + 1) > _MOST_LOST_RACES:
                 raise

@@ -76,9 +76,9 @@ def of_delete_file(state: TableState, file: DataFile, rows: int, targets: Collec
 
 def of_manifest_list(state: TableState) -> Iterator[str]:
     """Readers skip a whole manifest by its summary of partitions. Only this snapshot's own manifests are judged."""
-    for manifest in state.manifests:
+    for manifest, listing in zip(state.manifests, state.listings, strict=True):
         if manifest.added_snapshot_id == state.snapshot_id:
-            spec_id, entries = manifest.partition_spec_id, state.entries(manifest)
+            spec_id, entries = manifest.partition_spec_id, listing.entries
             fields = state.specs[spec_id].partition_type(state.schema_for_spec(spec_id)).fields
             for place, (field, summary) in enumerate(zip(fields, manifest.partitions or (), strict=False)):
                 if not all(_covers(summary, field.field_type, entry.data_file.partition[place]) for entry in entries):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -38,11 +39,13 @@ from fill_assets import secrecy
 from fill_assets.advice import Advice, Option, Text
 from fill_assets.errors import FillError, Refused, first_line
 from fill_assets.lake.catalog.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
+from fill_assets.lake.catalog.immutables import Immutables
 from fill_assets.lake.catalog.new_columns import FieldPath, adding
-from fill_assets.lake.catalog.state import Immutables, TableState
+from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.catalog.store import Store
 from fill_assets.lake.http import with_back_off, with_timeout
 
+_A_MOMENT = 1.0
 _GIVEN = "the program's own"
 _CANNOT_COMMIT = ("pyiceberg.catalog.bigquery_metastore", "pyiceberg.catalog.dynamodb")
 """The modules whose `commit_table` only raises NotImplementedError."""
@@ -63,6 +66,7 @@ class Catalog:
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
     _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
     _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
+    _latest: tuple[float, TableState] | None = field(default=None, init=False, repr=False, compare=False)
     _named_by: Advice = field(default=Advice("{} or FILL_TABLE", Option("table")), repr=False, compare=False)
 
     @classmethod
@@ -92,7 +96,7 @@ class Catalog:
         return str(self.client().properties.get("uri")).rstrip("/") if self.name == _GIVEN else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.table, self.name, self.sandbox_root)
+        return _on_a_worker, (type(self), self.table, self.name, self.sandbox_root)
 
     def client(self) -> IcebergCatalog:
         with self._turn:
@@ -112,9 +116,21 @@ class Catalog:
 
     def load(self) -> TableState:
         """The table as it is now."""
-        table = self._load_table()
+        asked, table = time.monotonic(), self._load_table()
         store = Store(_file_io(table), lambda: _file_io(self._load_table()))
-        return TableState(table, table.current_snapshot(), store, self._known)
+        state = TableState(table, table.current_snapshot(), store, self._known)
+        with self._turn:
+            if self._latest is None or self._latest[0] <= asked:
+                self._latest = (asked, state)
+        return state
+
+    def recent(self) -> TableState:
+        """The table as it was a moment ago, for work whose commit depends on its snapshot anyway.
+
+        A load costs as much as the table has snapshots.
+        """
+        latest = self._latest
+        return latest[1] if latest and time.monotonic() - latest[0] < _A_MOMENT else self.load()
 
     def commit(self, state: TableState, snapshot: Snapshot, branch: str = "main", days: int = 0) -> Answer:
         """Ask once for `snapshot` to follow its parent on main, or to begin a `branch` that lasts so many `days`.
@@ -167,6 +183,7 @@ class Catalog:
                 adding(state.table, columns).commit()
         except Exception as error:  # Each kind of catalog has errors of its own.
             raise Refused(f"Cannot add a column to {self.table} ({first_line(error)}). {remedy_for(error)}.") from None
+        self.load()
 
     def require_fillable(self) -> None:
         """Refuse, before anything is built, what the table's own metadata does not show."""
@@ -227,6 +244,16 @@ class Catalog:
         if (configured := Config().get_catalog_config(name := str(self.name))) is None:
             raise Refused(f"pyiceberg's configuration has no catalog {name!r}. Add it to .pyiceberg.yaml.")
         return name, {key: v.strip() if isinstance(v, str) else v for key, v in configured.items()}
+
+
+def _on_a_worker(kind: type[Catalog], table: str, name: str | None, sandbox_root: str | None) -> Catalog:
+    """Each task connects anew, but need not read the manifests again."""
+    return kind(table, name, sandbox_root, _known=_known_of(table, name, sandbox_root))
+
+
+@lru_cache(2)
+def _known_of(*_table: str | None) -> Immutables:
+    return Immutables()
 
 
 def _file_io(table: Table) -> FileIO:

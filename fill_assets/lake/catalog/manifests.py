@@ -1,5 +1,6 @@
 """Writes the manifests of one new snapshot. All low-level use of pyiceberg's writers stays here."""
 
+import math
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -22,7 +23,13 @@ from pyiceberg.typedef import TableVersion
 from pyiceberg.types import NestedField, StructType
 
 from fill_assets.lake.catalog.entry_format import referenced_data_file, referring_to, with_reference
+from fill_assets.lake.catalog.immutables import totals
+from fill_assets.lake.catalog.new_file import is_ours
 from fill_assets.lake.catalog.state import TableState
+
+FEWEST_ENTRIES = 64
+"""A commit writes the list of manifests, and each manifest that it changes. Both stay short if a manifest holds the
+square root of the table's entries, or else this many. So a larger one is split, and small ones of ours are merged."""
 
 
 class _DataManifestWriter(ManifestWriterV2):
@@ -78,18 +85,20 @@ def write_snapshot(
         whole = referring_to(file, referenced_data_file(file))
         entry = ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=whole)
         groups.setdefault((content, file.spec_id), []).append(entry)
+    most = max(FEWEST_ENTRIES, math.isqrt(len(state.entries)))
     manifests = []
-    for manifest in state.manifests:
-        entries = state.entries(manifest)
-        if any(entry.data_file.file_path in removed for entry in entries):
-            groups.setdefault((ManifestContent(manifest.content), manifest.partition_spec_id), []).extend(entries)
-        elif entries:
+    for manifest, listing in zip(state.manifests, state.listings, strict=True):
+        kind = (ManifestContent(manifest.content), manifest.partition_spec_id)
+        fits = kind in groups and len(groups[kind]) + len(listing.entries) <= most // 2
+        if not listing.by_path.keys().isdisjoint(removed) or (fits and is_ours(state, manifest.manifest_path)):
+            groups.setdefault(kind, []).extend(listing.entries)
+        elif listing.entries:
             manifests.append(manifest)
     for (content, spec), entries in groups.items():
-        path = new_location()
-        manifests.insert(
-            0, state.store.retrying(partial(write_manifest, path, content, spec, entries), f"write {path}")
-        )
+        for piece in _pieces(entries, removed, most):
+            path = new_location()
+            write = partial(write_manifest, path, content, spec, piece)
+            manifests.insert(0, state.store.retrying(write, f"write {path}"))
 
     list_path = new_location()
 
@@ -111,20 +120,29 @@ def write_snapshot(
     )
 
 
+def _pieces(entries: list[ManifestEntry], removed: Collection[str], most: int) -> list[list[ManifestEntry]]:
+    """Oldest first, as batches take them, so that a later batch rewrites few. A removed entry takes no room."""
+    pieces: list[list[ManifestEntry]] = [[]]
+    room = most
+    for entry in sorted(entries, key=lambda e: (e.sequence_number is None, e.sequence_number, e.data_file.file_path)):
+        if entry.data_file.file_path not in removed:
+            if not room:
+                pieces.append([])
+                room = most
+            room -= 1
+        pieces[-1].append(entry)
+    return pieces
+
+
 def _counters(state: TableState, added: Sequence[DataFile], removed: Collection[str]) -> dict[str, str]:
     """The standard summary fields, counted from the files and not from the parent's summary."""
-    before = [entry.data_file for entry in state.live_entries]
-    gone = [file for file in before if file.file_path in removed]
-    after = [*(file for file in before if file.file_path not in removed), *added]
+    came, gone = totals(added), totals(state.entries[path].data_file for path in removed if path in state.entries)
     counters = {"total-equality-deletes": 0}
-    for data_word, word, files in (("added", "added", added), ("deleted", "removed", gone), ("total", "total", after)):
-        data = [file for file in files if file.content == DataFileContent.DATA]
-        deletes = [file for file in files if file.content != DataFileContent.DATA]
+    for name in ("data-files", "records", "delete-files", "position-deletes", "files-size"):
+        before = sum(listing.totals[name] for listing in state.listings)
         counters |= {
-            f"{data_word}-data-files": len(data),
-            f"{data_word}-records": sum(file.record_count for file in data),
-            f"{word}-delete-files": len(deletes),
-            f"{word}-position-deletes": sum(file.record_count for file in deletes),
-            f"{word}-files-size": sum(file.file_size_in_bytes for file in files),
+            f"added-{name}": came[name],
+            f"{'deleted' if name in ('data-files', 'records') else 'removed'}-{name}": gone[name],
+            f"total-{name}": before + came[name] - gone[name],
         }
     return {name: str(count) for name, count in counters.items()}

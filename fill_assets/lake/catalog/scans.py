@@ -14,9 +14,10 @@ from pyiceberg.table import DataScan, StaticTable
 
 from fill_assets import secrecy
 from fill_assets.errors import UsageError, first_line
+from fill_assets.lake.catalog.immutables import Immutables
 from fill_assets.lake.catalog.projection import conform, every_id
 from fill_assets.lake.catalog.rows import read_rows
-from fill_assets.lake.catalog.state import Immutables, TableState
+from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.catalog.store import Store
 
 

@@ -1,8 +1,10 @@
 """A table as of one snapshot: its live files, and which of their rows are deleted."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import filterfalse
+from typing import TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,25 +16,49 @@ from pyiceberg.table import Table
 from pyiceberg.table.deletion_vector import deletion_vectors_from_puffin_file
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.table.puffin import PuffinFile
-from pyiceberg.table.snapshots import Snapshot, ancestors_of
+from pyiceberg.table.snapshots import Snapshot
 from pyiceberg.transforms import VoidTransform
 from pyroaring import BitMap
 
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.entry_format import read_live_entries
+from fill_assets.lake.catalog.immutables import Immutables, Listing
 from fill_assets.lake.catalog.positions import every, from_indices
 from fill_assets.lake.catalog.store import Store, blamed_on
 from fill_assets.lake.workers import in_order, threads
 
+T = TypeVar("T")
+
 _READERS = 8
 
 
-@dataclass
-class Immutables:
-    """What has been read of manifests and delete files, which never change."""
+class DataFiles(Mapping[str, DataFile]):
+    """Live data files by path, oldest first. They are put in order only for a caller that goes through them all."""
 
-    entries: dict[str, list[ManifestEntry]] = field(default_factory=dict)
-    deletes: dict[str, dict[str, BitMap]] = field(default_factory=dict)
+    def __init__(self, listings: list[Listing], entries: dict[str, ManifestEntry]) -> None:
+        self._entries = entries
+        self.unordered = _merged(listing.data for listing in listings)
+
+    def __getitem__(self, path: str) -> DataFile:
+        return self.unordered[path]
+
+    def __len__(self) -> int:
+        return len(self.unordered)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.among(self.unordered))
+
+    def among(self, paths: Iterable[str]) -> list[str]:
+        """Those of the paths that are live data files, oldest first."""
+        live = filter(self.unordered.__contains__, paths)
+        return sorted(live, key=lambda path: (self._entries[path].sequence_number or 0, path))
+
+
+def _merged(parts: Iterable[dict[str, T]]) -> dict[str, T]:
+    whole: dict[str, T] = {}
+    for part in parts:
+        whole |= part
+    return whole
 
 
 @dataclass(frozen=True)
@@ -104,9 +130,26 @@ class TableState:
         snapshot = None if snapshot_id is None else self.table.snapshot_by_id(snapshot_id)
         return replace(self, snapshot=snapshot) if snapshot else None
 
+    @cached_property
+    def snapshots(self) -> dict[int, Snapshot]:
+        return {snapshot.snapshot_id: snapshot for snapshot in self.table.snapshots()}
+
     def history(self) -> Iterator[Snapshot]:
         """This snapshot and its ancestors, newest first, as far back as they are kept."""
-        return iter(ancestors_of(self.snapshot, self.table.metadata))
+        snapshot = self.snapshot
+        while snapshot:
+            yield snapshot
+            parent = snapshot.parent_snapshot_id
+            snapshot = None if parent is None else self.snapshots.get(parent)
+
+    @cached_property
+    def ancestors(self) -> dict[int | None, Snapshot]:
+        """The `history` by id."""
+        return {snapshot.snapshot_id: snapshot for snapshot in self.history()}
+
+    def noted(self, name: str, value: str) -> list[Snapshot]:
+        """The kept snapshots, on any branch, whose summaries have this property."""
+        return self.known.notes.find(self.snapshots, name, value)
 
     @cached_property
     def manifests(self) -> list[ManifestFile]:
@@ -114,84 +157,134 @@ class TableState:
             return []
         return self.store.retrying(lambda: snapshot.manifests(self.store.io), f"read {snapshot.manifest_list}")
 
-    def entries(self, manifest: ManifestFile) -> list[ManifestEntry]:
-        """The live entries of a manifest."""
+    def _listing(self, manifest: ManifestFile) -> Listing:
         path = manifest.manifest_path
-        if path not in self.known.entries:
-            self.known.entries[path] = self.store.retrying(
-                lambda: read_live_entries(self.store.io, manifest), f"read {path}"
-            )
-        return self.known.entries[path]
+        if (listing := self.known.listings.get(path)) is None:
+            entries = self.store.retrying(lambda: read_live_entries(self.store.io, manifest), f"read {path}")
+            listing = self.known.listings[path] = Listing(entries)
+        return listing
 
     @cached_property
+    def listings(self) -> list[Listing]:
+        """One for each of the `manifests`."""
+        found = {m.manifest_path: self.known.listings.get(m.manifest_path) for m in self.manifests}
+        unread = [m for m in self.manifests if found[m.manifest_path] is None]
+        with threads(_READERS) as pool:
+            found.update(zip((m.manifest_path for m in unread), in_order(self._listing, unread, pool), strict=True))
+        self.known.latest.append(listings := [cast(Listing, found[m.manifest_path]) for m in self.manifests])
+        return listings
+
+    @cached_property
+    def entries(self) -> dict[str, ManifestEntry]:
+        """The live entries by path, of data files and delete files alike."""
+        return _merged(listing.by_path for listing in self.listings)
+
+    @property
     def live_entries(self) -> list[ManifestEntry]:
-        with threads(_READERS) as pool:
-            return [entry for entries in in_order(self.entries, self.manifests, pool) for entry in entries]
+        return [entry for listing in self.listings for entry in listing.entries]
 
     @cached_property
-    def data_files(self) -> dict[str, DataFile]:
-        """Live data files by path, oldest first."""
-        entries = sorted(self.live_entries, key=lambda entry: (entry.sequence_number or 0, entry.data_file.file_path))
-        return {e.data_file.file_path: e.data_file for e in entries if e.data_file.content == DataFileContent.DATA}
+    def data_files(self) -> DataFiles:
+        return DataFiles(self.listings, self.entries)
 
-    @cached_property
-    def position_deletes(self) -> dict[str, dict[str, BitMap]]:
-        """For each live delete file, the positions it names in each data file.
-
-        A delete file is judged by its content: some writers record no bounds for it.
-        """
-        files = [e.data_file for e in self.live_entries if e.data_file.content == DataFileContent.POSITION_DELETES]
-        unread = [file for file in files if file.file_path not in self.known.deletes]
-        with threads(_READERS) as pool:
-            read = in_order(self._read_deletes, unread, pool)
-            self.known.deletes.update(zip((file.file_path for file in unread), read, strict=True))
-        return {file.file_path: self.known.deletes[file.file_path] for file in files}
-
-    def _read_deletes(self, file: DataFile) -> dict[str, BitMap]:
-        read = _read_vectors if file.file_format == FileFormat.PUFFIN else read_deletes
-        return read(self.store, file.file_path, file.file_size_in_bytes)
+    def sequence_number(self, path: str) -> int:
+        return self.entries[path].sequence_number or 0
 
     @cached_property
     def sequence_numbers(self) -> dict[str, int]:
-        return {entry.data_file.file_path: entry.sequence_number or 0 for entry in self.live_entries}
+        return {path: self.sequence_number(path) for path in self.entries}
+
+    def relisted(self, other: "TableState") -> set[str]:
+        """The files of the manifests that only one of two snapshots has. Any other has the same entry in both."""
+        ours, theirs = (
+            {m.manifest_path: listing for m, listing in zip(side.manifests, side.listings, strict=True)}
+            for side in (self, other)
+        )
+        return {path for name in ours.keys() ^ theirs.keys() for path in (ours.get(name) or theirs[name]).by_path}
+
+    def touched(self, other: "TableState") -> set[str]:
+        """The data files of which two snapshots may show different rows."""
+        paths = set()
+        for path in self.relisted(other):
+            sides = [side for side in (self, other) if path in side.entries]
+            facts = {(side.sequence_number(path), side.entries[path].data_file.record_count) for side in sides}
+            for side in sides if len(sides) == 1 or len(facts) > 1 else ():
+                paths.update([path] if path in side.data_files else side._named_by(path))
+        return paths
 
     @cached_property
-    def _deleted(self) -> dict[str, BitMap]:
-        sequence = self.sequence_numbers
-        deleted: dict[str, BitMap] = {}
-        for delete_file, targets in self.position_deletes.items():
-            for target, positions in targets.items():
-                if target in sequence and sequence[target] <= sequence[delete_file]:
-                    deleted.setdefault(target, BitMap()).update(positions)
-        return deleted
+    def _deletes_of(self) -> list[dict[str, list[str]]]:
+        """For each manifest of delete files. Those are judged by their content: some writers record no bounds."""
+        listings, named = [listing for listing in self.listings if listing.deletes], self.known.deletes.named
+        new = {
+            listing: [f for f in listing.deletes.values() if f.content == DataFileContent.POSITION_DELETES]
+            for listing in listings
+            if listing.deletes_of is None
+        }
+        with threads(_READERS) as pool:
+            unread = (file for files in new.values() for file in files if file.file_path not in named)
+            list(in_order(self._read_deletes, unread, pool))
+        for listing, files in new.items():
+            deletes_of: dict[str, list[str]] = {}
+            for file in files:
+                for target in named[file.file_path] or [""]:
+                    deletes_of.setdefault(target, []).append(file.file_path)
+            listing.deletes_of = deletes_of
+        return [listing.deletes_of for listing in listings if listing.deletes_of]
+
+    def _read_deletes(self, file: DataFile) -> None:
+        read = _read_vectors if file.file_format == FileFormat.PUFFIN else read_deletes
+        self.known.deletes.keep(file.file_path, read(self.store, file.file_path, file.file_size_in_bytes))
+
+    def _named_by(self, delete_file: str) -> Collection[str]:
+        return self.known.deletes.named.get(delete_file, ()) if self._deletes_of else ()
+
+    def needless_deletes(self, removed: Collection[str]) -> set[str]:
+        """The delete files that name no live data file, once these are removed."""
+        files = self.data_files.unordered
+        suspects = {
+            path
+            for deletes_of in self._deletes_of
+            for target in (*filterfalse(files.__contains__, deletes_of), *(deletes_of.keys() & removed))
+            for path in deletes_of[target]
+        }
+        return {path for path in suspects if all(t in removed or t not in files for t in self._named_by(path))}
 
     def live(self, path: str) -> BitMap:
         """The positions of a data file that this snapshot shows: none, if the file is not in it."""
-        file = self.data_files.get(path)
-        return every(file.record_count) - self._deleted.get(path, BitMap()) if file else BitMap()
+        if (file := self.data_files.get(path)) is None:
+            return BitMap()
+        positions = every(file.record_count)
+        for deletes_of in self._deletes_of:
+            for delete_file in deletes_of.get(path, ()):
+                if self.sequence_number(path) <= self.sequence_number(delete_file):
+                    positions -= self.known.deletes.of(delete_file, path)
+        return positions
 
     @cached_property
     def row_count(self) -> int:
         """Counted from the manifests: DuckDB leaves wrong totals in its snapshot summaries."""
-        return sum(len(self.live(path)) for path in self.data_files)
+        return sum(len(self.live(path)) for path in self.data_files.unordered)
 
-    def referenced(self) -> set[str]:
+    def referenced(self) -> frozenset[str]:
         """Every file that any kept snapshot needs, on any branch."""
-        paths: set[str] = set()
-        for snapshot in self.table.snapshots():
-            paths.add(snapshot.manifest_list)
-            for manifest in replace(self, snapshot=snapshot).manifests:
+        kept = {snapshot.manifest_list: snapshot for snapshot in self.table.snapshots()}
+        covered, needed = self.known.referenced
+        paths = set(needed if covered <= kept.keys() else ())
+        for manifest_list in kept.keys() - paths:
+            paths.add(manifest_list)
+            for manifest in replace(self, snapshot=kept[manifest_list]).manifests:
                 if manifest.manifest_path not in paths:
-                    paths.add(manifest.manifest_path)
-                    paths.update(entry.data_file.file_path for entry in self.entries(manifest))
-        return paths
+                    paths.update([manifest.manifest_path], self._listing(manifest).by_path)
+        self.known.referenced = (frozenset(kept), needed := frozenset(paths))
+        return needed
 
     def require_readable(self) -> None:
         if reason := self._unreadable():
             raise Refused(f"{self.name} cannot be read: {reason}.")
 
     def _unreadable(self) -> str | None:
-        for file in (entry.data_file for entry in self.live_entries):
+        for file in (file for listing in self.listings for file in listing.unusual):
             if file.content == DataFileContent.EQUALITY_DELETES:
                 return f"it has equality deletes ({file.file_path}). Compact the table first"
             is_vector = file.file_format == FileFormat.PUFFIN and self.table.format_version > 2
@@ -211,12 +304,14 @@ class TableState:
             return f"it is Iceberg format v{self.table.format_version}, expected v2. Use a v2 table"
         if reason := self._unreadable():
             return reason
-        files = [entry.data_file for entry in self.live_entries]
-        if len({file.file_path for file in files}) != len(files):
+        if len(self.entries) != sum(len(listing.entries) for listing in self.listings):
             return "its manifests list a file twice. Rebuild the table first"
         specs = self.table.specs()
         changed = {i: f.name for f in self.schema.fields if f.name in changed_columns for i in index_by_id(Schema(f))}
-        for spec_id in {self.table.metadata.default_spec_id, *(file.spec_id for file in files)}:
+        used = {
+            m.partition_spec_id for m, listing in zip(self.manifests, self.listings, strict=True) if listing.entries
+        }
+        for spec_id in {self.table.metadata.default_spec_id, *used}:
             for partition in specs[spec_id].fields:
                 if partition.source_id in changed and not isinstance(partition.transform, VoidTransform):
                     column = changed[partition.source_id]

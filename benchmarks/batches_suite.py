@@ -1,0 +1,80 @@
+"""How the bookkeeping grows with the number of batches: tiny files, one a batch, timed in this process by its CPU.
+
+A catalog's metadata lists every snapshot, so its commits and loads grow whoever makes them. The floor is that share:
+as many commits and loads, of snapshots with the same summaries, and no fill.
+"""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg.table.snapshots import Snapshot
+
+from benchmarks.measure import Bench
+from fill_assets.app.site import Site
+from fill_assets.app.stated import Stated
+from fill_assets.engine.commit.writing import Options, write
+from fill_assets.engine.prepare.preparing import prepare
+from fill_assets.engine.review.audit import audit
+from fill_assets.engine.review.history import history
+from fill_assets.engine.review.status import standing
+from fill_assets.engine.undo.undoing import How
+from fill_assets.engine.undo.whole_fill import undo_fill
+from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
+
+FEW, MANY = "few batches", "many batches"
+_ROWS = 10
+_SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string(), "lower_name": pa.string()})
+
+
+def run(bench: Bench, root: Path, fewest: int) -> None:
+    for label, count in ((FEW, fewest), (MANY, 10 * fewest)):
+        measure(bench, root, label, count)
+
+
+def measure(bench: Bench, root: Path, label: str, count: int) -> None:
+    work, catalog, quiet = WorkDir(root / "work"), _table(root, count), Reporter()
+    site, stated = Site(work, catalog), Stated.of({"key": "id", "set": "lower_name = lower(name)"})
+    name = prepare(work, catalog, site, stated.source(work), stated.request(), quiet).receipt.fill_name
+    with bench.here(f"{label}: write"):
+        write(work, catalog, site, Options(batch_bytes=1), quiet)
+    snapshots = catalog.load().table.snapshots()
+    with bench.here(f"{label}: floor"):
+        _commit_again(catalog, snapshots)
+    with bench.here(f"{label}: status"):
+        standing(work, catalog.load())
+    with bench.here(f"{label}: history"):
+        history(work, catalog.load())
+    with bench.here(f"{label}: audit"):
+        passed = sum(verdict.passed for _, _, verdict in audit(work, catalog))
+    with bench.here(f"{label}: undo"):
+        undone = len(list(undo_fill(work, catalog, site, name, None, quiet, How())))
+    if (passed, undone) != (count, count):
+        raise SystemExit(f"Of {count} batches, {passed} passed the audit and {undone} were undone.")
+    shutil.rmtree(root)
+
+
+def _table(root: Path, files: int) -> Catalog:
+    root.mkdir()
+    catalog, paths = Catalog("default.tiny", sandbox_root=str(root)), [f"{root}/{n}.parquet" for n in range(files)]
+    for number, path in enumerate(paths):
+        rows = [{"id": n, "name": f"Row {n}"} for n in range(number * _ROWS, (number + 1) * _ROWS)]
+        pq.write_table(pa.Table.from_pylist(rows, _SCHEMA), path)
+    catalog.client().create_namespace("default")
+    catalog.client().create_table(catalog.table, _SCHEMA).add_files(paths)
+    return catalog
+
+
+def _commit_again(catalog: Catalog, snapshots: Iterable[Snapshot]) -> None:
+    """To another table, loading it after each commit to learn the outcome."""
+    catalog.client().create_table("default.floor", _SCHEMA)
+    floor = Catalog("default.floor", sandbox_root=catalog.sandbox_root)
+    state = floor.load()
+    for snapshot in snapshots:
+        floor.commit(state, snapshot)
+        if (state := floor.load()).snapshot_id != snapshot.snapshot_id:
+            raise SystemExit("The catalog refused a commit of the floor.")

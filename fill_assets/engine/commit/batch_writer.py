@@ -1,0 +1,168 @@
+"""One batch of a write, from its build to its commit, with the journal told of each step."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from fill_assets.advice import Advice, Command
+from fill_assets.engine.build import building, staleness
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.commit import rebase
+from fill_assets.engine.commit.committer import Committer, delete_unreferenced, files_intact
+from fill_assets.engine.commit.newcomers import Newcomers
+from fill_assets.engine.commit.proposal import propose
+from fill_assets.engine.commit.recheck import checked_build
+from fill_assets.engine.commit.write_options import Options
+from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal.build import Build, PreimageAbsent, build_folder
+from fill_assets.engine.journal.journal import Journal, following
+from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, landed
+from fill_assets.engine.journal.states import Line
+from fill_assets.engine.options import Mode
+from fill_assets.engine.prepare import checks, repetition
+from fill_assets.engine.prepare.batches import BatchPlan
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.receipt import FILES, FILES_FORMAT, FILL, Prepared
+from fill_assets.engine.verdict import CheckFailed
+from fill_assets.errors import FillError, Unfinished, as_fill_error
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.files import now
+from fill_assets.lake.parquet import stored
+from fill_assets.lake.reporter import Reporter
+from fill_assets.lake.workdir import WorkDir
+
+_MOST_LOST_RACES = 10
+
+
+class BatchWriter:
+    def __init__(
+        self,
+        work: WorkDir,
+        committer: Committer,
+        prepared: Prepared,
+        options: Options,
+        reporter: Reporter,
+        verdicts: recovery.Verdicts,
+    ) -> None:
+        self.work, self.committer, self.catalog = work, committer, committer.catalog
+        self.prepared, self.receipt, self.way_on = prepared, prepared.receipt, prepared.receipt.way_on
+        self.options, self.reporter, self.verdicts = options, reporter, verdicts
+        self.journal = Journal(work, self.receipt.prepare_id)
+        self.preimages = work.preimages / self.receipt.prepare_id
+        self.built_here: set[str] = set()
+
+    def table(self, built_on: int | None = None) -> TableState:
+        """The table now. For a commit, that of a moment ago will do, unless the batch was built on a later one."""
+        state = self.catalog.recent() if built_on else None
+        if state is None or built_on not in state.snapshots:
+            state = self.catalog.load()
+        checks.same_table(self.receipt, state).require()
+        state.require_writable(self.receipt.spec.whole.columns)
+        if self.options.strict:
+            rebase.require_no_foreign_commit(state, self.receipt)
+        return state
+
+    @cached_property
+    def _newcomers(self) -> Newcomers:
+        seen = stored.read(self.prepared.file(FILES), FILES_FORMAT)["path"]
+        own = (path for batch in self.journal.batches().values() for path in batch.last.new_files)
+        return Newcomers(self.receipt.key, {*seen.to_pylist(), *own})
+
+    @cached_property
+    def fill(self) -> FillFile:
+        checks.digest_matches(self.prepared).require()
+        return FillFile(self.prepared.file(FILL))
+
+    def build(self, plan: BatchPlan, builder: Callable[[], Build]) -> None:
+        line = Line(plan.number, "built", plan.paths, self.receipt.snapshot, self.receipt.table_uuid, now())
+        with self._before_the_commit(line):
+            build = builder()
+            self.built_here.add(build.token)
+            for reason in {edit.not_in_store for edit in build.edits if edit.not_in_store}:
+                self.reporter.say(f"Batch {plan.number} was uploaded and not copied in the store, since {reason}.")
+            new_files, ways = [file.path for file in build.new_files], {edit.original: edit.way for edit in build.edits}
+            self.journal.append(
+                following(
+                    line, "built", build=build.token, snapshot_before=build.snapshot, new_files=new_files, ways=ways
+                )
+            )
+
+    def commit(self, plan: BatchPlan) -> None:
+        for _ in range(_MOST_LOST_RACES):
+            line = self.journal.batch(plan.number).last
+            state = self.table(line.snapshot_before)
+            if snapshot := landed(state, line.build):
+                verdicts = recovery.record_landed(self.journal, line, state, snapshot)
+                break
+            attempt, notes = None, {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
+            notes |= repetition.notes(self.receipt, self.journal.ledger(), plan.changes)
+            with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
+                staleness.require_uncommitted(state, self.receipt.prepare_id, plan.number)
+                staleness.require_present(state, plan.files)
+                build = checked_build(state, self.journal, line.build, self.options.kept_elsewhere)
+                notes[COLUMNS_NOTE] = ",".join(map(str, build.field_ids))
+                change = rebase.rebased(state, build.edits)
+                if not (change.deleted_rows and (self.options.mode or build.mode) == Mode.COPY_ON_WRITE):
+                    sharing = self._newcomers.sharing(state, build.edits)
+                    self._newcomers.known.update(line.new_files)
+                    attempt = propose(sink, state, change, build.token, notes)
+                    (intact := files_intact(state, attempt)).require()
+            if attempt is None and self.journal.batch(plan.number).state == "built":
+                self._build_without_deletes(plan, line)
+            if self.journal.batch(plan.number).state == "stale":
+                return
+            if attempt is None:
+                continue
+            pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt, sharing=sharing)
+            if (confirmed := self.committer.commit(self.journal, pending, state, intact)) is not None:
+                verdicts = confirmed
+                break
+        else:
+            raise Unfinished(
+                f"Other writers came first {_MOST_LOST_RACES} times in a row.",
+                Advice("Run {} again.", Command("write")),
+            )
+        self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
+        recovery.require_no_committed_failure(self.work, self.catalog.recent())
+
+    def _build_without_deletes(self, plan: BatchPlan, line: Line) -> None:
+        job = building.Job(self.catalog, self.receipt, plan, True, Mode.COPY_ON_WRITE, self.options.copy_in_store)
+        self.reporter.say(f"Batch {plan.number} would need a delete file, so it is built again.")
+        self.journal.append(following(line, "abandoned", reason="it would need a delete file"))
+        self._discard_if_built_here(line)
+        self.build(plan, lambda: building.build(job, self.fill, self.preimages, self.options.writers))
+
+    @contextmanager
+    def _before_the_commit(self, line: Line) -> Iterator[None]:
+        """Journal why a batch got no further, and delete its files. A stale batch lets the run go on."""
+        try:
+            yield
+        except staleness.Stale as error:
+            self.journal.append(following(line, "stale", reason=str(error)))
+            self._discard(line.build, line.new_files)
+        except PreimageAbsent as error:
+            raise PreimageAbsent(Advice("{} If it is lost for good: {}", error.advice, self.way_on)) from None
+        except Exception as error:
+            self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
+            again = Command.of("write", clear_failure=True)
+            self.reporter.say(Advice("Batch {} failed before its commit. {} builds it again.", line.batch, again))
+            if isinstance(error, CheckFailed):
+                self.verdicts[self.receipt.prepare_id, line.batch] = [error.verdict]
+            self._discard_if_built_here(line)
+            raise
+
+    def _discard_if_built_here(self, line: Line) -> None:
+        """An earlier run's files may be in another copy's commit right now."""
+        if line.build in self.built_here:
+            self._discard(line.build, line.new_files)
+
+    def unwanted(self, build: Build) -> None:
+        self._discard(build.token, [file.path for file in build.new_files])
+
+    def _discard(self, token: str | None, new_files: list[str]) -> None:
+        try:
+            if token and len(delete_unreferenced(self.catalog, new_files)) == len(new_files):
+                shutil.rmtree(build_folder(self.journal, token), ignore_errors=True)
+        except FillError as error:
+            self.reporter.say(Advice("The files of a batch are left for {}. {}", Command("sweep"), error.advice))
