@@ -23,6 +23,8 @@ from pyiceberg.typedef import Record
 from fill_assets.engine.build import building, verify
 from fill_assets.engine.commit import proposal
 from fill_assets.engine.verdict import CheckFailed
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog import manifests
 from fill_assets.lake.catalog.new_file import NewFile
 from fill_assets.lake.catalog.pruning import may_hold
 from tests.support import faults, readers
@@ -320,3 +322,15 @@ def test_a_void_partition_field_on_the_fill_column(world):
     world.add_file(pa.table({"order_id": [1]}), [None])
     fill(world, "channel = 'new'")
     assert (world.column("channel"), audits(world)) == (["new"], [True])
+
+
+def test_a_file_that_is_listed_twice_passes_no_check(world):
+    world.orders([(1, "DE")]).prepare(key="order_id", set="channel = 'web'")
+    pieces = manifests._pieces
+    with patch.object(manifests, "_pieces", lambda *arguments: pieces(*arguments) * 2):
+        with pytest.raises(CheckFailed, match="listed twice"):
+            world.write()
+        world.prepare(key="order_id", set="channel = 'shop'")
+        with faults.with_wrong_manifests(proposal.write_snapshot), pytest.raises(Refused, match="listed twice"):
+            world.write()
+    assert (world.column("order_id"), audits(world)) == ([1, 1], [False])

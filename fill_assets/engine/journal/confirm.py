@@ -31,6 +31,7 @@ def files_as_sent(before: TableState, after: TableState, attempt: Attempt) -> Ve
 
     sent = dict.fromkeys(attempt.removed) | attempt.added
     stray = sorted(p for p in {*after.relisted(before), *sent} if sent.get(p, rows(before, p)) != rows(after, p))
+    stray += ["one that is listed twice"] if after.lists_a_file_twice else []
     following = (
         s.snapshot_id for s in after.history() if s.parent_snapshot_id == attempt.snapshot["parent-snapshot-id"]
     )

@@ -183,6 +183,11 @@ class TableState:
     def live_entries(self) -> list[ManifestEntry]:
         return [entry for listing in self.listings for entry in listing.entries]
 
+    @property
+    def lists_a_file_twice(self) -> bool:
+        """Readers then show its rows twice, and `entries` does not."""
+        return len(self.entries) != sum(len(listing.entries) for listing in self.listings)
+
     @cached_property
     def data_files(self) -> DataFiles:
         return DataFiles(self.listings, self.entries)
@@ -304,7 +309,7 @@ class TableState:
             return f"it is Iceberg format v{self.table.format_version}, expected v2. Use a v2 table"
         if reason := self._unreadable():
             return reason
-        if len(self.entries) != sum(len(listing.entries) for listing in self.listings):
+        if self.lists_a_file_twice:
             return "its manifests list a file twice. Rebuild the table first"
         specs = self.table.specs()
         changed = {i: f.name for f in self.schema.fields if f.name in changed_columns for i in index_by_id(Schema(f))}
