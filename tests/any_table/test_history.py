@@ -6,6 +6,7 @@ import os
 import re
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import dagster as dg
@@ -184,3 +185,11 @@ def test_run_takes_every_flag_of_prepare_and_write_and_shows_any_table_first(cli
     assert prepare | write <= run
     overview = cli("--help")[1]
     assert overview.index("Fill any table") < overview.index("Review") < overview.index("regulations.gov")
+
+
+def test_a_fill_is_undone_after_the_undos_of_two_of_its_batches_were_left_pending(orders):
+    fill(orders, "monday", set="channel = 'a'")
+    for number in (0, 1):
+        faults.crashed(faults.crash_before_sending, partial(orders.undo, number))
+    open_fill(orders.table, "monday", workdir=orders.work.root).undo()
+    assert orders.column("channel") == [None] * 3

@@ -51,6 +51,8 @@ def undo_fill(
                     undone = take_back(catalog, policy, state, journal, batch, at or 0, reporter, how)
                 at = undone.last.snapshot_after
                 yield journal, undone
+                if batch.pending_undo:
+                    break  # Any other pending undo has just lost its place, and must be settled.
         except Overtaken:
             if expected is not None or (lost := lost + 1) > _MOST_LOST_RACES:
                 raise
