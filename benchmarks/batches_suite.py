@@ -50,7 +50,7 @@ def measure(bench: Bench, root: Path, label: str, count: int) -> None:
     with bench.here(f"{label}: history"):
         history(work, catalog.load())
     with bench.here(f"{label}: audit"):
-        passed = sum(verdict.passed for _, _, verdict in audit(work, catalog))
+        passed = sum(verdict.passed for _, _, verdict in audit(work, catalog.load()))
     with bench.here(f"{label}: undo"):
         undone = len(list(undo_fill(work, catalog, site, name, None, quiet, How())))
     if (passed, undone) != (count, count):
