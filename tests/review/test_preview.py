@@ -76,6 +76,39 @@ def test_a_tag_on_a_preview_keeps_its_snapshot(orders):
     assert set(orders.table.scan(snapshot_id=made.snapshot_id).to_arrow()["channel"].to_pylist()) == {"web"}
 
 
+@pytest.mark.parametrize("tagged", [False, True], ids=["dropped-by-another-engine", "tagged"])
+def test_main_shares_no_file_with_a_preview_whose_snapshot_outlives_its_branch(orders, tagged):
+    made, refs = orders.preview(), orders.table.manage_snapshots()
+    (refs.create_tag(made.snapshot_id, "reviewed") if tagged else refs.remove_branch("review")).commit()
+    orders.write()
+    assert data_files(orders.table).isdisjoint(data_files(orders.table, made.snapshot_id))
+    assert (orders.states(), set(orders.column("channel"))) == (["verified"] * 2, {"web"})
+
+
+def test_a_preview_that_main_was_moved_to_is_not_called_stale_and_can_be_written_after_a_rollback(world):
+    world.orders(*ROWS).prepare(set="country = country || '!'", overwrite="country", key="order_id")
+    before, made = world.snapshot_id, world.preview()
+    world.table.manage_snapshots().set_current_snapshot(made.snapshot_id).commit()
+    with pytest.raises(FillError, match=f"already in the table.*back to snapshot {before}"):
+        world.write()
+    world.roll_back(before)
+    world.write()
+    assert (world.states(), set(world.column("country"))) == (["verified"] * 2, {"DE!", "FR!"})
+
+
+def test_a_preview_that_main_was_moved_to_is_applied_again_only_on_request(world):
+    request = {"set": "country = country || '!'", "overwrite": "country", "key": "order_id"}
+    world.orders(ROWS[0]).prepare(**request)
+    made = world.preview()
+    world.table.manage_snapshots().set_current_snapshot(made.snapshot_id).commit()
+    world.prepare(**request)
+    with pytest.raises(FillError, match=r"already in the table.*--again"):
+        world.write()
+    world.prepare(**request, again=True)
+    world.write()
+    assert set(world.column("country")) == {"DE!!"}
+
+
 def test_a_lost_answer_is_settled_from_main_and_not_from_the_branch(orders):
     orders.elsewhere().preview("other")
     orders.table.manage_snapshots().create_tag(orders.table.refs()["other"].snapshot_id, "kept").commit()

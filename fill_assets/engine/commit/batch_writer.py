@@ -7,11 +7,12 @@ from functools import cached_property
 
 from fill_assets.advice import Advice, Command
 from fill_assets.engine.build import building, staleness
+from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
-from fill_assets.engine.commit import rebase
+from fill_assets.engine.commit import branches, rebase
 from fill_assets.engine.commit.committer import Committer, delete_unreferenced, files_intact
 from fill_assets.engine.commit.newcomers import Newcomers
-from fill_assets.engine.commit.proposal import propose
+from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.commit.recheck import checked_build
 from fill_assets.engine.commit.write_options import Options
 from fill_assets.engine.journal import recovery
@@ -103,13 +104,14 @@ class BatchWriter:
                 build = checked_build(state, self.journal, line.build, self.options.kept_elsewhere)
                 notes[COLUMNS_NOTE] = ",".join(map(str, build.field_ids))
                 change = rebase.rebased(state, build.edits)
-                if not (change.deleted_rows and (self.options.mode or build.mode) == Mode.COPY_ON_WRITE):
+                mode = self.options.mode or build.mode
+                if not (unfit := self._why_unfit(state, line, change, mode)):
                     sharing = self._newcomers.sharing(state, build.edits)
                     self._newcomers.known.update(line.new_files)
                     attempt = propose(sink, state, change, build.token, notes)
                     (intact := files_intact(state, attempt)).require()
             if attempt is None and self.journal.batch(plan.number).state == "built":
-                self._build_without_deletes(plan, line)
+                self._build_again(state, plan, line, mode, unfit)
             if self.journal.batch(plan.number).state == "stale":
                 return
             if attempt is None:
@@ -126,10 +128,19 @@ class BatchWriter:
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, self.catalog.recent())
 
-    def _build_without_deletes(self, plan: BatchPlan, line: Line) -> None:
-        job = building.Job(self.catalog, self.receipt, plan, True, Mode.COPY_ON_WRITE, self.options.copy_in_store)
-        self.reporter.say(f"Batch {plan.number} would need a delete file, so it is built again.")
-        self.journal.append(following(line, "abandoned", reason="it would need a delete file"))
+    def _why_unfit(self, state: TableState, line: Line, change: Change, mode: Mode | None) -> str:
+        """The expiry of a snapshot that is not on main may delete the files that it added, whoever else has them."""
+        if change.deleted_rows and mode == Mode.COPY_ON_WRITE:
+            return "would need a delete file"
+        if branches.is_in_a_preview(state, self.receipt.prepare_id, line.new_files):
+            return "would share files with a preview that is still kept"
+        return ""
+
+    def _build_again(self, state: TableState, plan: BatchPlan, line: Line, mode: Mode | None, why: str) -> None:
+        copy_on_write = is_copy_on_write(state, mode, from_archive=self.receipt.needs_lock)
+        job = building.Job(self.catalog, self.receipt, plan, copy_on_write, mode, self.options.copy_in_store)
+        self.reporter.say(f"Batch {plan.number} {why}, so it is built again.")
+        self.journal.append(following(line, "abandoned", reason=f"it {why}"))
         self._discard_if_built_here(line)
         self.build(plan, lambda: building.build(job, self.fill, self.preimages, self.options.writers))
 

@@ -3,9 +3,13 @@
 A preview's snapshot has none of the notes of a batch, so nothing can take it for a commit on main.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-from fill_assets.engine.journal.outcome import PREVIEW_NOTE, note
+from fill_assets.advice import Advice, Command, Option
+from fill_assets.engine.journal.outcome import PREVIEW_NOTE, PREVIEWED_REQUEST_NOTE, note
+from fill_assets.engine.prepare.receipt import Receipt
+from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.duck import quoted
@@ -54,3 +58,27 @@ def drop(catalog: Catalog, preview: Preview) -> None:
     others = (ref.snapshot_id for name, ref in state.table.refs().items() if name != preview.branch)
     needed = {key for head in map(state.at, others) if head for key in head.ancestors}
     catalog.drop_branch(state, preview.branch, preview.snapshot_id, with_snapshot=preview.snapshot_id not in needed)
+
+
+def is_in_a_preview(state: TableState, prepare_id: str, paths: Collection[str]) -> bool:
+    """A preview's snapshot outlives its branch under another ref, or if someone else has dropped the branch."""
+    kept = (replace(state, snapshot=snapshot) for snapshot in state.noted(PREVIEW_NOTE, prepare_id))
+    return any(path in preview.data_files for preview in kept for path in paths)
+
+
+def require_unpublished(state: TableState, receipt: Receipt) -> None:
+    """Another engine can move main to a preview. The fill is then in the table, and no journal says so."""
+    own = state.noted(PREVIEW_NOTE, receipt.prepare_id)
+    doubles = receipt.repeatable is False and not receipt.again
+    alike = state.noted(PREVIEWED_REQUEST_NOTE, receipt.request or "") if doubles else []
+    for snapshot in (*own, *alike):
+        if snapshot.snapshot_id in state.ancestors:
+            raise Refused(
+                f"This fill is already in the table, since main was moved to its preview ({snapshot.snapshot_id}).",
+                Advice(
+                    "It cannot be audited or undone, unless you roll main back to snapshot {} and run {}.",
+                    str(snapshot.parent_snapshot_id),
+                    Command("write" if snapshot in own else "run"),
+                ),
+                Advice("To change those cells again, prepare with {}.", Option("again", True)) if doubles else "",
+            )

@@ -17,7 +17,7 @@ from fill_assets.engine.commit.rebase import rebased
 from fill_assets.engine.commit.recheck import checked_build
 from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.journal.journal import Journal, all_batches
-from fill_assets.engine.journal.outcome import PREVIEW_NOTE
+from fill_assets.engine.journal.outcome import PREVIEW_NOTE, PREVIEWED_REQUEST_NOTE
 from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.policy import Policy
 from fill_assets.engine.prepare import checks
@@ -117,7 +117,8 @@ def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: Opt
         change = rebased(state, [edit for build in builds for edit in build.edits])
     except staleness.Stale as error:
         raise staleness.Stale(f"The fill cannot be previewed: {error}.", receipt.way_on) from None
+    notes = {PREVIEW_NOTE: receipt.prepare_id} | ({PREVIEWED_REQUEST_NOTE: receipt.request} if receipt.request else {})
     with Sink(state, options.writers) as sink:
-        attempt = propose(sink, state, change, secrets.token_hex(8), {PREVIEW_NOTE: receipt.prepare_id})
+        attempt = propose(sink, state, change, secrets.token_hex(8), notes)
         files_intact(state, attempt).require()
     return attempt

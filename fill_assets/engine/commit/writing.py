@@ -66,9 +66,7 @@ def write(
             )
         catalog.require_fillable()
         policy.require_allowed(prepared.receipt.needs_lock)
-        writer = BatchWriter(
-            work, Committer(catalog, require_lock, reporter), prepared, options, reporter, verdicts
-        )
+        writer = BatchWriter(work, Committer(catalog, require_lock, reporter), prepared, options, reporter, verdicts)
         _Run(writer, work, catalog, writer.journal, prepared.receipt, options, reporter).run(only)
 
 
@@ -85,6 +83,7 @@ class _Run:
     def run(self, only: Collection[int] | None) -> None:
         state = self.writer.table()
         self._require_open(state)
+        branches.require_unpublished(state, self.receipt)
         if not self.options.accept_drift:
             checks.no_drift(self.writer.prepared).require()
         add_planned_columns(self.catalog, self.receipt, self.writer.committer.require_lock, self.reporter)

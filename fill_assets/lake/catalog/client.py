@@ -175,6 +175,7 @@ class Catalog:
                 client.commit_table(state.table, requirements, tuple(updates))
         except Exception as error:  # Each kind of catalog has errors of its own.
             raise Refused(f"Cannot drop the branch {branch} ({first_line(error)}). {remedy_for(error)}.") from None
+        self.load()
 
     def add_columns(self, state: TableState, columns: Mapping[FieldPath, IcebergType]) -> None:
         """The catalog accepts it only if the schema is still that of `state`."""
