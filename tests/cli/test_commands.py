@@ -37,7 +37,8 @@ def test_demo_fills_its_own_sandbox_whatever_the_environment_says(tmp_path, cli)
         "cells_by_column"
     ]
     assert all(receipt[name] for name in ("replaced_by_column", "conflicted_versions_by_column", "other_version_only"))
-    assert (len(old.data_files), len(old.position_deletes), len(state.position_deletes)) == (5, 2, 2)
+    deletes = [len(side.entries) - len(side.data_files) for side in (old, state)]
+    assert (len(old.data_files), deletes) == (5, [2, 2])
 
 
 def test_following_status_from_a_new_sandbox_completes_the_fill(tmp_path, cli):

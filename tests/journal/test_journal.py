@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.states import IllegalLine, Line, fold
+from fill_assets.engine.journal.states import IllegalLine, Ledger, Line
 from fill_assets.errors import Refused
 from fill_assets.lake.workdir import WorkDir
 
@@ -29,7 +29,7 @@ def line(word, files=("f",)):
     ],
 )
 def test_what_a_history_adds_up_to(history, state, has_work, blocks):
-    [batch] = fold(map(line, history.split())).values()
+    [batch] = Ledger(map(line, history.split())).batches.values()
     assert (batch.state, batch.has_work, batch.blocks_everything) == (state, has_work, blocks)
 
 
@@ -47,12 +47,12 @@ def test_what_a_history_adds_up_to(history, state, has_work, blocks):
 )
 def test_an_impossible_history_is_refused(history):
     with pytest.raises(IllegalLine):
-        fold(map(line, history.split()))
+        Ledger(map(line, history.split()))
 
 
 def test_one_number_is_never_given_to_two_sets_of_files():
     with pytest.raises(IllegalLine, match="two sets"):
-        fold([line("failed"), line("cleared"), line("built", ["g"])])
+        Ledger([line("failed"), line("cleared"), line("built", ["g"])])
 
 
 @pytest.fixture

@@ -209,7 +209,7 @@ class TableState:
 
     def touched(self, other: "TableState") -> set[str]:
         """The data files of which two snapshots may show different rows."""
-        paths = set()
+        paths = set[str]()
         for path in self.relisted(other):
             sides = [side for side in (self, other) if path in side.entries]
             facts = {(side.sequence_number(path), side.entries[path].data_file.record_count) for side in sides}
