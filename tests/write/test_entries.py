@@ -334,3 +334,18 @@ def test_a_file_that_is_listed_twice_passes_no_check(world):
         with faults.with_wrong_manifests(proposal.write_snapshot), pytest.raises(Refused, match="listed twice"):
             world.write()
     assert (world.column("order_id"), audits(world)) == ([1, 1], [False])
+
+
+@pytest.mark.parametrize("most", [1, 8], ids=["split", "merged"])
+def test_manifests_that_are_split_or_merged_keep_every_row_and_every_delete(world, monkeypatch, most):
+    monkeypatch.setattr(manifests, "FEWEST_ENTRIES", most)
+    world.orders(*([(n, "DE") for n in range(start, start + 10)] for start in (0, 10, 20)), properties=MERGE_ON_READ)
+    world.delete(1, 11, 21, key="order_id")
+    left = [n for n in range(30) if n % 10 != 1]
+    world.prepare(key="order_id", set="channel = 'web'", filter="order_id % 10 = 0 OR order_id > 20")
+    world.write()
+    filled = ["web" if n % 10 == 0 or n > 20 else None for n in left]
+    assert (world.column("order_id"), world.column("channel"), audits(world)) == (left, filled, [True] * 3)
+    for number in range(3):
+        world.undo(number)
+    assert (world.column("order_id"), set(world.column("channel"))) == (left, {None})
