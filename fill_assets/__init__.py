@@ -8,6 +8,7 @@ from fill_assets.errors import FillError, FillWarning
 if TYPE_CHECKING:
     from fill_assets.app.library import backfill, history, open_fill
     from fill_assets.app.results import Audit, Commit, Result, Undo
+    from fill_assets.engine.commit.branches import Preview
     from fill_assets.engine.review.history import PastFill
     from fill_assets.engine.sources.function import Forecast
     from fill_assets.engine.sources.function_settings import function
@@ -19,6 +20,7 @@ __all__ = [
     "FillWarning",
     "Forecast",
     "PastFill",
+    "Preview",
     "Result",
     "Undo",
     "backfill",
@@ -31,6 +33,7 @@ _HOMES = {
     **dict.fromkeys(("backfill", "history", "open_fill"), "app.library"),
     **dict.fromkeys(("Audit", "Commit", "Result", "Undo"), "app.results"),
     "PastFill": "engine.review.history",
+    "Preview": "engine.commit.branches",
     "Forecast": "engine.sources.function",
     "function": "engine.sources.function_settings",
 }

@@ -93,7 +93,7 @@ def as_fill_error(error: Exception) -> FillError:
     if is_out_of_memory(error):
         return Refused(
             f"This machine ran out of memory ({first_line(error)}).",
-            Advice("Free some or lower {}, then rerun.", Option("writers")),
+            Advice("Free some or lower {}, then rerun.", Option("memory")),
         )
     if isinstance(error, OSError) or _FULL_DISK.search(str(error)):
         return Refused(f"{first_line(error)}. Check the path, its permissions and free space, then rerun.")

@@ -13,7 +13,7 @@ from fill_assets.errors import FillError, FillWarning, plain_os_errors
 from fill_assets.lake.reporter import Advance, Reporter, printable
 
 _LOG = logging.getLogger("fill_assets")
-_ARGUMENTS = {"from": "values", "from-table": "values", "call": "set"}
+_ARGUMENTS = {"from": "values", "from-table": "values", "call": "set", "branch": "preview"}
 _CALLS = {"run": "backfill()", "prepare": "backfill()", "history": "fill_assets.history()", "audit": "Result.audit()"}
 
 

@@ -18,6 +18,7 @@ from fill_assets.app.saved_values import as_flags, remove_unused
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
 from fill_assets.engine import filling, options
+from fill_assets.engine.commit import previewing
 from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.fills import AlreadyDone
@@ -27,6 +28,7 @@ from fill_assets.engine.review.history import history as lines_of_history
 from fill_assets.engine.sources.function import DryRun, Functions
 from fill_assets.engine.sources.function_settings import AnyFunction, name_of
 from fill_assets.errors import FillWarning, UsageError
+from fill_assets.lake import budget
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.duck import quoted
 from fill_assets.lake.workdir import WorkDir
@@ -55,15 +57,20 @@ def backfill(
     batch_bytes: int = options.BATCH_BYTES,
     mode: str | None = None,
     workdir: str | Path | None = None,
+    preview: str | None = None,
+    copy_in_store: bool = False,
+    memory: int | str | None = None,
+    scheduler: str | None = None,
 ) -> Result:
     """Fill the NULL cells of a table, verifying each batch before it is committed.
 
     Give `values` (a path or a bucket's URL, a pyiceberg table or scan, or a table or frame of pyarrow, pandas, polars
     or DuckDB) or `set` (an expression or a function for each column). The other arguments are the flags of `run`. The
     work directory keeps what an undo needs; by default it is fill-work/<table> in the current folder, and a dry run
-    keeps nothing. A refusal is raised as FillError, and cells that are left give a FillWarning.
+    keeps nothing. A refusal is raised as FillError, and cells that are left give a FillWarning. With `preview`, the
+    fill is committed only to a branch of that name, and `Result.write` then publishes it.
     """
-    with worded_for_python(), ExitStack() as stack:
+    with worded_for_python(), budget.within(memory), ExitStack() as stack:
         expressions, given = _formulas(set)
         sampled = dry_run and bool(given)  # Such a prepare is incomplete, and must not be left for a write to find.
         work = stack.enter_context(_work_directory(table, None if sampled else workdir, temporary=dry_run))
@@ -72,7 +79,11 @@ def backfill(
             functions = Functions(given, DryRun(stack.enter_context(_work_directory(table, workdir))))
         if values is None and not set:
             raise UsageError("Give values, set, or both.")
-        writing = Options(batch_bytes, accept_drift=accept_drift, mode=_mode(mode))
+        if dry_run and preview is not None:
+            raise UsageError("A dry run commits nothing, not even a preview. Give dry_run or preview.")
+        writing = Options(
+            batch_bytes, accept_drift=accept_drift, mode=_mode(mode), copy_in_store=copy_in_store, scheduler=scheduler
+        )
         flags = {
             "set": expressions or None,
             "call": list(given),
@@ -89,7 +100,7 @@ def backfill(
         }
         source = as_flags(values, table, work)
         try:
-            return _filled(work, table, Stated.of(flags | source), functions, again, None if dry_run else writing)
+            return _filled(work, table, Stated.of(flags | source), functions, again, writing, dry_run, preview)
         finally:
             remove_unused(work, source.get("from"))
 
@@ -122,7 +133,14 @@ def _work_directory(table: Table | None, stated: str | Path | None, temporary: b
 
 
 def _filled(
-    work: WorkDir, table: Table, stated: Stated, functions: Functions, again: bool, writing: Options | None
+    work: WorkDir,
+    table: Table,
+    stated: Stated,
+    functions: Functions,
+    again: bool,
+    writing: Options,
+    dry_run: bool,
+    branch: str | None,
 ) -> Result:
     catalog, reporter, made = Catalog.of(table), Logged(), []
     site = Site(work, catalog)
@@ -130,9 +148,24 @@ def _filled(
         for attempt in filling.attempts(work, reporter.say):
             with attempt:
                 source, request = stated.source(work, functions=functions), stated.request()
-                made.append(prepare(work, catalog, site, source, request, reporter, again=again, resume=bool(writing)))
-                if writing:
-                    write(work, catalog, site, replace(writing, request=made[-1].receipt.request), reporter)
+                made.append(
+                    prepare(
+                        work,
+                        catalog,
+                        site,
+                        source,
+                        request,
+                        reporter,
+                        again=again,
+                        resume=not dry_run,
+                        scheduler=writing.scheduler,
+                    )
+                )
+                writing = replace(writing, request=made[-1].receipt.request)
+                if branch is not None and made[-1].receipt.rows_to_fill:
+                    previewing.preview(work, catalog, site, branch, writing, reporter)
+                elif not dry_run:
+                    write(work, catalog, site, writing, reporter)
     except AlreadyDone as done:
         reporter.say(done.advice)
         if any(fill.name == done.name for fill in fills.all_fills(work)):
@@ -140,7 +173,7 @@ def _filled(
         return Result(place_of(work), 0, {}, [], table, done.name, "written", str(done))
     finally:
         table.refresh()
-    if writing:
+    if not dry_run:
         filling.finish(work, reporter)
     result = result_of(work, table, None, made[0].receipt.prepare_id)
     if functions.dry_run:

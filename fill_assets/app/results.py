@@ -11,6 +11,10 @@ from tabulate import tabulate
 
 from fill_assets.app.in_python import Logged, worded_for_python
 from fill_assets.app.site import Site
+from fill_assets.engine import filling
+from fill_assets.engine.commit import previewing
+from fill_assets.engine.commit.branches import Preview, previews
+from fill_assets.engine.commit.writing import Options, write
 from fill_assets.engine.forgetting import forget
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.states import Line
@@ -23,6 +27,7 @@ from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.undoing import How
 from fill_assets.engine.undo.whole_fill import undo_fill
 from fill_assets.errors import Refused
+from fill_assets.lake import budget
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.workdir import WorkDir
 
@@ -68,6 +73,8 @@ class Result:
     _sections: tuple[Section, ...] = field(default=(), compare=False)
     forecasts: tuple[Forecast, ...] = ()
     """Of a dry run, one for each function."""
+    preview: Preview | None = None
+    """The branch that shows the fill before it is published, with its `snapshot_id` and its `queries`."""
 
     @property
     def sample(self) -> list[dict[str, str | int]]:
@@ -78,6 +85,8 @@ class Result:
         lines = [f"Fill {self.name}", self.summary, *map(str, self.forecasts)]
         if self.commits:
             lines.append(f"Commits: {len(self.commits)}, the last as snapshot {self.commits[-1].snapshot_id}.")
+        if self.preview:
+            lines += [f"{engine}: {query}" for engine, query in self.preview.queries.items()]
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -88,24 +97,51 @@ class Result:
         )
         return "".join([*(f"<p>{escape(line)}</p>" for line in repr(self).splitlines()), *tables])
 
-    def audit(self) -> Audit:
-        """Prove each commit from the table's history with DuckDB, or raise FillError."""
+    def write(self, memory: int | str | None = None, scheduler: str | None = None) -> "Result":
+        """Publish the very files that were previewed, whatever other writers have done since."""
+        with worded_for_python(), budget.within(memory):
+            work, catalog = self._work(), Catalog.of(self._table)
+            if self.preview is None:
+                raise Refused("This fill has no preview to publish. To write it, call backfill.")
+            if receipt.require_current(work).receipt.prepare_id != self.preview.prepare_id:
+                raise Refused(f"{work.location} has been prepared again since the preview. Preview the fill again.")
+            options = Options(scheduler=scheduler, accept_drift=True, request=self.counts["request"])
+            try:
+                write(work, catalog, Site(work, catalog), options, Logged())
+            finally:
+                self._table.refresh()
+            filling.finish(work, Logged())
+            return result_of(work, self._table, self.name)
+
+    def drop_preview(self) -> None:
+        """Remove the branch, and publish nothing."""
         with worded_for_python():
+            if self.preview:
+                work, catalog = self._work(), Catalog.of(self._table)
+                previewing.drop(work, catalog, Site(work, catalog), self.preview.branch, Logged())
+                self._table.refresh()
+
+    def audit(self, memory: int | str | None = None, scheduler: str | None = None) -> Audit:
+        """Prove each commit from the table's history with DuckDB, or raise FillError."""
+        with worded_for_python(), budget.within(memory):
             if not self.commits:
                 raise Refused("The audit proved nothing: this fill made no commit.")
             ours = {(commit.prepare_id, commit.batch) for commit in self.commits}
-            verdicts = [verdict for _, _, verdict in audit(self._work(), Catalog.of(self._table).load(), ours)]
+            audited = audit(self._work(), Catalog.of(self._table).load(), ours, scheduler=scheduler)
+            verdicts = [verdict for _, _, verdict in audited]
             for verdict in verdicts:
                 verdict.require()
             if len(verdicts) < len(ours):
                 raise Refused(f"The audit proved only {len(verdicts)} of {len(ours)} commits: the others were undone.")
         return Audit(self.commits, [verdict.found for verdict in verdicts])
 
-    def undo(self, skip_changed: bool = False, expected_snapshot: int | None = None) -> Undo:
+    def undo(
+        self, skip_changed: bool = False, expected_snapshot: int | None = None, memory: int | str | None = None
+    ) -> Undo:
         """Take every commit back, newest first, each as a new commit."""
         if not self.commits:
             return Undo([], 0, 0, [])
-        with worded_for_python():
+        with worded_for_python(), budget.within(memory):
             work, catalog = self._work(), Catalog.of(self._table)
             site, how = Site(work, catalog), How(skip_changed)
             if expected_snapshot is None and site.needs_lock(self.counts["needs_lock"]):
@@ -149,7 +185,10 @@ def result_of(work: WorkDir, table: Table, name: str | None, first: str | None =
     outcome, sentence, _ = Judge(work, fill, state).judgement()
     counts = msgspec.to_builtins(counted.receipt)
     rows = counted.receipt.rows_to_fill
-    return Result(place_of(work), rows, counts, commits, table, fill.name, outcome, sentence, tuple(sections))
+    shown = next(iter(previews(state, fill.last.receipt.prepare_id)), None)
+    return Result(
+        place_of(work), rows, counts, commits, table, fill.name, outcome, sentence, tuple(sections), (), shown
+    )
 
 
 def place_of(work: WorkDir) -> Path | str:

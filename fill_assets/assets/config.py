@@ -39,6 +39,7 @@ _MODE = _optional(
     dg.Enum("CopyOnWrite_or_MergeOnRead", [dg.EnumValue(mode.value, mode) for mode in options.Mode]),
 )
 _SCHEDULER = _optional("Do the work on this Dask scheduler's cluster.")
+_MEMORY = _optional("The memory to work in, such as 8GB. Default: 2GB.")
 _PREPARE_ID = _optional("The batch's prepare, if several have it.")
 _NARROWED = {"docket": _optional("Cover this docket only."), "agency": _optional("Cover this agency only.")}
 
@@ -74,6 +75,8 @@ PREPARE = {
     "reads": _optional("From the archive: a staged read, or `parts`. Default: the one last staged, or else the parts."),
     "profile": _optional("From the archive: all, attachments, or a TOML file."),
     **_NARROWED,
+    "memory": _MEMORY,
+    "scheduler": _SCHEDULER,
 }
 GATHER_AND_PREPARE = {**PREPARE, **PLAN, "shape": _with(CURRENT_SHAPE, "From the archive: the record shape.", _SHAPE)}
 WRITE = {
@@ -86,6 +89,7 @@ WRITE = {
     "strict": _with(False, "Stop at any other writer's commit."),
     "max_batches": _optional("Stop after this many batches.", int),
     "writers": _with(options.WRITERS, "The most files written at once.", int),
+    "memory": _MEMORY,
     "scheduler": _SCHEDULER,
     "clear_failure": _with(False, "Close failed batches, and go on."),
     "batch": _optional("With clear_failure: the one batch to close.", int),
@@ -110,5 +114,11 @@ UNDO = {
     "prepare": _PREPARE_ID,
     "skip_changed": _with(False, "Undo the rows that are known and unchanged, and list the others in a file."),
     "mode": _MODE,
+    "memory": _MEMORY,
 }
-AUDIT = {"fill": _optional("Audit only this fill."), "prepare": _optional("Audit only this prepare.")}
+AUDIT = {
+    "fill": _optional("Audit only this fill."),
+    "prepare": _optional("Audit only this prepare."),
+    "memory": _MEMORY,
+    "scheduler": _SCHEDULER,
+}

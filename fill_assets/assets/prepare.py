@@ -103,16 +103,24 @@ def _materialized(step: Step) -> Results:
 
 def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     catalog = step.catalog_to_prepare(stated)
-    source, again = stated.source(step.work), step.config["again"]
+    source, scheduler = stated.source(step.work), step.config.get("scheduler")
     made = prepare(
-        step.work, catalog, step.policy(catalog), source, stated.request(), step.reporter, again=again, resume=resume
+        step.work,
+        catalog,
+        step.policy(catalog),
+        source,
+        stated.request(),
+        step.reporter,
+        again=step.config["again"],
+        resume=resume,
+        scheduler=scheduler,
     )
     result, state = made.receipt, catalog.load()
     step.config["request"] = result.request  # For the write that may follow in this step.
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
     plans = batches_left(originals_of(made), {}, budget_of(step))
     sections = {
-        FILL: [summary.rows(result), summary.cells(result), summary.changes(made, state)],
+        FILL: [summary.rows(result), summary.cells(result), summary.changes(made, None if scheduler else state)],
         "fill_conflicts": [summary.conflicts(made)],
         "fill_refusals": [summary.refusals(made)],
         "fill_files": [summary.batches(made, plans, copy_on_write)],

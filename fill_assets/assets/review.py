@@ -73,7 +73,7 @@ def _audit(
 ) -> Generator[Checked, None, list[Verdict]]:
     """Return the verdicts that count."""
     verdicts, keys, latest = [], batch_keys(step), list(all_prepared(step.work))[-1:]
-    for journal, batch, verdict in audit(step.work, state, only, step.second_engine):
+    for journal, batch, verdict in audit(step.work, state, only, step.second_engine, step.config.get("scheduler")):
         step.reporter.say(Advice("Batch {} of {}: {}", batch.number, fills.name_of(journal), verdict.advice))
         step.graph.add_partitions(step.instance, BATCHES, [key := keys.shown(journal, batch)])
         yield Checked(COMMITS, key, verdict)

@@ -26,7 +26,7 @@ from fill_assets.engine.prepare import fills
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
 from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
-from fill_assets.lake import duck
+from fill_assets.lake import budget, duck
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.settings import Settings
@@ -136,7 +136,8 @@ def run(graph: Graph, context: Any, body: Callable[[Step], Results]) -> Iterator
         op.instance.add_run_tags(op.run.run_id, process_tags(op.run.run_id))
     try:
         require_in_range(config)
-        yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
+        with budget.within(config.get("memory")):
+            yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
         return
     except fills.AlreadyDone as done:
         step.reporter.say(done.advice)

@@ -24,7 +24,7 @@ def run(**stated: Any) -> None:
 
 
 @app.command()
-@flags.taking(flags.OF_THE_TABLE, flags.OF_A_PREPARE, flags.OF_A_READ, flags.OF_A_DOCKET)
+@flags.taking(flags.OF_THE_TABLE, flags.OF_A_PREPARE, flags.OF_THE_MACHINES, flags.OF_A_READ, flags.OF_A_DOCKET)
 def prepare(**stated: Any) -> None:
     """Work out which cells to fill. The table is only read."""
     settings, config = flags.split(stated)
@@ -65,10 +65,11 @@ def undo(
     catalog: flags.Catalog = None,
     table: flags.Table = None,
     mode: flags.Mode = None,
+    memory: flags.Memory = None,
 ) -> None:
     """Take a fill back, or one batch, as new commits."""
     with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
-        launch.undo(batch, expected_snapshot, prepare, fill=fill, skip_changed=skip_changed, mode=mode)
+        launch.undo(batch, expected_snapshot, prepare, fill=fill, skip_changed=skip_changed, mode=mode, memory=memory)
 
 
 @app.command()

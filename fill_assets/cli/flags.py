@@ -1,9 +1,7 @@
 """The flags that several commands share, in the groups that `--help` shows, and the way from them to a launcher."""
 
 import inspect
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
@@ -11,12 +9,14 @@ from typer import BadParameter, Option
 from fill_assets.cli.startup import importing
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine import options
+from fill_assets.lake.budget import size_of
 from fill_assets.lake.settings import Settings
 
 if TYPE_CHECKING:
     from fill_assets.cli.launch import Launcher
 
 TABLE, VALUES, ROWS, WRITING = "The table", "The values", "The rows and columns", "Writing"
+MACHINES = "Memory and machines"
 ARCHIVE = "Only for the regulations.gov comments"
 
 Flags = dict[str, tuple[Any, Any]]
@@ -38,11 +38,8 @@ def _switch(panel: str, name: str, help_text: str) -> tuple[Any, bool]:
 
 
 def _size(stated: str | int) -> int:
-    from pydantic import ByteSize, TypeAdapter
-
-    with suppress(ValueError):
-        if (size := TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=\d)\s*([kmgt])$", r"\1B", str(stated)))) > 0:
-            return int(size)
+    if size := size_of(stated):
+        return size
     raise BadParameter("Give a size such as 500000, 60MB or 1GiB.")
 
 
@@ -76,7 +73,10 @@ Mode = Annotated[
     ),
 ]
 Scheduler = Annotated[
-    str | None, Option(metavar="URL", help="Do the work on this Dask scheduler's cluster.", rich_help_panel=WRITING)
+    str | None, Option(metavar="URL", help="Do the work on this Dask scheduler's cluster.", rich_help_panel=MACHINES)
+]
+Memory = Annotated[
+    str | None, Option(metavar="SIZE", help="The memory to work in. Default: 2GB.", rich_help_panel=MACHINES)
 ]
 Archive = Annotated[
     str | None,
@@ -89,6 +89,7 @@ Docket = Annotated[str | None, Option(help="Cover this docket only.", rich_help_
 Agency = Annotated[str | None, Option(help="Cover this agency only.", rich_help_panel=ARCHIVE)]
 
 OF_THE_TABLE: Flags = {"workdir": (Workdir, None), "table": (Table, None), "catalog": (Catalog, None)}
+OF_THE_MACHINES: Flags = {"memory": (Memory, None), "scheduler": (Scheduler, None)}
 OF_A_PREPARE: Flags = {
     "name": (_flag(TABLE, "The fill's name. Default: a made-up one.", "NAME"), None),
     "from_": (
@@ -131,7 +132,7 @@ OF_A_WRITE: Flags = {
     "build_only": _switch(WRITING, "--build-only", "Build and verify, and commit nothing."),
     "strict": _switch(WRITING, "--strict", "Stop at any other writer's commit."),
     "writers": (_flag(WRITING, "The most files written at once.", "N", int, min=1), options.WRITERS),
-    "scheduler": (Scheduler, None),
+    **OF_THE_MACHINES,
     "clear_failure": _switch(WRITING, "--clear-failure", "Close failed batches, and go on."),
     "batch": (_flag(WRITING, "With --clear-failure: the one batch to close.", "N", int | None, min=0), None),
     "prepare": (_flag(WRITING, "That batch's prepare, if several have it.", "ID"), None),

@@ -110,8 +110,8 @@ class Launcher:
         expected = None if expected_snapshot is None else str(expected_snapshot)
         self._launch("undo", "undo_batch", {"batch": batch, "expected_snapshot": expected, "prepare": prepare, **how})
 
-    def audit(self, prepare: str | None, fill: str | None = None) -> None:
-        self._launch("audit", "audit_batches", {"prepare": prepare, "fill": fill})
+    def audit(self, prepare: str | None, fill: str | None = None, **config: Any) -> None:
+        self._launch("audit", "audit_batches", {"prepare": prepare, "fill": fill, **config})
 
     def attributes(self, exclusions: str | None) -> None:
         self._launch(

@@ -124,10 +124,12 @@ def audit(
     prepare: Annotated[str | None, Option(metavar="ID", help="Audit only this prepare.")] = None,
     catalog: flags.Catalog = None,
     table: flags.Table = None,
+    memory: flags.Memory = None,
+    scheduler: flags.Scheduler = None,
 ) -> None:
     """Prove from the table's history that each batch changed only its planned cells."""
     with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
-        launch.audit(prepare, fill)
+        launch.audit(prepare, fill, memory=memory, scheduler=scheduler)
 
 
 @app.command()

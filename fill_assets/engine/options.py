@@ -6,7 +6,7 @@ BATCH_BYTES = 512 << 20
 WRITERS = 8
 MIN_FREE_GB = 4.0
 SWEEP_DAYS = 7.0
-OF_A_BUILD = ("mode", "batch_bytes", "by_file", "copy_in_store", "accept_drift", "writers", "scheduler")
+OF_A_BUILD = ("mode", "batch_bytes", "by_file", "copy_in_store", "accept_drift", "writers", "memory", "scheduler")
 """The options of a write that a preview has too."""
 
 

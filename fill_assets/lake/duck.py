@@ -9,9 +9,10 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection
 
+from fill_assets.lake import budget
+from fill_assets.lake.workers import busy_threads
+
 CONFIG = {
-    "memory_limit": "1GB",
-    "threads": "4",
     "autoinstall_known_extensions": "false",
     "preserve_insertion_order": "false",
     "enable_external_file_cache": "false",
@@ -34,7 +35,11 @@ def connect(spill_under: Path, opener: Opener = plain) -> Iterator[DuckDBPyConne
         opener() as connection,
     ):
         connection.execute("SET enable_progress_bar = false").execute("SET temp_directory = ?", [spill])
-        yield connection
+        yield _within_the_budget(connection)
+
+
+def _within_the_budget(connection: DuckDBPyConnection) -> DuckDBPyConnection:
+    return connection.execute(f"SET memory_limit = '{budget.current().for_duckdb}B'; SET threads = {busy_threads()}")
 
 
 def sealed() -> DuckDBPyConnection:
@@ -42,7 +47,7 @@ def sealed() -> DuckDBPyConnection:
     closed = {"enable_external_access": "false", "autoload_known_extensions": "false", "temp_directory": ""}
     connection = duckdb.connect(config={**CONFIG, **closed, "preserve_insertion_order": "true"})
     connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET python_enable_replacements = false")
-    return connection.execute("SET lock_configuration = true")
+    return _within_the_budget(connection).execute("SET lock_configuration = true")
 
 
 def literally(paths: Iterable[Path]) -> list[str]:

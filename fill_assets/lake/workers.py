@@ -1,4 +1,4 @@
-"""Where work runs: threads, this machine's processes, or a Dask cluster, all behind `Executor`."""
+"""Where work runs: threads or this machine's processes, behind `Executor`."""
 
 import gc
 import multiprocessing
@@ -15,14 +15,11 @@ from typing import TypeVar
 
 import psutil
 
-from fill_assets.advice import Advice, Option
-from fill_assets.errors import Refused, Unfinished, first_line
+from fill_assets.errors import Unfinished
+from fill_assets.lake import budget
 
 A = TypeVar("A")
 B = TypeVar("B")
-
-_MOST_THREADS = 4
-"""Each thread of `in_order` holds a unit of data, so this bounds memory on a machine of any size."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ def cores() -> int:
 
 def busy_threads() -> int:
     """How many threads may hold a unit of data at once."""
-    return min(cores(), _MOST_THREADS)
+    return budget.current().threads(cores())
 
 
 def largest_rss() -> int:
@@ -105,26 +102,3 @@ def _start_worker() -> None:
         os._exit(1)
 
     threading.Thread(target=exit_with_parent, daemon=True).start()
-
-
-@contextmanager
-def cluster(scheduler: str) -> Iterator[Pool]:
-    """A Dask cluster. Its scheduler gives a killed worker's tasks to another."""
-    try:
-        from distributed import Client, KilledWorker
-    except ImportError:
-        raise Refused(
-            Advice("{} needs Dask.", Option("scheduler")), "Install fill-comment-fields with its `cluster` extra."
-        ) from None
-    try:
-        client = Client(scheduler, timeout=15, set_as_default=False)
-        client.wait_for_workers(1, timeout=60)
-    except (OSError, ValueError) as error:
-        raise Refused(
-            f"No Dask workers answer at {scheduler} ({first_line(error)}).", Advice("Check {}.", Option("scheduler"))
-        ) from None
-    with client:
-        try:
-            yield Pool(client.get_executor(pure=False), sum(client.nthreads().values()))
-        except KilledWorker:
-            raise Unfinished("Several Dask workers died on one task. Nothing is lost; check them and rerun.") from None

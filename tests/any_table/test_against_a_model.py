@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import pyarrow as pa
@@ -9,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.transforms import IdentityTransform, TruncateTransform
 
-from fill_assets.engine.prepare import gather, matching
+from fill_assets.engine.prepare import gather, matching, spill
+from fill_assets.lake import budget
 from tests.support import other_writer, readers
 from tests.support.any_type import KEY_TYPES, random_type, random_value
 
@@ -116,6 +118,8 @@ def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch,
     schema = pa.schema({**identity, **own, **given, "part": pa.int32()})
     for module in (matching, gather):
         monkeypatch.setattr(module, "BUCKET_ROWS", random.choice([2, 7, 1000]))
+    monkeypatch.setattr(spill, "GROUP", 2 + seed % 3)
+    monkeypatch.setattr(budget, "current", partial(budget.Budget, budget.DEFAULT + [0, 2_000, 10**9][seed % 4 % 3]))
 
     def drawn(names):
         return {n: random_value(random, schema.field(n).type, 0.5 if n in own else 0.15) for n in names}

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from fill_assets import FillError
+from fill_assets import FillError, backfill, open_fill
 from fill_assets.engine.review.status import standing
 from tests.support import faults
 
@@ -123,3 +123,16 @@ def test_a_preview_needs_the_lock_wherever_a_write_does(world):
     del os.environ["SPICY_REGS_CATALOG_LOCK"]
     with pytest.raises(FillError, match="needs the writers' lock"):
         world.preview()
+
+
+def test_python_previews_and_then_publishes_the_same_files(world):
+    table, asked = world.orders(*ROWS).table, {"set": {"channel": "'web'"}, "workdir": world.work.root}
+    backfill(table, **asked, preview="review").drop_preview()
+    assert set(table.refs()) == {"main"}
+    shown = backfill(table, **asked, preview="review")
+    reviewed = data_files(table, shown.preview.snapshot_id)
+    assert (set(world.column("channel")), shown.commits, "Trino" in repr(shown)) == ({None}, [], True)
+    done = open_fill(table, workdir=world.work.root).write()
+    assert (data_files(table), done.preview, len(done.audit().commits)) == (reviewed, None, 1)
+    with pytest.raises(FillError, match="no preview to publish"):
+        done.write()

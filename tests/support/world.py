@@ -211,14 +211,14 @@ class World:
         pq.write_table(rows.cast(schema), path, store_schema=False, store_decimal_as_integer=True, **options)
         return self.register(path, partition)
 
-    def register(self, path, partition=()):
+    def register(self, path, partition=(), rows=None):
         table, stored = self.table, pq.read_metadata(local := str(path).removeprefix("file://"))
         file = DataFile.from_args(
             content=DataFileContent.DATA,
             file_path=str(path),
             file_format=FileFormat.PARQUET,
             partition=Record(*partition),
-            record_count=sum(stored.row_group(group).num_rows for group in range(stored.num_row_groups)),
+            record_count=rows or sum(stored.row_group(group).num_rows for group in range(stored.num_row_groups)),
             file_size_in_bytes=os.path.getsize(local),
         )
         file.spec_id = table.spec().spec_id

@@ -13,7 +13,7 @@ from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
 from fill_assets.comments.read.part import Made, make_part, order_for
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import TransportError, Unfinished, UsageError
-from fill_assets.lake import workers
+from fill_assets.lake import cluster, workers
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
 
@@ -104,5 +104,5 @@ def keys_accounted(chunks: list[Chunk]) -> Verdict:
 
 def _pool(keys: int, scheduler: str | None) -> AbstractContextManager[workers.Pool]:
     if scheduler:
-        return workers.cluster(scheduler)
+        return cluster.connect(scheduler)
     return workers.processes() if keys > CHUNK_KEYS else workers.threads(2)

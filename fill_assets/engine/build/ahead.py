@@ -1,6 +1,7 @@
 """Builds batches ahead of their commits, here or on a cluster, so that no core waits for a batch to end."""
 
 import io
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -11,7 +12,8 @@ from fill_assets.engine.build import building
 from fill_assets.engine.build.sink import Writers
 from fill_assets.engine.journal.build import Build
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.lake import workers
+from fill_assets.lake import budget
+from fill_assets.lake.cluster import Cluster
 from fill_assets.lake.files import write_bytes
 from fill_assets.lake.reporter import Advance
 
@@ -54,19 +56,23 @@ def here(
 
 @contextmanager
 def on_cluster(
-    jobs: list[building.Job], fill: FillFile, preimages: Path, count: int, advance: Advance, scheduler: str
+    jobs: list[building.Job], fill: FillFile, preimages: Path, count: int, advance: Advance, cluster: Cluster
 ) -> Iterator[Builders]:
-    def collect(future: Future[tuple[Build, dict[str, bytes]]], changes: int) -> Build:
-        build, files = future.result()
+    """The builds are asked for in order. Only a few are sent ahead, since each holds its changes in memory."""
+    waiting, sent = deque(jobs), dict[int, Future[tuple[Build, dict[str, bytes]]]]()
+    sizes: dict[int, int] = {}
+
+    def collect(job: building.Job) -> Build:
+        while waiting and len(sent) <= cluster.width and sum(sizes.values()) < budget.current().in_flight:
+            ahead = waiting.popleft()
+            fill.extract(ahead.plan.paths, changes := io.BytesIO())
+            sent[ahead.plan.number] = cluster.send(building.build_elsewhere, ahead, changes.getvalue(), count)
+            sizes[ahead.plan.number] = changes.tell()
+        del sizes[job.plan.number]
+        build, files = sent.pop(job.plan.number).result()
         for name, content in files.items():
             write_bytes(preimages / build.token / name, content)
-        advance(changes)
+        advance(job.plan.changes)
         return build
 
-    with workers.cluster(scheduler) as pool:
-        builders: Builders = {}
-        for job in jobs:
-            fill.extract(job.plan.paths, changes := io.BytesIO())
-            future = pool.executor.submit(building.build_elsewhere, job, changes.getvalue(), count)
-            builders[job.plan.number] = partial(collect, future, job.plan.changes)
-        yield builders
+    yield {job.plan.number: partial(collect, job) for job in jobs}

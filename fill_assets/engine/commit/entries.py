@@ -15,6 +15,7 @@ from pyiceberg.manifest import DataFile, DataFileContent, ManifestEntry
 from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.lake.catalog import claims
+from fill_assets.lake.catalog.near import near_the_data
 from fill_assets.lake.catalog.ordered import decimal_ends, ordered
 from fill_assets.lake.catalog.projection import children, field_id
 from fill_assets.lake.catalog.rows import StoredFile, opened
@@ -36,10 +37,14 @@ def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[
         return [f"that {path} is wrongly listed or left out" for path in stray]
     found = [f"that the entry of {p} has changed" for p in paths if p in had and p in has and _differ(had[p], has[p])]
     found += map(_false, claims.of_manifest_list(after))
+    return found + _of_new_files(after, sorted(added))
+
+
+@near_the_data
+def _of_new_files(state: TableState, paths: list[str]) -> list[str]:
     with threads(_READERS) as pool:
-        for of_file in in_order(lambda path: _of_new_file(after, has[path].data_file), sorted(added), pool):
-            found += of_file
-    return found
+        found = in_order(lambda path: _of_new_file(state, state.entries[path].data_file), paths, pool)
+        return [fault for of_file in found for fault in of_file]
 
 
 def _false(claim: str) -> str:

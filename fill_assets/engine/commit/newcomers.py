@@ -1,6 +1,6 @@
 """Rows that came after the prepare. One with the key of a batch's row makes that key no proof for an undo."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 
@@ -9,6 +9,7 @@ from pyroaring import BitMap
 
 from fill_assets.engine.digest import Digests, digest_together, joined
 from fill_assets.engine.journal.build import Edit
+from fill_assets.lake.catalog.near import near_the_data
 from fill_assets.lake.catalog.positions import Indices, from_indices, to_text
 from fill_assets.lake.catalog.rows import read_rows
 from fill_assets.lake.catalog.state import TableState
@@ -26,12 +27,12 @@ class Newcomers:
         if not self.key:
             return {}
         if new := set(filterfalse(self.known.__contains__, state.data_files.unordered)):
-            read = (digests for path in new for _, digests in self._read(state, path, state.live(path)))
+            read = (digests for path in new for _, digests in _digests(state, self.key, path, state.live(path)))
             self._keys = np.unique(joined([self._keys, *read]))
             self.known |= new
         found = {}
         for edit in edits if len(self._keys) else ():
-            rows = self._read(state, edit.original, edit.planned_positions() & state.live(edit.original))
+            rows = _digests(state, self.key, edit.original, edit.planned_positions() & state.live(edit.original))
             if shared := BitMap().union(*(from_indices(at[self._has(digests)]) for at, digests in rows)):
                 found[edit.original] = to_text(shared)
         return found
@@ -39,6 +40,8 @@ class Newcomers:
     def _has(self, digests: Digests) -> Indices:
         return np.flatnonzero(self._keys[np.searchsorted(self._keys[:-1], digests)] == digests)
 
-    def _read(self, state: TableState, path: str, positions: BitMap) -> Iterator[tuple[Indices, Digests]]:
-        for at, batch in read_rows(state, state.data_files[path], positions, self.key):
-            yield at, digest_together([batch[name] for name in self.key], len(at))
+
+@near_the_data
+def _digests(state: TableState, key: Sequence[str], path: str, positions: BitMap) -> list[tuple[Indices, Digests]]:
+    rows = read_rows(state, state.data_files[path], positions, key)
+    return [(at, digest_together([batch[name] for name in key], len(at))) for at, batch in rows]

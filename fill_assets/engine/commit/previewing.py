@@ -47,7 +47,7 @@ def preview(
     policy.require_lock(require_current(work).receipt.needs_lock)
     _ours(catalog.load(), branch)
     write(work, catalog, policy, replace(options, build_only=True, max_batches=None), reporter)
-    with work.exclusive(work.fill):
+    with work.exclusive(work.fill), catalog.on_cluster(options.scheduler):
         prepared = require_current(work)
         for _ in range(1 + retries()):
             if earlier := _ours(catalog.load(), branch):

@@ -55,7 +55,7 @@ def write(
     require_lock = partial(policy.require_lock, bool(known and known.receipt.needs_lock))
     if not options.build_only:
         require_lock()
-    with work.exclusive(work.fill):
+    with work.exclusive(work.fill), catalog.on_cluster(options.scheduler):
         verdicts |= recovery.settle_all(work, state := catalog.load(), reporter, clear=options.clear)
         recovery.require_no_committed_failure(work, state)
         prepared = require_current(work)
@@ -174,14 +174,10 @@ class _Run:
         if not jobs:
             yield {}
             return
-        fill, scheduler = self.writer.fill, self.options.scheduler
+        fill, cluster = self.writer.fill, self.catalog.cluster
         with self.reporter.progress("build", sum(job.plan.changes for job in jobs), "rows") as advance:
             common = (jobs, fill, self.writer.preimages, self.options.writers, advance)
-            with (
-                ahead.on_cluster(*common, scheduler)
-                if scheduler
-                else ahead.here(*common, self.writer.unwanted) as found
-            ):
+            with ahead.on_cluster(*common, cluster) if cluster else ahead.here(*common, self.writer.unwanted) as found:
                 yield found
 
 

@@ -14,6 +14,7 @@ from fill_assets.engine.journal.difference import file_digests, net_fingerprint,
 from fill_assets.engine.journal.outcome import CELLS_NOTE, UNREAD_NOTE, Net, note
 from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.verdict import Verdict
+from fill_assets.lake.catalog.near import near_the_data
 from fill_assets.lake.catalog.positions import every, from_indices, ranks, to_indices
 from fill_assets.lake.catalog.rows import opened
 from fill_assets.lake.catalog.state import TableState
@@ -67,6 +68,7 @@ def rows_as_built(before: TableState | None, after: TableState, build: Build) ->
     return rows_found(None if sound else _OTHER_ROWS)
 
 
+@near_the_data
 def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
     if edit.way in (COPIED, IN_STORE):
         with opened(state, edit.outputs[0].entry()) as file:

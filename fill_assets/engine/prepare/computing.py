@@ -1,10 +1,9 @@
 """Candidates whose values come from formulas, and whether computing them again would change their rows again."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from fill_assets.engine.cells import is_stated, merged, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
 from fill_assets.engine.sources.lossless import Typed, typed
-from fill_assets.engine.sources.values import NOT_EVALUATED, Values
+from fill_assets.engine.sources.values import NOT_EVALUATED, Typing, Values
 from fill_assets.engine.spec import HELD
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.positions import Indices
@@ -36,12 +35,30 @@ class Running(Protocol):
     def running(self, reporter: Reporter) -> AbstractContextManager[None]: ...
 
 
+class Piece(NamedTuple):
+    candidates: pa.Table
+    changes_twice: bool
+    """Of these rows or earlier ones: a second fill would change some again."""
+
+
 @dataclass
 class Computing:
     values: Values
     schema: pa.Schema
+    typing: Typing | None = None
+    """That of the copies, if there are any."""
+    changes_twice: bool = False
     _piece_rows: int = _FIRST_PIECE_ROWS
-    _unrepeatable: threading.Event = field(default_factory=threading.Event)
+
+    @classmethod
+    def of(cls, values: Values, schema: pa.Schema) -> "Computing":
+        """It leaves the copies out, so that it is small enough to send to a worker."""
+        return cls(replace(values, copies=None), schema, values.copies[0].typing if values.copies else None)
+
+    @property
+    def calls_a_function(self) -> bool:
+        """It then stays here, where the results are kept, and only the calls go to a cluster."""
+        return any(formula.is_costly for formula in self.values.formulas.values())
 
     @property
     def is_repeatable(self) -> bool:
@@ -49,7 +66,7 @@ class Computing:
         spec = self.values.spec
         overwritten = {spec.root_of(name) for name in spec.overwrite}
         costly = (formula for formula in self.values.formulas.values() if formula.is_costly)
-        return not (self._unrepeatable.is_set() or any(overwritten.intersection(formula.reads) for formula in costly))
+        return not (self.changes_twice or any(overwritten.intersection(formula.reads) for formula in costly))
 
     @property
     def names(self) -> set[str]:
@@ -70,7 +87,7 @@ class Computing:
                     stack.enter_context(formula.running(reporter))
             yield
 
-    def pieces(self, numbers: Indices, rows: pa.RecordBatch, bits: c.Bits) -> Iterator[pa.Table]:
+    def pieces(self, numbers: Indices, rows: pa.RecordBatch, bits: c.Bits) -> Iterator[Piece]:
         """The candidates of rows with these ascending numbers. Those of one row stay together.
 
         Values may be far wider than what they come from, so each piece is sized by the bytes of the one before.
@@ -84,12 +101,12 @@ class Computing:
             )
             fitting = max(1, SLICE_BYTES * piece.num_rows // piece.nbytes)
             self._piece_rows, start = min(fitting, 16 * self._piece_rows, _MOST_PIECE_ROWS), end
-            yield piece
+            yield Piece(piece, self.changes_twice)
 
     def _candidates(self, rows: pa.RecordBatch, bits: c.Bits) -> dict[str, pa.Array]:
         columns = self._computed(rows, bits)
         if may_feed_on_itself(self.values) and self.is_repeatable and self._changes_twice(rows, columns):
-            self._unrepeatable.set()
+            self.changes_twice = True
         return columns
 
     def _computed(self, rows: pa.RecordBatch, bits: c.Bits, again: bool = False) -> dict[str, pa.Array]:
@@ -104,7 +121,7 @@ class Computing:
         return columns
 
     def _evaluated(self, name: str, rows: pa.RecordBatch, again: bool) -> dict[str, pa.Array]:
-        formula, kind, units = self.values.formulas[name], self.schema.field(name).type, self.values.copies
+        formula, kind = self.values.formulas[name], self.schema.field(name).type
         results, failures = formula.evaluate(rows, kind, again)
         for doubts in (rows[DOUBT + read] for read in formula.copy_reads if DOUBT + read in rows.column_names):
             failures = failures | {int(at): doubts[at].as_py() for at in np.flatnonzero(is_stated(doubts))}
@@ -115,8 +132,8 @@ class Computing:
                 if name in self.values.replaceable:  # A NULL would blank the cell.
                     at = np.array(sorted(spared))
                     result = Typed(merged(results, at, rows[name].take(at), np.ones(len(at), bool)), {})
-        elif units and formula.copy_reads and results.type in (pa.string(), pa.large_string()):
-            result = units[0].typing(results.cast(pa.large_string()), kind)  # It may still be as its file spells it.
+        elif self.typing and formula.copy_reads and results.type in (pa.string(), pa.large_string()):
+            result = self.typing(results.cast(pa.large_string()), kind)  # It may still be as its file spells it.
         else:
             result = typed(results, kind)
         return c.columns_of(name, results, result, failures)

@@ -1,28 +1,29 @@
 """Makes the candidates, in table order: from matched copies, or by computing values from the rows."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyroaring import BitMap
+from pyroaring import BitMap64
 
 from fill_assets.engine.cells import is_stated, pick, single
-from fill_assets.engine.digest import digest_together
+from fill_assets.engine.digest import Digests, digest_together
 from fill_assets.engine.prepare import candidates as c
-from fill_assets.engine.prepare.computing import Computing, may_feed_on_itself
+from fill_assets.engine.prepare.computing import Computing, Piece, may_feed_on_itself
 from fill_assets.engine.prepare.matching import identities, match, repeated
-from fill_assets.engine.prepare.spill import Spill
+from fill_assets.engine.prepare.spill import Scratch, Spill
 from fill_assets.engine.prepare.statements import ForFormulas, OfValues
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
+from fill_assets.lake.catalog.near import readers
 from fill_assets.lake.catalog.positions import Indices
-from fill_assets.lake.catalog.rows import Rows
+from fill_assets.lake.catalog.rows import Rows, StoredFile
 from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workers import busy_threads, in_order, threads
+from fill_assets.lake.workers import in_order, threads
 
 BUCKET_ROWS = 1 << 18
 _BUCKET_BYTES = 64 << 20
@@ -33,59 +34,66 @@ class Gathered:
     ranges: list[Callable[[], pa.Table]]
     """Each loads the candidates of one range of rows, in any order within it."""
     counts: Counter[str]
-    sharing: BitMap
+    sharing: BitMap64
     """The rows whose key another row in scope has too."""
     repeatable: bool = True
     """A second fill would change nothing more."""
 
 
-def gather(table: TableRows, values: Values, scratch: Path, reporter: Reporter) -> Gathered:
-    spill = Spill(scratch / "candidates", "lz4")
-    computing = Computing(values, table.state.arrow_schema) if values.formulas else None
+def gather(table: TableRows, values: Values, scratch: Scratch, reporter: Reporter) -> Gathered:
     if values.copies is None:
-        assert computing is not None
-        return _compute(table, computing, spill, scratch, reporter)
-    gathered = _carry(table, values, values.copies, spill, scratch, reporter)
-    if computing is None:
+        return _compute(table, Computing.of(values, table.state.arrow_schema), scratch, reporter)
+    gathered = _carry(table, values, values.copies, scratch, reporter)
+    if not values.formulas:
         return gathered
-    computed = Spill(scratch / "computed", "lz4")
+    computing, spill = Computing.of(values, table.state.arrow_schema), Spill(scratch, "lz4")
+
+    def compute(load: Callable[[], pa.Table]) -> None:
+        cluster = None if computing.calls_a_function else table.state.cluster
+        arguments = (table, computing, load().sort_by(c.ROW))
+        for piece in cluster.call(_listed, _beside_copies, *arguments) if cluster else _beside_copies(*arguments):
+            _keep(piece, computing, spill)
+
     with (
         reporter.progress("compute", len(gathered.ranges), "ranges of rows") as advance,
-        threads(busy_threads()) as pool,
+        threads(readers(table.state)) as pool,
         computing.running(reporter),
     ):
-        for _ in in_order(partial(_beside_copies, table, computing, computed), gathered.ranges, pool):
+        for _ in in_order(compute, gathered.ranges, pool):
             advance(1)
-    return replace(gathered, ranges=_ranges(computed), repeatable=computing.is_repeatable)
+    return replace(gathered, ranges=_ranges(spill), repeatable=computing.is_repeatable)
 
 
-def _beside_copies(table: TableRows, computing: Computing, spill: Spill, load: Callable[[], pa.Table]) -> None:
+def _listed(pieces: Callable[..., Iterator[Piece]], *arguments: object) -> list[Piece]:
+    return list(pieces(*arguments))
+
+
+def _beside_copies(table: TableRows, computing: Computing, carried: pa.Table) -> Iterator[Piece]:
     """The formulas see each copy beside its row. Copies that give different results are then a conflict."""
-    carried = load().sort_by(c.ROW)
     numbers, owners = np.unique(carried[c.ROW].to_numpy(), return_inverse=True)
     names = computing.names if may_feed_on_itself(computing.values) else computing.values.reads
     own = table.held(numbers, sorted(names - set(carried.column_names)))
     cells = {name: single(carried[name]) for name in carried.column_names}
     cells |= {name: single(own[name]).take(owners) for name in own.column_names}
-    for piece in computing.pieces(numbers[owners], pa.record_batch(cells), carried[c.BITS].to_numpy()):
-        _add_as_range(spill, piece)
+    return computing.pieces(numbers[owners], pa.record_batch(cells), carried[c.BITS].to_numpy())
 
 
-def _add_as_range(spill: Spill, piece: pa.Table) -> None:
-    spill.add(piece, np.full(piece.num_rows, piece[c.ROW][0].as_py()))
+def _keep(piece: Piece, computing: Computing, spill: Spill) -> None:
+    """As a range of its own. What a worker found out of repetition comes home with it."""
+    if piece.changes_twice:
+        computing.changes_twice = True
+    spill.add(piece.candidates, np.full(piece.candidates.num_rows, piece.candidates[c.ROW][0].as_py()))
 
 
 def _ranges(spill: Spill) -> list[Callable[[], pa.Table]]:
-    return [partial(spill.take, bucket) for bucket in spill.buckets()]
+    return [partial(spill.take, bucket) for bucket in spill.finish()]
 
 
-def _carry(
-    table: TableRows, values: Values, units: Sequence[Unit], spill: Spill, scratch: Path, reporter: Reporter
-) -> Gathered:
+def _carry(table: TableRows, values: Values, units: Sequence[Unit], scratch: Scratch, reporter: Reporter) -> Gathered:
     """Carry the values of the matched copies from the source's order into the table's."""
-    spec, schema = values.spec, table.state.arrow_schema
+    spec, schema, spill = values.spec, table.state.arrow_schema, Spill(scratch, "lz4")
     matches = match(table, values, units, scratch, reporter)
-    chosen = matches.pairs.buckets()
+    chosen = matches.pairs.finish()
     carried = list(values.copy_types) if values.formulas else list(spec.columns)
     sampled = (units[i].load([*spec.key, *carried]).nbytes // units[i].rows for i in chosen[:: 1 + len(chosen) // 3])
     range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // max(1, max(sampled, default=1))))
@@ -113,47 +121,73 @@ def _carry(
     return Gathered(_ranges(spill), matches.counts, matches.sharing)
 
 
-def _compute(table: TableRows, computing: Computing, spill: Spill, scratch: Path, reporter: Reporter) -> Gathered:
-    """Each row is its own one copy."""
-    spec, ids = computing.values.spec, Spill(scratch / "ids")
-    buckets = np.uint64(1 + table.state.row_count // (16 * BUCKET_ROWS))
+class _Keys(NamedTuple):
+    """Of a slice of rows, once its pieces have come."""
 
-    def compute(start: int, rows: Rows, in_scope: Indices) -> int:
-        batch = rows.batch
-        bits = computing.with_replaceable(c.row_bits(rows, spec.columns, in_scope), batch)
-        useful = bits != 0
-        kept = batch if useful.all() else batch.filter(useful)
-        for piece in computing.pieces(rows.positions[useful] + start, kept, bits[useful]):
-            _add_as_range(spill, piece)
-            advance(piece.num_rows)
-        advance(batch.num_rows - kept.num_rows)
-        if not spec.key:
-            return 0
-        keyed = np.logical_and.reduce([is_stated(batch[name]) for name in spec.key])
-        digests = digest_together([batch[name] for name in spec.key], batch.num_rows)[keyed]
-        ids.scatter({"id": digests, "row": rows.positions[keyed] + start}, digests % buckets)
-        return len(keyed) - len(digests)
+    digests: Digests
+    numbers: Indices
+    rows: int
+    passed_over: int
+
+
+def _compute(table: TableRows, computing: Computing, scratch: Scratch, reporter: Reporter) -> Gathered:
+    """Each row is its own one copy."""
+    spec, spill, ids = computing.values.spec, Spill(scratch, "lz4"), Spill(scratch)
+    buckets = np.uint64(1 + table.rows_in_reach // (16 * BUCKET_ROWS))
+
+    def results(index: int) -> Iterator[Piece | _Keys]:
+        start, names = int(table.starts[index]), computing.names
+        if computing.calls_a_function:
+            return _computed(computing, start, table.scan(index, partial(_with_bits, spec.columns, names), names))
+        return table.scan(index, partial(_read_and_computed, computing, start), names)
 
     def compute_file(index: int) -> Counter[str]:
         counts = Counter[str]()
-        for stored, positions in table.in_scope(index):
-            for rows in stored.rows(positions, computing.names):
-                counts["null_keys"] += compute(int(table.starts[index]), rows, positions)
-                counts["catalog_rows"] += rows.batch.num_rows
+        for found in results(index):
+            if isinstance(found, Piece):
+                _keep(found, computing, spill)
+                advance(found.candidates.num_rows)
+            else:
+                ids.scatter({"id": found.digests, "row": found.numbers}, found.digests % buckets)
+                counts.update(catalog_rows=found.rows, null_keys=found.rows - len(found.digests) if spec.key else 0)
+                advance(found.passed_over)
         return counts
 
     total = Counter[str]()
     with (
-        reporter.progress("compute", sum(table.files[i].record_count for i in table.in_reach), "rows") as advance,
-        threads(busy_threads()) as pool,
+        reporter.progress("compute", table.rows_in_reach, "rows") as advance,
+        threads(readers(table.state)) as pool,
         computing.running(reporter),
     ):
         for index, found in zip(table.in_reach, in_order(compute_file, table.in_reach, pool), strict=True):
             total += found
             advance(table.files[index].record_count - found["catalog_rows"])
-    sharing = BitMap()
-    for piece in (piece for bucket in ids.buckets() if (piece := ids.take(bucket))):
+    sharing = BitMap64()
+    for piece in (piece for bucket in ids.finish() if (piece := ids.take(bucket))):
         keys, numbers = repeated(piece["id"].to_numpy(), piece["row"].to_numpy())
         total["duplicate_ids"] += keys
         sharing |= numbers
     return Gathered(_ranges(spill), total, sharing, computing.is_repeatable)
+
+
+def _with_bits(
+    columns: Sequence[str], names: Collection[str], stored: StoredFile, positions: Indices
+) -> Iterator[tuple[Rows, c.Bits]]:
+    return ((rows, c.row_bits(rows, columns, positions)) for rows in stored.rows(positions, names))
+
+
+def _read_and_computed(
+    computing: Computing, start: int, stored: StoredFile, positions: Indices
+) -> Iterator[Piece | _Keys]:
+    return _computed(computing, start, _with_bits(computing.values.spec.columns, computing.names, stored, positions))
+
+
+def _computed(computing: Computing, start: int, slices: Iterable[tuple[Rows, c.Bits]]) -> Iterator[Piece | _Keys]:
+    for (positions, batch), nulls in slices:
+        bits, key = computing.with_replaceable(nulls, batch), [batch[name] for name in computing.values.spec.key]
+        useful = bits != 0
+        kept = batch if useful.all() else batch.filter(useful)
+        yield from computing.pieces(positions[useful] + start, kept, bits[useful])
+        keyed = np.logical_and.reduce([np.full(batch.num_rows, bool(key)), *map(is_stated, key)])
+        digests = digest_together(key, batch.num_rows)[keyed]
+        yield _Keys(digests, positions[keyed] + start, batch.num_rows, batch.num_rows - kept.num_rows)

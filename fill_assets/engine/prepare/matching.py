@@ -6,25 +6,27 @@ compares the key and the version themselves before it changes a row.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
-from pyroaring import BitMap
+from pyroaring import BitMap64
 
 from fill_assets.engine.cells import Mask, is_stated, single, spelled
 from fill_assets.engine.digest import digest_cells, digest_together
 from fill_assets.engine.prepare.candidates import SEVERAL_COPIES, Bits, row_bits
-from fill_assets.engine.prepare.spill import Spill
+from fill_assets.engine.prepare.spill import Scratch, Spill
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.engine.spec import FillSpec
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import Indices, from_indices
+from fill_assets.lake.catalog.near import reading
+from fill_assets.lake.catalog.positions import Indices, from_numbers
+from fill_assets.lake.catalog.rows import StoredFile
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workers import in_order
 
@@ -39,11 +41,11 @@ class Matches:
     pairs: Spill
     """By unit of copies: the copy's index there (`at`), `row`, `bits`, and the digest of the `held` values."""
     counts: Counter[str]
-    sharing: BitMap
+    sharing: BitMap64
     """The rows whose key another row in scope has too."""
 
 
-def match(table: TableRows, values: Values, units: Sequence[Unit], scratch: Path, reporter: Reporter) -> Matches:
+def match(table: TableRows, values: Values, units: Sequence[Unit], scratch: Scratch, reporter: Reporter) -> Matches:
     return _Match(table, values, units, scratch).run(reporter)
 
 
@@ -72,20 +74,48 @@ def may_have(unit: Unit, keys: Sequence[Any]) -> bool:
     return (at := bisect_left(keys, unit.bounds[0])) < len(keys) and keys[at] <= unit.bounds[1]
 
 
+def _hashes(spec: FillSpec, cells: pa.RecordBatch | dict[str, pa.Array], rows: int) -> tuple[dict[str, Bits], Mask]:
+    """Those of the key and of the whole version, and where the key has no NULL."""
+    key, version = ([single(cells[name]) for name in names] for names in (spec.key, spec.identity))
+    hashes = {"id": digest_together(key, rows, 1), "version": digest_together(version, rows, 2)}
+    return hashes, np.logical_and.reduce(list(map(is_stated, key)))
+
+
+class _Hashed(NamedTuple):
+    """All that the join needs of a slice of the table's rows."""
+
+    positions: Indices
+    columns: dict[str, Any]
+    keyed: Mask
+    first_keys: pa.Array | None
+    """The key's first column, where the rows in scope may be few."""
+
+
+def _hashed(spec: FillSpec, replaceable: Sequence[str], stored: StoredFile, positions: Indices) -> Iterator[_Hashed]:
+    unsure = set(spec.columns) - stored.never_null()
+    few = (spec.where or spec.filter) and len(positions) <= _FEW_ROWS
+    for rows in stored.rows(positions, {*spec.identity, *unsure, *replaceable}):
+        at, batch = rows
+        columns, keyed = _hashes(spec, batch, batch.num_rows)
+        columns["bits"] = row_bits(rows, spec.columns, positions)
+        if replaceable:
+            columns["held"] = replaceable_digests([batch[name] for name in replaceable], batch.num_rows)
+        yield _Hashed(at, columns, keyed, batch[spec.key[0]] if few else None)
+
+
 class _Match:
-    def __init__(self, table: TableRows, values: Values, units: Sequence[Unit], scratch: Path) -> None:
+    def __init__(self, table: TableRows, values: Values, units: Sequence[Unit], scratch: Scratch) -> None:
         self.table, self.values, self.spec, self.units = table, values, values.spec, units
         self.copies = sum(unit.rows for unit in units)
-        self.buckets = np.uint64(1 + max(table.state.row_count, self.copies) // BUCKET_ROWS)
-        self.of_rows, self.of_copies, self.pairs = (Spill(scratch / name) for name in ("rows", "copies", "pairs"))
+        self.buckets = np.uint64(1 + max(table.rows_in_reach, self.copies) // BUCKET_ROWS)
+        self.of_rows, self.of_copies, self.pairs = Spill(scratch), Spill(scratch), Spill(scratch)
         self.few: list[tuple[pa.Array, Bits]] | None = [] if table.where or table.filter else None
         self.few_rows = 0
 
     def run(self, reporter: Reporter) -> Matches:
         counts, files = Counter(values_unmatched=self.copies), self.table.in_reach
-        total = sum(self.table.files[index].record_count for index in files) + self.copies
-        with reporter.progress("match", total, "rows") as advance:
-            for index, found in zip(files, in_order(self._scan_file, files), strict=True):
+        with reporter.progress("match", self.table.rows_in_reach + self.copies, "rows") as advance:
+            for index, found in zip(files, reading(self.table.state, self._scan_file, files), strict=True):
                 counts.update(found)
                 advance(self.table.files[index].record_count)
             firsts = sorted({key for keys, _ in self.few or () for key in keys.drop_null().to_pylist()})
@@ -97,38 +127,26 @@ class _Match:
             chosen = [index for index, unit in enumerate(self.units) if ids is None or may_have(unit, firsts)]
             for done in in_order(lambda index: self._scan_unit(index, ids), chosen):
                 advance(done)
-            sharing = BitMap()
-            for found, rows in in_order(self._join, self.of_rows.buckets()):
+            self.of_copies.finish()
+            sharing = BitMap64()
+            for found, rows in in_order(self._join, self.of_rows.finish()):
                 counts.update(found)
                 sharing |= rows
         return Matches(self.pairs, counts, sharing)
 
-    def _hashes(self, cells: pa.RecordBatch | dict[str, pa.Array], rows: int) -> tuple[dict[str, Bits], Mask]:
-        """Those of the key and of the whole version, and where the key has no NULL."""
-        key, version = ([single(cells[name]) for name in names] for names in (self.spec.key, self.spec.identity))
-        hashes = {"id": digest_together(key, rows, 1), "version": digest_together(version, rows, 2)}
-        return hashes, np.logical_and.reduce(list(map(is_stated, key)))
-
     def _scan_file(self, index: int) -> Counter[str]:
-        counts, replaceable = Counter[str](), self.values.replaceable
-        for stored, positions in self.table.in_scope(index):
-            unsure = set(self.spec.columns) - stored.never_null()
-            for rows in stored.rows(positions, {*self.spec.identity, *unsure, *replaceable}):
-                at, batch = rows
-                columns, keyed = self._hashes(batch, batch.num_rows)
-                columns["row"] = (at + self.table.starts[index]).astype(np.uint32)
-                columns["bits"] = row_bits(rows, self.spec.columns, positions)
-                if replaceable:
-                    columns["held"] = replaceable_digests([batch[name] for name in replaceable], batch.num_rows)
-                self._note_few(batch[self.spec.key[0]], columns["id"])
-                self._scatter(self.of_rows, columns, keyed)
-                unkeyed = batch.num_rows - int(keyed.sum())
-                counts.update(catalog_rows=batch.num_rows, null_keys=unkeyed, unread=unkeyed)
+        counts, read = Counter[str](), partial(_hashed, self.spec, self.values.replaceable)
+        number = np.uint32 if self.table.starts[-1] <= 2**32 else np.int64
+        for at, columns, keyed, first_keys in self.table.scan(index, read, ()):
+            self._note_few(first_keys, columns["id"])
+            self._scatter(self.of_rows, columns | {"row": (at + self.table.starts[index]).astype(number)}, keyed)
+            unkeyed = len(at) - int(keyed.sum())
+            counts.update(catalog_rows=len(at), null_keys=unkeyed, unread=unkeyed)
         return counts
 
-    def _note_few(self, keys: pa.Array, ids: Bits) -> None:
+    def _note_few(self, keys: pa.Array | None, ids: Bits) -> None:
         self.few_rows += len(ids)
-        if self.few_rows > _FEW_ROWS:
+        if keys is None or self.few_rows > _FEW_ROWS:
             self.few = None
         elif (few := self.few) is not None:
             few.append((keys, ids))
@@ -136,7 +154,7 @@ class _Match:
     def _scan_unit(self, index: int, ids: pl.Series | None) -> int:
         unit = self.units[index]
         cells = identities(unit, unit.load(self.spec.identity), self.spec, self.table.state.arrow_schema)
-        columns, wanted = self._hashes(cells, unit.rows)
+        columns, wanted = _hashes(self.spec, cells, unit.rows)
         if ids is not None:
             wanted &= pl.Series(columns["id"]).is_in(ids.implode()).to_numpy()
         columns |= {"unit": np.full(unit.rows, index, np.uint32), "at": np.arange(unit.rows, dtype=np.uint32)}
@@ -147,7 +165,7 @@ class _Match:
         columns = columns if wanted.all() else {name: cells[wanted] for name, cells in columns.items()}
         spill.scatter(columns, columns["id"] % self.buckets)
 
-    def _join(self, bucket: int) -> tuple[Counter[str], BitMap]:
+    def _join(self, bucket: int) -> tuple[Counter[str], BitMap64]:
         """One key may be on millions of rows, as when a small file is looked up, so the rows pass in slices."""
         no_copies = dict.fromkeys(("id", "version"), pl.UInt64) | dict.fromkeys(("unit", "at"), pl.UInt32)
         read = self.of_copies.take(bucket)
@@ -176,8 +194,8 @@ class _Match:
         return counts, sharing
 
 
-def repeated(ids: Bits, rows: Indices) -> tuple[int, BitMap]:
+def repeated(ids: Bits, rows: Indices) -> tuple[int, BitMap64]:
     """How many of the distinct values occur more than once, and the rows that have those."""
     ordered = np.sort(ids)
     again = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
-    return len(again), from_indices(rows[np.isin(ids, again)]) if len(again) else BitMap()
+    return len(again), from_numbers(rows[np.isin(ids, again)]) if len(again) else BitMap64()

@@ -1,14 +1,16 @@
 """Writes a prepare's Parquet files from its decisions, and states their columns."""
 
+import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyroaring import BitMap
+from pyroaring import BitMap, BitMap64
 
 from fill_assets.engine.cells import single
 from fill_assets.engine.digest import digest_together
@@ -18,7 +20,7 @@ from fill_assets.engine.prepare.rules import Decision
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
-from fill_assets.lake.catalog.positions import from_indices, to_text
+from fill_assets.lake.catalog.positions import from_indices, from_numbers, to_text
 from fill_assets.lake.parquet import stored
 
 ROW_GROUP_ROWS = 1 << 17
@@ -56,27 +58,31 @@ def _listing(table: pa.Schema, spec: FillSpec, **own: pa.DataType) -> pa.Schema:
 
 
 def write_outputs(
-    decisions: Iterable[Decision], table: TableRows, values: Values, sharing: BitMap, out: Path
+    decisions: Iterable[Decision], table: TableRows, values: Values, sharing: BitMap64, out: Path
 ) -> Counter[tuple[str, str]]:
     """Return the counts. The rows of fill.parquet are in table order, and no row group spans two data files."""
     types, spec = table.state.arrow_schema, values.spec
     schema, counts = fill_schema(types, spec, values.replaceable), Counter[tuple[str, str]]()
-    changes, drift, listed = Counter[int](), dict[str, dict[str, str | None]](), dict[str, set[int]]()
+    changes, drift = Counter[int](), dict[str, dict[str, str | None]]()
     sharing_by_file = defaultdict[int, BitMap](BitMap)
     with (
         stored.writer(out / receipt.FILL, schema, receipt.FILL_FORMAT, **_encodings(schema, spec)) as fill,
         stored.writer(out / receipt.CONFLICTS, conflicts_schema(types, spec), receipt.CONFLICTS_FORMAT) as conflicts,
         stored.writer(out / receipt.REFUSALS, refusals_schema(types, spec), receipt.REFUSALS_FORMAT) as refusals,
+        closing(sqlite3.connect("")) as listed,
     ):
+        listed.execute("CREATE TABLE listed (name, version, PRIMARY KEY (name, version)) WITHOUT ROWID")
         for decision in decisions:
             for index, rows in _by_file(decision, table, schema):
                 fill.write_table(rows, -(-rows.num_rows // max(1, round(rows.num_rows / ROW_GROUP_ROWS))))
                 changes[index] += rows.num_rows
                 if sharing:
                     start = int(table.starts[index])
-                    sharing_by_file[index] |= (sharing & from_indices(rows[POSITION].to_numpy() + start)).shift(-start)
+                    shared = sharing & from_numbers(rows[POSITION].to_numpy() + start)
+                    sharing_by_file[index] |= from_indices(np.array(shared.to_array(), np.int64) - start)
             for name, versions in decision.conflicts.items():
-                conflicts.write_table(_unlisted(versions, spec, listed.setdefault(name, set())).cast(conflicts.schema))
+                conflicts.write_table(new := _unlisted(name, versions, spec, listed).cast(conflicts.schema))
+                counts["conflicted_versions_by_column", name] += new.num_rows
             for refused in decision.refusals:
                 refusals.write_table(refused.cast(refusals.schema))
             drift = decision.drift | drift
@@ -95,7 +101,7 @@ def write_outputs(
     ]
     stored.write(out / receipt.FILES, pa.table(list(zip(*files, strict=True)), FILES_SCHEMA), receipt.FILES_FORMAT)
     stored.write(out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), DRIFT_SCHEMA), receipt.DRIFT_FORMAT)
-    return counts + Counter({("conflicted_versions_by_column", name): len(seen) for name, seen in listed.items()})
+    return counts
 
 
 def _encodings(schema: pa.Schema, spec: FillSpec) -> dict[str, Any]:
@@ -130,11 +136,12 @@ def in_file(cells: dict[str, pa.Array], data_file: str, schema: pa.Schema) -> pa
     return pa.table([cells[f.name] if f.name in cells else pa.nulls(count, f.type) for f in schema], schema)
 
 
-def _unlisted(versions: pa.Table, spec: FillSpec, listed: set[int]) -> pa.Table:
-    """Several rows may hold one version, whose conflict is listed once."""
-    digests = digest_together([single(versions[name]) for name in spec.identity], versions.num_rows)
+def _unlisted(name: str, versions: pa.Table, spec: FillSpec, listed: sqlite3.Connection) -> pa.Table:
+    """Several rows may hold one version, whose conflict is listed once. `listed` is a temporary file."""
+    digests = digest_together([single(versions[column]) for column in spec.identity], versions.num_rows).view(np.int64)
     new = [
-        index for digest, index in zip(*np.unique(digests, return_index=True), strict=True) if int(digest) not in listed
+        index
+        for digest, index in zip(*np.unique(digests, return_index=True), strict=True)
+        if listed.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (name, int(digest))).rowcount
     ]
-    listed.update(digests.tolist())
     return versions.take(pa.array(sorted(new), pa.int64()))

@@ -17,6 +17,7 @@ from fill_assets.engine.prepare import fills, receipt, repetition, rules
 from fill_assets.engine.prepare.gather import gather
 from fill_assets.engine.prepare.outputs import write_outputs
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
+from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Source
 from fill_assets.engine.spec import Request
@@ -27,7 +28,7 @@ from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir, scratch_folder
 from fill_assets.lake.workers import in_order
 
-_MOST_ROWS = 2**32 - 1
+_MOST_ROWS_OF_A_FILE = 2**32 - 1
 
 
 def prepare(
@@ -40,12 +41,13 @@ def prepare(
     *,
     again: bool = False,
     resume: bool = False,
+    scheduler: str | None = None,
 ) -> Prepared:
     """A request that is not repeatable, and is begun but not finished, gets no new prepare without `again`.
 
     A caller that goes on to write asks to `resume`, and is handed the begun prepare in place of that refusal.
     """
-    with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
+    with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch, catalog.on_cluster(scheduler):
         state = catalog.load()
         state.require_writable()
         settle_all(work, state, reporter)
@@ -69,13 +71,12 @@ def prepare(
         fill = fills.fill_for(work, state, digest + reading, request.name, values.profile or values.spec.columns[0])
         spec = values.spec
         table = TableRows(spec.view(state), spec.where, spec.filter)
-        if state.snapshot_id is None or not 0 < table.starts[-1] <= _MOST_ROWS:
-            raise Refused(
-                f"{state.name} has {table.starts[-1]:,} rows, expected 1 to {_MOST_ROWS:,}.",
-                Advice("Check {}.", Option("table")),
-            )
+        if state.snapshot_id is None or not table.starts[-1]:
+            raise Refused(f"{state.name} has 0 rows.", Advice("Check {}.", Option("table")))
+        if (largest := max(table.files, key=lambda file: file.record_count)).record_count > _MOST_ROWS_OF_A_FILE:
+            raise Refused(f"{largest.file_path} has more than {_MOST_ROWS_OF_A_FILE:,} rows. Split it by a compaction.")
 
-        gathered = gather(table, values, scratch, reporter)
+        gathered = gather(table, values, Scratch(scratch), reporter)
         for warning in values.warnings:
             reporter.warn(warning)
         if request.scope.is_narrowed and not gathered.counts["catalog_rows"]:

@@ -1,6 +1,6 @@
 """A source made of a file or a table, of formulas, or of both, held against the table."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,8 @@ from fill_assets.engine.sources.values import Copies, Formula, Supply, Values
 from fill_assets.engine.spec import Request, identity_of, matching_name, nearest, where_of
 from fill_assets.engine.targets import fill_name, resolve
 from fill_assets.errors import Refused, UsageError
+from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.rows import StoredFile
 from fill_assets.lake.catalog.state import TableState
 
 Binder = Callable[[TableState, Mapping[str, pa.DataType] | None], list[tuple[str, Formula]]]
@@ -115,6 +117,10 @@ def _sample(state: TableState, request: Request, formula: Formula, copies: Copie
     """The first rows in scope. Beside a file or a table, it is not yet known which of them match."""
     table = TableRows(state, where_of(state, request), request.scope.filter)
     for index in () if copies else table.in_reach:
-        for stored, positions in table.in_scope(index):
-            return next(stored.rows(positions[:_SAMPLE_ROWS], formula.reads)).batch
+        for rows in table.scan(index, partial(_first_rows, formula.reads), formula.reads):
+            return rows
     return pa.RecordBatch.from_pylist([], pa.schema(map(state.arrow_schema.field, formula.reads)))
+
+
+def _first_rows(columns: Sequence[str], stored: StoredFile, positions: Indices) -> Iterator[pa.RecordBatch]:
+    yield next(stored.rows(positions[:_SAMPLE_ROWS], columns)).batch

@@ -1,24 +1,33 @@
 """The rows of one snapshot under one numbering, and narrow reads of those that a scope covers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
 
 from fill_assets.engine.cells import decoded
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.predicate import Predicate
 from fill_assets.engine.spec import Conditions
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog.near import near_the_data
 from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
 from fill_assets.lake.catalog.projection import plain
 from fill_assets.lake.catalog.pruning import may_hold
-from fill_assets.lake.catalog.rows import StoredFile, opened, read_rows
+from fill_assets.lake.catalog.rows import StoredFile, cells_at, opened
 from fill_assets.lake.catalog.state import TableState
+
+T = TypeVar("T")
+Reader = Callable[[StoredFile, Indices], Iterator[T]]
+"""Given an open file and positions in it. With a cluster, it and its results are pickled."""
+
+SPAN_BYTES, _BYTES_OF_A_ROW = 64 << 20, 48
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,11 @@ class TableRows:
     state: TableState
     where: Conditions = ()
     filter: str | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.predicate:
+            self.predicate.require_no_clock()
+        return type(self), (self.state, self.where, self.filter)
 
     @cached_property
     def files(self) -> list[DataFile]:
@@ -64,16 +78,37 @@ class TableRows:
         kept = self.predicate.may_hold(self.files) if self.predicate else np.ones(len(self.files), bool)
         return [index for index, file in enumerate(self.files) if kept[index] and fits(file)]
 
+    @cached_property
+    def rows_in_reach(self) -> int:
+        """Deleted ones too."""
+        return sum(self.files[index].record_count for index in self.in_reach)
+
     def locate(self, numbers: Indices) -> tuple[Indices, Indices]:
         """The index of each row's file, and its position there."""
         indices = np.searchsorted(self.starts, numbers, side="right") - 1
         return indices, numbers - self.starts[indices]
 
-    def in_scope(self, index: int) -> Iterator[tuple[StoredFile, Indices]]:
+    def scan(self, index: int, read: Reader[T], columns: Collection[str]) -> Iterator[T]:
+        """What `read` makes of a file's rows in scope. A worker is given a few row groups of `columns` at a time."""
+        if (cluster := self.state.cluster) is None:
+            yield from self._scanned(index, read)
+            return
+        for span in _spans(self.state, self.files[index].file_path, columns):
+            yield from cluster.call(self._scanned_at_once, index, read, span)
+
+    def _scanned(self, index: int, read: Reader[T], span: range | None = None) -> Iterator[T]:
+        for stored, positions in self.in_scope(index, span):
+            yield from read(stored, positions)
+
+    def _scanned_at_once(self, index: int, read: Reader[T], span: range) -> list[T]:
+        return list(self._scanned(index, read, span))
+
+    def in_scope(self, index: int, span: range | None = None) -> Iterator[tuple[StoredFile, Indices]]:
         """A file, open, with the positions of its live rows in scope; nothing if it has none."""
         file = self.files[index]
         with opened(self.state, file) as stored:
-            positions = to_indices(self.state.live(file.file_path))
+            live = self.state.live(file.file_path)
+            positions = to_indices(live if span is None else live & BitMap(span))
             for name, values in self.wanted.items():
                 found = (
                     at[np.asarray(pc.is_in(plain(decoded(cells[0])), plain(values)))]
@@ -89,9 +124,21 @@ class TableRows:
     def held(self, numbers: Indices, columns: Sequence[str]) -> pa.Table:
         """What the rows with these ascending numbers hold."""
         indices, positions = self.locate(numbers if columns else numbers[:0])
-        batches = [
-            rows.batch.select(columns)
-            for index in np.unique(indices)
-            for rows in read_rows(self.state, self.files[index], from_indices(positions[indices == index]), columns)
-        ]
+        places = {self.files[i].file_path: from_indices(positions[indices == i]) for i in np.unique(indices)}
+        batches = [batch.select(columns) for batch in cells_at(self.state, places, columns)] if places else []
         return pa.Table.from_batches(batches, pa.schema(map(self.state.arrow_schema.field, columns)))
+
+
+@near_the_data
+def _spans(state: TableState, path: str, columns: Collection[str]) -> list[range]:
+    """Runs of whole row groups, each small enough for one answer."""
+    spans, end, size = list[range](), 0, 0
+    names = {name for stated in columns for name in (stated, stated.partition(".")[0])}
+    with opened(state, state.data_files[path]) as stored:
+        places = (stored.places.get(field.field_id) for field in state.schema.fields if field.name in names)
+        leaves = [leaf for place in places if place is not None for leaf in stored.leaves[place]]
+        for group in stored.groups:
+            own = _BYTES_OF_A_ROW * group.num_rows + sum(group.column(leaf).total_uncompressed_size for leaf in leaves)
+            start, size = (end, own) if not spans or size + own > SPAN_BYTES else (spans.pop().start, size + own)
+            spans.append(range(start, end := end + group.num_rows))
+    return spans

@@ -1,34 +1,39 @@
-"""Has DuckDB decode a new data file, for the audit to hold its manifest entry against."""
+"""What DuckDB measures of a new data file, for the audit to hold its manifest entry against."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from duckdb import DuckDBPyConnection
 from pyiceberg.manifest import DataFile
 from pyiceberg.transforms import BucketTransform
 from pyiceberg.types import NestedField, StructType
 
-from fill_assets.engine.duck_rows import Scan
 from fill_assets.lake.catalog import claims
 from fill_assets.lake.catalog.ordered import FLOATS, ordered
 from fill_assets.lake.catalog.state import TableState
 
 
-def false_claims(db: DuckDBPyConnection, state: TableState, file: DataFile, scan: Scan) -> list[str]:
+class Measures:
     """Every row counts, deleted or not. Only a bucket needs all its values: the other transforms keep their order."""
-    bucketed = {f.source_id for f in state.specs[file.spec_id].fields if isinstance(f.transform, BucketTransform)}
-    keys, measures = [], ["count(*)"]
-    for field, cell in _primitives(state.schema.fields, "v"):
-        nan = f"isnan({cell}::DOUBLE)" if isinstance(field.field_type, FLOATS) else "false"
-        number = f"if({nan}, NULL, {cell}::DOUBLE)" if isinstance(field.field_type, FLOATS) else cell
-        every = f"list(DISTINCT {cell})" if field.field_id in bucketed else "[]"
-        keys.append(field.field_id)
-        measures.append(f"(count({cell}), count(*) FILTER ({nan}), min({number}), max({number}), {every})")
-    [(rows, *measured)] = db.execute(f"SELECT {', '.join(measures)} FROM ({scan.sql})", scan.parameters).fetchall()
-    seen = {}
-    for key, (values, nans, least, most, distinct) in zip(keys, measured, strict=True):
-        cells = [ordered(cell) for cell in (least, most, *(distinct or ())) if cell is not None]
-        seen[key] = claims.Seen(rows - values, nans, ordered(least), ordered(most), cells)
-    return list(claims.of_data_file(state, file, rows, seen))
+
+    def __init__(self, state: TableState, file: DataFile) -> None:
+        self._state, self._file, self._keys = state, file, list[int]()
+        self.sql = ["count(*)"]
+        """Aggregates over a `duck_rows.Scan`."""
+        bucketed = {f.source_id for f in state.specs[file.spec_id].fields if isinstance(f.transform, BucketTransform)}
+        for field, cell in _primitives(state.schema.fields, "v"):
+            is_float = isinstance(field.field_type, FLOATS)
+            nans = f"count(*) FILTER (isnan({cell}::DOUBLE))" if is_float else "0"
+            number = f"if(isnan({cell}::DOUBLE), NULL, {cell}::DOUBLE)" if is_float else cell
+            every = f"list(DISTINCT {cell})" if field.field_id in bucketed else "[]"
+            self._keys.append(field.field_id)
+            self.sql.append(f"(count({cell}), {nans}, min({number}), max({number}), {every})")
+
+    def false_claims(self, results: Sequence[Any]) -> list[str]:
+        (rows, *measured), seen = results, {}
+        for key, (values, nans, least, most, distinct) in zip(self._keys, measured, strict=True):
+            cells = [ordered(cell) for cell in (least, most, *(distinct or ())) if cell is not None]
+            seen[key] = claims.Seen(rows - values, nans, ordered(least), ordered(most), cells)
+        return list(claims.of_data_file(self._state, self._file, rows, seen))
 
 
 def _primitives(fields: Iterable[NestedField], prefix: str) -> Iterator[tuple[NestedField, str]]:

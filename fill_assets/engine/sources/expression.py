@@ -23,6 +23,10 @@ from fill_assets.lake.catalog.state import TableState
 
 _ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
 _LITERAL_OR_NOT = re.compile(r"""('[^']*')|("[^"]*"|[^'"]+)""")
+_CLOCK = re.compile(
+    r"\b((now|today|ago|transaction_timestamp)\(|age\((?![^()]*,)|(get_)?current_(date|time|timestamp)\b"
+    r"|(current_)?localtime(stamp)?\b)"
+)
 _ONLY_ITS_ROW = Advice(
     "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use {}.", Option("from")
 )
@@ -52,6 +56,19 @@ class Expression:
     engines: tuple[Engine, Engine]
     """The second is for evaluating again."""
     is_costly: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.require_no_clock()
+        return self.__dict__
+
+    def require_no_clock(self) -> None:
+        """Before it is sent to a worker, whose time is another."""
+        words = (part[2] or "" for part in _LITERAL_OR_NOT.finditer(json.loads(self.canonical)[0]))
+        if clock := _CLOCK.search("".join(words).replace('"', "")):
+            raise UsageError(
+                Advice("With {}, {} would differ from worker to worker.", Option("scheduler"), clock[0].rstrip("(")),
+                "Write the time itself, as in TIMESTAMPTZ '2025-01-31 12:00:00Z'.",
+            )
 
     @property
     def reads(self) -> Sequence[str]:

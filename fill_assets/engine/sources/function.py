@@ -27,6 +27,7 @@ from fill_assets.engine.targets import fill_name
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.projection import is_list
 from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.cluster import Cluster
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
 
@@ -76,7 +77,9 @@ class Functions:
                 continue
             called = self.given[assignment] if assignment in self.given else _imported(name)
             caller, inputs = _held_against(name, called, state.arrow_schema, copy_types or {})
-            bound.append((column, Function(fill_name(state, column), caller, inputs, work, self.dry_run)))
+            bound.append(
+                (column, Function(fill_name(state, column), caller, inputs, work, self.dry_run, state.cluster))
+            )
         return bound
 
 
@@ -93,6 +96,7 @@ class Function:
     """For each parameter, the column that it is given."""
     work: WorkDir
     dry_run: DryRun | None
+    cluster: Cluster | None
     is_costly: bool = True
     _run: Run | None = None
 
@@ -155,7 +159,7 @@ class Function:
     def _started(self) -> Run:
         variant = [str(self.caller.settings.version), self.caller.parameters, list(map(str, self.inputs.types))]
         kept = KeptResults((self.dry_run or self).work, self.column, self.caller.name, variant)
-        return Run(self.caller, kept, dry=self.dry_run is not None)
+        return Run(self.caller, kept, self.dry_run is not None, None if self.dry_run else self.cluster)
 
     def _declared(self) -> pa.DataType | None:
         """The annotation of a batch's result is that of a list of results."""

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ import pyarrow as pa
 from fill_assets.engine.sources.function_settings import AnyFunction, Settings
 from fill_assets.engine.sources.function_values import Column, as_column
 from fill_assets.errors import Refused
+from fill_assets.lake.workers import in_order, threads
 from fill_assets.secrecy import redact
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0
+_A_WHILE = 2.0
 _MOST_FRAMES = 12
 _NOT_THE_USERS = (str(Path(__file__).parents[2]) + "/", "<frozen ", str(Path(random.__file__).with_name("importlib")))
 
@@ -68,6 +71,15 @@ class Caller:
             yield Outcome(rows, result)
         else:
             yield Outcome(rows, self._of_batch(result, len(rows)) if batched else [result])
+
+    def for_a_while(self, arguments: Sequence[Any], calls: Sequence[range]) -> list[list[Outcome]]:
+        """On a worker: the outcomes of the first calls. It answers soon, since only results that come back are kept."""
+        deadline = time.monotonic() + _A_WHILE
+        due = takewhile(lambda rows: rows == calls[0] or time.monotonic() < deadline, calls)
+        if self.settings.concurrency == 1:
+            return [list(self.outcomes(arguments, rows)) for rows in due]
+        with threads(self.settings.concurrency) as pool:
+            return list(in_order(lambda rows: list(self.outcomes(arguments, rows)), due, pool))
 
     def _tried(self, given: list[Any], retries: int) -> Any:
         named = dict(zip(self.parameters[self.positional :], given[self.positional :], strict=True))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from itertools import accumulate, chain, pairwise, repeat, takewhile
+from itertools import accumulate, chain, islice, pairwise, repeat, takewhile
 from statistics import median_low
 from typing import Any
 
@@ -23,6 +23,7 @@ from fill_assets.engine.sources.lossless import Typed, typed
 from fill_assets.engine.sources.values import NOT_EVALUATED
 from fill_assets.errors import Refused, Unfinished
 from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.cluster import Cluster
 from fill_assets.lake.workers import busy_threads
 from fill_assets.secrecy import redact
 
@@ -30,6 +31,7 @@ KEEP_ROWS, KEEP_SECONDS = 1_000, 5.0
 SAMPLE_ROWS = 16
 """A dry run calls the function for so many."""
 _SMALL_BATCH = 2
+_FEWEST_SENT, _MOST_SENT = 16, 4_096
 _FIRST_RESULTS = 8
 """If none of so many fits the column, the function returns the wrong type."""
 _FEWEST_FAILURES, _NEARLY_ALL = 50, 0.95
@@ -68,10 +70,12 @@ class Answers:
 
 
 class Run:
-    """Any number of threads may ask it for answers. All calls are made on its own `concurrency` threads."""
+    """Any number of threads may ask it for answers. All calls are made on its own threads, or sent by them."""
 
-    def __init__(self, caller: Caller, kept: KeptResults, dry: bool) -> None:
-        self.caller, self.kept, self.dry = caller, kept, dry
+    def __init__(self, caller: Caller, kept: KeptResults, dry: bool, cluster: Cluster | None = None) -> None:
+        self.caller, self.kept, self.dry, self.cluster = caller, kept, dry, cluster
+        self.width = 2 * cluster.width if cluster else caller.settings.concurrency
+        """The number of its threads. A worker has its next calls waiting while it makes some."""
         self.counts = Counter[str]()
         """Rows `asked` for, and inputs: `found`, `called`, `failed`, `fit`, `unfit` and, in a dry run, `uncalled`."""
         self.timings: dict[int, list[float]] = {}
@@ -81,7 +85,7 @@ class Run:
         self._first_unfit = ""
         self._sample_left = SAMPLE_ROWS
         self._mutex = threading.Lock()
-        self._pool = ThreadPoolExecutor(caller.settings.concurrency, "function")
+        self._pool = ThreadPoolExecutor(self.width, "function")
 
     def close(self) -> None:
         """Let the calls in flight end, and keep their results."""
@@ -158,7 +162,8 @@ class Run:
     def most_unkept(self) -> int:
         """For one job, of the few that can be at work at once. The first results are looked at sooner."""
         proven = self.counts["fit"] or self.counts["called"] > KEEP_ROWS
-        return KEEP_ROWS // min(self.caller.settings.concurrency, busy_threads()) if proven else _FIRST_RESULTS
+        jobs = self.width if self.cluster else min(self.width, busy_threads())
+        return KEEP_ROWS // jobs if proven else _FIRST_RESULTS
 
     def _sampled(self, wanted: Indices, answers: Answers) -> Indices:
         with self._mutex:
@@ -170,7 +175,7 @@ class Run:
 
     def _call(self, job: "_Job") -> None:
         if not self.stopped:
-            workers = [self._pool.submit(job.work) for _ in range(self.caller.settings.concurrency)]
+            workers = [self._pool.submit(job.work) for _ in range(self.width)]
             while wait(workers, KEEP_SECONDS).not_done:
                 job.keep()
         if self.stopped:
@@ -183,6 +188,7 @@ class _Job:
     def __init__(self, run: Run, arguments: list[Any], wanted: Indices, digests: Digests, answers: Answers) -> None:
         self._run, self._arguments, self._wanted, self._digests = run, arguments, wanted, digests
         self._answers, self._calls = answers, run.calls(len(wanted))
+        self._rows_left = len(wanted)
         self._unkept: list[Outcome] = []
         self._unkept_rows = 0
         self._mutex = threading.RLock()
@@ -191,8 +197,8 @@ class _Job:
         run = self._run
         try:
             try:
-                while not run.stopped and (rows := self._next()):
-                    self._make(rows)
+                while not run.stopped and (calls := self._next()):
+                    self._take(self._sent(run.cluster, calls) if run.cluster else self._made(calls[0]))
             finally:
                 self.keep()
         except BaseException as error:  # Whoever waits for the run raises it.
@@ -214,13 +220,36 @@ class _Job:
             self._answers.reasons |= reasons
             self._run.note_results(fit, list(reasons.values()))
 
-    def _next(self) -> range | None:
+    def _next(self) -> list[range]:
+        """One call. A worker gets a share of what is left, so that all end at about the same time."""
+        run, settings = self._run, self._run.caller.settings
         with self._mutex:
-            return next(self._calls, None)
+            rows = min(max(self._rows_left // run.width, _FEWEST_SENT), _MOST_SENT)
+            count = max(settings.concurrency, rows // (settings.batch or 1)) if run.cluster else 1
+            calls = list(islice(self._calls, count))
+            self._rows_left -= sum(map(len, calls))
+        return calls
 
-    def _make(self, rows: range) -> None:
-        run, started = self._run, time.perf_counter()
-        for outcome in run.caller.outcomes(self._arguments, rows):
+    def _made(self, rows: range) -> Iterator[Outcome]:
+        started = time.perf_counter()
+        yield from self._run.caller.outcomes(self._arguments, rows)
+        if self._run.dry:
+            self._run.timings.setdefault(len(rows), []).append(time.perf_counter() - started)
+
+    def _sent(self, cluster: Cluster, calls: list[range]) -> Iterator[Outcome]:
+        while calls and not self._run.stopped:
+            first, last = calls[0].start, calls[-1].stop
+            own = [
+                cells[first:last] if isinstance(cells, list) else cells.take(np.arange(first, last))
+                for cells in self._arguments
+            ]
+            made = cluster.call(self._run.caller.for_a_while, own, [_shifted(rows, -first) for rows in calls])
+            yield from (Outcome(_shifted(rows, first), result) for outcomes in made for rows, result in outcomes)
+            calls = calls[len(made) :]
+
+    def _take(self, outcomes: Iterator[Outcome]) -> None:
+        run = self._run
+        for outcome in outcomes:
             run.count(called=len(outcome.rows))
             with self._mutex:
                 if isinstance(outcome.result, Failure):
@@ -231,10 +260,8 @@ class _Job:
                     self._unkept_rows += len(outcome.rows)
                 if self._unkept_rows >= run.most_unkept:
                     self.keep()
-            if run.stopped:
+            if run.stopped and not run.cluster:  # A worker's outcomes are already paid for.
                 return
-        if run.dry:
-            run.timings.setdefault(len(rows), []).append(time.perf_counter() - started)
 
     def _arrays(self, outcomes: list[Outcome], reasons: dict[int, str]) -> Iterator[tuple[Indices, pa.Array]]:
         """The outcomes joined into one array for each type."""
@@ -254,6 +281,10 @@ class _Job:
         for pieces in by_type.values():
             indices, arrays = zip(*pieces, strict=True)
             yield pieces[0] if len(pieces) == 1 else (np.concatenate(indices), pa.concat_arrays(arrays))
+
+
+def _shifted(rows: range, by: int) -> range:
+    return range(rows.start + by, rows.stop + by)
 
 
 def _distinct(digests: Digests) -> tuple[Indices, Indices]:

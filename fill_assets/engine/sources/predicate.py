@@ -65,6 +65,9 @@ class Predicate:
     def reads(self) -> Sequence[str]:
         return self._expression.reads
 
+    def require_no_clock(self) -> None:
+        self._expression.require_no_clock()
+
     def holds(self, rows: pa.RecordBatch) -> Mask:
         return np.asarray(self._expression.evaluate(rows, pa.bool_()).values.fill_null(False))
 

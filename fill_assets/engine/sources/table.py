@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
 from fill_assets.advice import Advice, Option
@@ -19,8 +18,9 @@ from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, Copies, Uni
 from fill_assets.engine.spec import Request
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.near import near_the_data
 from fill_assets.lake.catalog.positions import Indices, to_indices
-from fill_assets.lake.catalog.rows import opened, read_rows
+from fill_assets.lake.catalog.rows import cells_at, opened
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.parquet import stored
 from fill_assets.lake.workers import in_order, threads
@@ -32,7 +32,7 @@ _FOOTER_READERS = 8
 class _Span:
     """A row group, or a part of one that is too large to hold."""
 
-    file: DataFile
+    path: str
     live: BitMap
     """The positions that the snapshot shows."""
     size: int
@@ -55,7 +55,7 @@ class TableSource:
             raise Refused(f"{source.name} holds no row of values.", Advice("Check {}.", Option("from-table")))
         first_key = source.schema.fields[source.arrow_schema.names.index(headers[naming.key[0]])].field_id
         with threads(_FOOTER_READERS) as pool:
-            of_files = in_order(partial(_spans, source, first_key), source.data_files.values(), pool)
+            of_files = in_order(partial(_spans, source, first_key), source.data_files, pool)
             units = [_unit(source, run, headers) for run in _runs(span for spans in of_files for span in spans)]
         return Copies(
             source.name,
@@ -72,7 +72,7 @@ class TableSource:
         if self.name == filled.name:
             now = filled
         else:
-            now = Catalog.of(filled.table).beside(self.name, Option("from-table")).load()
+            now = (filled.catalog or Catalog.of(filled.table)).beside(self.name, Option("from-table")).load()
         if self.snapshot is None:
             return now
         if (then := now.at(self.snapshot)) is None:
@@ -80,9 +80,10 @@ class TableSource:
         return then
 
 
-def _spans(source: TableState, first_key: int, file: DataFile) -> list[_Span]:
-    spans, start, live = [], 0, source.live(file.file_path)
-    with opened(source, file) as held:
+@near_the_data
+def _spans(source: TableState, first_key: int, path: str) -> list[_Span]:
+    spans, start, live = [], 0, source.live(path)
+    with opened(source, source.data_files[path]) as held:
         name = held.schema.names[held.places[first_key]] if first_key in held.places else None
         for index, group in enumerate(held.groups):
             parts = 1 + max(group.num_rows // (4 * UNIT_ROWS + 1), group.total_byte_size // (2 * UNIT_BYTES))
@@ -91,7 +92,7 @@ def _spans(source: TableState, first_key: int, file: DataFile) -> list[_Span]:
             for low, high in pairwise(edges):
                 if kept := live & BitMap(range(low, high)):
                     kept.run_optimize()
-                    spans.append(_Span(file, kept, group.total_byte_size // parts, bounds))
+                    spans.append(_Span(path, kept, group.total_byte_size // parts, bounds))
             start += group.num_rows
     return spans
 
@@ -112,17 +113,12 @@ def _runs(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
 def _unit(source: TableState, run: list[_Span], headers: Mapping[str, str]) -> Unit:
     files: dict[str, BitMap] = {}
     for span in run:
-        files.setdefault(span.file.file_path, BitMap()).update(span.live)
+        files.setdefault(span.path, BitMap()).update(span.live)
     starts = np.cumsum([0, *map(len, files.values())])
 
     def load(names: Sequence[str]) -> pa.Table:
         wanted = {headers[name] for name in names}
-        batches = [
-            rows.batch
-            for path, live in files.items()
-            for rows in read_rows(source, source.data_files[path], live, wanted)
-        ]
-        cells = pa.Table.from_batches(batches)
+        cells = pa.Table.from_batches(cells_at(source, files, wanted))
         return pa.table({name: cells[headers[name]] for name in names})
 
     def origins(indices: Indices) -> pa.Array:

@@ -66,9 +66,9 @@ class Search:
 
     def by_key(self) -> pl.DataFrame:
         """Its key was on no other row then, and is on one row now, which holds the version and the cells as written."""
-        if not self.spec.key or set(self.spec.key) & set(self.refilled):
-            return FOUND.to_frame()
         ours = self._ours.filter("has_key")
+        if not self.spec.key or set(self.spec.key) & set(self.refilled) or ours.is_empty():
+            return FOUND.to_frame()
         now = self._read(self.state, _everywhere(self.state), ours).filter(pl.col("key").is_unique())
         pairs = ours.join(now.filter(pl.col("file").is_in(self._later_files)), on="key", suffix="_now")
         as_written = (~pl.col(f"changed{n}") | _same(f"cell{n}") for n in range(len(self.spec.columns)))

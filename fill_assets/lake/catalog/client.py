@@ -43,6 +43,7 @@ from fill_assets.lake.catalog.immutables import Immutables
 from fill_assets.lake.catalog.new_columns import FieldPath, adding
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.catalog.store import Store
+from fill_assets.lake.cluster import Cluster, connect
 from fill_assets.lake.http import with_back_off, with_timeout
 
 _A_MOMENT = 1.0
@@ -63,6 +64,7 @@ class Catalog:
     table: str
     name: str | None = None
     sandbox_root: str | None = None
+    cluster: Cluster | None = field(default=None, kw_only=True, repr=False, compare=False)
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
     _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
     _known: Immutables = field(default_factory=Immutables, repr=False, compare=False)
@@ -80,7 +82,7 @@ class Catalog:
 
     def beside(self, table: str, named_by: Option) -> "Catalog":
         """Another table, through the same connection."""
-        return replace(self, table=table, _client=self.client(), _named_by=Advice("{}", named_by))
+        return replace(self, table=table, _client=self.client(), _known=Immutables(), _named_by=Advice("{}", named_by))
 
     @property
     def label(self) -> str | None:
@@ -96,7 +98,24 @@ class Catalog:
         return str(self.client().properties.get("uri")).rstrip("/") if self.name == _GIVEN else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _on_a_worker, (type(self), self.table, self.name, self.sandbox_root)
+        if self.name == _GIVEN and self.label is None:
+            raise Refused(
+                Advice("With {}, each worker opens the catalog by its name.", Option("scheduler")),
+                "Put it in pyiceberg's configuration, here and there, and load it by that name.",
+            )
+        return _on_a_worker, (type(self), self.table, self.label, self.sandbox_root)
+
+    @contextmanager
+    def on_cluster(self, scheduler: str | None) -> Iterator[None]:
+        """Within the block, that scheduler's workers read the table's data files. With none, nothing changes."""
+        if not scheduler or self.cluster:
+            yield
+            return
+        try:
+            with connect(scheduler) as self.cluster:
+                yield
+        finally:
+            self.cluster = None
 
     def client(self) -> IcebergCatalog:
         with self._turn:
@@ -118,7 +137,7 @@ class Catalog:
         """The table as it is now."""
         asked, table = time.monotonic(), self._load_table()
         store = Store(_file_io(table), lambda: _file_io(self._load_table()))
-        state = TableState(table, table.current_snapshot(), store, self._known)
+        state = TableState(table, table.current_snapshot(), store, self._known, catalog=self)
         with self._turn:
             if self._latest is None or self._latest[0] <= asked:
                 self._latest = (asked, state)

@@ -5,7 +5,7 @@ import base64
 
 import numpy as np
 import numpy.typing as npt
-from pyroaring import BitMap
+from pyroaring import BitMap, BitMap64
 
 Indices = npt.NDArray[np.int64]
 
@@ -22,6 +22,11 @@ def to_indices(positions: BitMap) -> Indices:
 
 def from_indices(indices: npt.ArrayLike) -> BitMap:
     return BitMap(array.array("I", np.asarray(indices, np.uint32).tobytes()))
+
+
+def from_numbers(numbers: npt.ArrayLike) -> BitMap64:
+    """Of rows that are numbered through the whole table, which may have more than 32 bits can count."""
+    return BitMap64(array.array("Q", np.asarray(numbers, np.uint64).tobytes()))
 
 
 def ranks(positions: BitMap, some: BitMap) -> BitMap:

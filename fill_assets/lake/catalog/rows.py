@@ -1,6 +1,6 @@
 """Streams the rows of one data file in the table's current schema, each with its position."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, islice
@@ -16,6 +16,7 @@ from pyroaring import BitMap
 
 from fill_assets.errors import Refused, first_line
 from fill_assets.lake.catalog.mirror import Mirror
+from fill_assets.lake.catalog.near import near_the_data
 from fill_assets.lake.catalog.positions import Indices, to_indices
 from fill_assets.lake.catalog.projection import by_id, children, conform, constant, field_id, with_ids
 from fill_assets.lake.catalog.state import TableState
@@ -50,6 +51,12 @@ def read_rows(
     if len(wanted):
         with opened(state, file) as stored:
             yield from stored.rows(wanted, columns)
+
+
+@near_the_data
+def cells_at(state: TableState, places: Mapping[str, BitMap], columns: Collection[str]) -> list[pa.RecordBatch]:
+    """Of rows that are few enough to hold, given by data file."""
+    return [batch for path, at in places.items() for _, batch in read_rows(state, state.data_files[path], at, columns)]
 
 
 @contextmanager

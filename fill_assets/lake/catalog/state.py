@@ -1,10 +1,11 @@
 """A table as of one snapshot: its live files, and which of their rows are deleted."""
 
+import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from itertools import filterfalse
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,6 +28,10 @@ from fill_assets.lake.catalog.positions import every, from_indices
 from fill_assets.lake.catalog.store import Store, blamed_on
 from fill_assets.lake.workers import in_order, threads
 
+if TYPE_CHECKING:
+    from fill_assets.lake.catalog.client import Catalog
+    from fill_assets.lake.cluster import Cluster
+
 T = TypeVar("T")
 
 _READERS = 8
@@ -46,7 +51,11 @@ class DataFiles(Mapping[str, DataFile]):
         return len(self.unordered)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.among(self.unordered))
+        return iter(self._oldest_first)
+
+    @cached_property
+    def _oldest_first(self) -> list[str]:
+        return self.among(self.unordered)
 
     def among(self, paths: Iterable[str]) -> list[str]:
         """Those of the paths that are live data files, oldest first."""
@@ -74,6 +83,17 @@ class TableState:
     """A schema that the table does not have yet."""
     shown_fields: tuple[tuple[str, ...], ...] = ()
     """Fields of structs that can be read as columns of their own, by their names with dots."""
+    catalog: "Catalog | None" = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker loads the table itself, with its own secrets, and looks at the same snapshot in the same schema."""
+        snapshot, planned = (part and part.model_dump_json() for part in (self.snapshot, self.planned))
+        schema_id = self.table.schema().schema_id if self.schema_id is None else self.schema_id
+        return _on_a_worker, (pickle.dumps(self.catalog), self.uuid, snapshot, schema_id, planned, self.shown_fields)
+
+    @property
+    def cluster(self) -> "Cluster | None":
+        return self.catalog.cluster if self.catalog else None
 
     @property
     def name(self) -> str:
@@ -335,6 +355,22 @@ def _read_vectors(store: Store, path: str, size: int) -> dict[str, BitMap]:
     with store.local(path, size) as local, blamed_on(path):
         vectors = deletion_vectors_from_puffin_file(PuffinFile(local.read_bytes()))
         return {vector.referenced_data_file: from_indices(vector.to_vector().to_numpy()) for vector in vectors}
+
+
+@lru_cache(4)
+def _on_a_worker(
+    catalog: bytes,
+    uuid: str,
+    snapshot: str | None,
+    schema_id: int,
+    planned: str | None,
+    fields: tuple[tuple[str, ...], ...],
+) -> TableState:
+    now: TableState = pickle.loads(catalog).load()
+    if now.uuid != uuid or schema_id not in now.table.schemas():
+        raise Refused(f"A worker finds another table under the name {now.name}. Give each the same catalog.")
+    then = replace(now, snapshot=Snapshot.model_validate_json(snapshot) if snapshot else None, schema_id=schema_id)
+    return then.as_planned(planned, fields)
 
 
 def read_deletes(store: Store, path: str, size: int) -> dict[str, BitMap]:
