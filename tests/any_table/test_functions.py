@@ -346,3 +346,26 @@ def test_a_kill_and_a_compaction_repeat_at_most_a_thousand_calls(world):
     world.write()
     assert world.column("size") == list(range(0, 10_000, 2))
     assert len(Path("calls").read_text().split()) <= 5_000 + 1_000
+
+
+class Suffix:
+    def __init__(self, text):
+        self.text = text
+
+    def __call__(self, country):
+        return country + self.text
+
+
+def closure_over(text):
+    def suffixed(country):
+        return country + text
+
+    return suffixed
+
+
+@pytest.mark.parametrize("make", [closure_over, Suffix, lambda text: Suffix(text).__call__])
+def test_two_functions_of_one_name_share_no_results(world, make):
+    table = world.orders([(1, "DE")]).table
+    backfill(table, set={"channel": make("a")}, workdir=world.work.root).undo()
+    backfill(table, set={"channel": make("b")}, workdir=world.work.root)
+    assert world.column("channel") == ["DEb"]

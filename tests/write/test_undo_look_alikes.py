@@ -122,3 +122,11 @@ def test_a_twin_that_a_sibling_batch_made_is_not_taken_for_our_deleted_row(world
     world.compact()
     try_undo(world, 0)
     assert cells(world) == [(1, "DE", "web", None)]
+
+
+def test_a_moved_row_whose_key_is_null_is_found_by_its_likeness(world):
+    world.orders([(None, "DE"), (2, "FR", "shop")]).prepare(key="order_id", set="channel = 'web'")
+    world.write()
+    world.compact()
+    world.undo(0)
+    assert world.column("channel") == ["shop", None]

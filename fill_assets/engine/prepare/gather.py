@@ -21,6 +21,7 @@ from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.lake.catalog.near import readers
 from fill_assets.lake.catalog.positions import Indices
+from fill_assets.lake.catalog.projection import is_list
 from fill_assets.lake.catalog.rows import Rows, StoredFile
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workers import in_order, threads
@@ -46,7 +47,8 @@ def gather(table: TableRows, values: Values, scratch: Scratch, reporter: Reporte
     gathered = _carry(table, values, values.copies, scratch, reporter)
     if not values.formulas:
         return gathered
-    computing, spill = Computing.of(values, table.state.arrow_schema), Spill(scratch, "lz4")
+    computing = Computing.of(values, table.state.arrow_schema)
+    spill = _for_results(scratch, computing)
 
     def compute(load: Callable[[], pa.Table]) -> None:
         cluster = None if computing.calls_a_function else table.state.cluster
@@ -62,6 +64,12 @@ def gather(table: TableRows, values: Values, scratch: Scratch, reporter: Reporte
         for _ in in_order(compute, gathered.ranges, pool):
             advance(1)
     return replace(gathered, ranges=_ranges(spill), repeatable=computing.is_repeatable)
+
+
+def _for_results(scratch: Scratch, computing: Computing) -> Spill:
+    """Lists of floats, such as embeddings, hardly compress."""
+    kinds = (computing.schema.field(name).type for name in computing.values.spec.columns)
+    return Spill(scratch, None if any(is_list(k) and pa.types.is_floating(k.value_type) for k in kinds) else "lz4")
 
 
 def _listed(pieces: Callable[..., Iterator[Piece]], *arguments: object) -> list[Piece]:
@@ -132,7 +140,7 @@ class _Keys(NamedTuple):
 
 def _compute(table: TableRows, computing: Computing, scratch: Scratch, reporter: Reporter) -> Gathered:
     """Each row is its own one copy."""
-    spec, spill, ids = computing.values.spec, Spill(scratch, "lz4"), Spill(scratch)
+    spec, spill, ids = computing.values.spec, _for_results(scratch, computing), Spill(scratch)
     buckets = np.uint64(1 + table.rows_in_reach // (16 * BUCKET_ROWS))
 
     def results(index: int) -> Iterator[Piece | _Keys]:

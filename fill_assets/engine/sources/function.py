@@ -16,7 +16,7 @@ from fill_assets.engine.cells import decoded
 from fill_assets.engine.sources.expression import split
 from fill_assets.engine.sources.function_calls import Caller, Failure
 from fill_assets.engine.sources.function_run import Run
-from fill_assets.engine.sources.function_settings import AnyFunction, settings_of
+from fill_assets.engine.sources.function_settings import AnyFunction, bound_values, settings_of
 from fill_assets.engine.sources.function_values import declared_type
 from fill_assets.engine.sources.kept_results import KeptResults
 from fill_assets.engine.sources.lossless import Typed
@@ -78,7 +78,18 @@ class Functions:
             called = self.given[assignment] if assignment in self.given else _imported(name)
             caller, inputs = _held_against(name, called, state.arrow_schema, copy_types or {})
             bound.append(
-                (column, Function(fill_name(state, column), caller, inputs, work, self.dry_run, state.cluster))
+                (
+                    column,
+                    Function(
+                        fill_name(state, column),
+                        caller,
+                        inputs,
+                        work,
+                        self.dry_run,
+                        state.cluster,
+                        bound_values(called),
+                    ),
+                )
             )
         return bound
 
@@ -97,6 +108,8 @@ class Function:
     work: WorkDir
     dry_run: DryRun | None
     cluster: Cluster | None
+    bound: str
+    """`bound_values`, before the first call."""
     is_costly: bool = True
     _run: Run | None = None
 
@@ -158,6 +171,7 @@ class Function:
 
     def _started(self) -> Run:
         variant = [str(self.caller.settings.version), self.caller.parameters, list(map(str, self.inputs.types))]
+        variant.append(self.bound)
         kept = KeptResults((self.dry_run or self).work, self.column, self.caller.name, variant)
         return Run(self.caller, kept, self.dry_run is not None, None if self.dry_run else self.cluster)
 

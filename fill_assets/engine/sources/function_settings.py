@@ -2,8 +2,10 @@
 
 import functools
 import hashlib
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePath
 from types import CodeType
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
@@ -102,8 +104,25 @@ def name_of(called: AnyFunction) -> str:
         return name
     seen = [cell.cell_contents for cell in called.__closure__ or ()]
     seen += [called.__globals__.get(word) for word in called.__code__.co_names]
-    constants = [value for value in seen if isinstance(value, str | bytes | int | float | tuple)]
-    return _marked(name, [_outline(called.__code__), called.__defaults__, constants])
+    return _marked(name, [_outline(called.__code__), called.__defaults__, _constants(seen)])
+
+
+def bound_values(called: AnyFunction) -> str:
+    """A digest of the constants that a closure or an object holds: two of one name may give different results."""
+    called = inspect.unwrap(called.func if isinstance(called, functools.partial) else called)
+    owner = getattr(called, "__self__", None if inspect.isroutine(called) else called)
+    held = [cell.cell_contents for cell in getattr(called, "__closure__", None) or ()]
+    held += [getattr(called, "__defaults__", None), *getattr(owner, "__dict__", {}).values()]
+    return _marked("", _constants(held))
+
+
+def _constants(values: list[object]) -> list[object]:
+    """A list or a dict is left out, since a function may well change it as it runs."""
+    return [
+        _constants(list(value)) if isinstance(value, tuple) else value
+        for value in values
+        if isinstance(value, str | bytes | int | float | tuple | PurePath)
+    ]
 
 
 def _outline(code: CodeType) -> list[object]:
