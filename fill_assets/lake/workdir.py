@@ -42,6 +42,8 @@ class WorkDir:
     def at(cls, location: str | Path) -> "WorkDir":
         """The work directory in a folder or at a URL, as it is now."""
         work = cls.named(location)
+        if work.root.is_file():
+            raise Refused(f"{work.root} is a file. Name a folder as the work directory.")
         if work.cache:
             # While a command on this machine is at work, the cache is as new as that command's view.
             with work._refreshing(), suppress(Timeout), work._mutex(work.fill):

@@ -168,10 +168,11 @@ def test_a_signed_catalog_has_the_timeout(rest, stall):
     signing = keys | {"uri": rest.front.url, "rest.sigv4-enabled": "true", "rest.signing-region": "us-east-1"}
     rest.orders([(1,)]).front.admits = lambda request: request.token.startswith("AWS4-HMAC-SHA256")
     with patch.object(Catalog, "configuration", lambda self: ("signed", signing)):
-        assert rest.catalog.load().row_count == 1
+        catalog = Catalog(rest.name, "signed")
+        assert catalog.load().row_count == 1
         stall()
         with pytest.raises(Refused, match="timed out"):
-            rest.catalog.load()
+            catalog.load()
 
 
 def test_backfill_has_the_timeout_and_leaves_the_programs_client_alone(rest, stall):

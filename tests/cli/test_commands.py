@@ -106,7 +106,7 @@ def test_bad_input_gets_one_message_and_the_table_does_not_move(world, cli):
     refused(1, "lacks comment_id", "prepare", *work, "--reads", "escaping.parquet")
     refused(1, "Nothing is prepared", "write", *work)
     refused(1, "Nothing is planned", "read", "--workdir", "empty")
-    refused(1, "Not a directory", "plan", "--workdir", "text.parquet")
+    refused(1, "is a file. Name a folder", "plan", "--workdir", "text.parquet")
     world.prepare()
     with (world.work.fill / "fill.parquet").open("ab") as plan:
         plan.write(b"x")

@@ -91,6 +91,7 @@ def test_a_preview_that_main_was_moved_to_is_not_called_stale_and_can_be_written
     world.table.manage_snapshots().set_current_snapshot(made.snapshot_id).commit()
     with pytest.raises(FillError, match=f"already in the table.*back to snapshot {before}"):
         world.write()
+    assert "already in the table" in standing(world.work, world.catalog.load()).summary
     world.roll_back(before)
     world.write()
     assert (world.states(), set(world.column("country"))) == (["verified"] * 2, {"DE!", "FR!"})

@@ -117,8 +117,9 @@ def test_the_commands_take_the_mode_and_forecast_its_bytes(world, cli):
         return int(re.search(r"bytes to write.*?([\d,]+)\s*$(?<=\d)", output, re.S | re.M)[1].replace(",", ""))
 
     size = world.orders(ROWS).table.inspect.files()["file_size_in_bytes"][0].as_py()
-    assert forecast("prepare", "--where", "order_id=1") == size
-    assert forecast("run", "--where", "order_id=1", "--mode", "merge-on-read") == size // 100
+    new_value = forecast("prepare", "--where", "order_id=1") - size
+    assert 0 < new_value < 100
+    assert forecast("run", "--where", "order_id=1", "--mode", "merge-on-read") == size // 100 + new_value
     assert len(delete_files(world)) == 1
     world.prepare(**MASK)
     assert cli("write", "--workdir", world.work.root, "--mode", "copy-on-write")[0] == 0

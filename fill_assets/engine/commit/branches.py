@@ -12,7 +12,6 @@ from fill_assets.engine.prepare.receipt import Receipt
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.duck import quoted
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Preview:
     def queries(self) -> dict[str, str]:
         """By engine. The table's name may need its catalog's in front."""
         parts = self.table.split(".")
-        spark, standard = ".".join(f"`{part.replace('`', '``')}`" for part in parts), ".".join(map(quoted, parts))
+        spark, standard = (".".join(f"{q}{part.replace(q, q + q)}{q}" for part in parts) for q in ("`", '"'))
         return {
             "Spark": f"SELECT * FROM {spark} VERSION AS OF '{self.branch}'",
             "Trino": f"SELECT * FROM {standard} FOR VERSION AS OF '{self.branch}'",

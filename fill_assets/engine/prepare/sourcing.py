@@ -83,7 +83,7 @@ def _stated_by(copies: Copies, state: TableState, request: Request) -> Values:
     own = {fill_name(state, name): name for name in copies.types}
     chosen = [fill_name(state, name) for name in request.columns]
     for name in chosen:
-        if matching_name(name, own) is None:
+        if name not in own and (name in state.arrow_schema.names or matching_name(name, own) is None):
             raise Refused(
                 f"{copies.name} has no column named {name}. {nearest(name, own)} Correct its header, or else that name."
             )

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 from fill_assets.advice import Command, Option
-from fill_assets.engine.commit.branches import previews
+from fill_assets.engine.commit.branches import previews, require_unpublished
 from fill_assets.engine.journal.audits import audited
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.engine.journal.outcome import as_of
@@ -14,6 +14,7 @@ from fill_assets.engine.prepare import checks, fills, receipt
 from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.engine.prepare.fills import Fill
 from fill_assets.engine.prepare.receipt import Receipt
+from fill_assets.errors import Refused
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.settings import R2
 from fill_assets.lake.workdir import WorkDir
@@ -220,6 +221,11 @@ class Judge:
 
     def judgement(self) -> Judgement:
         outcome, summary, step = self._trouble() or self._unfinished() or self._finished()
+        if self.state and self._rows_left:
+            try:
+                require_unpublished(self.state, self.last)
+            except Refused as published:
+                return Judgement("stale", str(published), None)
         if (left := cells_left(self.last)) and outcome in (
             "forecast",
             "partly written",
