@@ -14,7 +14,19 @@ import psutil
 import typer
 from tabulate import tabulate
 
-from benchmarks import filter_suite, function_suite, plot, read_suite, scaling_suite, source_suite, store_suite, targets
+from benchmarks import (
+    batches_suite,
+    cluster_suite,
+    filter_suite,
+    function_suite,
+    plot,
+    read_suite,
+    scaling_suite,
+    size_suite,
+    source_suite,
+    store_suite,
+    targets,
+)
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
 from benchmarks.measure import PRODUCT, Bench
@@ -23,7 +35,8 @@ from tests.support.rest_catalog import RestFront
 
 _LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_000_000
 _ROW_BYTES, _STORE_BYTES = 256, 2 << 30
-_SOURCE_ROWS = 4_000_000
+_SOURCE_ROWS, _NARROW_ROWS, _WAITING_ROWS = 4_000_000, 26_000_000, 30_000
+_RIVALS_ROWS = (250_000, 500_000, 1_000_000, 2_000_000, 4_000_000)
 _FUNCTION_ROWS, _VECTORS = 4_000_000, 500_000
 
 
@@ -40,6 +53,10 @@ class Part(StrEnum):
     sources = "sources"
     filter = "filter"
     store = "store"
+    batches = "batches"
+    size = "size"
+    cluster = "cluster"
+    rivals = "rivals"
     function = "function"
 
 
@@ -52,6 +69,8 @@ def main(
     chunks: Annotated[int, typer.Option(min=2, help="Chunks in the read that measures Dagster's share.")] = 1_500,
     files: Annotated[int, typer.Option(min=1, help="Small files, to compare with eight times as many.")] = 100,
     spark: Annotated[bool, typer.Option(help="Also run Spark's MERGE; see benchmarks/merge_spark.py.")] = False,
+    lance: Annotated[bool, typer.Option(help="Also run Lance, which needs pylance.")] = False,
+    batches: Annotated[int, typer.Option(min=1, help="Batches, to compare with ten times as many.")] = 200,
     svg: Annotated[Path | None, typer.Option(help="Draw the times in this file.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=1000)] = 0,
     only: Annotated[
@@ -89,7 +108,7 @@ def main(
                     Part.review: (full.review, full.attributes, full.as_the_workflow),
                     Part.fill: (full.pilot,),
                     Part.column: (lambda: full.new_column(spark),),
-                    Part.baseline: (full.baseline,),
+                    Part.baseline: (full.roomy_prepare, full.baseline),
                 }.items():
                     for step in steps if part in parts else ():
                         step()
@@ -103,6 +122,15 @@ def main(
             filter_suite.run(bench, root / "filter", min(rows, _SOURCE_ROWS))
         if Part.store in parts:
             store_suite.run(bench, root / "store", min(rows * _ROW_BYTES, _STORE_BYTES), seed)
+        if Part.batches in parts:
+            batches_suite.run(bench, root / "batches", batches)
+        if Part.size in parts:
+            size_suite.run(bench, root / "size", min(rows, _NARROW_ROWS))
+        if Part.cluster in parts:
+            cluster_suite.run(bench, root / "cluster", min(rows // 100, _WAITING_ROWS))
+        for count in sorted({min(rows, count) for count in _RIVALS_ROWS}) if Part.rivals in parts else ():
+            with suite(Dataset(count, seed), f", {count:,} rows", fill=False) as sized:
+                sized.whole_runs(lance and count == min(rows, max(_RIVALS_ROWS)))
         if Part.others in parts:
             with suite(Dataset(rows // 10, seed), targets.TENTH):
                 pass

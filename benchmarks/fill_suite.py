@@ -116,6 +116,33 @@ class Suite:
         for folder in folders.values():
             shutil.rmtree(folder)
 
+    def whole_runs(self, lance: bool) -> None:
+        """One `run` that adds a column, beside DuckDB's MERGE and, if asked, Lance."""
+        self.dataset.write_values(values := self.root / "values.parquet")
+        for name in ("column", "merged"):
+            create_table(self.front.catalog, f"default.{name}", self.files)
+        self.front.catalog.load_table("default.merged").update_schema().add_column(NEW_COLUMN, StringType()).commit()
+        run = ["run", "--table", "default.column", "--add-columns"]
+        self._product("run from Parquet", *run, "--key", "comment_id", "--from", values)
+        merge = [*module("merge_duckdb"), self.front.url, "default.merged", values, self.root / "spill"]
+        self._run(f"DuckDB MERGE{self.label}", merge)
+        self._require_same("default.merged", "default.column")
+        if lance:
+            self._product("run of an expression", *run, "--set", "lowered = lower(comment_id)")
+            for step, argument in (
+                ("load", self.root / "data"),
+                ("merge", values),
+                ("expression", "lower(comment_id)"),
+            ):
+                self._run(
+                    f"Lance {step}",
+                    [*module("lance_column"), step, folder := self.root / "lance", argument],
+                    output=folder,
+                )
+
+    def roomy_prepare(self) -> None:
+        self._prepare("roomy", "--memory", "8GB")
+
     def floor(self) -> None:
         (out := self.root / "floor").mkdir()
         self._run(f"floor{self.label}", [*module("floor"), self.root / "data", out], output=out)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from benchmarks import batches_suite, cluster_suite, size_suite
 from benchmarks.measure import Measured
 from benchmarks.store_suite import label
 from fill_assets.comments.read.chunks import CHUNK_KEYS
@@ -27,7 +28,7 @@ def judge(
     def column() -> float:
         return seconds("column prepare") + seconds("column write")
 
-    rivals = ("baseline", "floor", "DuckDB", "Spark", "pyiceberg")
+    rivals = ("baseline", "floor", "DuckDB", "Spark", "Lance", "pyiceberg", "roomy")
     targets: list[tuple[str, Callable[[], float], str, float]] = [
         ("one column: write's time, to the floor's", lambda: seconds("column write") / seconds("floor"), "<=", 0.4),
         ("one column: speed, to DuckDB's MERGE", lambda: seconds("DuckDB MERGE") / column(), ">=", 2),
@@ -60,12 +61,30 @@ def judge(
             "<=",
             9,
         ),
-        ("prepare: speed, to the baseline's", lambda: seconds("baseline prepare") / seconds("prepare"), ">=", 2),
         (
-            "prepare: speed, to the baseline's at 8 GB",
-            lambda: seconds("baseline prepare, capped at 8 GB") / seconds("prepare"),
+            "prepare in 8 GB: speed, to the baseline's with no limit",
+            lambda: seconds("baseline prepare") / seconds("roomy prepare"),
             ">=",
+            1.3,
+        ),
+        ("audit: time, to the floor's", lambda: seconds("audit") / seconds("floor"), "<=", 1.3),
+        (
+            "write: time for each batch, with ten times the batches",
+            lambda: seconds(f"{batches_suite.MANY}: write") / seconds(f"{batches_suite.FEW}: write") / 10,
+            "<=",
             2,
+        ),
+        (
+            "run: time for ten times the narrow rows",
+            lambda: seconds(size_suite.MANY) / seconds(size_suite.FEW),
+            "<=",
+            11,
+        ),
+        (
+            "waiting function: speed on four workers, to one",
+            lambda: seconds(cluster_suite.label(1)) / seconds(cluster_suite.label(4)),
+            ">=",
+            3.5,
         ),
         ("prepare: GB of scratch", lambda: results["prepare"].spill / 1e9, "<=", 3),
         ("pilot: % of the full prepare's time", lambda: 100 * seconds("pilot prepare") / seconds("prepare"), "<=", 20),

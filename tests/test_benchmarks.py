@@ -35,12 +35,12 @@ def in_process(monkeypatch, cli, tmp_path):
     [
         (["fill", "review", "baseline", "column"], 2, 12),
         (["files", "latency", "read", "sources"], 0, 9),
-        (["function", "filter"], 0, 4),
+        (["function", "filter", "batches", "size", "rivals"], 1, 6),
     ],
 )
 def test_the_benchmark_runs_and_finds_the_same_tables(tmp_path, in_process, minio, parts, compared, targets):
-    size = {"rows": 4000, "keys": 50, "chunks": 2, "files": 1, "under": tmp_path}
-    benchmark.main(**size, only=list(map(Part, parts)), svg=tmp_path / "plot.svg" if compared else None)
+    size = {"rows": 4000, "keys": 50, "chunks": 2, "files": 1, "batches": 1, "under": tmp_path}
+    benchmark.main(**size, only=list(map(Part, parts)), svg=tmp_path / "plot.svg" if "fill" in parts else None)
     lines = "\n".join(in_process).splitlines()
     assert sum("the product's table equals" in line for line in lines) == compared
     assert sum(line.endswith(("met", "MISSED")) for line in lines) == targets
