@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import pytest
 
+from fill_assets.engine.undo import by_cells
 from fill_assets.errors import Refused
 from tests.support import faults, other_writer
 from tests.write.test_undo_proofs import misreading
@@ -130,3 +131,13 @@ def test_a_moved_row_whose_key_is_null_is_found_by_its_likeness(world):
     world.compact()
     world.undo(0)
     assert world.column("channel") == ["shop", None]
+
+
+def test_moved_rows_of_several_files_get_their_own_values_back_a_few_at_a_time(world, monkeypatch):
+    monkeypatch.setattr(by_cells, "_TAKEN_BYTES", 150)
+    before = cells(world.orders(*([(n, f"country {n}") for n in range(start, 21, 3)] for start in range(3))))
+    world.prepare(key="order_id", set="country = upper(country)", overwrite="country")
+    world.write(batch_bytes=None)
+    world.compact()
+    world.undo(0)
+    assert cells(world) == before

@@ -25,10 +25,13 @@ from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_f
 from fill_assets.engine.prepare.receipt import FILL_FORMAT, all_prepared
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
 from fill_assets.engine.undo.moved import UNIQUE, Search, by_position, not_found
+from fill_assets.engine.undo.on_disk import on_disk, taken
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.positions import from_text, to_indices
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.parquet import stored
+
+_TAKEN_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
     """Write the changes that take a batch back to `path`, as a fill file."""
     spec, old_names = names_now(state, build)
     state.require_writable(spec.columns)
-    schema, moved, gain, unproven = fill_schema(state.arrow_schema, spec, spec.columns), [], 0, None
+    schema, gain, unproven = fill_schema(state.arrow_schema, spec, spec.columns), 0, None
 
     with stored.writer(path, schema, FILL_FORMAT) as out:
 
@@ -65,22 +68,26 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
             out.write_table(in_file({n: rows[n] for n in rows.column_names}, data_file, schema), ROW_GROUP_ROWS)
             gain += sum(plain_sum(gains(batch, spec.columns, state.arrow_schema)) for batch in rows.to_batches())
 
-        for edit in build.edits:
-            superseded = from_text(text) if (text := commit.superseded_positions.get(edit.original)) else BitMap()
-            turned = _turned(state, journal, commit, build, edit, spec, old_names)
-            for output, rows in _as_written(edit, turned, superseded):
-                stays = by_position(state, output, rows[POSITION].to_numpy())
-                if stays.any():
-                    address(rows.filter(stays), output)
-                if not stays.all():
-                    gone = rows.filter(~stays)
-                    moved.append(gone.append_column(FILE, pa.repeat(output, gone.num_rows).dictionary_encode()))
-        if moved:
-            sought = pa.concat_tables(moved)
+        def moved() -> Iterator[pa.Table]:
+            """The rows that have stayed are addressed on the way."""
+            for edit in build.edits:
+                superseded = from_text(text) if (text := commit.superseded_positions.get(edit.original)) else BitMap()
+                turned = _turned(state, journal, commit, build, edit, spec, old_names)
+                for output, rows in _as_written(edit, turned, superseded):
+                    stays = by_position(state, output, rows[POSITION].to_numpy())
+                    if stays.any():
+                        address(rows.filter(stays), output)
+                    if not stays.all():
+                        gone = rows.filter(~stays)
+                        yield gone.append_column(FILE, pa.repeat(output, gone.num_rows).dictionary_encode())
+
+        if (sought := on_disk(moved(), path.with_name("moved.arrow"))) is not None:
             found = Search(state, commit, spec, sought, *_refilled(state, journal, commit, sought)).run().sort("pos")
+            at_once = 1 + _TAKEN_BYTES * sought.num_rows // sought.nbytes
             for (data_file,), here in found.group_by("file"):
-                rows = sought.drop_columns(FILE).take(here["row"].to_numpy())
-                address(rows.set_column(0, POSITION, pa.array(here["pos"].to_numpy())), str(data_file))
+                for some in here.iter_slices(at_once):
+                    rows = taken(sought.drop_columns(FILE), some["row"].to_numpy())
+                    address(rows.set_column(0, POSITION, pa.array(some["pos"].to_numpy())), str(data_file))
             if found.height < sought.num_rows:
                 unproven = not_found(sought, found)
     return Unfill(spec, FillFile(path), gain % MODULUS, unproven)

@@ -40,7 +40,7 @@ def by_position(state: TableState, path: str, positions: Indices) -> Mask:
 
 
 def not_found(sought: pa.Table, found: pl.DataFrame) -> pa.Table:
-    return sought.take(np.setdiff1d(np.arange(sought.num_rows), found["row"].to_numpy()))
+    return sought.filter(~np.isin(np.arange(sought.num_rows), found["row"].to_numpy()))
 
 
 @dataclass(frozen=True)
@@ -136,22 +136,25 @@ class Search:
 
     @cached_property
     def _ours(self) -> pl.DataFrame:
-        rows, spec, count = self.rows, self.spec, self.rows.num_rows
+        ours = pl.concat(map(self._described, self.rows.to_batches())).with_row_index("row")
+        return pl.concat(
+            of_file.with_columns(witnessed=by_position(self._witness, str(path), of_file["pos"].to_numpy()))
+            for (path,), of_file in ours.group_by("file")
+        )
+
+    def _described(self, rows: pa.RecordBatch) -> pl.DataFrame:
+        spec, count = self.spec, rows.num_rows
         cells = {name: single(rows[name]) for name in spec.identity} | {n: held_values(rows, n) for n in spec.columns}
-        ours = pl.DataFrame(
+        return pl.DataFrame(
             {
                 "file": pl.Series(rows[FILE]).cast(pl.String),
                 "pos": rows[POSITION].to_numpy(),
                 "has_key": np.logical_and.reduce([np.ones(count, bool), *(is_stated(rows[n]) for n in spec.key)]),
-                "unique": rows[UNIQUE].to_numpy(),
+                "unique": np.asarray(rows[UNIQUE]),
                 "restored": digest_cells(enumerate(single(rows[name]) for name in spec.columns), count),
                 **self._digests(cells, count),
                 **{f"changed{n}": is_changed(rows, name) for n, name in enumerate(spec.columns)},
             }
-        ).with_row_index("row")
-        return pl.concat(
-            of_file.with_columns(witnessed=by_position(self._witness, str(path), of_file["pos"].to_numpy()))
-            for (path,), of_file in ours.group_by("file")
         )
 
     def _digests(self, cells: Mapping[str, pa.Array], count: int) -> dict[str, Digests]:
