@@ -1,12 +1,15 @@
 """A Python function as a source: how it is called, how it fails, and that its results are not paid for twice."""
 
+import functools
 import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +23,7 @@ from fill_assets.engine.build import apply
 from fill_assets.engine.digest import wide_digests
 from fill_assets.engine.prepare import computing
 from fill_assets.engine.sources import function_run
+from fill_assets.engine.sources.function_settings import bound_values
 from tests.support import readers
 from tests.support.manual import blocks, commands
 
@@ -355,6 +359,10 @@ class Suffix:
     def __call__(self, country):
         return country + self.text
 
+    @function(retries=1)
+    def decorated(self, country):
+        return self(country)
+
 
 def closure_over(text):
     def suffixed(country):
@@ -363,9 +371,53 @@ def closure_over(text):
     return suffixed
 
 
-@pytest.mark.parametrize("make", [closure_over, Suffix, lambda text: Suffix(text).__call__])
+@pytest.mark.parametrize(
+    "make", [closure_over, Suffix, lambda text: Suffix(text).__call__, lambda text: Suffix(text).decorated]
+)
 def test_two_functions_of_one_name_share_no_results(world, make):
     table = world.orders([(1, "DE")]).table
     backfill(table, set={"channel": make("a")}, workdir=world.work.root).undo()
     backfill(table, set={"channel": make("b")}, workdir=world.work.root)
     assert world.column("channel") == ["DEb"]
+
+
+@dataclass(slots=True)
+class Slotted:
+    text: str
+
+    def __call__(self, country):
+        return country + self.text
+
+
+def wrapped_with(text):
+    return functools.wraps(closure_over)(lambda country: country + text)
+
+
+def by_keyword(text):
+    return lambda country, *, text=text: country + text
+
+
+@pytest.mark.parametrize(
+    ("make", "one", "other"),
+    [
+        (Slotted, "a", "b"),
+        (wrapped_with, "a", "b"),
+        (by_keyword, "a", "b"),
+        (lambda text: closure_over(closure_over(text)), "a", "b"),
+        (closure_over, str.upper, str.lower),
+        (closure_over, ("a", None), (None, "a")),
+        (closure_over, date(2025, 1, 1), date(2026, 1, 1)),
+        (closure_over, Decimal("1.1"), Decimal("1.2")),
+        (closure_over, np.float32(1), np.float32(2)),
+    ],
+)
+def test_whatever_constant_a_function_holds_tells_it_from_another(make, one, other):
+    assert bound_values(make(one)) == bound_values(make(one)) != bound_values(make(other))
+
+
+def test_a_closure_may_name_itself_and_a_variable_that_is_not_yet_set(world):
+    def channel(country):
+        return country or channel(later)
+
+    later = backfill(world.orders([(1, "DE")]).table, set={"channel": channel}, workdir=world.work.root)
+    assert world.column("channel") == ["DE"]

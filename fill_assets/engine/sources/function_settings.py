@@ -3,10 +3,13 @@
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import date, time, timedelta
+from enum import Enum
+from numbers import Number
 from pathlib import PurePath
-from types import CodeType
+from types import CodeType, MemberDescriptorType
 from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 from fill_assets.errors import UsageError
@@ -15,6 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 AnyFunction = Callable[..., Any]
 _ATTRIBUTE = "_fill_settings"
+_CONSTANT = str | bytes | Number | date | time | timedelta | Enum | PurePath
 
 
 @dataclass(frozen=True)
@@ -102,27 +106,61 @@ def name_of(called: AnyFunction) -> str:
     name = f"{getattr(named, '__module__', None) or 'builtins'}:{named.__qualname__}"
     if not name.endswith("<lambda>"):
         return name
-    seen = [cell.cell_contents for cell in called.__closure__ or ()]
-    seen += [called.__globals__.get(word) for word in called.__code__.co_names]
-    return _marked(name, [_outline(called.__code__), called.__defaults__, _constants(seen)])
+    seen = (*_closed_over(called), *(called.__globals__.get(word) for word in called.__code__.co_names))
+    return _marked(name, [_outline(called.__code__), called.__defaults__, _constant(seen)])
 
 
 def bound_values(called: AnyFunction) -> str:
     """A digest of the constants that a closure or an object holds: two of one name may give different results."""
-    called = inspect.unwrap(called.func if isinstance(called, functools.partial) else called)
-    owner = getattr(called, "__self__", None if inspect.isroutine(called) else called)
-    held = [cell.cell_contents for cell in getattr(called, "__closure__", None) or ()]
-    held += [getattr(called, "__defaults__", None), *getattr(owner, "__dict__", {}).values()]
-    return _marked("", _constants(held))
+    return _marked("", list(_held(called, [])))
 
 
-def _constants(values: list[object]) -> list[object]:
-    """A list or a dict is left out, since a function may well change it as it runs."""
-    return [
-        _constants(list(value)) if isinstance(value, tuple) else value
-        for value in values
-        if isinstance(value, str | bytes | int | float | tuple | PurePath)
-    ]
+def _held(called: Any, visited: list[object]) -> Iterator[object]:
+    """Also through decorators and the plain functions that it holds. An object that it only uses is left out."""
+    if any(called is other for other in visited):
+        return
+    visited.append(called)
+    if isinstance(called, functools.partial):
+        yield from _held(called.func, visited)
+        return
+    if inspect.ismethod(called):
+        yield _constant(_attributes(called.__self__))
+        yield from _held(called.__func__, visited)
+        return
+    if inspect.isfunction(called):
+        values = (*_closed_over(called), *(called.__defaults__ or ()), *(called.__kwdefaults__ or {}).values())
+    else:
+        values = _attributes(called)
+    for value in values:
+        yield _constant(value)
+        if inspect.isroutine(value):
+            yield name_of(value)
+        if inspect.isfunction(value):
+            yield from _held(value, visited)
+    if hasattr(called, "__wrapped__"):
+        yield from _held(called.__wrapped__, visited)
+
+
+def _closed_over(called: Any) -> Iterator[object]:
+    for cell in called.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # The variable is not yet set.
+            yield None
+
+
+def _attributes(owner: object) -> tuple[object, ...]:
+    members = (member for kind in type(owner).__mro__ for member in vars(kind).items())
+    slots = (name for name, member in members if isinstance(member, MemberDescriptorType) and name[:2] != "__")
+    own = (value for name, value in getattr(owner, "__dict__", {}).items() if name[:2] != "__")
+    return (*own, *(getattr(owner, name, None) for name in slots))
+
+
+def _constant(value: object) -> object:
+    """None for a list or a dict, since a function may well change it as it runs."""
+    if isinstance(value, tuple):
+        return list(map(_constant, value))
+    return value if isinstance(value, _CONSTANT) else None
 
 
 def _outline(code: CodeType) -> list[object]:
