@@ -16,7 +16,7 @@ from fill_assets.engine.sources.duck_results import exact
 from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.references import CopyTypes, References
 from fill_assets.engine.sources.values import COPY, Formula
-from fill_assets.engine.spec import nearest
+from fill_assets.engine.spec import alike, nearest
 from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.lake import duck
 from fill_assets.lake.catalog.state import TableState
@@ -24,8 +24,8 @@ from fill_assets.lake.catalog.state import TableState
 _ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
 _LITERAL_OR_NOT = re.compile(r"""('[^']*')|("[^"]*"|[^'"]+)""")
 _CLOCK = re.compile(
-    r"\b((now|today|ago|transaction_timestamp)\(|age\((?![^()]*,)|(get_)?current_(date|time|timestamp)\b"
-    r"|(current_)?localtime(stamp)?\b)"
+    "now|today|ago|transaction_timestamp|(get_)?current_(date|time|timestamp)|(current_)?localtime(stamp)?"
+    "|pg_(conf_load|postmaster_start)_time"
 )
 _ONLY_ITS_ROW = Advice(
     "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use {}.", Option("from")
@@ -55,6 +55,8 @@ class Expression:
     canonical: str
     engines: tuple[Engine, Engine]
     """The second is for evaluating again."""
+    clock: str | None
+    """A function by which it reads the present time."""
     is_costly: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,10 +65,9 @@ class Expression:
 
     def require_no_clock(self) -> None:
         """Before it is sent to a worker, whose time is another."""
-        words = (part[2] or "" for part in _LITERAL_OR_NOT.finditer(json.loads(self.canonical)[0]))
-        if clock := _CLOCK.search("".join(words).replace('"', "")):
+        if self.clock:
             raise UsageError(
-                Advice("With {}, {} would differ from worker to worker.", Option("scheduler"), clock[0].rstrip("(")),
+                Advice("With {}, {} would differ from worker to worker.", Option("scheduler"), self.clock),
                 "Write the time itself, as in TIMESTAMPTZ '2025-01-31 12:00:00Z'.",
             )
 
@@ -97,7 +98,23 @@ def expression(text: str, schema: pa.Schema, copy_types: CopyTypes, engines: tup
     empty = pa.schema([*schema, *((COPY + name, kind) for name, kind in (copy_types or {}).items())]).empty_table()
     with duck.sealed() as trial:  # An error would end the transaction.
         kind = _bind(trial, text, sql, references.handed(empty), schema.names)
-    return Expression(text, sql, references, kind, _canonical(db, text, References(schema, copy_types)), engines)
+    canonical = _canonical(db, text, References(schema, copy_types))
+    return Expression(text, sql, references, kind, canonical, engines, _clock(parsed(db, text), schema.names))
+
+
+def _clock(tree: Any, columns: Sequence[str]) -> str | None:
+    """DuckDB parses current_date as a column, and x.age() as a function of the schema x."""
+    for node in nodes(tree):
+        if node.get("class") == "FUNCTION":
+            name: str = node["function_name"].lower()
+            arguments = len(node["children"]) + (node["schema"].lower() not in ("", "main"))
+            if _CLOCK.fullmatch(name) or (name, arguments) == ("age", 1):
+                return name
+        elif node.get("class") == "COLUMN_REF":
+            name = ".".join(node["column_names"]).lower()
+            if name.startswith(("current_", "local")) and _CLOCK.fullmatch(name) and not alike(name, columns):
+                return name
+    return None
 
 
 def bind_expressions(assignments: Sequence[str], state: TableState, copy_types: CopyTypes) -> list[tuple[str, Formula]]:

@@ -88,7 +88,7 @@ class TableState:
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker loads the table itself, with its own secrets, and looks at the same snapshot in the same schema."""
         snapshot, planned = (part and part.model_dump_json() for part in (self.snapshot, self.planned))
-        schema_id = self.table.schema().schema_id if self.schema_id is None else self.schema_id
+        schema_id = self.schema_id if self.schema_id in self.table.schemas() else self.table.schema().schema_id
         return _on_a_worker, (pickle.dumps(self.catalog), self.uuid, snapshot, schema_id, planned, self.shown_fields)
 
     @property
