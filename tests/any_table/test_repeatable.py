@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from fill_assets.app.stated import Stated
 from fill_assets.engine.prepare.gather import gather
+from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.lake.reporter import Reporter
 from tests.any_table.test_exported_values import TEXT, saved, table_of
@@ -33,4 +34,5 @@ def test_it_is_decided_from_the_data(world, tmp_path):
         stated, scratch = Stated.of(flags), tmp_path / str(number)
         scratch.mkdir()
         values = stated.source(world.work).open(state, stated.request(), scratch)
-        assert gather(TableRows(state, values.spec.where), values, scratch, Reporter()).repeatable == repeatable, flags
+        gathered = gather(TableRows(state, values.spec.where), values, Scratch(scratch), Reporter())
+        assert gathered.repeatable == repeatable, flags
