@@ -141,3 +141,31 @@ def test_moved_rows_of_several_files_get_their_own_values_back_a_few_at_a_time(w
     world.compact()
     world.undo(0)
     assert cells(world) == before
+
+
+def test_a_newcomer_does_not_hide_that_our_row_has_gone_and_a_siblings_twin_is_left(world):
+    world.orders([(1, "de")], [(1, "Germany")]).prepare(set="country = 'DE'", overwrite="country")
+    world.write()
+    other_writer.delete_places(world.table, [(path, 0) for path in world.journal.batches()[0].commit.new_files])
+    world.append([{"order_id": 1, "country": "Germany"}])
+    world.compact()
+    before = cells(world)
+    with pytest.raises(Refused, match="undo that one first"):
+        world.undo(0)
+    assert cells(world) == before
+
+
+def test_a_later_fill_that_swapped_our_cell_with_a_strangers_is_undone_first(world):
+    world.orders([(1, "de"), (1, "FR")])
+    before = cells(world)
+    world.prepare(set="country = upper(country)", overwrite="country")
+    world.write()
+    first = world.journal.prepare_id
+    world.prepare(set="country = CASE country WHEN 'DE' THEN 'FR' ELSE 'DE' END", overwrite="country")
+    world.write()
+    second = world.journal.prepare_id
+    with pytest.raises(Refused, match="undo that one first"):
+        world.undo(0, first)
+    world.undo(0, second)
+    world.undo(0, first)
+    assert cells(world) == before

@@ -18,13 +18,13 @@ from fill_assets.engine.digest import MODULUS, plain_sum
 from fill_assets.engine.journal.build import PREIMAGE, Build, Edit, preimage_path
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.older.builds import perhaps_sharing
-from fill_assets.engine.journal.outcome import COLUMNS_NOTE, PREPARE_NOTE, note
+from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, SKIPPED_NOTE, UNDO_NOTE, note
 from fill_assets.engine.journal.states import Line
 from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_changed
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_file
 from fill_assets.engine.prepare.receipt import FILL_FORMAT, all_prepared
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
-from fill_assets.engine.undo.moved import UNIQUE, Search, by_position, not_found
+from fill_assets.engine.undo.moved import UNIQUE, Refilled, Search, by_position, not_found
 from fill_assets.engine.undo.on_disk import on_disk, taken
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.positions import from_text, to_indices
@@ -82,7 +82,7 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
                         yield gone.append_column(FILE, pa.repeat(output, gone.num_rows).dictionary_encode())
 
         if (sought := on_disk(moved(), path.with_name("moved.arrow"))) is not None:
-            found = Search(state, commit, spec, sought, *_refilled(state, journal, commit, sought)).run().sort("pos")
+            found = Search(state, commit, spec, sought, _refilled(state, journal, commit, sought)).run().sort("pos")
             at_once = 1 + _TAKEN_BYTES * sought.num_rows // sought.nbytes
             for (data_file,), here in found.group_by("file"):
                 for some in here.iter_slices(at_once):
@@ -106,12 +106,10 @@ def now_required(name: str) -> Refused:
     )
 
 
-def _refilled(state: TableState, journal: Journal, commit: Line, sought: pa.Table) -> tuple[set[str], set[str]]:
-    """The columns that later commits of this tool have changed in any row, and those that they may have in these.
-
-    A commit of the same prepare has not changed these rows, and nor has one that left them all in their places.
-    """
-    anywhere, here, prepares, in_place = set[str](), set[str](), all_prepared(journal.work), False
+def _refilled(state: TableState, journal: Journal, commit: Line, sought: pa.Table) -> Refilled:
+    """A commit of the same prepare has not changed these rows, and nor has one that left them all in their places."""
+    anywhere, here, standing, in_place = set[str](), set[str](), set[str](), False
+    prepares, whole_undos = all_prepared(journal.work), dict[tuple[str, str | None], set[str]]()
     places = pl.DataFrame(sought.select([FILE, POSITION])).partition_by(FILE)
     for snapshot in state.history():
         if (snapshot.sequence_number or 0) <= (commit.sequence_after or 0):
@@ -123,11 +121,16 @@ def _refilled(state: TableState, journal: Journal, commit: Line, sought: pa.Tabl
         else:  # Earlier releases named them only in the receipt.
             names = set(prepares[prepare_id].receipt.columns if prepare_id in prepares else ())
         anywhere |= names
+        batch = prepare_id, note(snapshot, BATCH_NOTE)
+        if note(snapshot, UNDO_NOTE) and not note(snapshot, SKIPPED_NOTE):
+            whole_undos[batch] = names
+        elif whole_undos.pop(batch, None) is None:
+            standing |= names
         if prepare_id != journal.prepare_id and not in_place:
             then = replace(state, snapshot=snapshot)
             in_place = all(by_position(then, rows[FILE][0], rows[POSITION].to_numpy()).all() for rows in places)
             here |= set() if in_place else names
-    return anywhere, here
+    return Refilled(anywhere, here, standing.union(*whole_undos.values()))
 
 
 def _turned(

@@ -5,7 +5,7 @@ Rows are joined as digests. The cells themselves are compared before a row is ch
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -44,6 +44,17 @@ def not_found(sought: pa.Table, found: pl.DataFrame) -> pa.Table:
 
 
 @dataclass(frozen=True)
+class Refilled:
+    """The columns that later commits of this tool have changed. They may have made a stranger look like our row."""
+
+    anywhere: Collection[str] = ()
+    here: Collection[str] = ()
+    """Those that may have changed in the rows that are sought, which must be as they were in all others."""
+    standing: Collection[str] = ()
+    """Those whose change has not been wholly undone."""
+
+
+@dataclass(frozen=True)
 class Search:
     """For rows that are no longer where the commit put them.
 
@@ -55,10 +66,7 @@ class Search:
     commit: Line
     spec: FillSpec
     rows: pa.Table
-    refilled: Collection[str] = ()
-    """The columns that later commits of this tool have changed. They may have made a stranger look like our row."""
-    refilled_here: Collection[str] = ()
-    """Those of them that may have changed in these rows, which must be as they were in all others."""
+    refilled: Refilled = field(default_factory=Refilled)
 
     def run(self) -> pl.DataFrame:
         keyed = self.by_key()
@@ -67,7 +75,7 @@ class Search:
     def by_key(self) -> pl.DataFrame:
         """Its key was on no other row then, and is on one row now, which holds the version and the cells as written."""
         ours = self._ours.filter("has_key")
-        if not self.spec.key or set(self.spec.key) & set(self.refilled) or ours.is_empty():
+        if not self.spec.key or set(self.spec.key) & set(self.refilled.anywhere) or ours.is_empty():
             return FOUND.to_frame()
         now = self._read(self.state, _everywhere(self.state), ours).filter(pl.col("key").is_unique())
         pairs = ours.join(now.filter(pl.col("file").is_in(self._later_files)), on="key", suffix="_now")
@@ -95,8 +103,12 @@ class Search:
         found, changed = [FOUND.to_frame()], [f"changed{n}" for n in range(len(self.spec.columns))]
         groups = ours.partition_by(changed) if changed else [ours]
         for group in sorted(groups, key=lambda group: -sum(group[name].any() for name in changed)):
-            written = [f"cell{n}" for n, name in enumerate(changed) if group[name].any()]
-            sure = group.join(_perhaps_refilled(group, went, came, written), on="likeness", how="anti")
+            numbers = [n for n, name in enumerate(changed) if group[name].any()]
+            written = [f"cell{n}" for n in numbers]
+            # Where a later change of these cells stands, our row and a stranger may have changed places.
+            may_have_swapped = any(self.spec.columns[n] in self.refilled.standing for n in numbers)
+            doubtful = _perhaps_refilled(group, went[:0] if may_have_swapped else went, came, written)
+            sure = group.join(doubtful, on="likeness", how="anti")
             found.append(_paired_if_interchangeable(sure, free, ["likeness", "kept", "identity", *written]))
             free = free.join(found[-1], on=_PLACE, how="anti")
         return pl.concat(found)
@@ -169,7 +181,7 @@ class Search:
         keys, schema = np.unique(ours["key"].to_numpy()), state.arrow_schema
         names = schema.names if whole else [*self.spec.identity, *self.spec.columns]
         compared, kept = (
-            [name for name in schema.names if name not in left] for left in (self.refilled, self.refilled_here)
+            [name for name in schema.names if name not in left] for left in (self.refilled.anywhere, self.refilled.here)
         )
 
         def digested(path: str, positions: Indices, batch: pa.RecordBatch) -> pl.DataFrame:
