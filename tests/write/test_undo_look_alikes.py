@@ -169,3 +169,16 @@ def test_a_later_fill_that_swapped_our_cell_with_a_strangers_is_undone_first(wor
     world.undo(0, second)
     world.undo(0, first)
     assert cells(world) == before
+
+
+def test_a_later_fill_that_swapped_the_cells_of_two_of_our_rows_is_undone_first(world):
+    world.orders([(1, "de", None, "german"), (1, "fr", None, "french")])
+    world.prepare(set="country = upper(country)", overwrite="country")
+    world.write()
+    first = world.journal.prepare_id
+    swap = "country = CASE country WHEN 'DE' THEN 'FR' ELSE 'DE' END"
+    world.prepare(set=(swap, "note = upper(note)"), overwrite="country,note")
+    world.write()
+    before = cells(world)
+    try_undo(world, 0, first)
+    assert cells(world) == before

@@ -105,9 +105,9 @@ class Search:
         for group in sorted(groups, key=lambda group: -sum(group[name].any() for name in changed)):
             numbers = [n for n, name in enumerate(changed) if group[name].any()]
             written = [f"cell{n}" for n in numbers]
-            # Where a later change of these cells stands, our row and a stranger may have changed places.
+            # Where a later change of these cells stands, our row and any other like it may have changed places.
             may_have_swapped = any(self.spec.columns[n] in self.refilled.standing for n in numbers)
-            doubtful = _perhaps_refilled(group, went[:0] if may_have_swapped else went, came, written)
+            doubtful = _mixed(came, written) if may_have_swapped else _perhaps_refilled(group, went, came, written)
             sure = group.join(doubtful, on="likeness", how="anti")
             found.append(_paired_if_interchangeable(sure, free, ["likeness", "kept", "identity", *written]))
             free = free.join(found[-1], on=_PLACE, how="anti")
@@ -204,6 +204,11 @@ class Search:
 
         none = digested("", np.empty(0, np.int64), pa.RecordBatch.from_pylist([], schema))
         return pl.concat([none, *(frame for frames in in_order(of_file, places) for frame in frames)])
+
+
+def _mixed(rows: pl.DataFrame, written: list[str]) -> pl.DataFrame:
+    """The likenesses whose rows differ in these cells."""
+    return rows.select("likeness", *written).unique().filter(pl.col("likeness").is_duplicated())
 
 
 def _perhaps_refilled(ours: pl.DataFrame, went: pl.DataFrame, came: pl.DataFrame, written: list[str]) -> pl.DataFrame:
