@@ -86,6 +86,18 @@ def comparable(cell: str, column: types.NestedField) -> str:
     return _flat(_Speller({}).value(cell, _as_declared(column), column.field_type, 0), column)
 
 
+def hashed(cell: str, column: types.NestedField) -> str:
+    """The arguments of `hash` for a comparable cell.
+
+    DuckDB often gives one hash to texts that differ only in every eighth byte, and always to a wide decimal's 0 and
+    -0.01. So whatever is not a small number is also hashed as text that is shifted by four bytes.
+    """
+    if isinstance(column.field_type, (types.BooleanType, types.IntegerType, types.LongType, *_TIMES)):
+        return cell
+    is_blob = isinstance(column.field_type, (types.StringType, types.BinaryType, types.FixedType))
+    return f"{cell}, '....'{'::BLOB' if is_blob else ''} || ({cell})"
+
+
 def stored_columns(db: DuckDBPyConnection, local: Path) -> list[Stored]:
     elements = db.execute(
         """SELECT name, field_id, duckdb_type, repetition_type, converted_type, num_children

@@ -1,13 +1,16 @@
 """No command reports a success, or a failure, that the table does not bear out."""
 
 import os
+from contextlib import suppress
+from decimal import Decimal
 from unittest.mock import patch
 
 import duckdb
+import pyarrow as pa
 import pytest
 from pyiceberg.io.pyarrow import PyArrowFile
 
-from fill_assets.errors import Refused
+from fill_assets.errors import FillError, Refused
 from fill_assets.lake.catalog.client import Catalog
 from tests.support import faults
 from tests.support.world import TABLE
@@ -104,3 +107,25 @@ def test_committed_damage_beside_a_harmless_failure_is_cleared_only_when_named(w
     assert (harmless.batches()[0].state, world.states()) == ("cleared", ["failed"])
     world.write(clear_failure=True, batch=0)
     assert world.states() == ["cleared", "verified"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "held", "written"),
+    [
+        (pa.string(), "ORDER-00-ITEM-00", "ORDER-09-ITEM-05"),
+        (pa.decimal128(38, 2), Decimal("-0.01"), Decimal("0.00")),
+    ],
+    ids=["text", "decimal"],
+)
+def test_an_audit_tells_apart_values_to_which_duckdb_gives_one_hash(world, kind, held, written):
+    schema = pa.schema({"order_id": pa.int64(), "carried": kind, "channel": pa.string()})
+    world.orders([(1, held)], schema=schema).prepare(key="order_id", set="channel = 'web'")
+    with (
+        patch.dict(faults.SABOTAGES, alters=lambda batch: faults._with_cell(batch, "carried", written)),
+        faults.sabotaged("alters"),
+        faults.unverified(),
+        suppress(FillError),
+    ):
+        world.write()
+    assert world.column("carried") == [written]
+    assert [(verdict.passed, verdict.conclusive) for verdict in world.audit()] == [(False, True)]

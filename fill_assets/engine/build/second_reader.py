@@ -87,7 +87,8 @@ def _converted(state: TableState, file: DataFile) -> list[str]:
 
 def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
     """A row for each column, with an element for each row of the file."""
-    ids = [field.field_id for field in state.schema.fields if field.name in names]
+    fields = [field for field in state.schema.fields if field.name in names]
+    ids, hashes = [f.field_id for f in fields], (f"hash({duck_rows.hashed(f'c{f.field_id}', f)})" for f in fields)
     with (
         state.store.mirror(file.file_path, file.file_size_in_bytes) as mirror,
         duck.connect(Path(tempfile.gettempdir())) as db,
@@ -95,7 +96,7 @@ def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
         mirror.fetch_footer()
         mirror.fetch(_spans(db, mirror.path, ids) if len(ids) < len(state.schema.fields) else [range(mirror.size)])
         scan = duck_rows.scan(db, state, file, mirror.path)
-        query = f"SELECT {', '.join(f'hash(c{key})' for key in ids)} FROM ({scan.sql}) ORDER BY pos"
+        query = f"SELECT {', '.join(hashes)} FROM ({scan.sql}) ORDER BY pos"
         return np.stack([column.to_numpy() for column in db.execute(query, scan.parameters).to_arrow_table().columns])
 
 

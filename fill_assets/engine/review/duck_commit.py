@@ -175,10 +175,11 @@ class Comparison:
                 parameters["path"] = path
                 gone = "{} AND pos NOT IN (SELECT pos FROM deleted WHERE path = $path AND {})"
                 live = {side: gone.format(listed, side) for side, listed in live.items()}
+            hashed = ", ".join(duck_rows.hashed(cells[field.name], field) for field in fields)
             # DuckDB combines the hashes of columns too simply for a sum, so the result is hashed again.
             rows = f"""
                 SELECT *, was <> still OR (was AND planned) AS touched FROM (
-                    SELECT *, hash(hash({", ".join(cells.values())})) AS digest, {" OR ".join(overwrites)} AS held,
+                    SELECT *, hash(hash({hashed})) AS digest, {" OR ".join(overwrites)} AS held,
                            {"_pos IS NOT NULL" if planned else "false"} AS planned
                     FROM (SELECT *, {live["before"]} AS was, {live["after"]} AS still FROM ({scan.sql})) {plan}
                 )"""
