@@ -27,7 +27,9 @@ def decoded(values: pa.Array) -> pa.Array:
 
 
 def is_stated(values: pa.Array) -> Mask:
-    return np.asarray(values.is_valid())
+    if pa.types.is_dictionary(values.type) or 0 < values.null_count < len(values):
+        return np.asarray(values.is_valid())
+    return np.full(len(values), values.null_count == 0)
 
 
 def pick(values: pa.Array, indices: Indices, wanted: Mask) -> pa.Array:

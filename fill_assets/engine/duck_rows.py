@@ -87,15 +87,11 @@ def comparable(cell: str, column: types.NestedField) -> str:
 
 
 def hashed(cell: str, column: types.NestedField) -> str:
-    """The arguments of `hash` for a comparable cell.
-
-    DuckDB often gives one hash to texts that differ only in every eighth byte, and always to a wide decimal's 0 and
-    -0.01. So whatever is not a small number is also hashed as text that is shifted by four bytes.
-    """
+    """SQL for the hash of a comparable cell. That of a small number is sound as it is."""
     if isinstance(column.field_type, (types.BooleanType, types.IntegerType, types.LongType, *_TIMES)):
-        return cell
+        return f"hash({cell})"
     is_blob = isinstance(column.field_type, (types.StringType, types.BinaryType, types.FixedType))
-    return f"{cell}, '....'{'::BLOB' if is_blob else ''} || ({cell})"
+    return duck.hashed(cell, "BLOB" if is_blob else "VARCHAR")
 
 
 def stored_columns(db: DuckDBPyConnection, local: Path) -> list[Stored]:

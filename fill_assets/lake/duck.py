@@ -55,6 +55,15 @@ def literally(paths: Iterable[Path]) -> list[str]:
     return [glob.escape(str(path)) for path in paths]
 
 
+def hashed(cell: str, kind: str = "VARCHAR") -> str:
+    """SQL for the hash of a cell, which is joined to text or to a BLOB.
+
+    DuckDB often gives one hash to texts that differ only in every eighth byte, and always to a wide decimal's 0 and
+    -0.01. So the cell is also hashed shifted by four bytes.
+    """
+    return f"hash({cell}, '....'::{kind} || ({cell}))"
+
+
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 

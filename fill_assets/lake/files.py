@@ -112,9 +112,17 @@ def read_typed_text(path: Path) -> str:
     return io.StringIO(str(text), newline=None).read()
 
 
-def sha256_of(path: Path) -> str:
+_sha256_by_stamp: dict[tuple[int, ...], str] = {}
+
+
+def sha256_of(path: Path, recall: bool = False) -> str:
+    """With `recall`, a file whose size and time are as when it was last hashed is not read. No gate may rely on it."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        found = os.fstat(file.fileno())
+        stamp = found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns
+        if not (recall and stamp in _sha256_by_stamp):
+            _sha256_by_stamp[stamp] = hashlib.file_digest(file, "sha256").hexdigest()
+        return _sha256_by_stamp[stamp]
 
 
 def now() -> str:

@@ -170,7 +170,7 @@ def _duckdb_agrees(path: Path, chunks: list[Chunk], profile: Profile, work: Work
     with duck.connect(work.root, opener) as db:
         parts, staged = (
             db.execute(
-                f"SELECT count(*), sum(hash({', '.join(cells)})) FROM read_parquet(?, hive_partitioning = false)",
+                f"SELECT count(*), sum(hash({', '.join(map(duck.hashed, cells))})) FROM {duck.parquet('?')}",
                 [duck.literally(files)],
             ).fetchall()
             for cells, files in ((in_parts, [chunk.part for chunk in chunks]), (in_file, [path]))

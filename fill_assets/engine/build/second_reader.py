@@ -88,7 +88,7 @@ def _converted(state: TableState, file: DataFile) -> list[str]:
 def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
     """A row for each column, with an element for each row of the file."""
     fields = [field for field in state.schema.fields if field.name in names]
-    ids, hashes = [f.field_id for f in fields], (f"hash({duck_rows.hashed(f'c{f.field_id}', f)})" for f in fields)
+    ids, hashes = [f.field_id for f in fields], (duck_rows.hashed(f"c{f.field_id}", f) for f in fields)
     with (
         state.store.mirror(file.file_path, file.file_size_in_bytes) as mirror,
         duck.connect(Path(tempfile.gettempdir())) as db,

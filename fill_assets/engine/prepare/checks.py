@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 _FEWEST_COMPARED = 20
 
 
-def digest_matches(prepared: Prepared) -> Verdict:
+def digest_matches(prepared: Prepared, recall: bool = False) -> Verdict:
     path = prepared.file(FILL)
-    found = sha256_of(path) if path.exists() else "no file"
+    found = sha256_of(path, recall) if path.exists() else "no file"
     return Verdict.compare(
         "digest", prepared.receipt.fill_sha256, found, Advice("{} has changed. {}", path, prepared.receipt.way_on)
     )

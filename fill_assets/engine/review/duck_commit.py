@@ -12,6 +12,7 @@ from typing import Any
 
 from duckdb import DuckDBPyConnection
 from pyiceberg.manifest import DataFile
+from pyiceberg.types import NestedField
 
 from fill_assets.engine import duck_rows
 from fill_assets.engine.review.duck_entries import Measures
@@ -151,15 +152,17 @@ class Comparison:
     def _rows(self, path: str) -> Iterator[tuple[DuckDBPyConnection, str, dict[str, Any]]]:
         """SQL for all rows of a file, each with the digest that it has once the plan is applied."""
         file, fields = self._file(path), self.after.schema.fields
-        cells, overwrites, planned = {f.name: f"c{f.field_id}" for f in fields}, ["false"], []
+        stored = ", ".join(f"{duck_rows.hashed(f'c{f.field_id}', f)} AS h{f.field_id}" for f in fields)
+        hashes, overwrites, planned = {f.field_id: f"h{f.field_id}" for f in fields}, ["false"], []
         for field in (f for f in fields if f.name in self.commit.columns and path in self.commit.originals):
-            new, held, cell = f"new{field.field_id}", f"held{field.field_id}", cells[field.name]
-            for alias, name in ((new, field.name), (held, HELD + field.name)):
-                value = duck_rows.comparable(self.in_fill[name], field) if name in self.in_fill else "NULL"
-                planned.append(f"{value} AS {alias}")
-            changes = f"({new} IS NOT NULL OR {held} IS NOT NULL)"
-            overwrites.append(f"({changes} AND {cell} IS DISTINCT FROM {held})")
-            cells[field.name] = f"CASE WHEN {changes} THEN {new} ELSE {cell} END"
+            key, (new, held) = field.field_id, (self._planned(name, field) for name in (field.name, HELD + field.name))
+            changes = f"{new} IS NOT NULL OR {held} IS NOT NULL"
+            planned.append(f"if({changes}, {duck_rows.hashed(new, field)}, NULL) AS new{key}")
+            if HELD + field.name in self.in_fill:
+                planned.append(f"{held} AS held{key}")
+                held = f"held{key}"
+            overwrites.append(f"(new{key} IS NOT NULL AND c{key} IS DISTINCT FROM {held})")
+            hashes[key] = f"coalesce(new{key}, h{key})"
 
         with self.after.store.local(path, file.file_size_in_bytes) as local, self.db.cursor() as db:
             scan = duck_rows.scan(db, self.after, file, local)
@@ -175,12 +178,15 @@ class Comparison:
                 parameters["path"] = path
                 gone = "{} AND pos NOT IN (SELECT pos FROM deleted WHERE path = $path AND {})"
                 live = {side: gone.format(listed, side) for side, listed in live.items()}
-            hashed = ", ".join(duck_rows.hashed(cells[field.name], field) for field in fields)
             # DuckDB combines the hashes of columns too simply for a sum, so the result is hashed again.
             rows = f"""
                 SELECT *, was <> still OR (was AND planned) AS touched FROM (
-                    SELECT *, hash(hash({hashed})) AS digest, {" OR ".join(overwrites)} AS held,
+                    SELECT *, hash(hash({", ".join(hashes.values())})) AS digest, {" OR ".join(overwrites)} AS held,
                            {"_pos IS NOT NULL" if planned else "false"} AS planned
-                    FROM (SELECT *, {live["before"]} AS was, {live["after"]} AS still FROM ({scan.sql})) {plan}
+                    FROM (SELECT *, {stored}, {live["before"]} AS was, {live["after"]} AS still FROM ({scan.sql}))
+                    {plan}
                 )"""
             yield db, rows, parameters
+
+    def _planned(self, name: str, field: NestedField) -> str:
+        return duck_rows.comparable(self.in_fill[name], field) if name in self.in_fill else "NULL"

@@ -318,7 +318,7 @@ class Judge:
         if (
             to_build
             and (self.fill.last.folder / receipt.FILL).exists()
-            and not checks.digest_matches(self.fill.last).passed
+            and not checks.digest_matches(self.fill.last, recall=True).passed
         ):
             return Judgement(
                 "stale", f"Stale: fill.parquet has changed since the prepare, and {self._done}.", self._again
