@@ -112,7 +112,7 @@ class History:
         except FillError as refusal:
             print(message := str(refusal))
             assert fill.disturbed or (self.has_undone and "is partly undone" in message)
-            assert not fill.request.repeatable
+            assert not fill.request.repeatable or (self.has_no_row(fill.where) and "matches no row" in message)
             self.open, self.given_up = None, True
         else:
             self.open, finished = None, True
@@ -133,6 +133,9 @@ class History:
             workdir=self.world.work.root,
             **({"again": True} if again else {}),
         )
+
+    def has_no_row(self, where):
+        return not any(where.items() <= row.cells.items() for row in self.model.rows)
 
     def require_complete(self, fill):
         left = [row for row in self.model.rows if fill.changes(row.cells)]
