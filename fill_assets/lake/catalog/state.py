@@ -2,10 +2,11 @@
 
 import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from itertools import filterfalse
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -26,15 +27,22 @@ from fill_assets.lake.catalog.entry_format import read_live_entries
 from fill_assets.lake.catalog.immutables import Immutables, Listing
 from fill_assets.lake.catalog.positions import every, from_indices
 from fill_assets.lake.catalog.store import Store, blamed_on
+from fill_assets.lake.cluster import Cluster
 from fill_assets.lake.workers import in_order, threads
-
-if TYPE_CHECKING:
-    from fill_assets.lake.catalog.client import Catalog
-    from fill_assets.lake.cluster import Cluster
 
 T = TypeVar("T")
 
 _READERS = 8
+
+
+class Origin(Protocol):
+    """What a state needs of the catalog that loaded it."""
+
+    cluster: Cluster | None
+
+    def load(self) -> "TableState": ...
+
+    def on_cluster(self, scheduler: str | None) -> AbstractContextManager[None]: ...
 
 
 class DataFiles(Mapping[str, DataFile]):
@@ -83,7 +91,7 @@ class TableState:
     """A schema that the table does not have yet."""
     shown_fields: tuple[tuple[str, ...], ...] = ()
     """Fields of structs that can be read as columns of their own, by their names with dots."""
-    catalog: "Catalog | None" = None
+    catalog: Origin | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker loads the table itself, with its own secrets, and looks at the same snapshot in the same schema."""
@@ -92,7 +100,7 @@ class TableState:
         return _on_a_worker, (pickle.dumps(self.catalog), self.uuid, snapshot, schema_id, planned, self.shown_fields)
 
     @property
-    def cluster(self) -> "Cluster | None":
+    def cluster(self) -> Cluster | None:
         return self.catalog.cluster if self.catalog else None
 
     @property
