@@ -1,14 +1,18 @@
 import gc
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
 import dagster as dg
 import pytest
+import sqlalchemy
+from botocore.loaders import JSONFileLoader
 
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.cli.main import main
 from fill_assets.definitions import ASSETS, Settings, build_resources
+from fill_assets.lake.workers import cores
 from tests.support.apis import Cloudflare, GitHub
 from tests.support.minio import Minio, find_program
 from tests.support.rest_catalog import RestFront
@@ -29,6 +33,22 @@ OURS = (
     "AWS_SECRET",
     "AWS_PROFILE",
 )
+
+
+def pytest_xdist_auto_num_workers():
+    """Tests spend a part of their time waiting for their servers."""
+    return cores() + 1
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+def without_waiting_for_the_disk(connection, _):
+    """For Dagster's and the catalogs' SQLite files. What a killed process wrote still lasts."""
+    connection.execute("PRAGMA synchronous = OFF")
+
+
+JSONFileLoader.load_file = staticmethod(
+    cache(JSONFileLoader().load_file)
+)  # Or each boto3 session parses S3's API anew.
 
 
 def pytest_collection_finish():

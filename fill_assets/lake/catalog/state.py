@@ -22,6 +22,7 @@ from pyiceberg.table.snapshots import Snapshot
 from pyiceberg.transforms import VoidTransform
 from pyroaring import BitMap
 
+from fill_assets.advice import Option
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.entry_format import read_live_entries
 from fill_assets.lake.catalog.immutables import Immutables, Listing
@@ -36,11 +37,13 @@ _READERS = 8
 
 
 class Origin(Protocol):
-    """What a state needs of the catalog that loaded it."""
+    """The catalog that loaded a state."""
 
     cluster: Cluster | None
 
     def load(self) -> "TableState": ...
+
+    def beside(self, table: str, named_by: Option) -> "Origin": ...
 
     def on_cluster(self, scheduler: str | None) -> AbstractContextManager[None]: ...
 
