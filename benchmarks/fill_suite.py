@@ -119,6 +119,8 @@ class Suite:
     def whole_runs(self, lance: bool) -> None:
         """One `run` that adds a column, beside DuckDB's MERGE and, if asked, Lance."""
         self.dataset.write_values(values := self.root / "values.parquet")
+        if lance:
+            self._lance(values)
         for name in ("column", "merged"):
             create_table(self.front.catalog, f"default.{name}", self.files)
         self.front.catalog.load_table("default.merged").update_schema().add_column(NEW_COLUMN, StringType()).commit()
@@ -129,16 +131,12 @@ class Suite:
         self._require_same("default.merged", "default.column")
         if lance:
             self._product("run of an expression", *run, "--set", "lowered = lower(comment_id)")
-            for step, argument in (
-                ("load", self.root / "data"),
-                ("merge", values),
-                ("expression", "lower(comment_id)"),
-            ):
-                self._run(
-                    f"Lance {step}",
-                    [*module("lance_column"), step, folder := self.root / "lance", argument],
-                    output=folder,
-                )
+
+    def _lance(self, values: Path) -> None:
+        """This comes before DuckDB's MERGE, which puts its delete files among the data files."""
+        folder = self.root / "lance"
+        for step, argument in (("load", self.root / "data"), ("merge", values), ("expression", "lower(comment_id)")):
+            self._run(f"Lance {step}", [*module("lance_column"), step, folder, argument], output=folder)
 
     def roomy_prepare(self) -> None:
         self._prepare("roomy", "--memory", "8GB")
