@@ -35,6 +35,10 @@ class Driver:
 
         return read
 
+    def create(self, path: str) -> Any:
+        """A file to write, whose `flush` waits for any upload that runs in the background."""
+        return self.io.new_output(path).create(overwrite=True)
+
     def etag(self, path: str) -> str | None:
         return None
 
@@ -48,6 +52,10 @@ class _Arrow(Driver):
     def range_reader(self, path: str) -> RangeReader:
         file: Any = self.io.new_input(path).open()
         return lambda start, length: file.read_at(length, start)
+
+    def create(self, path: str) -> Any:
+        file = super().create(path)
+        return file.detach() if isinstance(file, pyarrow.BufferedOutputStream) else file
 
     def etag(self, path: str) -> str | None:
         file: Any

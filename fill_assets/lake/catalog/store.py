@@ -1,7 +1,6 @@
 """The table's files in storage, with retries and with vended credentials renewed along the way."""
 
 import re
-import shutil
 import sys
 import tempfile
 import time
@@ -28,6 +27,8 @@ T = TypeVar("T")
 _LOOKS_FOR_A_FILE = 3
 """Storage has been known to answer 404 for a file that it has."""
 _HASHED_BYTES = 1 << 20
+_PIECE_BYTES, _QUEUED_PIECES = 4 << 20, 12
+"""pyarrow uploads in the background, and behind a slow link it would queue the whole file in memory."""
 _BY_HASH = "xxh3:"
 _DENIED = re.compile("ACCESS_DENIED|AuthorizationPermissionMismatch|not authorized")
 
@@ -106,8 +107,11 @@ class Store:
 
         def send() -> None:
             content.seek(0)
-            with self.io.new_output(path).create(overwrite=True) as target:
-                shutil.copyfileobj(content, target, 4 << 20)
+            with driver_of(self.io).create(path) as target:
+                for count, piece in enumerate(iter(lambda: content.read(_PIECE_BYTES), b""), 1):
+                    target.write(piece)
+                    if count % _QUEUED_PIECES == 0:
+                        target.flush()
 
         self.retrying(send, f"write {path}")
 
