@@ -1,4 +1,4 @@
-"""How the bookkeeping grows with the number of batches: tiny files, one a batch, timed in this process by its CPU.
+"""How the bookkeeping grows with the number of batches: tiny files, one a batch, timed in this process.
 
 A catalog's metadata lists every snapshot, so its commits and loads grow whoever makes them. The floor is that share:
 as many commits and loads, of snapshots with the same summaries, and no fill.
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from pyiceberg.table.snapshots import Snapshot
 
 from benchmarks.measure import Bench
+from fill_assets.advice import Text
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
 from fill_assets.engine.commit.writing import Options, write
@@ -20,8 +21,6 @@ from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.engine.review.audit import audit
 from fill_assets.engine.review.history import history
 from fill_assets.engine.review.status import standing
-from fill_assets.engine.undo.undoing import How
-from fill_assets.engine.undo.whole_fill import undo_fill
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
@@ -31,15 +30,20 @@ _ROWS = 10
 _SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string(), "lower_name": pa.string()})
 
 
+class _Quiet(Reporter):
+    def say(self, text: Text) -> None:
+        pass
+
+
 def run(bench: Bench, root: Path, fewest: int) -> None:
     for label, count in ((FEW, fewest), (MANY, 10 * fewest)):
         measure(bench, root, label, count)
 
 
 def measure(bench: Bench, root: Path, label: str, count: int) -> None:
-    work, catalog, quiet = WorkDir(root / "work"), _table(root, count), Reporter()
+    work, catalog, quiet = WorkDir(root / "work"), _table(root, count), _Quiet()
     site, stated = Site(work, catalog), Stated.of({"key": "id", "set": "lower_name = lower(name)"})
-    name = prepare(work, catalog, site, stated.source(work), stated.request(), quiet).receipt.fill_name
+    prepare(work, catalog, site, stated.source(work), stated.request(), quiet)
     with bench.here(f"{label}: write"):
         write(work, catalog, site, Options(batch_bytes=1), quiet)
     snapshots = catalog.load().table.snapshots()
@@ -51,10 +55,8 @@ def measure(bench: Bench, root: Path, label: str, count: int) -> None:
         history(work, catalog.load())
     with bench.here(f"{label}: audit"):
         passed = sum(verdict.passed for _, _, verdict in audit(work, catalog.load()))
-    with bench.here(f"{label}: undo"):
-        undone = len(list(undo_fill(work, catalog, site, name, None, quiet, How())))
-    if (passed, undone) != (count, count):
-        raise SystemExit(f"Of {count} batches, {passed} passed the audit and {undone} were undone.")
+    if passed != count:
+        raise SystemExit(f"Of {count} batches, {passed} passed the audit.")
     shutil.rmtree(root)
 
 

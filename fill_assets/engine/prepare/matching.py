@@ -170,7 +170,8 @@ class _Match:
         no_copies = dict.fromkeys(("id", "version"), pl.UInt64) | dict.fromkeys(("unit", "at"), pl.UInt32)
         read = self.of_copies.take(bucket)
         copies = pl.DataFrame(schema=no_copies) if read is None else pl.DataFrame(read)
-        copies, most = copies.with_row_index("copy"), int(copies["id"].unique_counts().to_numpy().max(initial=1))
+        copies = copies.with_row_index("copy")
+        most = int(np.unique(copies["id"].to_numpy(), return_counts=True)[1].max(initial=1))
         counts, used, ids, numbers, pairs = Counter[str](), np.zeros(copies.height, bool), [], [], 0
         for piece in self.of_rows.slices(bucket, max(1, 4 * BUCKET_ROWS // most)):
             rows = pl.DataFrame(piece).with_row_index("n")
