@@ -2,13 +2,13 @@ import gc
 import os
 import shutil
 from functools import cache
-from pathlib import Path
 
 import dagster as dg
 import pytest
 import sqlalchemy
 from botocore.loaders import JSONFileLoader
 
+from fill_assets.cli import launch
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.cli.main import main
 from fill_assets.definitions import ASSETS, Settings, build_resources
@@ -89,17 +89,19 @@ def empty_dagster_home(tmp_path_factory):
 
 
 @pytest.fixture
-def cli(capsys, empty_dagster_home):
+def cli(capsys, monkeypatch, empty_dagster_home):
     """Run a command in this process; return its exit code and everything it printed."""
 
+    def ready_made_home(work):
+        """Making Dagster's tables takes seconds."""
+        is_new, home = not work.dagster_home.exists(), dagster_home(work)
+        return shutil.copytree(empty_dagster_home, home, dirs_exist_ok=True) if is_new else home
+
+    monkeypatch.setattr(launch, "dagster_home", ready_made_home)
+
     def run(*arguments):
-        arguments = list(map(str, arguments))
-        if "--workdir" in arguments:
-            home = Path(arguments[arguments.index("--workdir") + 1], "dagster")
-            if home.parent.is_dir() and not home.exists():  # Making Dagster's tables takes seconds.
-                shutil.copytree(empty_dagster_home, home)
         capsys.readouterr()
-        code = main(arguments)
+        code = main(list(map(str, arguments)))
         output = "".join(capsys.readouterr())
         assert "Traceback" not in output
         return code, output

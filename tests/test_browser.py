@@ -38,7 +38,7 @@ def page():
     offline.append("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=offline)
-        page = browser.new_page(viewport={"width": 1280, "height": 900})
+        page = browser.new_page(viewport={"width": 1280, "height": 900}, reduced_motion="reduce")
         page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
         yield page
@@ -98,7 +98,9 @@ def launched(page, instance, button):
     """Press the button, and return the status with which its run ends."""
     button.click()
     page.wait_for_url(re.compile(r"/runs/[\w-]{36}"))
-    return ended(instance, re.search(r"/runs/([\w-]{36})", page.url)[1])
+    run_id = re.search(r"/runs/([\w-]{36})", page.url)[1]
+    page.goto("about:blank")  # Drawing the run's progress would take a core from it.
+    return ended(instance, run_id)
 
 
 def not_passed(instance):
