@@ -51,6 +51,11 @@ JSONFileLoader.load_file = staticmethod(
 )  # Or each boto3 session parses S3's API anew.
 
 
+def pytest_collection_modifyitems(items):
+    """The tests of the whole product, directly in this folder, are the longest. Last, they would leave a core idle."""
+    items.sort(key=lambda item: item.path.parent.name != "tests")
+
+
 def pytest_collection_finish():
     """Spare the collector the imports' objects, as the CLI does."""
     gc.freeze()
