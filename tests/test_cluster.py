@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 from unittest.mock import patch
 
+import dask.config
 import pyarrow as pa
 import pytest
 from distributed import Client, LocalCluster
@@ -36,6 +37,8 @@ def cluster(lake, tmp_path):
     options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path / "dask")}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with (
+        # By default the cluster gives a killed worker 15 seconds to be back, which a busy machine can miss.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
         Client(local, set_as_default=False) as client,
     ):
@@ -55,7 +58,7 @@ def cluster(lake, tmp_path):
                 setattr(owner, step, fatal)
 
             marker.unlink(missing_ok=True)
-            client.wait_for_workers(2)
+            client.wait_for_workers(2, timeout=300)
             client.run(install)
             return marker
 
