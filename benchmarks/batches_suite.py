@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from pyiceberg.table.snapshots import Snapshot
 
 from benchmarks.measure import Bench
-from fill_assets.advice import Text
+from fill_assets.app.in_python import Logged
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
 from fill_assets.engine.commit.writing import Options, write
@@ -22,17 +22,11 @@ from fill_assets.engine.review.audit import audit
 from fill_assets.engine.review.history import history
 from fill_assets.engine.review.status import standing
 from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
 
 FEW, MANY = "few batches", "many batches"
 _ROWS = 10
 _SCHEMA = pa.schema({"id": pa.int64(), "name": pa.string(), "lower_name": pa.string()})
-
-
-class _Quiet(Reporter):
-    def say(self, text: Text) -> None:
-        pass
 
 
 def run(bench: Bench, root: Path, fewest: int) -> None:
@@ -41,7 +35,7 @@ def run(bench: Bench, root: Path, fewest: int) -> None:
 
 
 def measure(bench: Bench, root: Path, label: str, count: int) -> None:
-    work, catalog, quiet = WorkDir(root / "work"), _table(root, count), _Quiet()
+    work, catalog, quiet = WorkDir(root / "work"), _table(root, count), Logged()
     site, stated = Site(work, catalog), Stated.of({"key": "id", "set": "lower_name = lower(name)"})
     prepare(work, catalog, site, stated.source(work), stated.request(), quiet)
     with bench.here(f"{label}: write"):
