@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from urllib.parse import quote
 
 _NAME = "token|secret|password|credential|access.key|account.key|connection.string"
@@ -25,6 +25,10 @@ def learn_text(text: str) -> None:
     """Remember whatever looks like a secret in a configuration file, which may not parse."""
     for value in _SECRET_IN_TEXT.findall(text):
         learn({"secret": value})
+
+
+def require_none(texts: Iterable[str]) -> None:
+    """Called with the text of every flag of a request, before any of it is stored."""
 
 
 def redact(text: str) -> str:

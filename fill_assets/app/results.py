@@ -161,7 +161,7 @@ class Result:
     def forget(self) -> None:
         """Delete every cell value that the work directory holds of this fill. It can then not be undone."""
         with worded_for_python():
-            forget(self._work(), self.name)
+            forget(self._work(), self.name, lambda: Catalog.of(self._table))
 
     def _work(self) -> WorkDir:
         work = WorkDir.at(self.workdir)

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fill_assets.advice import Advice, Option
 from fill_assets.comments import defaults
@@ -13,6 +14,7 @@ from fill_assets.comments.record.scope import SCOPE_COLUMNS
 from fill_assets.comments.record.scope import Scope as ArchiveScope
 from fill_assets.comments.source import ArchiveSource
 from fill_assets.comments.stage.copies import PARTS
+from fill_assets.engine.options import OnNull, Results
 from fill_assets.engine.prepare.sourcing import Binder, StatedSource
 from fill_assets.engine.sources.expression import bind_expressions
 from fill_assets.engine.sources.file import FileSource
@@ -24,9 +26,12 @@ from fill_assets.engine.sources.values import Source, Supply
 from fill_assets.engine.spec import Conditions, Request, Scope
 from fill_assets.errors import UsageError
 from fill_assets.lake.workdir import WorkDir
+from fill_assets.secrecy import require_none
 
+Choice = TypeVar("Choice", bound=StrEnum)
 _SOURCES = ("from", "from-table", "set", "call")
 _SCOPE = ("where", "filter", "docket", "agency")
+_OTHERS = ("add-columns", "on-null", "results", "name")
 _PAIRED = ("key", "version")
 _LISTS = (*_PAIRED, "columns", "overwrite")
 
@@ -40,7 +45,7 @@ class Stated:
     def of(cls, settings: Mapping[str, Any]) -> "Stated":
         """Paths become absolute, so that the flags can be suggested from any folder."""
         flags = []
-        for name in (*_SOURCES, "reads", "profile", "null", "encoding", *_LISTS, *_SCOPE, "add-columns", "name"):
+        for name in (*_SOURCES, "reads", "profile", "null", "encoding", *_LISTS, *_SCOPE, *_OTHERS):
             stated = settings.get(name.replace("-", "_"))
             stated = "true" if stated is True else stated
             if isinstance(stated, Mapping) and name in _PAIRED:
@@ -53,6 +58,7 @@ class Stated:
                     or (name == "profile" and path.is_file())
                 )
                 flags.append((name, str(path.resolve() if is_path else value)))
+        require_none(value for _, value in flags)
         return cls(tuple(flag for flag in flags if flag != ("reads", PARTS)))
 
     def all(self, name: str) -> list[str]:
@@ -102,7 +108,16 @@ class Stated:
             self.flags,
             bool(self.one("add-columns")),
             dict(_pair(name) for name in (*key, *version) if "=" in name),
+            self._choice("on-null", OnNull),
+            self._choice("results", Results),
         )
+
+    def _choice(self, name: str, choices: type[Choice]) -> Choice | None:
+        if (given := self.one(name)) is None:
+            return None
+        if given not in list(choices):
+            raise UsageError(Advice("{} is {}. Give {}.", Option(name), repr(given), " or ".join(choices)))
+        return choices(given)
 
     def source(self, work: WorkDir, snapshot: int | None = None, functions: Functions | None = None) -> Source:
         """A source that is a table is read at `snapshot`, or else as it is now."""

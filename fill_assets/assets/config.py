@@ -67,6 +67,8 @@ PREPARE = {
     "version": _several("More columns that must be equal."),
     "columns": _several("The columns to fill. Default: all that the source has."),
     "overwrite": _several("The columns in which a differing value is replaced too."),
+    "on_null": _optional("keep or blank: what a NULL from the source does to a value that is overwritten."),
+    "results": _optional("keep or discard: the checkpointed results of a function that may have changed."),
     "where": _several("COLUMN=VALUE: cover these rows only."),
     "filter": _optional("Cover only the rows for which this DuckDB predicate holds."),
     "add_columns": _with(False, "Add each column to fill that the table lacks."),

@@ -117,7 +117,7 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     )
     result, state = made.receipt, catalog.load()
     step.config["request"] = result.request  # For the write that may follow in this step.
-    copy_on_write = is_copy_on_write(state, step.config.get("mode"), from_archive=result.needs_lock)
+    copy_on_write = is_copy_on_write(state, step.config.get("mode"), result)
     plans = batches_left(originals_of(made), {}, budget_of(step))
     sections = {
         FILL: [summary.rows(result), summary.cells(result), summary.changes(made, None if scheduler else state)],

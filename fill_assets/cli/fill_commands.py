@@ -77,7 +77,10 @@ def forget(
     fill: Annotated[str, Option(metavar="NAME", help="The fill to forget.")], workdir: flags.Workdir = None
 ) -> None:
     """Delete every cell value that the work directory holds of a fill. It can then not be undone."""
+    from fill_assets.app.site import catalog_of
     from fill_assets.engine.forgetting import forget
+    from fill_assets.engine.prepare.fills import settings_of
 
-    forget(Settings(workdir).work(), fill)
+    settings = Settings(workdir)
+    forget(settings.work(), fill, lambda: catalog_of(settings_of(settings, fill)))
     Reporter().say(f"Forgot {fill}. The table's old snapshots still hold what it replaced, until they are expired.")

@@ -114,6 +114,14 @@ OF_A_PREPARE: Flags = {
     "version": _several(ROWS, "More columns that must be equal.", "A[,B]"),
     "columns": (Columns, None),
     "overwrite": _several(ROWS, "In these columns, replace a value that differs.", "A[,B]"),
+    "on_null": (
+        _flag(ROWS, "What a NULL from the source does to a value that is overwritten.", kind=options.OnNull | None),
+        None,
+    ),
+    "results": (
+        _flag(VALUES, "Keep or discard the results of a function that may have changed.", kind=options.Results | None),
+        None,
+    ),
     "where": (Where, None),
     "filter": (_flag(ROWS, "Cover only the rows for which this DuckDB predicate holds.", "SQL"), None),
     "add_columns": _switch(ROWS, "--add-columns", "Add each column to fill that the table lacks."),

@@ -9,6 +9,7 @@ from fill_assets.engine.journal import recovery
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import fills
 from fill_assets.engine.prepare.receipt import require_current
+from fill_assets.engine.sources import checkpoint
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.reporter import Reporter
@@ -44,6 +45,7 @@ def finish(work: WorkDir, reporter: Reporter) -> None:
     if not (fills.has_finished(work, last) or fills.rows_left(last, Journal(work, last.prepare_id).batches().values())):
         reporter.say(f"Finished {last.fill_name}.")
         fills.mark_finished(work, last)
+        checkpoint.discard(work, last.table_uuid, last.request, last.columns)
 
 
 def settle(work: WorkDir, catalog: Catalog, reporter: Reporter, clear: recovery.Clear | None) -> recovery.Verdicts:

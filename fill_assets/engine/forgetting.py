@@ -1,5 +1,6 @@
 """Deletes every cell value that a work directory holds of a fill, and keeps its line of history."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from fill_assets.advice import Advice, Command
@@ -7,16 +8,16 @@ from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import fills, receipt
 from fill_assets.engine.prepare.fills import Fill, Forgotten
 from fill_assets.engine.review.history import line_of
-from fill_assets.engine.sources.function import targets
-from fill_assets.engine.sources.kept_results import folder_of
+from fill_assets.engine.sources import checkpoint
 from fill_assets.engine.spec import EVERYTHING
 from fill_assets.engine.undo import unproven
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.files import encode_record
 from fill_assets.lake.workdir import WorkDir
 
 
-def forget(work: WorkDir, name: str) -> None:
+def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog]) -> None:
     """The receipts go last, so a `forget` that is cut short can be run again.
 
     Even a journal holds values, in its reasons and in the folders of its files. So do an expression and a scope.
@@ -39,9 +40,8 @@ def forget(work: WorkDir, name: str) -> None:
             named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
             named_after |= {unproven.list_path(journal, batch.number) for journal, batch in fill.batches(work, None)}
             work.remove(Journal(work, last.prepare_id).path)  # Without its marker, the fill would look half written.
-            functions = targets([value for flag, value in last.stated_flags if flag == "call"])
-            results = (folder_of(work, column, function) for _, function in functions for column in last.columns)
-            work.remove(*own, *results, work.preimages / last.prepare_id, *named_after)
+            checkpoint.discard(work, last.table_uuid, last.request, last.columns)
+            work.remove(*own, work.preimages / last.prepare_id, *named_after)
             if prepared.is_current:
                 work.remove(*(work.fill / file for file in (*receipt.OUTPUTS, receipt.RECEIPT)))
             work.remove(receipt.kept_folder(work) / last.prepare_id)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from fill_assets.advice import Advice, Option
+from fill_assets.engine.options import OnNull, Results
 from fill_assets.errors import Refused, UsageError
 
 if TYPE_CHECKING:
@@ -94,6 +95,8 @@ class Request:
     add_columns: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
     """For a column of the key or the version, the source's name for it, where that differs."""
+    on_null: OnNull | None = None
+    results: Results | None = None
 
 
 @dataclass(frozen=True)

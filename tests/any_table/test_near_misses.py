@@ -126,11 +126,14 @@ def test_a_partition_source_in_a_struct_is_not_filled(world):
 
 def test_a_forget_that_was_cut_short_does_not_take_a_half_written_fill(prices):
     prices.prepare(name="cents", **CENTS)
-    faults.crashed(lambda: patch.object(WorkDir, "remove", faults.crash), lambda: forget(prices.work, "cents"))
+    faults.crashed(
+        lambda: patch.object(WorkDir, "remove", faults.crash),
+        lambda: forget(prices.work, "cents", lambda: prices.catalog),
+    )
     with suppress(FillError):
         prices.write(max_batches=1)
     with suppress(FillError):
-        forget(prices.work, "cents")
+        forget(prices.work, "cents", lambda: prices.catalog)
     assert prices.column("price") == [5, 7] or list(prices.work.fill.glob("write-journal-*"))
 
 

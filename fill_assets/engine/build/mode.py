@@ -1,12 +1,13 @@
 """Whether a commit may write delete files. No I/O."""
 
 from fill_assets.engine.options import Mode
+from fill_assets.engine.prepare.receipt import Receipt
 from fill_assets.lake.catalog.state import TableState
 
 _PROPERTIES = ("write.update.mode", "write.merge.mode")
 
 
-def is_copy_on_write(state: TableState, stated: Mode | None, from_archive: bool) -> bool:
+def is_copy_on_write(state: TableState, stated: Mode | None, receipt: Receipt | None) -> bool:
     """Some engines cannot read delete files, so none is written unless the table's readers are known to."""
     if stated:
         return stated == Mode.COPY_ON_WRITE
@@ -14,4 +15,5 @@ def is_copy_on_write(state: TableState, stated: Mode | None, from_archive: bool)
         state.table.properties.get(name, "").strip().lower() == Mode.MERGE_ON_READ for name in _PROPERTIES
     )
     has_deletes = any(listing.deletes for listing in state.listings)
+    from_archive = receipt is not None and receipt.needs_lock
     return not (from_archive or asks_for_deletes or has_deletes)

@@ -137,7 +137,7 @@ class BatchWriter:
         return ""
 
     def _build_again(self, state: TableState, plan: BatchPlan, line: Line, mode: Mode | None, why: str) -> None:
-        copy_on_write = is_copy_on_write(state, mode, from_archive=self.receipt.needs_lock)
+        copy_on_write = is_copy_on_write(state, mode, self.receipt)
         job = building.Job(self.catalog, self.receipt, plan, copy_on_write, mode, self.options.copy_in_store)
         self.reporter.say(f"Batch {plan.number} {why}, so it is built again.")
         self.journal.append(following(line, "abandoned", reason=f"it {why}"))

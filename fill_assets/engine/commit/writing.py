@@ -96,7 +96,7 @@ class _Run:
         if self.options.build_only:
             left = [plan for plan in left if plan.number not in built]
         plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
-        copy_on_write = is_copy_on_write(state, self.options.mode, from_archive=self.receipt.needs_lock)
+        copy_on_write = is_copy_on_write(state, self.options.mode, self.receipt)
         jobs = [
             building.Job(self.catalog, self.receipt, plan, copy_on_write, self.options.mode, self.options.copy_in_store)
             for plan in plans

@@ -19,6 +19,7 @@ from fill_assets.engine.prepare.outputs import write_outputs
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
 from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.sources import checkpoint
 from fill_assets.engine.sources.values import Source
 from fill_assets.engine.spec import Request
 from fill_assets.errors import Refused
@@ -76,7 +77,11 @@ def prepare(
         if (largest := max(table.files, key=lambda file: file.record_count)).record_count > _MOST_ROWS_OF_A_FILE:
             raise Refused(f"{largest.file_path} has more than {_MOST_ROWS_OF_A_FILE:,} rows. Split it by a compaction.")
 
-        gathered = gather(table, values, Scratch(scratch), reporter)
+        write_begun = bool(fill.batches(work, None))
+        with checkpoint.used(
+            work, values, checkpoint.Owner(state.uuid, digest, fill.name, write_begun), request.results
+        ):
+            gathered = gather(table, values, Scratch(scratch), reporter)
         for warning in values.warnings:
             reporter.warn(warning)
         if request.scope.is_narrowed and not gathered.counts["catalog_rows"]:

@@ -90,9 +90,7 @@ def write_report(
             summary.refusals(prepared, _MOST_LISTED),
             *more,
             _timeline(work, fill),
-            summary.batches(
-                prepared, to_come[:_MOST_EVENTS], is_copy_on_write(state, None, from_archive=result.needs_lock)
-            ),
+            summary.batches(prepared, to_come[:_MOST_EVENTS], is_copy_on_write(state, None, result)),
         ],
     )
     write_bytes(work.report, page.encode())

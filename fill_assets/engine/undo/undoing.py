@@ -39,6 +39,7 @@ from fill_assets.engine.policy import Policy
 from fill_assets.engine.prepare import fills, repetition
 from fill_assets.engine.prepare.fills import name_of
 from fill_assets.engine.prepare.receipt import FILL, all_prepared
+from fill_assets.engine.sources import checkpoint
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.by_cells import Unfill, names_now, unfill
 from fill_assets.engine.undo.by_rows import reverse
@@ -99,6 +100,8 @@ def take_back(
     if batch.state == "undone":
         return batch
     require_at(state, expected)
+    if prepared := all_prepared(journal.work).get(journal.prepare_id):
+        checkpoint.discard(journal.work, state.uuid, prepared.receipt.request, prepared.receipt.columns)
     if batch.pending_undo:
         verdicts = committer.resend(journal, batch.pending_undo, state)
     else:
@@ -227,7 +230,7 @@ def _by_cells(
 
 def _is_copy_on_write(state: TableState, journal: Journal, how: How) -> bool:
     prepared = all_prepared(journal.work).get(journal.prepare_id)
-    return is_copy_on_write(state, how.mode, from_archive=prepared is not None and prepared.receipt.needs_lock)
+    return is_copy_on_write(state, how.mode, prepared.receipt if prepared else None)
 
 
 def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
