@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pyiceberg.expressions import BooleanExpression
-from pyiceberg.table import Table
+from pyiceberg.table import BaseScan, Table
 
 from fill_assets.app.iceberg_filters import as_sql
 from fill_assets.app.in_python import Logged, worded_for_python
@@ -104,7 +104,8 @@ def backfill(
         }
         source = as_flags(values, table, work)
         try:
-            return _filled(work, table, Stated.of(flags | source), functions, again, writing, dry_run, preview)
+            stated = replace(Stated.of(flags | source), source_is_the_table=_is_scan_of(values, table))
+            return _filled(work, table, stated, functions, again, writing, dry_run, preview)
         finally:
             remove_unused(work, source.get("from"))
 
@@ -149,7 +150,7 @@ def _filled(
     catalog, reporter, made = Catalog.of(table), Logged(), []
     site = Site(work, catalog)
     try:
-        for attempt in filling.attempts(work, reporter.say):
+        for attempt in filling.attempts(reporter.say):
             with attempt:
                 source, request = stated.source(work, functions=functions), stated.request()
                 made.append(
@@ -161,7 +162,6 @@ def _filled(
                         request,
                         reporter,
                         again=again,
-                        resume=not dry_run,
                         scheduler=writing.scheduler,
                     )
                 )
@@ -188,6 +188,11 @@ def _filled(
     if made[-1].receipt.conflicts or made[-1].receipt.refusals:
         warnings.warn(result.summary, FillWarning, stacklevel=3)
     return result
+
+
+def _is_scan_of(values: object, table: Table) -> bool:
+    scan = values.scan() if isinstance(values, Table) else values
+    return isinstance(scan, BaseScan) and scan.table_metadata.table_uuid == table.metadata.table_uuid
 
 
 def _formulas(stated: Mapping[str, str | AnyFunction] | Names) -> tuple[Names, dict[str, AnyFunction]]:
@@ -218,4 +223,4 @@ def _conditions(where: Mapping[str, object]) -> Iterator[str]:
         allowed = list(stated) if isinstance(stated, list | tuple | set | frozenset | range) else [stated]
         if not allowed or any(value is None for value in allowed):
             raise UsageError(f"where gives {stated!r} for {name}. Give at least one value, and none that is None.")
-        yield from (f"{name}={value}" for value in allowed)
+        yield from (f"{name.strip()}={value}" for value in allowed)

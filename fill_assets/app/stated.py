@@ -40,6 +40,7 @@ _LISTS = (*_PAIRED, "columns", "overwrite")
 class Stated:
     flags: Conditions
     """Each by the name of its flag. One that may be repeated is here once for each value."""
+    source_is_the_table: bool = False
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Stated":
@@ -110,6 +111,7 @@ class Stated:
             dict(_pair(name) for name in (*key, *version) if "=" in name),
             self._choice("on-null", OnNull),
             self._choice("results", Results),
+            self.source_is_the_table,
         )
 
     def _choice(self, name: str, choices: type[Choice]) -> Choice | None:

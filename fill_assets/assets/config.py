@@ -73,7 +73,7 @@ PREPARE = {
     "filter": _optional("Cover only the rows for which this DuckDB predicate holds."),
     "add_columns": _with(False, "Add each column to fill that the table lacks."),
     "name": _optional("The fill's name. Default: a made-up one."),
-    "again": _with(False, "Prepare although that changes the cells of a partly written fill a second time."),
+    "again": _with(False, "Change cells once more that a fill such as price * 100 has changed."),
     "reads": _optional("From the archive: a staged read, or `parts`. Default: the one last staged, or else the parts."),
     "profile": _optional("From the archive: all, attachments, or a TOML file."),
     **_NARROWED,
@@ -82,6 +82,7 @@ PREPARE = {
 }
 GATHER_AND_PREPARE = {**PREPARE, **PLAN, "shape": _with(CURRENT_SHAPE, "From the archive: the record shape.", _SHAPE)}
 WRITE = {
+    "fill": _optional("Refuse any prepare but that of this fill."),
     "accept_drift": _with(False, "Write although the check no_drift failed."),
     "batch_bytes": _with(options.BATCH_BYTES, "The most bytes of data files in one batch.", int),
     "mode": _MODE,
@@ -104,7 +105,7 @@ WRITE = {
 PREVIEW = {
     "branch": _with("preview", "The branch to make. It expires by itself.", str),
     "drop": _with(False, "Remove that branch instead."),
-    **{name: WRITE[name] for name in options.OF_A_BUILD},
+    **{name: WRITE[name] for name in ("fill", *options.OF_A_BUILD)},
 }
 WRITE_AND_AUDIT = WRITE | {"audit": _with(True, "Audit the fill's batches once they are committed.")}
 UNDO = {

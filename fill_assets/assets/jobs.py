@@ -140,11 +140,11 @@ def _profile_key(step: Step) -> str:
     return as_segment(load_profile(step.config.get("profile", defaults.PROFILE), step.work.profiles).name)
 
 
-def _prepared(step: Step, resume: bool = False) -> Results:
+def _prepared(step: Step) -> Results:
     stated = Stated.of(step.config)
     if stated.is_archive and "reads" not in step.config:
         stated = stated.but(reads=str(step.work.staged(_profile_key(step)) / READS))
-    yield from prepare.prepared(step, stated, resume)
+    yield from prepare.prepared(step, stated)
     yield from prepare.checked(step)
 
 
@@ -172,7 +172,7 @@ def _whole_fill(step: Step) -> Results:
         filling.settle(step.work, catalog, step.reporter, write.options_of(step).clear)
         step.config |= {"clear_failure": False}
     yield from _gathered(step)
-    for attempt in filling.attempts(step.work, step.reporter.say):
+    for attempt in filling.attempts(step.reporter.say):
         with attempt:
-            yield from _prepared(step, resume=True)
+            yield from _prepared(step)
             yield from write.written(step)

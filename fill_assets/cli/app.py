@@ -1,8 +1,10 @@
 """The subcommands of `fill-comment-fields`."""
 
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 from typer import Exit, Option, Typer
+from typer.core import TyperCommand
 
 from fill_assets.cli import (
     archive_commands,
@@ -12,6 +14,18 @@ from fill_assets.cli import (
     review_commands,
     sandbox_commands,
 )
+from fill_assets.errors import UsageError
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Click would take the last value of a flag that is given twice, and drop the other without a word."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, times in Counter(given).items():
+            if times > 1 and not flag.multiple:
+                raise UsageError(f"{flag.opts[0]} is given {times} times. Give it once.")
+        return super().parse_args(ctx, args)
+
 
 app = Typer(
     help="Fill columns of an Iceberg table, with every cell proved. "
@@ -29,7 +43,7 @@ for panel, commands in (
     (flags.ARCHIVE, production_commands),
 ):
     for command in commands.app.registered_commands:
-        command.rich_help_panel = panel
+        command.rich_help_panel, command.cls = panel, _Command
     app.add_typer(commands.app)
 
 

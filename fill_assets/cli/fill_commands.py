@@ -33,7 +33,7 @@ def prepare(**stated: Any) -> None:
 
 
 @app.command()
-@flags.taking(flags.OF_THE_TABLE, flags.OF_A_WRITE)
+@flags.taking(flags.OF_THE_TABLE, flags.OF_THE_FILL, flags.OF_A_WRITE)
 def write(**stated: Any) -> None:
     """Apply the prepare, one verified commit per batch."""
     settings, config = flags.split(stated)
@@ -42,7 +42,12 @@ def write(**stated: Any) -> None:
 
 
 @app.command()
-@flags.taking(flags.OF_A_PREVIEW, flags.OF_THE_TABLE, {name: flags.OF_A_WRITE[name] for name in options.OF_A_BUILD})
+@flags.taking(
+    flags.OF_A_PREVIEW,
+    flags.OF_THE_TABLE,
+    flags.OF_THE_FILL,
+    {name: flags.OF_A_WRITE[name] for name in options.OF_A_BUILD},
+)
 def preview(**stated: Any) -> None:
     """Commit the whole fill to a branch, to query it before it goes live. Main does not move."""
     settings, config = flags.split(stated)

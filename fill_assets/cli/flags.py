@@ -89,6 +89,7 @@ Docket = Annotated[str | None, Option(help="Cover this docket only.", rich_help_
 Agency = Annotated[str | None, Option(help="Cover this agency only.", rich_help_panel=ARCHIVE)]
 
 OF_THE_TABLE: Flags = {"workdir": (Workdir, None), "table": (Table, None), "catalog": (Catalog, None)}
+OF_THE_FILL: Flags = {"fill": (_flag(TABLE, "Refuse any prepare but that of this fill.", "NAME"), None)}
 OF_THE_MACHINES: Flags = {"memory": (Memory, None), "scheduler": (Scheduler, None)}
 OF_A_PREPARE: Flags = {
     "name": (_flag(TABLE, "The fill's name. Default: a made-up one.", "NAME"), None),
@@ -106,12 +107,15 @@ OF_A_PREPARE: Flags = {
     "call": _several(VALUES, "Compute them with a Python function. Repeatable.", '"COLUMN = MODULE:FUNCTION"'),
     "null": _several(VALUES, "In a text file: the text that stands for no value. Repeatable.", "TEXT"),
     "encoding": (_flag(VALUES, "The encoding of a text file, such as windows-1252.", "NAME"), None),
-    "key": _several(
-        ROWS,
-        "What identifies a row; COLUMN=NAME if the source's name differs. Default: the identifier fields.",
-        "A[,B]",
+    "key": (
+        _flag(
+            ROWS,
+            "What identifies a row; COLUMN=NAME if the source's name differs. Default: the identifier fields.",
+            "A[,B]",
+        ),
+        None,
     ),
-    "version": _several(ROWS, "More columns that must be equal.", "A[,B]"),
+    "version": (_flag(ROWS, "More columns that must be equal.", "A[,B]"), None),
     "columns": (Columns, None),
     "overwrite": _several(ROWS, "In these columns, replace a value that differs.", "A[,B]"),
     "on_null": (
@@ -125,7 +129,7 @@ OF_A_PREPARE: Flags = {
     "where": (Where, None),
     "filter": (_flag(ROWS, "Cover only the rows for which this DuckDB predicate holds.", "SQL"), None),
     "add_columns": _switch(ROWS, "--add-columns", "Add each column to fill that the table lacks."),
-    "again": _switch(ROWS, "--again", "Prepare although that changes a partly written fill's cells a second time."),
+    "again": _switch(ROWS, "--again", "Change cells once more that a fill such as price * 100 has changed."),
 }
 OF_A_WRITE: Flags = {
     "mode": (Mode, None),

@@ -18,15 +18,11 @@ from fill_assets.lake.workdir import WorkDir
 _MOST_PREPARES = 3
 
 
-def attempts(work: WorkDir, say: Callable[[str], None]) -> Retrying:
-    """Run a block that prepares and writes again, a few times, while other writers replace its files.
-
-    Only a prepare that is known to be repeatable is followed by another.
-    """
+def attempts(say: Callable[[str], None]) -> Retrying:
+    """Run a block that prepares and writes again, a few times, while other writers move its rows."""
 
     def overtaken(error: BaseException) -> bool:
-        stale = isinstance(error, Stale) or (isinstance(error, CheckFailed) and error.verdict.name == "snapshot_usable")
-        return stale and bool(require_current(work).receipt.repeatable)
+        return isinstance(error, Stale) or (isinstance(error, CheckFailed) and error.verdict.name == "snapshot_usable")
 
     return Retrying(
         retry=retry_if_exception(overtaken),

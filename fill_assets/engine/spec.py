@@ -52,7 +52,8 @@ class Scope:
                 )
             if not (name.strip() and equals):
                 raise UsageError(f"{condition!r} is no condition. Write it as COLUMN=VALUE.")
-            conditions.append((name.strip(), value.strip()))
+            is_spaced = name != name.rstrip()  # COLUMN = VALUE. In COLUMN=VALUE, every character counts.
+            conditions.append((name.strip(), value.strip() if is_spaced else value))
         return cls(tuple(conditions), predicate)
 
     @classmethod
@@ -97,6 +98,8 @@ class Request:
     """For a column of the key or the version, the source's name for it, where that differs."""
     on_null: OnNull | None = None
     results: Results | None = None
+    source_is_the_table: bool = False
+    """The source was saved from a scan of the table that is being filled."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Made format-3.zip. It runs only on commit c5edcfe, in an empty folder: python make_format_3.py
 
-Every path that the table and the work directory store is relative, so the archive can be unpacked anywhere. The
+The paths of the table are relative, so the archive can be unpacked anywhere. The
 objects of the work directory in a bucket are in the folder `bucket`.
 """
 

@@ -15,10 +15,10 @@ from fill_assets.engine.commit.newcomers import Newcomers
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.commit.recheck import checked_build
 from fill_assets.engine.commit.write_options import Options
-from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal import applied, recovery
 from fill_assets.engine.journal.build import Build, PreimageAbsent, build_folder
 from fill_assets.engine.journal.journal import Journal, following
-from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, landed
+from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, FILL_NOTE, PREPARE_NOTE, landed
 from fill_assets.engine.journal.states import Line
 from fill_assets.engine.options import Mode
 from fill_assets.engine.prepare import checks, repetition
@@ -68,7 +68,7 @@ class BatchWriter:
     def _newcomers(self) -> Newcomers:
         seen = stored.read(self.prepared.file(FILES), FILES_FORMAT)["path"]
         own = (path for batch in self.journal.batches().values() for path in batch.last.new_files)
-        return Newcomers(self.receipt.key, {*seen.to_pylist(), *own})
+        return Newcomers(self.receipt.spec, {*seen.to_pylist(), *own})
 
     @cached_property
     def fill(self) -> FillFile:
@@ -97,7 +97,7 @@ class BatchWriter:
                 verdicts = recovery.record_landed(self.journal, line, state, snapshot)
                 break
             attempt, notes = None, {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
-            notes |= repetition.notes(self.receipt, self.journal.ledger(), plan.changes)
+            notes[FILL_NOTE] = self.receipt.fill_name
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
                 staleness.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 staleness.require_present(state, plan.files)
@@ -106,8 +106,11 @@ class BatchWriter:
                 change = rebase.rebased(state, build.edits)
                 mode = self.options.mode or build.mode
                 if not (unfit := self._why_unfit(state, line, change, mode)):
-                    sharing = self._newcomers.sharing(state, build.edits)
+                    self._newcomers.take_in(state)
                     self._newcomers.known.update(line.new_files)
+                    sharing = self._newcomers.sharing(state, build.edits)
+                    left = self._newcomers.left(state, build.edits)
+                    notes |= self._record(state, plan, leaves_rows=bool(left))
                     attempt = propose(sink, state, change, build.token, notes)
                     (intact := files_intact(state, attempt)).require()
             if attempt is None and self.journal.batch(plan.number).state == "built":
@@ -116,7 +119,9 @@ class BatchWriter:
                 return
             if attempt is None:
                 continue
-            pending = following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt, sharing=sharing)
+            pending = following(
+                line, "pending", snapshot_before=state.snapshot_id, attempt=attempt, sharing=sharing, left=left
+            )
             if (confirmed := self.committer.commit(self.journal, pending, state, intact)) is not None:
                 verdicts = confirmed
                 break
@@ -127,6 +132,14 @@ class BatchWriter:
             )
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, self.catalog.recent())
+
+    def _record(self, state: TableState, plan: BatchPlan, leaves_rows: bool) -> dict[str, str]:
+        """The summary property by which the table knows of a fill that is not idempotent."""
+        if self.receipt.is_idempotent:
+            return {}
+        ledger = self.journal.ledger()
+        finishes = not leaves_rows and ledger.rows_done + plan.changes == self.receipt.rows_to_fill
+        return applied.after_commit(state, repetition.entry_of(state, self.receipt, ledger.standing + 1, finishes))
 
     def _why_unfit(self, state: TableState, line: Line, change: Change, mode: Mode | None) -> str:
         """The expiry of a snapshot that is not on main may delete the files that it added, whoever else has them."""

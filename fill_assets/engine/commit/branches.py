@@ -6,12 +6,13 @@ A preview's snapshot has none of the notes of a batch, so nothing can take it fo
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from fill_assets.advice import Advice, Command, Option
-from fill_assets.engine.journal.outcome import PREVIEW_NOTE, PREVIEWED_REQUEST_NOTE, note
-from fill_assets.engine.prepare.receipt import Receipt
+from fill_assets.advice import Advice, Command
+from fill_assets.engine.journal.outcome import PREVIEW_NOTE, note
+from fill_assets.engine.prepare.receipt import LastAsked, Prepared, Receipt, all_prepared
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workdir import WorkDir
 
 
 @dataclass(frozen=True)
@@ -67,17 +68,30 @@ def is_in_a_preview(state: TableState, prepare_id: str, paths: Collection[str]) 
 
 def require_unpublished(state: TableState, receipt: Receipt) -> None:
     """Another engine can move main to a preview. The fill is then in the table, and no journal says so."""
-    own = state.noted(PREVIEW_NOTE, receipt.prepare_id)
-    doubles = receipt.repeatable is False and not receipt.again
-    alike = state.noted(PREVIEWED_REQUEST_NOTE, receipt.request or "") if doubles else []
-    for snapshot in (*own, *alike):
+    for snapshot in state.noted(PREVIEW_NOTE, receipt.prepare_id):
         if snapshot.snapshot_id in state.ancestors:
             raise Refused(
                 f"This fill is already in the table, since main was moved to its preview ({snapshot.snapshot_id}).",
                 Advice(
                     "It cannot be audited or undone, unless you roll main back to snapshot {} and run {}.",
                     str(snapshot.parent_snapshot_id),
-                    Command("write" if snapshot in own else "run"),
+                    Command("write"),
                 ),
-                Advice("To change those cells again, prepare with {}.", Option("again", True)) if doubles else "",
             )
+
+
+def doubt_about(work: WorkDir, state: TableState, current: Prepared) -> str | None:
+    """Why a write that names no fill may be meant for another prepare than the current one."""
+    receipt = current.receipt
+    if not LastAsked.load(work).ended:
+        return f"The last prepare that was asked for did not end, so the current one is still of {receipt.fill_name}."
+    prepares = all_prepared(work)
+    for preview in () if previews(state, receipt.prepare_id) else previews(state):
+        if (other := prepares.get(preview.prepare_id)) is None:
+            continue
+        if (other.receipt.fill_name, other.receipt.fingerprint) != (receipt.fill_name, receipt.fingerprint):
+            return (
+                f"The branch {preview.branch} previews {other.receipt.fill_name}, "
+                f"but {receipt.fill_name} has been prepared since, and no preview shows it."
+            )
+    return None

@@ -10,7 +10,7 @@ from pyiceberg.table.snapshots import Snapshot
 from fill_assets.advice import Advice, Command
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
-from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal import applied, recovery
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.older.builds import fault_by_size
 from fill_assets.engine.journal.outcome import NotLanded, outcome, recalled
@@ -65,7 +65,8 @@ class Committer:
         parent = state.table.snapshot_by_id(pending.attempt.snapshot["parent-snapshot-id"])
         for sends in range(1 + retries()):
             self.require_lock()
-            answer = self.catalog.commit(state, Snapshot.model_validate(offered.snapshot))
+            snapshot = Snapshot.model_validate(offered.snapshot)
+            answer = self.catalog.commit(state, snapshot, properties=applied.table_properties(snapshot))
             may_land |= answer.may_land
             if answer.kind is Kind.REJECTED and not may_land:
                 recovery.abandon(journal, pending, answer.kind.value)

@@ -16,11 +16,12 @@ from fill_assets.engine.commit.proposal import propose
 from fill_assets.engine.commit.rebase import rebased
 from fill_assets.engine.commit.recheck import checked_build
 from fill_assets.engine.commit.writing import Options, write
+from fill_assets.engine.journal import applied
 from fill_assets.engine.journal.journal import Journal, all_batches
-from fill_assets.engine.journal.outcome import PREVIEW_NOTE, PREVIEWED_REQUEST_NOTE
+from fill_assets.engine.journal.outcome import PREVIEW_NOTE
 from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.policy import Policy
-from fill_assets.engine.prepare import checks
+from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.receipt import Prepared, require_current, whole_current
 from fill_assets.errors import Refused, Unfinished, UsageError
@@ -116,8 +117,10 @@ def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: Opt
         staleness.require_present(state, (file for plan in plans for file in plan.files))
         change = rebased(state, [edit for build in builds for edit in build.edits])
     except staleness.Stale as error:
-        raise staleness.Stale(f"The fill cannot be previewed: {error}.", receipt.way_on) from None
-    notes = {PREVIEW_NOTE: receipt.prepare_id} | ({PREVIEWED_REQUEST_NOTE: receipt.request} if receipt.request else {})
+        raise staleness.Stale(f"The fill cannot be previewed: {error}.", receipt.way_past_rivals) from None
+    notes = {PREVIEW_NOTE: receipt.prepare_id}
+    if not receipt.is_idempotent:  # Another engine may move main to the preview.
+        notes |= applied.after_commit(state, repetition.entry_of(state, receipt, len(plans), finished=True))
     with Sink(state, options.writers) as sink:
         attempt = propose(sink, state, change, secrets.token_hex(8), notes)
         files_intact(state, attempt).require()

@@ -25,6 +25,8 @@ class Options:
     mode: Mode | None = None
     """None leaves it to the table."""
     copy_in_store: bool = False
+    fill: str | None = None
+    """The fill that the current prepare must be of."""
     request: str | None = None
     """That of the prepare which this command has just made. Another may have taken its place since."""
 

@@ -19,9 +19,10 @@ from fill_assets.engine.journal.journal import Journal, all_batches
 from fill_assets.engine.journal.outcome import as_of
 from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.policy import Policy
-from fill_assets.engine.prepare import checks
+from fill_assets.engine.prepare import checks, fills
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.receipt import (
+    Prepared,
     Receipt,
     require_current,
     whole_current,
@@ -59,15 +60,25 @@ def write(
         verdicts |= recovery.settle_all(work, state := catalog.load(), reporter, clear=options.clear)
         recovery.require_no_committed_failure(work, state)
         prepared = require_current(work)
-        if options.request not in (None, prepared.receipt.request):
-            raise Refused(
-                f"Another command has prepared {prepared.receipt.fill_name} in {work.location} meanwhile, "
-                "so nothing was written. Wait for it to end, then rerun."
-            )
+        require_meant(work, state, prepared, options)
         catalog.require_fillable()
         policy.require_allowed(prepared.receipt.needs_lock)
         writer = BatchWriter(work, Committer(catalog, require_lock, reporter), prepared, options, reporter, verdicts)
         _Run(writer, work, catalog, writer.journal, prepared.receipt, options, reporter).run(only)
+
+
+def require_meant(work: WorkDir, state: TableState, prepared: Prepared, options: Options) -> None:
+    """Refuse to write the current prepare wherever its user may have meant another."""
+    name = prepared.receipt.fill_name
+    if options.request not in (None, prepared.receipt.request):
+        raise Refused(
+            f"Another command has prepared {name} in {work.location} meanwhile, "
+            "so nothing was written. Wait for it to end, then rerun."
+        )
+    if options.fill not in (None, name):
+        raise Refused(f"The current prepare is of the fill {name}, not of {options.fill}.", "Prepare that one again.")
+    if options.request is None and options.fill is None and (doubt := branches.doubt_about(work, state, prepared)):
+        raise Refused(doubt, Advice("To go on with {} all the same, give {}.", name, Option("fill", name)))
 
 
 @dataclass(frozen=True)
@@ -110,27 +121,35 @@ class _Run:
                     self.writer.commit(plan)
                 self.reporter.say(describe(self.journal.batch(plan.number)))
 
-        stale = [
-            n for n, batch in self.journal.batches().items() if batch.state == "stale" and (only is None or n in only)
-        ]
-        if stale:
-            raise staleness.Stale(
-                f"{len(stale)} batches are stale: other writers got to their files first.",
-                f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
-                self.receipt.way_on,
-            )
         if len(left) > len(plans):
             raise MoreBatches(
                 Advice("{} is reached, and {} batches are left.", Option("max-batches"), len(left) - len(plans)),
                 "Run it again.",
             )
+        self._require_nothing_left(only, previewed)
+
+    def _require_nothing_left(self, only: Collection[int] | None, previewed: list[str]) -> None:
+        batches = [batch for batch in self.journal.batches().values() if only is None or batch.number in only]
+        stale, moved = sum(batch.state == "stale" for batch in batches), sum(batch.rows_moved for batch in batches)
+        if stale or moved:
+            raise staleness.Stale(
+                f"{stale} batches are stale: other writers got to their files first." if stale else "",
+                f"{moved:,} rows are left, since other writers have moved them." if moved else "",
+                f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
+                self.receipt.way_past_rivals,
+            )
+        if not self.receipt.is_idempotent or self.options.build_only:
+            return
+        if other := fills.taken_back_since(self.work, self.catalog.recent(), self.writer.prepared):
+            raise staleness.Stale(f"The fill {other} was taken back after this prepare.", self.receipt.way_on)
 
     def _drop_previews(self, state: TableState) -> list[str]:
         """Before the first commit: a branch that expired later could take files with it that main then has."""
-        found = branches.previews(state, self.receipt.prepare_id)
+        own = fills.named(self.work, None).prepare_ids
+        found = [preview for preview in branches.previews(state) if preview.prepare_id in own]
         for preview in found:
             branches.drop(self.catalog, preview)
-            self.reporter.say(f"Dropped the branch {preview.branch}, whose files now go to main.")
+            self.reporter.say(f"Dropped the branch {preview.branch}, since its fill now goes to main.")
         return [preview.branch for preview in found]
 
     def _require_open(self, state: TableState) -> None:

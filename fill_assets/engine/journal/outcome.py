@@ -15,17 +15,10 @@ PREPARE_NOTE = "fill-comment-fields.prepare"
 BATCH_NOTE = "fill-comment-fields.batch"
 TOKEN_NOTE = "fill-comment-fields.build"
 FILL_NOTE = "fill-comment-fields.fill"
-REQUEST_NOTE = "fill-comment-fields.request"
-REPEATABLE_NOTE = "fill-comment-fields.repeatable"
-BATCHES_NOTE = "fill-comment-fields.batches"
-"""How many batches of the prepare are in the table, this one included."""
-ROWS_LEFT_NOTE = "fill-comment-fields.rows-left"
-"""How many of the prepare's rows are in none of those batches."""
 COLUMNS_NOTE = "fill-comment-fields.columns"
 """The field ids of the columns that the snapshot changes, with commas between them."""
 PREVIEW_NOTE = "fill-comment-fields.preview"
 """On a branch: the prepare that the snapshot previews."""
-PREVIEWED_REQUEST_NOTE = "fill-comment-fields.previewed-request"
 UNDO_NOTE = "fill-comment-fields.undo"
 """The build that the snapshot undoes."""
 TAKEN_BACK_NOTE = "fill-comment-fields.taken-back"
@@ -68,14 +61,9 @@ def landed(state: TableState, token: str | None, name: str = TOKEN_NOTE) -> Snap
 
 
 def noted_in_history(state: TableState, name: str, value: str) -> list[Snapshot]:
-    """The snapshots of `known_history` that have this note, newest first."""
+    """The kept snapshots that led to this one and have this note, newest first."""
     found = (snapshot for snapshot in state.noted(name, value) if _led_here(state, snapshot))
     return sorted(found, key=lambda snapshot: -(snapshot.sequence_number or 0))
-
-
-def known_history(state: TableState) -> list[Snapshot]:
-    """The kept snapshots that led to this one."""
-    return [snapshot for snapshot in state.table.snapshots() if _led_here(state, snapshot)]
 
 
 def _led_here(state: TableState, snapshot: Snapshot) -> bool:

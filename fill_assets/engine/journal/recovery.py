@@ -217,7 +217,7 @@ def abandon(journal: Journal, line: Line, reason: str) -> None:
     """Give up an attempt that cannot land. The batch's files are still good, so it is `built` again."""
     journal.append(following(line, "abandoned", reason=reason))
     if not line.undo:
-        journal.append(following(line, "built"))
+        journal.append(following(line, "built", left=None))
 
 
 def abandon_built(work: WorkDir, table_uuid: str) -> None:

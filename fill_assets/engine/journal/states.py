@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 import msgspec
+from pyroaring import BitMap
 
+from fill_assets.engine.journal.older import records
+from fill_assets.lake.catalog.positions import from_text
 from fill_assets.lake.formats import Format
 
 State = Literal["built", "pending", "verified", "failed", "stale", "abandoned", "cleared", "undone"]
@@ -37,7 +40,9 @@ class Attempt(msgspec.Struct, frozen=True):
 
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
-    FORMAT: ClassVar[Format] = Format(3, "Restore the journal from the bucket or the artifact, or move it aside.")
+    FORMAT: ClassVar[Format] = Format(
+        4, "Restore the journal from the bucket or the artifact, or move it aside.", upgrade=records.line
+    )
 
     batch: int
     state: State
@@ -64,7 +69,15 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     sharing: dict[str, str] | None = None
     """By file, the planned positions whose key was on a row that came between the prepare and the commit.
     None if another work directory made the commit."""
+    left: dict[str, str] | None = None
+    """By file, the superseded positions whose row may have been written anew by another writer, and so still wants
+    its value. None if another work directory made the commit."""
     attempt: Attempt | None = None
+
+    @property
+    def left_positions(self) -> dict[str, BitMap]:
+        by_file = self.superseded_positions if self.left is None else self.left
+        return {path: from_text(positions) for path, positions in by_file.items()}
 
 
 @dataclass(frozen=True)
@@ -115,8 +128,14 @@ class Batch:
     @property
     def rows_done(self) -> int:
         """The planned rows that it accounts for, if it is verified and in the table."""
-        done = self.can_be_undone and self.state == "verified"
-        return (self.last.rows_changed or 0) + (self.last.superseded or 0) if done else 0
+        if not (self.can_be_undone and self.state == "verified"):
+            return 0
+        return (self.last.rows_changed or 0) + (self.last.superseded or 0) - self.rows_moved
+
+    @property
+    def rows_moved(self) -> int:
+        """The planned rows that another writer had moved before its commit, and that may still want their values."""
+        return sum(map(len, self.commit.left_positions.values())) if self.commit else 0
 
     @property
     def unsettled(self) -> Line | None:

@@ -93,5 +93,5 @@ def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "Tab
         "snapshot_usable",
         f"{len(files_left)} files to change, all in the table",
         f"{len(files_left)} files to change, {'all' if present == len(files_left) else present} in the table",
-        Advice("The others were compacted or rewritten. {}", prepared.receipt.way_on),
+        Advice("The others were compacted or rewritten. {}", prepared.receipt.way_past_rivals),
     )

@@ -23,7 +23,7 @@ from fill_assets.engine.prepare.receipt import (
     require_current,
 )
 from fill_assets.engine.sources.values import Values
-from fill_assets.engine.spec import Request, nearest
+from fill_assets.engine.spec import Conditions, Request, nearest
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import now, read_record, write_record
@@ -44,6 +44,7 @@ class Fill:
     prepares: tuple[Prepared, ...]
     """Oldest first."""
     finished: bool
+    """Its last prepare has. A named fill may have finished before, and been carried on."""
 
     @property
     def last(self) -> Prepared:
@@ -52,6 +53,15 @@ class Fill:
     @property
     def prepare_ids(self) -> list[str]:
         return [prepared.receipt.prepare_id for prepared in self.prepares]
+
+    def is_being_written(self, work: WorkDir) -> bool:
+        """A batch has been built since it last finished."""
+        for prepared in reversed(self.prepares):
+            if has_finished(work, prepared.receipt):
+                break
+            if Journal(work, prepared.receipt.prepare_id).batches():
+                return True
+        return False
 
     def batches(self, work: WorkDir, state: TableState | None) -> list[tuple[Journal, Batch]]:
         """As the table has them now, if it is given."""
@@ -98,6 +108,44 @@ class AlreadyDone(Refused):
     def __init__(self, name: str) -> None:
         super().__init__(f"The fill {name} has already finished, so nothing is done.")
         self.name = name
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What tells whether a request is that of an earlier fill."""
+
+    name: str | None
+    again: bool
+    table_uuid: str
+    request: str
+    reading: str
+    flags: Conditions
+    source_sha256: str | None
+
+    @classmethod
+    def of(cls, state: TableState, values: Values, request: Request, again: bool) -> "Asked":
+        digests = request_digest(state.uuid, values), reading_digest(values, request)
+        return cls(request.name, again, state.uuid, *digests, request.flags, values.sha256)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.request + self.reading
+
+    def is_that_of(self, prepared: Prepared) -> bool:
+        """It is the same request from the same source. Up to format 2, a receipt has only its flags to go by."""
+        if prepared.receipt.fingerprint:
+            return self.fingerprint == prepared.receipt.fingerprint
+        return self.has_flags_of(prepared) and self.source_sha256 == prepared.receipt.reads_sha256
+
+    def has_flags_of(self, prepared: Prepared) -> bool:
+        """The source may hold other values by now. Those that a program hands over get a new path each time."""
+
+        def compared(flags: Conditions) -> set[tuple[str, str]]:
+            saved = prepared.work.saved_values
+            return {(flag, "" if Path(v).parent == saved else v) for flag, v in flags if flag != "results"}
+
+        receipt = prepared.receipt
+        return self.table_uuid == receipt.table_uuid and compared(self.flags) == compared(receipt.flags)
 
 
 def request_digest(table_uuid: str, values: Values) -> str:
@@ -150,9 +198,9 @@ def all_fills(work: WorkDir) -> list[Fill]:
         Fill(
             name,
             prepares[0].receipt.started_at or prepares[0].receipt.prepared_at,
-            prepares[-1].receipt.request and prepares[-1].receipt.request + prepares[-1].receipt.reading,
+            prepares[-1].receipt.fingerprint,
             tuple(prepares),
-            any(has_finished(work, prepared.receipt) for prepared in prepares),
+            has_finished(work, prepares[-1].receipt),
         )
         for name, prepares in by_name.items()
     ]
@@ -185,38 +233,71 @@ def name_of(journal: Journal) -> str:
     return prepared.receipt.fill_name if prepared else journal.prepare_id
 
 
-def require_free(work: WorkDir, state: TableState, request: str, name: str) -> None:
-    """A name belongs to one request, from its first commit on."""
+def require_free(work: WorkDir, state: TableState, asked: Asked) -> None:
+    """A name belongs to one request from its first commit on. That request carries the fill on, if it is idempotent."""
+    if (name := asked.name) is None:
+        return
     if not (name.isprintable() and name == name.strip() and 0 < len(name) <= _LONGEST_NAME):
         raise UsageError(
             f"A name is one line of 1 to {_LONGEST_NAME} characters, with no space around it.", _ANOTHER_NAME
         )
-    for forgotten in all_forgotten(work):
-        if forgotten.name == name:
-            raise AlreadyDone(name) if forgotten.request == request else _taken(name, "has been forgotten")
-    for fill in all_fills(work):
-        if fill.name != name:
-            continue
-        batches = [batch for _, batch in fill.batches(work, state)]
-        if any(batch.state == "undone" for batch in batches) or _is_taken_back(batches):
-            raise _taken(name, "was undone")
-        if fill.request == request and fill.finished:
+    if any(forgotten.name == name for forgotten in all_forgotten(work)):
+        raise _taken(name, "has been forgotten")
+    if (fill := next((fill for fill in all_fills(work) if fill.name == name), None)) is None:
+        return
+    batches = fill.batches(work, state)
+    if any(batch.state == "undone" for _, batch in batches) or _is_taken_back(batch for _, batch in batches):
+        raise _taken(name, "was undone")
+    sent = {journal.prepare_id for journal, batch in batches if batch.commit or batch.unsettled}
+    has_finished_once = any(has_finished(work, prepared.receipt) for prepared in fill.prepares)
+    if (sent or has_finished_once) and not (asked.is_that_of(fill.last) or asked.has_flags_of(fill.last)):
+        raise _taken(name, "had other values, columns or rows")
+    if any(p.receipt.prepare_id in sent and not p.receipt.is_idempotent for p in fill.prepares):
+        if fill.finished and asked.is_that_of(fill.last):
             raise AlreadyDone(name)
-        if fill.request != request and (fill.finished or any(batch.commit or batch.unsettled for batch in batches)):
-            raise _taken(name, "had other values, columns or rows")
+        raise _taken(name, "would change its cells a second time")
 
 
 def _taken(name: str, why: str) -> Refused:
     return Refused(f"The name {name} is that of a fill which {why}.", _ANOTHER_NAME)
 
 
-def fill_for(work: WorkDir, state: TableState, request: str, name: str | None, subject: str) -> Fill:
+def fill_for(work: WorkDir, state: TableState, asked: Asked, subject: str) -> Fill:
     """The fill that a new prepare belongs to: the named one, or that of the same request if it is still open."""
-    same = [fill for fill in all_fills(work) if (fill.name == name if name else fill.request == request)]
-    if same and not same[-1].finished and not _is_taken_back(batch for _, batch in same[-1].batches(work, state)):
-        return same[-1]
+    for fill in reversed(all_fills(work)):
+        if fill.name == asked.name:
+            return fill
+        if asked.name is None and fill.request == asked.fingerprint:
+            batches = [batch for _, batch in fill.batches(work, state)]
+            would_repeat = not fill.last.receipt.is_idempotent and any(b.commit or b.unsettled for b in batches)
+            if fill.finished or would_repeat or _is_taken_back(batches):
+                break
+            return fill
     start, word = now(), re.sub(r"\W", "_", subject)[:24].rstrip("_")
-    return Fill(name or f"{word}-{start[:10]}-{secrets.token_hex(2)}", start, request, (), finished=False)
+    made_up = f"{word}-{start[:10]}-{secrets.token_hex(2)}"
+    return Fill(asked.name or made_up, start, asked.fingerprint, (), finished=False)
+
+
+def taken_back_since(work: WorkDir, state: TableState | None, prepared: Prepared) -> str | None:
+    """Another fill whose values the prepare saw in its columns, and which has since been undone or rolled back."""
+    receipt = prepared.receipt
+    for fill in all_fills(work):
+        other = fill.last.receipt
+        is_other = fill.name != receipt.fill_name and other.table_uuid == receipt.table_uuid
+        if not (is_other and set(other.spec.whole.columns) & set(receipt.spec.whole.columns)):
+            continue
+        for _, batch in fill.batches(work, state):
+            if batch.commit is None or batch.commit.at > receipt.prepared_at:
+                continue
+            if batch.standing == "undone" and batch.last.at > receipt.prepared_at:
+                return fill.name
+            if state and batch.rolled_back == "commit" and _read_a_rolled_back_snapshot(state, receipt):
+                return fill.name
+    return None
+
+
+def _read_a_rolled_back_snapshot(state: TableState, receipt: Receipt) -> bool:
+    return receipt.snapshot in state.snapshots and receipt.snapshot not in state.ancestors
 
 
 def with_last_table(settings: Settings, from_archive: bool) -> Settings:

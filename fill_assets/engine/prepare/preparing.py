@@ -5,7 +5,7 @@ import secrets
 import shutil
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,19 @@ from fill_assets.advice import Advice, Option
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import abandon_built, require_no_committed_failure, settle_all
 from fill_assets.engine.policy import Policy
-from fill_assets.engine.prepare import fills, receipt, repetition, rules
-from fill_assets.engine.prepare.gather import gather
+from fill_assets.engine.prepare import fills, receipt, repetition, rows_left, rules
+from fill_assets.engine.prepare.fills import Fill
+from fill_assets.engine.prepare.gather import Gathered, gather
 from fill_assets.engine.prepare.outputs import write_outputs
-from fill_assets.engine.prepare.receipt import Prepared, Receipt
+from fill_assets.engine.prepare.receipt import START_ANEW, LastAsked, Prepared, Receipt
 from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources import checkpoint
-from fill_assets.engine.sources.values import Source
+from fill_assets.engine.sources.values import Source, Values
 from fill_assets.engine.spec import Request
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
+from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.files import encode_record, now, sha256_of, sync, write_bytes, write_record
 from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir, scratch_folder
@@ -44,11 +46,12 @@ def prepare(
     resume: bool = False,
     scheduler: str | None = None,
 ) -> Prepared:
-    """A request that is not repeatable, and is begun but not finished, gets no new prepare without `again`.
+    """Work out every change of a request, and make that the current prepare.
 
-    A caller that goes on to write asks to `resume`, and is handed the begun prepare in place of that refusal.
+    A fill that is not idempotent and has begun is never worked out again. It is resumed from its own plan.
     """
     with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch, catalog.on_cluster(scheduler):
+        LastAsked(ended=False).save(work)
         state = catalog.load()
         state.require_writable()
         settle_all(work, state, reporter)
@@ -56,55 +59,95 @@ def prepare(
         values = source.open(state, request, scratch)
         catalog.require_fillable()
         policy.require_allowed(values.needs_lock)
-        digest, reading = fills.request_digest(state.uuid, values), fills.reading_digest(values, request)
-        if request.name is not None:
-            fills.require_free(work, state, digest + reading, request.name)
-            if repetition.has_finished_elsewhere(work, state, digest, request.name):
-                raise fills.AlreadyDone(request.name)
-        if begun := repetition.last_begun(work, state, values, digest):
-            if resume and begun.here and begun.can_be_resumed(again, reading, request.name):
-                reporter.say(f"Resuming {begun.fill}: a new prepare would change its cells a second time.")
-                return _reopened(work, state.uuid, scratch, begun.here)
-            if begun.finished:
-                reporter.warn(repetition.warning(begun.fill))
-            elif not again:
-                raise begun.refusal()
-        fill = fills.fill_for(work, state, digest + reading, request.name, values.profile or values.spec.columns[0])
-        spec = values.spec
+        asked = fills.Asked.of(state, values, request, again)
+        prepared = _Preparer(work, state, catalog.label, request, asked, scratch, reporter).prepare(values)
+        LastAsked(ended=True).save(work)
+        return prepared
+
+
+@dataclass(frozen=True)
+class _Preparer:
+    work: WorkDir
+    state: TableState
+    catalog: str | None
+    request: Request
+    asked: fills.Asked
+    scratch: Path
+    reporter: Reporter
+
+    def prepare(self, values: Values) -> Prepared:
+        work, state, asked = self.work, self.state, self.asked
+        standing = repetition.standing_in(work, state, values.spec)
+        if begun := repetition.resumable(work, state, standing, asked):
+            return self._resume(begun, values)
+        repetition.require_not_done(standing, asked)
+        fills.require_free(work, state, asked)
+        fill = fills.fill_for(work, state, asked, values.profile or values.spec.columns[0])
+        is_own_input = repetition.is_surely_not_idempotent(values, self.request)
+        if is_own_input and not asked.again:
+            repetition.require_first(work, standing, values.spec)
+        table = self._rows_in_scope(values)
+        owner = checkpoint.Owner(state.uuid, asked.request, fill.name, fill.is_being_written(work))
+        with checkpoint.used(work, values, owner, self.request.results):
+            gathered = gather(table, values, Scratch(self.scratch), self.reporter)
+        if not (gathered.repeatable or asked.again):
+            repetition.require_first(work, standing, values.spec)
+        for warning in values.warnings:
+            self.reporter.warn(warning)
+        if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
+            raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
+        result = self._decide(fill, table, values, gathered)
+        return self._publish(replace(result, repeatable=gathered.repeatable and not is_own_input))
+
+    def _resume(self, fill: Fill, values: Values) -> Prepared:
+        """Go on with its last prepare while that can be written, and then with the rows that other writers moved."""
+        last = fill.last
+        if not all(last.has(name) for name in (receipt.FILL, receipt.FILES)):
+            raise Refused(f"The plan of the fill {fill.name} is no longer in {self.work.location}.", START_ANEW)
+        if rows_left.can_be_written(last, self.state):
+            self.reporter.say(f"Resuming {fill.name}: a new prepare would change its cells a second time.")
+            return _reopened(self.work, self.state.uuid, self.scratch, last)
+        self.reporter.say(f"Resuming {fill.name}, for the rows that other writers have moved.")
+        planned = rows_left.as_source(last, self.state, values.spec)
+        table = self._rows_in_scope(planned)
+        result = self._decide(fill, table, planned, gather(table, planned, Scratch(self.scratch), self.reporter))
+        if any(rows_left.shared_keys(Prepared(result, self.scratch, self.work)).values()):
+            raise rows_left.without_a_unique_key(fill.name)
+        earlier = last.receipt
+        return self._publish(replace(result, repeatable=False, again=earlier.again, continues=earlier.prepare_id))
+
+    def _rows_in_scope(self, values: Values) -> TableRows:
+        spec, state = values.spec, self.state
         table = TableRows(spec.view(state), spec.where, spec.filter)
         if state.snapshot_id is None or not table.starts[-1]:
             raise Refused(f"{state.name} has 0 rows.", Advice("Check {}.", Option("table")))
-        if (largest := max(table.files, key=lambda file: file.record_count)).record_count > _MOST_ROWS_OF_A_FILE:
+        largest = max(table.files, key=lambda file: file.record_count)
+        if largest.record_count > _MOST_ROWS_OF_A_FILE:
             raise Refused(f"{largest.file_path} has more than {_MOST_ROWS_OF_A_FILE:,} rows. Split it by a compaction.")
+        return table
 
-        write_begun = bool(fill.batches(work, None))
-        with checkpoint.used(
-            work, values, checkpoint.Owner(state.uuid, digest, fill.name, write_begun), request.results
-        ):
-            gathered = gather(table, values, Scratch(scratch), reporter)
-        for warning in values.warnings:
-            reporter.warn(warning)
-        if request.scope.is_narrowed and not gathered.counts["catalog_rows"]:
-            raise Refused(f"The scope matches no row: none has {request.scope}. Check its spelling.")
+    def _decide(self, fill: Fill, table: TableRows, values: Values, gathered: Gathered) -> Receipt:
+        """Apply the rules to the candidates, and write the prepare's files in the scratch folder."""
+        state, spec = self.state, values.spec
 
         def decisions() -> Iterator[rules.Decision]:
-            with reporter.progress("decide", len(gathered.ranges), "ranges of rows") as advance:
+            with self.reporter.progress("decide", len(gathered.ranges), "ranges of rows") as advance:
                 for decision in in_order(
                     lambda load: rules.decide(load(), values, table.state.arrow_schema, table.held), gathered.ranges
                 ):
                     yield decision
                     advance(1)
 
-        counts = write_outputs(decisions(), table, values, gathered.sharing, scratch)
-        sha256 = sha256_of(scratch / receipt.FILL)
-        result = Receipt(
+        counts = write_outputs(decisions(), table, values, gathered.sharing, self.scratch)
+        sha256 = sha256_of(self.scratch / receipt.FILL)
+        return Receipt(
             prepare_id=f"{state.snapshot_id}-{sha256[:12]}-{secrets.token_hex(4)}",
             fill_sha256=sha256,
             table=state.name,
             table_uuid=state.uuid,
             schema_id=state.schema.schema_id,
-            snapshot=state.snapshot_id,
-            scope=request.scope.key,
+            snapshot=state.snapshot_id or 0,
+            scope=self.request.scope.key,
             reads=values.name,
             reads_sha256=values.sha256,
             profile=values.profile,
@@ -123,22 +166,22 @@ def prepare(
             planned_schema=spec.planned_schema,
             formula_reads={name: list(f.reads) for name, f in values.formulas.items() if f.reads},
             reads_snapshot=values.snapshot,
-            flags=request.flags,
-            catalog=catalog.label,
+            flags=self.request.flags,
+            catalog=self.catalog,
             needs_lock=values.needs_lock,
             fill=fill.name,
             started_at=fill.started_at,
-            request=digest,
-            reading=reading,
-            repeatable=gathered.repeatable and not (values.is_own and spec.overwrite),
-            again=again,
-            repeats=begun.fill if begun and begun.finished else None,
+            request=self.asked.request,
+            reading=self.asked.reading,
+            again=self.asked.again,
             **_counts(gathered.counts, counts, spec.columns),
         )
+
+    def _publish(self, result: Receipt) -> Prepared:
         if result.rows_to_fill and (limit := result.limit_of_undo):
-            reporter.say(limit)
-        abandon_built(work, state.uuid)
-        return _publish(work, scratch, result)
+            self.reporter.say(limit)
+        abandon_built(self.work, self.state.uuid)
+        return _publish(self.work, self.scratch, result)
 
 
 def _counts(of_rows: Counter[str], of_cells: Counter[tuple[str, str]], columns: tuple[str, ...]) -> dict[str, Any]:

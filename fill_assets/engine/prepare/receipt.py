@@ -10,12 +10,12 @@ from fill_assets.engine.journal.older import records
 from fill_assets.engine.spec import Conditions, FillSpec, Scope
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.files import read_record
+from fill_assets.lake.files import encode_record, read_record
 from fill_assets.lake.formats import Damaged, Format
 from fill_assets.lake.settings import Settings
 from fill_assets.lake.workdir import WorkDir
 
-RECEIPT = "prepare.json"
+RECEIPT, _LAST_ASKED = "prepare.json", "last-asked.json"
 OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
 FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
 PREPARE_AGAIN = Advice("Run {} again.", Command("prepare"))
@@ -31,7 +31,7 @@ DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
 class Receipt:
     """What was asked, and counts. A column whose count is 0 is left out."""
 
-    FORMAT: ClassVar[Format] = Format(3, PREPARE_AGAIN, sealed=True, upgrade=records.receipt)
+    FORMAT: ClassVar[Format] = Format(4, PREPARE_AGAIN, sealed=True, upgrade=records.receipt)
 
     prepare_id: str
     fill_sha256: str
@@ -82,8 +82,8 @@ class Receipt:
     """`fills.reading_digest`."""
     repeatable: bool | None = None
     again: bool = False
-    repeats: str | None = None
-    """The finished fill whose cells this one changes again."""
+    continues: str | None = None
+    """The earlier prepare whose changes this one brings to rows that have moved."""
     filter: str | None = None
     fields: tuple[tuple[str, ...], ...] = ()
     added: tuple[tuple[str, ...], ...] = ()
@@ -110,9 +110,26 @@ class Receipt:
         return sum(self.replaced_by_column.values())
 
     @property
+    def fingerprint(self) -> str | None:
+        """The digests of the request and of its source."""
+        return self.request and self.request + self.reading
+
+    @property
+    def is_idempotent(self) -> bool:
+        """Up to format 2 nobody found out, so an expression that overwrites is taken not to be."""
+        if self.repeatable is None:
+            return not (self.overwrite and "set" in dict(self.flags))
+        return self.repeatable
+
+    @property
     def way_on(self) -> Advice:
         """What to do when this prepare can be written no further."""
-        return START_ANEW if self.repeatable is False else PREPARE_AGAIN
+        return PREPARE_AGAIN if self.is_idempotent else START_ANEW
+
+    @property
+    def way_past_rivals(self) -> Advice:
+        """What to do when other writers have moved its rows."""
+        return PREPARE_AGAIN if self.key else self.way_on
 
     @property
     def spec(self) -> FillSpec:
@@ -171,6 +188,22 @@ class Prepared:
 
     def has(self, name: str) -> bool:
         return self.work.holds(self.folder / name)
+
+
+@dataclass(frozen=True)
+class LastAsked:
+    """Whether the prepare that was asked for last has ended. If not, the current one is not what its user meant."""
+
+    FORMAT: ClassVar[Format] = Format(1, PREPARE_AGAIN)
+
+    ended: bool
+
+    def save(self, work: WorkDir) -> None:
+        work.write(work.fill / _LAST_ASKED, encode_record(self))
+
+    @classmethod
+    def load(cls, work: WorkDir) -> "LastAsked":
+        return read_record(path, cls) if (path := work.fill / _LAST_ASKED).exists() else cls(ended=True)
 
 
 def kept_folder(work: WorkDir) -> Path:

@@ -2,15 +2,16 @@
 
 import json
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from fill_assets.advice import Command, Option
-from fill_assets.engine.commit.branches import previews, require_unpublished
+from fill_assets.engine.commit.branches import doubt_about, previews, require_unpublished
 from fill_assets.engine.journal.audits import audited
 from fill_assets.engine.journal.journal import all_batches
 from fill_assets.engine.journal.outcome import as_of
 from fill_assets.engine.journal.states import Batch
-from fill_assets.engine.prepare import checks, fills, receipt
+from fill_assets.engine.prepare import checks, fills, receipt, rows_left
 from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.engine.prepare.fills import Fill
 from fill_assets.engine.prepare.receipt import Receipt
@@ -19,6 +20,8 @@ from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.settings import R2
 from fill_assets.lake.workdir import WorkDir
 
+_GIVEN_ONCE = ("key", "version")
+_ROWS_LISTED = 10
 Outcome = Literal[
     "nothing prepared",
     "forecast",
@@ -61,6 +64,10 @@ class Standing:
     """The fill's last prepare."""
     rows_to_fill: int | None = None
     files_left: int | None = None
+    rows_moved: int = 0
+    """The planned rows that other writers moved before their batch was committed, and that are left to fill."""
+    keys_moved: tuple[str, ...] = ()
+    """Of the first of those rows."""
     cells_left: int = 0
     """For conflicts and refusals."""
     batches: list[BatchStatus]
@@ -89,6 +96,9 @@ class Standing:
                 of = "" if batch.prepare_id == self.prepare_id else f" of {batch.prepare_id}"
                 snapshot = f", snapshot {batch.snapshot_after}" if batch.snapshot_after else ""
                 lines.append(f"Batch {batch.batch}{of}: {batch.state}{snapshot}. {batch.reason or ''}".rstrip())
+        if self.keys_moved:
+            more = ", ..." if self.rows_moved > len(self.keys_moved) else ""
+            lines.append(f"Left, since other writers moved them: {', '.join(self.keys_moved)}{more}")
         return lines
 
     def __str__(self) -> str:
@@ -118,7 +128,11 @@ def command(work: WorkDir, name: str, **options: object) -> Command:
 
 def prepare_again(work: WorkDir, last: Receipt, without: str = "") -> Command:
     """The command that prepares the same scope from the same source."""
-    flags = [*last.stated_flags, ("table", last.table)]
+    flags = [flag for flag in last.stated_flags if flag[0] not in _GIVEN_ONCE]
+    for name in _GIVEN_ONCE:
+        if given := [value for flag, value in last.stated_flags if flag == name]:
+            flags.append((name, ",".join(given)))
+    flags.append(("table", last.table))
     if last.catalog and last.catalog != R2:
         flags.append(("catalog", last.catalog))
     options = (Option.stored(name, value) for name, value in flags if name != without)
@@ -155,6 +169,8 @@ def standing(work: WorkDir, state: TableState | None = None, name: str | None = 
         prepare_id=last.prepare_id if last else None,
         rows_to_fill=last.rows_to_fill if last else None,
         files_left=judge.files_left if judge else None,
+        rows_moved=judge.rows_moved if judge else 0,
+        keys_moved=judge.keys_moved if judge else (),
         cells_left=last.conflicts + last.refusals if last else 0,
         batches=[
             BatchStatus(p, b.number, b.standing, b.commit is not None, b.last.snapshot_after, b.last.reason)
@@ -211,6 +227,16 @@ class Judge:
         return sum(file.path not in done for file in originals_of(self.fill.last))
 
     @property
+    def rows_moved(self) -> int:
+        return sum(batch.rows_moved for batch in self.own.values() if batch.can_be_undone)
+
+    @property
+    def keys_moved(self) -> tuple[str, ...]:
+        if not (self.rows_moved and self.last.key and self.fill.last.has(receipt.FILL)):
+            return ()
+        return tuple(islice(rows_left.keys_moved(self.fill.last, self.own.values()), _ROWS_LISTED))
+
+    @property
     def is_condemned(self) -> bool:
         return False in self._audits or any(batch.blocks_everything for _, batch in self.standing)
 
@@ -238,10 +264,11 @@ class Judge:
                 summary += f" What is published will differ from the preview on the branch {preview.branch}."
             else:
                 summary += f" It is previewed on the branch {preview.branch}."
-        if self.last.repeatable is False and self.standing and step and step.name == "prepare":
-            if outcome in ("written", "written and audited"):
-                return Judgement(outcome, summary, None)
+        can_go_on = self.last.is_idempotent or (self.last.key and outcome in ("stale", "partly written", "rolled back"))
+        if self.standing and step and step.name == "prepare" and not can_go_on:
             return Judgement(outcome, f"{summary} {receipt.START_ANEW}", self._undo)
+        if step == command(self.work, "write") and self.state and doubt_about(self.work, self.state, self.fill.last):
+            step = command(self.work, "write", fill=self.fill.name)
         return Judgement(outcome, summary, step)
 
     @property
@@ -314,6 +341,9 @@ class Judge:
             )
         if not self.is_current:
             return Judgement("partly written", f"Partly written: {self._done}.", self._again)
+        if not self.files_left:
+            left = f"{self.rows_moved:,} are left, since other writers moved them"
+            return Judgement("partly written", f"Partly written: {self._done}, and {left}.", self._again)
         to_build = any(not batch.commit and batch.state != "built" for batch in self.own.values()) or not self.own
         if (
             to_build
@@ -335,6 +365,16 @@ class Judge:
         return Judgement("forecast", forecast + note, command(self.work, "write"))
 
     def _finished(self) -> Judgement:
+        judgement = self._as_finished()
+        other = self.last.is_idempotent and fills.taken_back_since(self.work, self.state, self.fill.last)
+        if not other:
+            return judgement
+        since = f"the fill {other} has been taken back since, so rows of {self.where} may be unfilled."
+        if self.standing:
+            return Judgement(judgement.outcome, f"{judgement.summary} But {since}", self._again)
+        return Judgement("stale", f"Stale: this prepare found nothing to fill, but {since}", self._again)
+
+    def _as_finished(self) -> Judgement:
         if not self.standing and (left := cells_left(self.last)):
             remedy = "Correct the source, and prepare again; conflicts.parquet and refusals.parquet list the cells."
             return Judgement(
@@ -347,7 +387,7 @@ class Judge:
         done, step = self._done, None
         if superseded := sum(batch.last.superseded or 0 for batch in self.own.values() if batch.can_be_undone):
             done += f"; another writer had replaced or deleted the other {superseded:,}"
-            step = prepare_again(self.work, self.last, "name")
+            step = self._again if self.last.is_idempotent else None
         if replaced := self.last.replaced:
             done += f", replacing {replaced:,} held values"
         if all(self._audits):

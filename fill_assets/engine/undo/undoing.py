@@ -16,7 +16,7 @@ from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.committer import Committer, files_intact
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.commit.rebase import rebased
-from fill_assets.engine.journal import recovery
+from fill_assets.engine.journal import applied, recovery
 from fill_assets.engine.journal.audits import is_condemned
 from fill_assets.engine.journal.build import Build, load_build
 from fill_assets.engine.journal.confirm import rows_as_built
@@ -26,6 +26,7 @@ from fill_assets.engine.journal.outcome import (
     BATCH_NOTE,
     CELLS_NOTE,
     COLUMNS_NOTE,
+    FILL_NOTE,
     NET_NOTE,
     PREPARE_NOTE,
     SKIPPED_NOTE,
@@ -36,7 +37,6 @@ from fill_assets.engine.journal.outcome import (
 from fill_assets.engine.journal.states import Batch, Line
 from fill_assets.engine.options import Mode
 from fill_assets.engine.policy import Policy
-from fill_assets.engine.prepare import fills, repetition
 from fill_assets.engine.prepare.fills import name_of
 from fill_assets.engine.prepare.receipt import FILL, all_prepared
 from fill_assets.engine.sources import checkpoint
@@ -166,8 +166,8 @@ def _pending(state: TableState, journal: Journal, batch: Batch, how: How) -> tup
     with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
         change, noted = _taken_back(sink, state, journal, batch.commit, how, scratch)
         if prepared := all_prepared(journal.work).get(journal.prepare_id):
-            batches = fills.batches_of(journal.work, state, prepared.receipt)
-            notes |= repetition.notes_of_undo(prepared.receipt, batches, SKIPPED_NOTE in noted)
+            notes[FILL_NOTE] = prepared.receipt.fill_name
+        notes |= applied.after_undo(state, journal.prepare_id, skips_rows=SKIPPED_NOTE in noted)
         attempt = propose(sink, state, change, secrets.token_hex(8), notes | noted)
         (intact := files_intact(state, attempt)).require()
     return Line(

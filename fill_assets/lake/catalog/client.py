@@ -26,8 +26,10 @@ from pyiceberg.table.update import (
     AssertCurrentSchemaId,
     AssertRefSnapshotId,
     AssertTableUUID,
+    RemovePropertiesUpdate,
     RemoveSnapshotRefUpdate,
     RemoveSnapshotsUpdate,
+    SetPropertiesUpdate,
     SetSnapshotRefUpdate,
     TableUpdate,
 )
@@ -151,9 +153,17 @@ class Catalog:
         latest = self._latest
         return latest[1] if latest and time.monotonic() - latest[0] < _A_MOMENT else self.load()
 
-    def commit(self, state: TableState, snapshot: Snapshot, branch: str = "main", days: int = 0) -> Answer:
+    def commit(
+        self,
+        state: TableState,
+        snapshot: Snapshot,
+        branch: str = "main",
+        days: int = 0,
+        properties: Mapping[str, str | None] = {},
+    ) -> Answer:
         """Ask once for `snapshot` to follow its parent on main, or to begin a `branch` that lasts so many `days`.
 
+        The table's `properties` are set in the same commit, or removed where they are None.
         pyiceberg's Transaction is avoided on purpose: its own retry of a conflict can bring deleted rows back.
         The snapshot is stamped with the present time, since a catalog may refuse one that is over a minute old.
         """
@@ -169,13 +179,18 @@ class Catalog:
         )
         kept = main.model_dump() if main else {"type": "branch"}  # It keeps its retention settings.
         ref = kept if is_main else {"type": "branch", "max-ref-age-ms": days * 86_400_000}
-        updates = (
+        updates: list[TableUpdate] = [
             AddSnapshotUpdate(snapshot=snapshot),
             SetSnapshotRefUpdate.model_validate({**ref, "ref-name": branch, "snapshot-id": snapshot.snapshot_id}),
-        )
+        ]
+        for name, value in properties.items():
+            if value is not None:
+                updates.append(SetPropertiesUpdate(updates={name: value}))
+            elif name in state.table.properties:
+                updates.append(RemovePropertiesUpdate(removals=[name]))
         try:
             with self._asking() as client:
-                client.commit_table(state.table, requirements, updates)
+                client.commit_table(state.table, requirements, tuple(updates))
         except Exception as error:
             return answer_to(error)
         return Answer(Kind.ACCEPTED)

@@ -29,6 +29,11 @@ def receipt(fields: Fields, number: int) -> Fields:
     }
 
 
+def line(fields: Fields, number: int) -> Fields:
+    """Up to format 3, every superseded row counted as done."""
+    return fields | {"left": {}}
+
+
 def build(fields: Fields, number: int) -> Fields:
     """Formats 1 and 2 call an original `source`. Format 1 does not name its digests' definition, the first."""
     return {"version": 1} | fields | {"edits": [edit | {"original": edit["source"]} for edit in fields["edits"]]}

@@ -1,0 +1,139 @@
+"""The rest of a fill that is not idempotent: its planned changes, as a source for the rows that have moved.
+
+Nothing is computed again. A row gets its planned value only if it still has the value that the plan saw, so no cell
+can be changed twice.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import BitMap
+
+from fill_assets.engine.cells import decoded, is_stated, merged, row_names, same
+from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.prepare import checks, fills
+from fill_assets.engine.prepare.batches import batches_left, originals_of
+from fill_assets.engine.prepare.fill_file import FillFile, held_values
+from fill_assets.engine.prepare.receipt import FILL, START_ANEW, Prepared
+from fill_assets.engine.sources.lossless import Typed
+from fill_assets.engine.sources.values import COPY, Unit, Values
+from fill_assets.engine.spec import HELD, POSITION, FillSpec
+from fill_assets.errors import Refused
+from fill_assets.lake.catalog.positions import Indices, every, from_text, to_indices
+from fill_assets.lake.catalog.state import TableState
+
+_CHANGED = "another writer has changed this cell since the fill was planned"
+
+
+def can_be_written(prepared: Prepared, state: TableState) -> bool:
+    """A write of this prepare would get further, or has nothing left to do but finish."""
+    batches = {batch.number: batch for batch in fills.batches_of(prepared.work, state, prepared.receipt)}
+    if any(batch.unsettled for batch in batches.values()) or not fills.rows_left(prepared.receipt, batches.values()):
+        return True
+    if any(batch.rolled_back for batch in batches.values()):
+        return False
+    has_work = bool(batches_left(originals_of(prepared), batches, None))
+    return has_work and checks.snapshot_usable(prepared, batches, state).passed
+
+
+def positions_left(prepared: Prepared, batches: Iterable[Batch]) -> dict[str, BitMap]:
+    """By data file, the planned rows that no commit has changed and that may still be in the table."""
+    fill, left = FillFile(prepared.file(FILL)), {}
+    unwritten = set(fill.rows_by_file())
+    for batch in batches:
+        if batch.commit and batch.can_be_undone:
+            unwritten -= set(batch.last.files)
+            left |= batch.commit.left_positions
+    return left | {path: fill.positions(path) for path in unwritten}
+
+
+def keys_moved(prepared: Prepared, batches: Iterable[Batch]) -> Iterator[str]:
+    """The keys of the rows that were left by batches in the table."""
+    fill, key = FillFile(prepared.file(FILL)), prepared.receipt.key
+    types = {name: fill.schema.field(name).type for name in key}
+    for commit in (batch.commit for batch in batches if batch.commit and batch.can_be_undone):
+        for path, positions in commit.left_positions.items():
+            for changes in fill.changes(path, types):
+                yield from row_names(_at(changes, positions), key)
+
+
+def _at(changes: pa.Table, positions: BitMap) -> pa.Table:
+    return changes.filter(np.isin(changes[POSITION].to_numpy(), to_indices(positions)))
+
+
+def shared_keys(prepared: Prepared) -> dict[str, BitMap]:
+    """By data file, the planned rows whose key another row in scope had too. Up to format 2, that may be any."""
+    in_doubt = every if prepared.receipt.duplicate_ids else lambda _: BitMap()
+    return {f.path: from_text(f.sharing) if f.sharing else in_doubt(f.rows) for f in originals_of(prepared)}
+
+
+def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
+    """`spec` is that of the same request, held against the table as it is now."""
+    receipt, schema = prepared.receipt, spec.view(state).arrow_schema
+    checks.digest_matches(prepared).require()
+    left = positions_left(prepared, fills.batches_of(prepared.work, state, receipt))
+    shared = shared_keys(prepared)
+    if not spec.key or receipt.null_keys or any(left[path] & shared[path] for path in left):
+        raise without_a_unique_key(receipt.fill_name)
+    types = {name: schema.field(name).type for name in (*spec.identity, *spec.columns)}
+    fill = FillFile(prepared.file(FILL))
+    return Values(
+        spec,
+        [Unit(len(rows), partial(_load, fill, path, rows, types), _origins) for path, rows in left.items()],
+        receipt.reads,
+        receipt.reads_sha256,
+        formulas={name: _Planned(name) for name in spec.columns},
+        copy_types={side + name: types[name] for name in spec.columns for side in ("", HELD)},
+        snapshot=receipt.reads_snapshot,
+    )
+
+
+def without_a_unique_key(fill: str) -> Refused:
+    return Refused(f"Other writers have moved rows of {fill}, which only a unique key can find again.", START_ANEW)
+
+
+def _load(
+    fill: FillFile, path: str, positions: BitMap, types: dict[str, pa.DataType], names: Sequence[str]
+) -> pa.Table:
+    columns = {name: name.removeprefix(HELD) for name in names}
+    read = fill.changes(path, {column: types[column] for column in columns.values()})
+    changes = pa.concat_tables(_at(changes, positions) for changes in read)
+    return pa.table({n: changes[n] if n == column else held_values(changes, column) for n, column in columns.items()})
+
+
+def _origins(indices: Indices) -> pa.Array:
+    return pa.array(["the fill's plan"] * len(indices), pa.large_string())
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """A formula that gives a cell its planned value, and leaves a cell that had no planned change as it is."""
+
+    column: str
+    is_costly: bool = False
+
+    @property
+    def reads(self) -> Sequence[str]:
+        return [self.column]
+
+    @property
+    def copy_reads(self) -> Sequence[str]:
+        return [self.column, HELD + self.column]
+
+    @property
+    def canonical(self) -> str:
+        return self.column
+
+    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+        raise AssertionError("The fill has added its columns already.")
+
+    def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
+        now, planned, before = (decoded(rows[side + self.column]) for side in ("", COPY, COPY + HELD))
+        has_change = is_stated(planned) | is_stated(before)
+        as_planned = has_change & same(now, before)
+        overtaken = has_change & ~as_planned & ~same(now, planned)
+        results = merged(now, np.arange(len(now)), planned, as_planned)
+        return Typed(results, dict.fromkeys(np.flatnonzero(overtaken).tolist(), _CHANGED))
