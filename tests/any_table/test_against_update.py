@@ -283,7 +283,8 @@ class Case:
             if refusal is None:
                 did_nothing = request.may_add_up and rerun > 0 and request.arguments["name"]
                 if not (did_nothing and table == self.oracle.rows()):
-                    assert not (blanks or (would_repeat and adds_up)), f"{request} should be refused"
+                    must_be_refused = blanks or (would_repeat and adds_up)
+                    assert not must_be_refused, request
                     self.oracle.update(request)
                 assert table == self.oracle.rows(), request
                 has_added_up |= adds_up
