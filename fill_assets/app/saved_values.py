@@ -17,22 +17,12 @@ from fill_assets.engine.prepare.receipt import all_prepared
 from fill_assets.engine.sources.duck_results import exact
 from fill_assets.engine.sources.values import UNIT_ROWS
 from fill_assets.errors import Refused, UsageError, first_line
-from fill_assets.lake.catalog.projection import is_list
+from fill_assets.lake.catalog.arrow_types import UnknownType, known_field, known_values
+from fill_assets.lake.catalog.projection import children
 from fill_assets.lake.catalog.scans import scanned
 from fill_assets.lake.duck import quoted
 from fill_assets.lake.files import whole_file
 from fill_assets.lake.workdir import WorkDir
-
-
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """polars keeps the words of a Categorical or an Enum as views, which Arrow cannot write to Parquet."""
-    if pa.types.is_dictionary(kind) and pa.types.is_string_view(kind.value_type):
-        return pa.dictionary(kind.index_type, pa.large_string())
-    if pa.types.is_struct(kind):
-        return pa.struct(field.with_type(_without_views(field.type)) for field in kind)
-    if is_list(kind) and (inner := _without_views(kind.value_type)) != kind.value_type:
-        return pa.large_list(inner)
-    return kind
 
 
 def as_flags(values: object, table: Table, work: WorkDir) -> dict[str, str | Path]:
@@ -49,7 +39,7 @@ def as_flags(values: object, table: Table, work: WorkDir) -> dict[str, str | Pat
         work.create()
         with whole_file(path) as scratch:
             save(scratch)
-    except (pa.ArrowException, pl.exceptions.PolarsError, duckdb.Error, ValueError) as error:
+    except (pa.ArrowException, pl.exceptions.PolarsError, duckdb.Error, ValueError, UnknownType) as error:
         raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
     return {"from": path}
 
@@ -66,6 +56,8 @@ def _stream(values: object) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
         values = values.to_arrow_batch_reader()
     if (pandas := sys.modules.get("pandas")) and isinstance(values, pandas.DataFrame):
         values = pa.Table.from_pandas(values, preserve_index=True)  # Its own stream omits an index that is a range.
+    if isinstance(values, pl.DataFrame) and (objects := values.select(pl.col(pl.Object)).columns):
+        raise Refused(f"The column {objects[0]} has polars' type Object. Convert it to text, a number or a date first.")
     if not hasattr(values, "__arrow_c_stream__"):
         raise UsageError(
             f"values is a {type(values).__name__}. Give a path, an Arrow table, a DataFrame or a pyiceberg table."
@@ -78,12 +70,30 @@ def _stream(values: object) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
 
 
 def _save(given: pa.Schema, batches: Iterable[pa.RecordBatch], path: Path) -> None:
-    schema = pa.schema(field.with_type(_without_views(field.type)) for field in given)
-    with pq.ParquetWriter(path, schema, store_schema=False, write_page_checksum=True) as out:
-        if given.pandas_metadata:
+    """A column of an unknown type is saved under that type's name, so that it is refused only if it is used."""
+    fields, unknown = [], set()
+    for field in given:
+        try:
+            fields.append(known_field(field))
+        except UnknownType:
+            fields.append(field)
+            unknown.add(field.name)
+    schema = pa.schema(fields, {"pandas": given.metadata[b"pandas"]} if given.pandas_metadata else None)
+    needs_arrows_types = bool(unknown) or any(_holds_a_duration(field.type) for field in schema)
+    with pq.ParquetWriter(path, schema, store_schema=needs_arrows_types, write_page_checksum=True) as out:
+        if given.pandas_metadata and not needs_arrows_types:
             out.add_key_value_metadata({"pandas": given.metadata[b"pandas"]})
         for batch in batches:
-            out.write_batch(batch.cast(schema), UNIT_ROWS)
+            named = zip(batch.column_names, batch.columns, strict=True)
+            columns = [cells if name in unknown else known_values(cells) for name, cells in named]
+            out.write_batch(pa.record_batch(columns, schema), UNIT_ROWS)
+
+
+def _holds_a_duration(kind: pa.DataType) -> bool:
+    """Parquet has no such type, and stores a bare integer."""
+    if pa.types.is_dictionary(kind):
+        return _holds_a_duration(kind.value_type)
+    return pa.types.is_duration(kind) or any(_holds_a_duration(field.type) for field in children(kind))
 
 
 def remove_unused(work: WorkDir, path: str | Path | None) -> None:

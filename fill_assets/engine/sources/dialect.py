@@ -1,30 +1,37 @@
-"""Cells of a CSV file or a sheet that could mean two things, depending on the program that wrote it. No I/O."""
+"""Cells of a text file or a sheet whose meaning depends on the program that wrote it. No I/O."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import Mask, decoded, only
+from fill_assets.engine.cells import Mask, decoded, merged, only
 from fill_assets.engine.sources.lossless import Typed, typed
 
-NULL_MARKS = ("NULL", "null", "\\N")
-"""How databases write a missing value."""
-NULL_WORDS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None")
-"""These may stand for a missing value too, but are also ordinary text: NA is Namibia."""
-NOT_CALCULATED = "#NOT CALCULATED"
+NOT_CALCULATED, MERGED = "#NOT CALCULATED", "#MERGED"
 
+_NULL_WORDS = ("NULL", "null", "\\N", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "None", "<NA>", "NaT")
+"""How programs write a missing value. Some are ordinary text too: NA is Namibia."""
+_NAN = r"(?i)^\s*[+-]?nan\s*$"
+_UNREAD_WRAPPER = r'\{\s*"\$(date"\s*:\s*[^"\s]|(binary|timestamp|regularExpression|regex|undefined|code|symbol)"\s*:)'
+_WRAPPER_AS_TEXT = r'\{\s*"\$(oid|date|uuid|number[A-Z]\w+)"\s*:|ObjectId\(.*\)$'
 _SHEET_ERROR = r"^#(N/A|NAME\?|GETTING_DATA|[A-Z]+(/0)?!)$"
-_ROUNDED_BY_A_SHEET = r"^-?\d\.\d{16}E\+\d+$"
-_GROUPED_THOUSANDS = r"^\s*[+-]?[1-9]\d{0,2}\.\d{3}\s*$"
+_ROUNDED_BY_A_SHEET = r"^-?\d\.\d{16}E\+(1[5-9]|[2-9]\d|\d{3})$"
+_INEXACT_IN_A_SHEET = r"^-?\d\.\d{16}E(\+0\d|-\d+)$"
+_ONE_MARK_BEFORE_THREE_DIGITS = r"^\s*[+−-]?[1-9]\d{0,2}[.,]\d{3}\s*$"  # noqa: RUF001
+_DECIMAL_COMMA = r"^\s*[+−-]?((\d+|[1-9]\d{0,2}([.\pZ]\d{3})+),\d+([eE][+-]?\d+)?|[1-9]\d{0,2}(\.\d{3}){2,})\s*$"  # noqa: RUF001
 _ONLY_DOUBLED_BACKSLASHES = r'^[^"\\]*(\\\\[^"\\]*)+$'
+_ONLY_ESCAPES = r"^[^\\]*(\\[\\0bfnrtvZ][^\\]*)+$"
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """What holds for any file of text, and all that holds for JSON."""
+
     nulls_are_named: bool
     """--null has said what stands for no value, so everything else is a value."""
 
@@ -34,23 +41,47 @@ class Dialect:
             for doubtful, reason in self._doubts(values, kind):
                 reasons |= dict.fromkeys(np.flatnonzero(doubtful).tolist(), reason)
                 values = only(values, ~doubtful)
+            values = self._respelled(values, kind)
         result = typed(values, kind)
         return Typed(result.values, result.reasons | reasons)
+
+    def _respelled(self, text: pa.Array, kind: pa.DataType) -> pa.Array:
+        return text
+
+    def _null_words(self, text: pa.Array, kind: pa.DataType) -> Mask:
+        return _matches(text, _NAN) if pa.types.is_floating(kind) else np.zeros(len(text), bool)
 
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         if not self.nulls_are_named:
             yield (
-                np.asarray(pc.is_in(text, pa.array(NULL_MARKS))),
-                "it may stand for no value; if so, name it with --null, and if it is text, give --null ''",
+                self._null_words(text, kind),
+                "it may stand for no value; if so, name it with --null, and if it is a value, give --null ''",
             )
+        if pa.types.is_large_string(kind) or pa.types.is_nested(kind):
+            wrapper = _UNREAD_WRAPPER if pa.types.is_nested(kind) else f"^(?:{_UNREAD_WRAPPER}|{_WRAPPER_AS_TEXT})"
+            yield _matches(text, wrapper), "it holds MongoDB's wrapper around a value; export the value itself"
 
 
 @dataclass(frozen=True)
-class SheetDialect(Dialect):
+class _GridDialect(Dialect):
+    """Rows and columns have no NULL of their own, so each program writes a word for it."""
+
+    def _null_words(self, text: pa.Array, kind: pa.DataType) -> Mask:
+        return super()._null_words(text, kind) | np.asarray(pc.is_in(text, pa.array(_NULL_WORDS)))
+
+
+@dataclass(frozen=True)
+class SheetDialect(_GridDialect):
+    def _respelled(self, text: pa.Array, kind: pa.DataType) -> pa.Array:
+        if pa.types.is_float64(kind):
+            return text
+        return _replaced(text, _INEXACT_IN_A_SHEET, lambda cell: f"{Decimal(f'{float(cell):.15g}'):f}")
+
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         yield from super()._doubts(text, kind)
         yield _matches(text, _SHEET_ERROR), "it is a formula's error; if it stands for no value, name it with --null"
-        yield _matches(text, f"^{NOT_CALCULATED}$"), "its formula was never calculated; open the workbook and save it"
+        yield _matches(text, f"^{NOT_CALCULATED}$"), "its formula was never calculated; recalculate and save the file"
+        yield _matches(text, f"^{MERGED}$"), "it is merged with a cell of another column; unmerge them"
         if not pa.types.is_floating(kind):
             yield (
                 _matches(text, _ROUNDED_BY_A_SHEET),
@@ -59,18 +90,21 @@ class SheetDialect(Dialect):
 
 
 @dataclass(frozen=True)
-class CsvDialect(Dialect):
+class CsvDialect(_GridDialect):
     separator: str
     quotes_everything: bool
 
+    def _respelled(self, text: pa.Array, kind: pa.DataType) -> pa.Array:
+        if not self._may_have_decimal_commas(kind):
+            return text
+        return _replaced(text, _DECIMAL_COMMA, lambda cell: re.sub(r"[.\s]", "", cell).replace(",", "."))
+
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         yield from super()._doubts(text, kind)
-        if self.separator == ";" and (
-            pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_floating(kind)
-        ):
+        if self._may_have_decimal_commas(kind):
             yield (
-                _matches(text, _GROUPED_THOUSANDS),
-                "it is ambiguous, as a point may group thousands in a file with semicolons; save the file with commas",
+                _matches(text, _ONE_MARK_BEFORE_THREE_DIGITS),
+                "it is ambiguous, as its mark may group thousands in a file with semicolons; save the file with commas",
             )
         if pa.types.is_large_string(kind) and (doubled := _matches(text, _ONLY_DOUBLED_BACKSLASHES)).any():
             quoted = self.quotes_everything | _matches(text, f"[\r\n{re.escape(self.separator)}]")
@@ -78,7 +112,24 @@ class CsvDialect(Dialect):
                 doubled & quoted,
                 "it is ambiguous, as Spark doubles a backslash within quotes; save the values as Parquet or JSON Lines",
             )
+        if self.separator == "\t":
+            yield (
+                _matches(text, r"\\\\" if pa.types.is_nested(kind) else _ONLY_ESCAPES),
+                "it is ambiguous, as MySQL and PostgreSQL escape with a backslash in a file with tabs; "
+                "save the values as CSV, Parquet or JSON Lines",
+            )
+
+    def _may_have_decimal_commas(self, kind: pa.DataType) -> bool:
+        is_number = pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_floating(kind)
+        return self.separator == ";" and is_number
 
 
 def _matches(text: pa.Array, pattern: str) -> Mask:
     return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
+
+
+def _replaced(text: pa.Array, pattern: str, respell: Callable[[str], str]) -> pa.Array:
+    if not len(at := np.flatnonzero(_matches(text, pattern))):
+        return text
+    cells = pa.array(map(respell, text.take(at).to_pylist()), text.type)
+    return merged(text, at, cells, np.ones(len(at), bool))

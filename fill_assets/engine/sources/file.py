@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
@@ -12,18 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.sources.dialect import NULL_MARKS, NULL_WORDS
-from fill_assets.engine.sources.headers import Naming
+from fill_assets.engine.sources.headers import Naming, header_for
 from fill_assets.engine.sources.listing import CSV, JSON_LINES, PARQUET, WORKBOOK, SourceFile, files_at
 from fill_assets.engine.sources.lossless import typed
-from fill_assets.engine.sources.text_files import PLAIN, Batch, TextOptions, read_csv, read_json_lines
+from fill_assets.engine.sources.parquet_types import ParquetTypes
+from fill_assets.engine.sources.text_files import PLAIN, Batch, TextOptions, is_json_array, read_csv, read_json
 from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, Copies, Typing, Unit
 from fill_assets.engine.sources.workbook import read_workbook
-from fill_assets.engine.spec import Request, alike, matching_name
+from fill_assets.engine.spec import Request, alike
 from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.positions import Indices
 from fill_assets.lake.catalog.projection import constant
@@ -69,6 +67,7 @@ class FileSource:
         read = []
         for file in files:
             read.append(file)
+            word = self._word_for_a_row(kind, file)
             for piece in map(_with_partitions, self._pieces(kind, file, naming, scratch)):
                 offered = naming.offered(file, piece.schema.names)
                 headers = naming.paired(offered)
@@ -77,21 +76,23 @@ class FileSource:
                 types |= {name: _plain(piece.schema.field(header).type) for name, header in offered.items()}
                 incidental |= {name for name, header in offered.items() if _is_pandas_index(header, piece.schema)}
                 incidental |= naming.incidental(offered)
-                units.append(_unit(piece, headers, "row" if kind in (PARQUET, WORKBOOK) else "line"))
+                units.append(_unit(piece, headers, word))
         if not units:
             raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
         naming.require(self.place, seen, naming.version)
-        copies = Copies(self.place, units, types, _checksum(read), sorted(incidental))
-        if kind in (CSV, WORKBOOK) and not self.options.nulls:
-            return replace(copies, warnings=partial(_null_warnings, units, kind))
-        return copies
+        return Copies(self.place, units, types, _checksum(read), sorted(incidental))
+
+    def _word_for_a_row(self, kind: str, file: SourceFile) -> str:
+        if kind == JSON_LINES and is_json_array(file, self.options):
+            return "item"
+        return "row" if kind in (PARQUET, WORKBOOK) else "line"
 
     def _pieces(self, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
         if kind == PARQUET:
             return _parquet_pieces(file, naming, scratch)
         if kind == JSON_LINES:
-            return _spooled(file, read_json_lines(file, naming.own, self.options), scratch)
-        key = [name for name in naming.key_headers if matching_name(name, file.partitions) is None]
+            return _spooled(file, read_json(file, naming.own, self.options), scratch)
+        key = [name for name in naming.key_headers if header_for(name, file.partitions) is None]
         return _spooled(file, (read_csv if kind == CSV else read_workbook)(file, key, self.options), scratch)
 
 
@@ -124,43 +125,30 @@ def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
     return header in listed or re.fullmatch(r"__index_level_\d+__", header) is not None
 
 
-def _null_warnings(units: Sequence[Unit], kind: str, columns: Sequence[str]) -> list[Advice]:
-    counts, suspects = Counter[tuple[str, str]](), pa.array([*NULL_MARKS, *NULL_WORDS])
-    for cells in (unit.load(columns) for unit in units if columns):
-        for name in columns:
-            text = cells[name].cast(pa.large_string())
-            for found in text.filter(pc.is_in(text, suspects)).value_counts().to_pylist():
-                counts[name, found["values"]] += found["counts"]
-    return [
-        Advice(
-            "The file has {} in {} of its cells of {}, which is {}. If it stands for no value, give {}.",
-            word,
-            f"{count:,}",
-            name,
-            "refused" if word in NULL_MARKS or (kind, word) == (WORKBOOK, "#N/A") else "taken as text",
-            Option("null", word),
-        )
-        for (name, word), count in counts.items()
-    ]
-
-
 def _parquet_pieces(source: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
     with _opened(source) as file:
-        footer, schema = file.metadata, file.schema_arrow
+        headers = naming.paired(naming.offered(source, file.schema_arrow.names))
+        types = ParquetTypes.of(source.place, file, [headers[name] for name in naming.zoned if name in headers])
+        footer = file.metadata
         groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-    if any(group.num_rows > 4 * UNIT_ROWS or group.total_byte_size > 2 * UNIT_BYTES for group in groups):
-        yield from _spooled(source, _cut_up(source, footer), scratch)
-        return
+
+    def conformed(read: Callable[[list[str]], pa.Table], names: list[str]) -> pa.Table:
+        return types.conform(read(names))
 
     def read(run: list[int], names: list[str]) -> pa.Table:
         with _opened(source, metadata=footer) as file:
             return file.read_row_groups(run, names, use_threads=False)
 
-    start, first = 0, naming.paired(naming.offered(source, schema.names)).get(naming.key[0])
+    if any(group.num_rows > 4 * UNIT_ROWS or group.total_byte_size > 2 * UNIT_BYTES for group in groups):
+        for piece in _spooled(source, _cut_up(source, footer), scratch):
+            yield replace(piece, schema=types.schema, read=partial(conformed, piece.read))
+        return
+    start = 0
     for run in _runs(groups):
         rows = sum(groups[index].num_rows for index in run)
         numbers = range(start + 1, start + rows + 1)
-        yield _Piece(source, schema, numbers, partial(read, run), stored.bounds(footer, run, first))
+        bounds = stored.bounds(footer, run, headers.get(naming.key[0]))
+        yield _Piece(source, types.schema, numbers, partial(conformed, partial(read, run)), bounds)
         start += rows
 
 

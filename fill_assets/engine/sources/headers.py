@@ -1,12 +1,30 @@
 """Which of a source's columns stands for which of the table's. No I/O."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+
+import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.spec import Request, identity_of, matching_name, nearest, require_unambiguous, table_names
 from fill_assets.errors import Refused
+from fill_assets.lake.catalog.projection import children
 from fill_assets.lake.catalog.state import TableState
+
+
+def header_for(name: str, headers: Collection[str]) -> str | None:
+    """The header that stands for a column: its name, or else the only one with the same words, such as Seen At."""
+    same_words = [header for header in headers if _words(header) == _words(name)]
+    return matching_name(name, headers) or (same_words[0] if len(same_words) == 1 else None)
+
+
+def _has_a_zone(kind: pa.DataType) -> bool:
+    return bool(getattr(kind, "tz", None)) or any(_has_a_zone(field.type) for field in children(kind))
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", name.strip().casefold())
 
 
 @dataclass(frozen=True)
@@ -17,13 +35,16 @@ class Naming:
     version: tuple[str, ...]
     pairs: Mapping[str, str]
     """For a column of the key or the version, the source's name for it, where that differs."""
+    zoned: list[str]
+    """The table's columns that hold a timestamptz."""
 
     @classmethod
     def of(cls, state: TableState, request: Request) -> "Naming":
         own = state.arrow_schema.names
         pairs = {table_names(state, [name])[0]: header for name, header in request.headers.items()}
         differing = {name: header for name, header in pairs.items() if matching_name(header, own) != name}
-        return cls(own, *identity_of(state, request), differing)
+        zoned = [field.name for field in state.arrow_schema if _has_a_zone(field.type)]
+        return cls(own, *identity_of(state, request), differing, zoned)
 
     @property
     def key_headers(self) -> list[str]:
@@ -32,7 +53,8 @@ class Naming:
     def offered(self, source: object, headers: Iterable[str]) -> dict[str, str]:
         """Each header, by the table's name for it if there is one.
 
-        If a pairing has taken that name, a space is added, which `source.NAME` overlooks.
+        If a pairing has taken that name, a space is added, which `source.NAME` overlooks. A header that only has a
+        column's words is offered under both names.
         """
         found: dict[str, str] = {}
         for header in headers:
@@ -40,6 +62,11 @@ class Naming:
             if (free := f"{name} " if name in self.pairs else name) in found:
                 raise Refused(f"{source} has two columns named {name}. Remove or rename one.")
             found[free] = header
+        strangers = [header for header in found.values() if matching_name(header, self.own) is None]
+        for header in strangers:
+            name = header_for(header, self.own)
+            if name and name not in (*found, *self.pairs) and header_for(name, strangers) == header:
+                found[name] = header
         return found
 
     def paired(self, offered: Mapping[str, str]) -> dict[str, str]:
@@ -52,9 +79,11 @@ class Naming:
         return found
 
     def incidental(self, offered: Mapping[str, str]) -> set[str]:
-        """What a pairing uses or hides is not filled by default."""
+        """What a pairing uses or hides is not filled by default, nor is a header's second name."""
         used = {header for name, header in self.paired(offered).items() if name in self.pairs}
-        return {name for name, header in offered.items() if header in used or name.strip() in self.pairs}
+        of_columns = {header for name, header in offered.items() if name in self.own}
+        second_names = {name for name, header in offered.items() if header in of_columns and name not in self.own}
+        return second_names | {name for name, header in offered.items() if header in used or name.strip() in self.pairs}
 
     def require(self, source: object, headers: Mapping[str, str], needed: Collection[str]) -> None:
         for name in needed:

@@ -4,6 +4,7 @@ There is one rule: a flat value is spelled as text and read as the type, and a n
 The casts here are short cuts that give the same result.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal
@@ -14,10 +15,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import Mask, decoded, is_stated, merged, only, pick, spelled
+from fill_assets.engine.cells import Mask, decoded, is_stated, merged, only, pick, single, spelled
 from fill_assets.engine.sources import spelling
 from fill_assets.engine.spec import matching_name
+from fill_assets.lake.catalog.arrow_types import UnknownType, known_values
 from fill_assets.lake.catalog.projection import assemble, children, conform, is_list, parts, plain
+
+_WRAPPED_STRING = re.compile(rb'\{\s*"\$(?:oid|date|uuid|number(?:Int|Long|Double|Decimal))"\s*:\s*("[^"\\]*")\s*\}')
+"""How MongoDB exports a value for which JSON has no type."""
 
 
 class Typed(NamedTuple):
@@ -28,7 +33,10 @@ class Typed(NamedTuple):
 
 
 def typed(values: pa.Array, kind: pa.DataType) -> Typed:
-    values = decoded(values)
+    try:
+        values = decoded(known_values(single(values)))
+    except UnknownType as error:
+        return refusing(Typed(pa.nulls(len(values), kind), {}), is_stated(single(values)), str(error))
     if values.null_count == len(values):
         return Typed(pa.nulls(len(values), kind), {})
     if not pa.types.is_nested(kind):
@@ -65,6 +73,8 @@ def optional_fields(kind: pa.DataType) -> pa.DataType:
 def json_text(raw: msgspec.Raw | None) -> str | None:
     """A JSON value as a CSV file would hold it. A number keeps its digits, since it never becomes a float."""
     content = b"null" if raw is None else bytes(raw)
+    if content[:1] == b"{" and (wrapped := _WRAPPED_STRING.fullmatch(content)):
+        content = wrapped[1]
     return None if content == b"null" else msgspec.json.decode(content) if content[:1] == b'"' else content.decode()
 
 
@@ -131,16 +141,17 @@ def _casts_exactly(given: pa.DataType, kind: pa.DataType) -> bool:
 
 
 def _bytes(values: pa.Array, kind: pa.DataType) -> Typed:
-    """Text and bytes stand for each other as UTF-8."""
+    """Bytes give text as UTF-8. Text gives bytes only where it says how it spells them."""
     width = 16 if kind == pa.uuid() else kind.byte_width if pa.types.is_fixed_size_binary(kind) else None
 
-    def convert(content: bytes) -> object:
+    def convert(value: bytes | str) -> object:
+        content = spelling.binary(value) if isinstance(value, str) else value
         if width not in (None, len(content)):
             raise ValueError(f"it has {len(content)} bytes, expected {width}")
         return content.decode() if _is_text(kind) else content
 
     if (_is_text(values.type) or _is_bytes(values.type)) and (_is_text(kind) or _is_bytes(kind) or width):
-        return one_by_one(values.cast(pa.large_binary()), kind, convert)
+        return one_by_one(values, kind, convert)
     return _refuse_all(values, kind)
 
 

@@ -5,6 +5,7 @@ import math
 import re
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Context, Decimal
 from functools import partial
 from uuid import UUID
@@ -12,8 +13,19 @@ from uuid import UUID
 import pyarrow as pa
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
-_DAY, _CLOCK, _ZONE = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d(?::\d\d(?:\.\d{1,6}0*)?)?", r"Z|[+-]\d\d(?::?\d\d)?"
-_INSTANT = re.compile(rf"{_DAY}(?:[T ]{_CLOCK} ?(?:{_ZONE})?)?", re.ASCII)
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3}(?=[,.])(,\d{3})*|(['\u2019 \xa0\u202f]\d{3})+)(\.\d+)?", re.ASCII)
+"""Thousands that are set apart. One comma alone, as in 1,234, may be a decimal mark."""
+_DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d?:\d\d(?::\d\d(?:\.\d{1,6}0*)?)?(?: ?[AaPp][Mm])?"
+_ZONE = r"Z|UTC|GMT|[+-]\d\d(?::?\d\d)?"
+_INSTANT = re.compile(rf"(?P<day>[^:]+?)(?:(?:T|,? )(?P<clock>{_CLOCK}) ?(?P<zone>{_ZONE})?)?", re.ASCII)
+_DAY_FORMATS = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y", "%a, %d %b %Y"),
+)
+"""Each has the year first or the month by name, so that a day is never taken for a month."""
+_CLOCK_FORMATS = ("%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M:%S%p", "%I:%M:%S.%f%p", "%I:%M%p")
+_HEX = re.compile(r"\\x([0-9a-f]{2})*|(\\x[0-9A-Fa-f]{2})+")
+"""As PostgreSQL writes bytes, or with each byte escaped."""
 _TRUTH = {
     **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0"), False),
@@ -51,6 +63,15 @@ def plain_pattern(kind: pa.DataType) -> str | None:
     return _DAY if pa.types.is_date(kind) else None
 
 
+def binary(text: str) -> bytes:
+    if not _HEX.fullmatch(text):
+        raise ValueError(
+            r"it is text, which may be hex, base64 or the bytes themselves; write it as \xdeadbeef, "
+            "or convert it with unhex, from_base64 or encode"
+        )
+    return bytes.fromhex(text.replace(r"\x", ""))
+
+
 def _boolean(text: str) -> bool:
     if text.lower() not in _TRUTH:
         raise ValueError("it is neither true nor false")
@@ -58,6 +79,9 @@ def _boolean(text: str) -> bool:
 
 
 def _number(text: str) -> Decimal:
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if _GROUPED.fullmatch(text):
+        text = re.sub(r"[^\d.+-]", "", text)
     if not _NUMBER.fullmatch(text):
         raise ValueError("it is not a number such as -1234.5")
     return Decimal(text)
@@ -90,7 +114,7 @@ def _float(text: str, code: str) -> float:
     if text.lower().lstrip("+-") in ("nan", "inf", "infinity"):
         return float(text)
     number = _number(text).normalize(_EXACT)
-    value: float = struct.unpack(code, struct.pack(code, float(text)))[0]
+    value: float = struct.unpack(code, struct.pack(code, float(number)))[0]
     if math.isinf(value) or Decimal(f"{value:.{len(number.as_tuple().digits) - 1}e}") != number:
         raise ValueError(f"a {'float' if code == 'f' else 'double'} cannot hold all its digits")
     return value
@@ -105,26 +129,44 @@ def _decimal(text: str, precision: int, scale: int) -> Decimal:
 
 
 def _instant(text: str, zoned: bool) -> dt.datetime:
-    if not _INSTANT.fullmatch(text):
+    if not (parts := _INSTANT.fullmatch(text)):
         raise ValueError("it is not written as YYYY-MM-DD HH:MM:SS, to the microsecond at most")
-    value = dt.datetime.fromisoformat(text[:11] + text[11:].replace(" ", ""))
-    if (value.tzinfo is not None) != zoned:
+    value = dt.datetime.combine(_day(parts["day"]), _time(parts["clock"]) if parts["clock"] else dt.time.min)
+    if bool(parts["zone"]) != zoned:
         raise ValueError("it has no time zone" if zoned else "it has a time zone, and the column has none")
-    return value
+    if not zoned:
+        return value
+    return dt.datetime.fromisoformat(value.isoformat() + re.sub("UTC|GMT", "Z", parts["zone"]))
+
+
+def _day(text: str) -> dt.date:
+    if re.fullmatch(_DAY, text, re.ASCII):
+        return dt.date.fromisoformat(text)
+    return _parsed(text, _DAY_FORMATS, "it is not a day written as YYYY-MM-DD, or with its month's name").date()
 
 
 def _date(text: str) -> dt.date:
-    if not _INSTANT.fullmatch(text):
-        raise ValueError("it is not written as YYYY-MM-DD")
     if (value := _instant(text, zoned=False)).time() != dt.time.min:
         raise ValueError("it has a time of day")
     return value.date()
 
 
 def _time(text: str) -> dt.time:
+    reason = "it is not written as HH:MM:SS, to the microsecond at most"
     if not re.fullmatch(_CLOCK, text, re.ASCII):
-        raise ValueError("it is not written as HH:MM:SS, to the microsecond at most")
-    return dt.time.fromisoformat(text)
+        raise ValueError(reason)
+    with suppress(ValueError):  # The usual spelling, which is far quicker to read.
+        if text[-1].isdigit():
+            return dt.time.fromisoformat(text)
+    to_the_microsecond = re.sub(r"(\.\d{6})0+", r"\1", text)
+    return _parsed(to_the_microsecond.replace(" ", ""), _CLOCK_FORMATS, reason).time()
+
+
+def _parsed(text: str, formats: tuple[str, ...], reason: str) -> dt.datetime:
+    for each in formats:
+        with suppress(ValueError):
+            return dt.datetime.strptime(text, each)
+    raise ValueError(reason)
 
 
 def _uuid(text: str) -> bytes:

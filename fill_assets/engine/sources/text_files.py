@@ -1,18 +1,16 @@
-"""Reads CSV, TSV and JSON Lines files as batches of text. A cell takes its type later, from its column."""
+"""Reads CSV, TSV and JSON files as batches of text. A cell takes its type later, from its column."""
 
 import codecs
 import csv
-import gzip
 import io
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO, TypeVar
+from typing import BinaryIO, NamedTuple, TextIO, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -20,7 +18,8 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.sources.dialect import CsvDialect
+from fill_assets.engine.sources.dialect import CsvDialect, Dialect
+from fill_assets.engine.sources.headers import header_for
 from fill_assets.engine.sources.listing import SourceFile
 from fill_assets.engine.sources.lossless import json_text, typed
 from fill_assets.engine.sources.values import Typing
@@ -38,6 +37,7 @@ _QUOTE_IN_CSV = (
     "Check its quotes: one within quotes is doubled, and not escaped with a backslash as Spark does "
     "unless its escape option is a quote."
 )
+_JSON_FORMS = "Put one object on each line, or all of them in one array."
 
 csv.field_size_limit(_LONGEST_LINE)
 
@@ -135,32 +135,48 @@ def read_column(path: Path, name: str) -> Iterator[pa.Array]:
     yield from (cells[matching_name(name, cells.column_names)] for cells, *_ in read_csv(file, [name]))
 
 
-def read_json_lines(path: SourceFile, columns: Sequence[str], options: TextOptions) -> Iterator[Batch]:
-    """Lines may spell a name differently, so each is given as the table's `columns` spell it."""
+def is_json_array(path: SourceFile, options: TextOptions) -> bool:
+    with _text(path, options.encoding) as text:
+        return text.read(1 << 10).lstrip().startswith("[")
+
+
+def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) -> Iterator[Batch]:
+    """One object on each line, or an array of them. Each name is given as the table's `columns` spell it."""
     decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+    word, objects = ("Item", _json_items) if is_json_array(path, options) else ("Line", _json_lines)
 
     @cache
     def spelling(name: str) -> str:
         return matching_name(name, columns) or name
 
-    def parsed(number: int, line: str) -> tuple[int, dict[str, str | None], int]:
+    def parsed(number: int, content: str | msgspec.Raw) -> tuple[int, dict[str, str | None], int]:
         try:
-            stated = decode(line)
+            given = decode(content)
         except (msgspec.DecodeError, RecursionError) as error:
-            raise Refused(
-                f"Line {number} of {path} is not a JSON object ({error}). Put one object on each line."
-            ) from None
-        cells = {spelling(name): json_text(raw) for name, raw in stated.items()}
-        if len(cells) < len(stated):
-            raise Refused(f"Line {number} of {path} has two names that differ only in letter case. Remove one.")
-        return number, cells, len(line)
+            raise Refused(f"{word} {number} of {path} is not a JSON object ({error}). {_JSON_FORMS}") from None
+        cells = {spelling(name): json_text(raw) for name, raw in given.items()}
+        if len(cells) < len(given):
+            raise Refused(f"{word} {number} of {path} has two names that differ only in letter case. Remove one.")
+        return number, cells, len(content)
 
+    for numbers, batch in _batches(starmap(parsed, objects(path, options))):
+        names = dict.fromkeys(name for row in batch for name in row)
+        cells = pa.table({n: pa.array([row.get(n) for row in batch], pa.large_string()) for n in names})
+        yield Batch(without(options.nulls, cells), numbers, Dialect(bool(options.nulls)).typed)
+
+
+def _json_lines(path: SourceFile, options: TextOptions) -> Iterator[tuple[int, str | msgspec.Raw]]:
     with _opened(path, options.encoding) as lines:
-        rows = (parsed(number, line) for number, line in enumerate(lines, 1) if line.strip())
-        for numbers, batch in _batches(rows):
-            names = dict.fromkeys(name for row in batch for name in row)
-            cells = pa.table({n: pa.array([row.get(n) for row in batch], pa.large_string()) for n in names})
-            yield Batch(without(options.nulls, cells), numbers)
+        yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _json_items(path: SourceFile, options: TextOptions) -> Iterator[tuple[int, str | msgspec.Raw]]:
+    with _text(path, options.encoding) as text:
+        content = text.read()
+    try:
+        return enumerate(msgspec.json.decode(content, type=list[msgspec.Raw]), 1)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise Refused(f"{path} is not one JSON array ({error}). {_JSON_FORMS}") from None
 
 
 class _Lines:
@@ -201,25 +217,43 @@ def _line_count(text: str) -> int:
 
 @contextmanager
 def _opened(path: SourceFile, encoding: str | None = None) -> Iterator[_Lines]:
+    with _text(path, encoding) as text:
+        yield _Lines(text, path)
+
+
+@contextmanager
+def _decompressed(path: SourceFile) -> Iterator[BinaryIO]:
+    with path.path.open("rb") as file:
+        try:
+            yield pa.CompressedInputStream(file, path.compression) if path.compression else file
+        except OSError as error:
+            if not path.compression:
+                raise
+            raise Refused(
+                f"{path} is not a whole {path.compression} file ({first_line(error)}). Export it again."
+            ) from None
+
+
+@contextmanager
+def _text(path: SourceFile, encoding: str | None) -> Iterator[TextIO]:
     """A byte-order mark tells the encoding. None is guessed at: a wrong guess would fill the table with wrong text."""
-    opening: Callable[..., Any] = gzip.open if path.name.lower().endswith(".gz") else open
     try:
-        with opening(path.path, "rb") as file:
-            start = file.read(3)
+        with _decompressed(path) as content:
+            start = content.read(3)
         if start.startswith(codecs.BOM_UTF8):
             encoding = "utf-8-sig"
         elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             encoding = "utf-16"
-        try:
-            text = opening(path.path, "rt", encoding=encoding or "UTF-8", newline="")
-        except LookupError:
-            raise UsageError(
-                Advice("{} {} is no text encoding.", Option("encoding"), encoding), "Give a name such as windows-1252."
-            ) from None
-        with text:
-            yield _Lines(text, path)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise Refused(f"{path} is not a whole gzip file ({first_line(error)}). Export it again.") from None
+        with _decompressed(path) as content:
+            try:
+                text = io.TextIOWrapper(content, encoding or "UTF-8", newline="")
+            except LookupError:
+                raise UsageError(
+                    Advice("{} {} is no text encoding.", Option("encoding"), encoding),
+                    "Give a name such as windows-1252.",
+                ) from None
+            with text:
+                yield text
     except UnicodeError:
         raise Refused(
             f"{path} is not {encoding or 'UTF-8'} text.",
@@ -258,7 +292,7 @@ def _is_spaced(header: str, separator: str) -> bool:
 def _find_header(head: list[str], key: Sequence[str]) -> tuple[int, str]:
     def fit(place: tuple[int, str]) -> tuple[int, bool, bool]:
         names = _names(head[place[0]], place[1])
-        return sum(matching_name(name, names) is not None for name in key), len(names) > 1, all(names)
+        return sum(header_for(name, names) is not None for name in key), len(names) > 1, all(names)
 
     return max(((line, separator) for line in range(len(head)) for separator in _SEPARATORS), key=fit, default=(0, ","))
 

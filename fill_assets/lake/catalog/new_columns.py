@@ -9,6 +9,7 @@ from pyiceberg.schema import Schema
 from pyiceberg.table import Table
 from pyiceberg.table.update.schema import UpdateSchema
 
+from fill_assets.lake.catalog.arrow_types import known_type
 from fill_assets.lake.catalog.projection import is_list
 from fill_assets.lake.catalog.state import TableState
 
@@ -21,6 +22,7 @@ _ids = count(1)
 
 def column_type(kind: pa.DataType) -> types.IcebergType:
     """The narrowest Iceberg type for such values. Raise TypeError if there is none."""
+    kind = known_type(kind)
     if pa.types.is_dictionary(kind):
         return column_type(kind.value_type)
     if pa.types.is_struct(kind) and kind.num_fields:
