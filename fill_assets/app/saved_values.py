@@ -11,6 +11,7 @@ import duckdb
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from polars.datatypes import unpack_dtypes
 from pyiceberg.table import BaseScan, DataScan, StaticTable, Table
 
 from fill_assets.engine.prepare.receipt import all_prepared
@@ -35,6 +36,8 @@ def as_flags(values: object, table: Table, work: WorkDir) -> dict[str, str | Pat
         return {"from_table": ".".join(values.name())}
     path = work.saved_values / f"{secrets.token_hex(4)}.parquet"
     try:
+        if isinstance(values, pl.DataFrame | pl.LazyFrame):
+            _require_arrow_types(values.collect_schema())
         save = values.sink_parquet if isinstance(values, pl.LazyFrame) else partial(_save, *_stream(values))
         work.create()
         with whole_file(path) as scratch:
@@ -42,6 +45,14 @@ def as_flags(values: object, table: Table, work: WorkDir) -> dict[str, str | Pat
     except (pa.ArrowException, pl.exceptions.PolarsError, duckdb.Error, ValueError, UnknownType) as error:
         raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
     return {"from": path}
+
+
+def _require_arrow_types(schema: pl.Schema) -> None:
+    """polars would hand these over as bare bytes."""
+    for name, kind in schema.items():
+        for part in unpack_dtypes(kind):
+            if str(part) in ("Object", "Int128", "UInt128"):
+                raise Refused(f"The column {name} cannot be read: {UnknownType(part)}. Cast it, or drop it.")
 
 
 def _is_beside(source: Table, table: Table) -> bool:
@@ -56,8 +67,6 @@ def _stream(values: object) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
         values = values.to_arrow_batch_reader()
     if (pandas := sys.modules.get("pandas")) and isinstance(values, pandas.DataFrame):
         values = pa.Table.from_pandas(values, preserve_index=True)  # Its own stream omits an index that is a range.
-    if isinstance(values, pl.DataFrame) and (objects := values.select(pl.col(pl.Object)).columns):
-        raise Refused(f"The column {objects[0]} has polars' type Object. Convert it to text, a number or a date first.")
     if not hasattr(values, "__arrow_c_stream__"):
         raise UsageError(
             f"values is a {type(values).__name__}. Give a path, an Arrow table, a DataFrame or a pyiceberg table."

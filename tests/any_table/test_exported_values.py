@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets import backfill
-from fill_assets.app.stated import Stated
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.errors import FillError
 
@@ -95,23 +94,13 @@ def test_a_point_that_may_group_thousands_is_refused_beside_semicolons(world, ki
     assert filled(world, values=saved("v.csv", "id,v\n1,1.000\n")) == ([1, 2], [])
 
 
-@pytest.mark.parametrize("mark", ["NULL", "\\N"])
-def test_a_databases_null_replaces_nothing_unless_it_is_said_to_be_text(world, mark):
+@pytest.mark.parametrize("mark", ["NULL", "\\N", "NA", "N/A", "None"])
+def test_a_word_for_null_replaces_nothing_unless_it_is_said_to_be_text(world, mark):
     flags = {"values": saved("v.csv", f"id,v\n1,{mark}\n2,new\n"), "overwrite": "v"}
     cells, [reason] = filled(two_rows(world, held=["a", "b"]), **flags)
     assert (cells, "--null" in reason) == (["a", "new"], True)
     assert filled(world, null=["-", mark], **flags) == (["a", "new"], [])
     assert filled(world, null="", **flags) == ([mark, "new"], [])
-
-
-def test_na_stays_text_with_a_warning(world, tmp_path):
-    def warnings(**flags):
-        stated = Stated.of({"from": "v.csv", "key": "id", **flags})
-        return stated.source(world.work).open(world.catalog.load(), stated.request(), tmp_path).warnings
-
-    assert filled(two_rows(world), values=saved("v.csv", "id,v\n1,NA\n2,N/A\n")) == (["NA", "N/A"], [])
-    assert [str(step) for warning in warnings() for step in warning.steps()] == ["--null NA", "--null N/A"]
-    assert not warnings(null="NA")
 
 
 def test_a_file_keeps_the_fields_of_a_struct_that_it_does_not_state(world):

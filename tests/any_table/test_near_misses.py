@@ -1,6 +1,5 @@
 """A fill is not applied twice, and an undo stays right, when a rerun or the schema differs in a small way."""
 
-from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -24,19 +23,18 @@ def plain(world, values=None, **arguments):
     return backfill(world.table, values, workdir=world.work.root, **arguments)
 
 
-def test_a_name_that_resumed_another_fill_does_nothing_the_second_time(prices):
+def test_a_name_given_to_an_interrupted_fill_is_refused_each_time(prices):
     interrupt(prices)
     for _ in range(2):
-        with suppress(FillError):
+        with pytest.raises(FillError, match="has not finished"):
             fill(prices, name="cents")
-    assert prices.column("price") in ([500, 700], [500, 7])
+    assert prices.column("price") == [500, 7]
 
 
 def test_an_older_finished_name_does_nothing_from_another_work_directory(prices):
     fill(prices, name="monday")
     fill(prices, name="tuesday")
-    with suppress(FillError):
-        fill(elsewhere(prices), name="monday")
+    fill(elsewhere(prices), name="monday")
     assert prices.column("price") == [50000, 70000]
 
 
@@ -53,15 +51,14 @@ def test_the_order_of_the_key_makes_no_new_request(world):
     world.orders([(1, 1, 5)], [(2, 2, 7)], schema=pa.schema(dict.fromkeys(["a", "b", "price"], pa.int64())))
     join = {"values": pa.table({"a": [1, 2], "b": [1, 2], "f": [10, 10]}), "set": "price = price * source.f"}
     interrupt(world, key=["a", "b"], **join)
-    with suppress(FillError):
-        fill(world, key=["b", "a"], **join)
+    fill(world, key=["b", "a"], **join)
     assert world.column("price")[0] == 50
 
 
 def test_the_same_values_in_another_order_are_not_applied_twice(prices):
     values, join = pa.table({"id": [1, 2], "f": [10, 10]}), {"key": "id", "set": "price = price * source.f"}
     interrupt(prices, values=values, **join)
-    with suppress(FillError):
+    with pytest.raises(FillError, match="has not finished"):
         fill(prices, values=values.take([1, 0]), **join)
     assert prices.column("price")[0] == 50
 
@@ -81,11 +78,11 @@ def test_a_struct_fill_that_adds_a_field_is_resumed(world):
     assert [cell["street"] for cell in world.column("address")] == ["a!", "b!"]
 
 
-def test_an_undo_keeps_a_sibling_that_was_added_and_filled_since(world):
+def test_an_undo_refuses_to_drop_a_sibling_that_was_added_and_filled_since(world):
     world.orders([(1, {"street": "Elm"}), (2, None)], schema=USERS)
     plain(world, set={"address.state": "'NY'"}, key="id", name="one")
     plain(world, set={"address.zip": "7"}, key="id", add_columns=True)
-    with suppress(FillError):
+    with pytest.raises(FillError, match="Nothing was undone"):
         open_fill(world.table, "one", world.work.root).undo()
     assert [cell["zip"] for cell in world.column("address")] == [7, 7]
 
@@ -102,9 +99,8 @@ def test_an_undo_follows_fields_that_swapped_names(world):
 def test_a_struct_named_source_is_not_silently_taken_for_the_copy(world):
     schema = pa.schema({"id": pa.int64(), "source": pa.struct({"n": pa.string()}), "out": pa.string()})
     world.orders([(1, {"n": "row"})], schema=schema)
-    with suppress(FillError):
-        plain(world, pa.table({"id": [1], "n": ["file"]}), key="id", set={"out": "source.n"})
-    assert world.column("out") in ([None], ["file"])
+    plain(world, pa.table({"id": [1], "n": ["file"]}), key="id", set={"out": "source.n"})
+    assert world.column("out") == ["file"]
 
 
 def test_an_added_column_does_not_revive_a_dropped_one(world):
@@ -112,9 +108,9 @@ def test_an_added_column_does_not_revive_a_dropped_one(world):
     pq.write_table(pa.table({"id": [1, 2], "label": ["old1", "old2"]}), path := Path("f.parquet").resolve())
     world.table.add_files([str(path)])
     world.table.update_schema().delete_column("label").commit()
-    with suppress(FillError):
+    with pytest.raises(FillError, match="once had a column label"):
         plain(world, pa.table({"id": [1], "label": ["new"]}), key="id", add_columns=True)
-    assert "label" not in world.table.schema().column_names or world.column("label") == ["new", None]
+    assert "label" not in world.table.schema().column_names
 
 
 def test_a_partition_source_in_a_struct_is_not_filled(world):
@@ -130,9 +126,9 @@ def test_a_forget_that_was_cut_short_does_not_take_a_half_written_fill(prices):
         lambda: patch.object(WorkDir, "remove", faults.crash),
         lambda: forget(prices.work, "cents", lambda: prices.catalog),
     )
-    with suppress(FillError):
+    with pytest.raises(FillError, match="--max-batches is reached"):
         prices.write(max_batches=1)
-    with suppress(FillError):
+    with pytest.raises(FillError, match="has not finished"):
         forget(prices.work, "cents", lambda: prices.catalog)
     assert prices.column("price") == [5, 7] or list(prices.work.fill.glob("write-journal-*"))
 
@@ -147,7 +143,7 @@ def test_a_newcomer_is_known_when_a_copy_of_the_directory_made_the_commit(world)
     world.delete("DE", key="country")
     world.compact()
     world.expire()
-    with suppress(FillError):
+    with pytest.raises(FillError, match="Nothing was undone"):
         world.undo(0)
     assert world.column("channel") == ["web"]
 
@@ -161,6 +157,6 @@ def test_a_newcomer_is_known_when_this_directory_made_the_commit(world):
     world.delete("DE", key="country")
     world.compact()
     world.expire()
-    with suppress(FillError):
+    with pytest.raises(FillError, match="Nothing was undone"):
         world.undo(0)
     assert world.column("channel") == ["web"]

@@ -22,8 +22,8 @@ _WRAPPER_AS_TEXT = r'\{\s*"\$(oid|date|uuid|number[A-Z]\w+)"\s*:|ObjectId\(.*\)$
 _SHEET_ERROR = r"^#(N/A|NAME\?|GETTING_DATA|[A-Z]+(/0)?!)$"
 _ROUNDED_BY_A_SHEET = r"^-?\d\.\d{16}E\+(1[5-9]|[2-9]\d|\d{3})$"
 _INEXACT_IN_A_SHEET = r"^-?\d\.\d{16}E(\+0\d|-\d+)$"
-_ONE_MARK_BEFORE_THREE_DIGITS = r"^\s*[+−-]?[1-9]\d{0,2}[.,]\d{3}\s*$"  # noqa: RUF001
-_DECIMAL_COMMA = r"^\s*[+−-]?((\d+|[1-9]\d{0,2}([.\pZ]\d{3})+),\d+([eE][+-]?\d+)?|[1-9]\d{0,2}(\.\d{3}){2,})\s*$"  # noqa: RUF001
+_ONE_MARK_BEFORE_THREE_DIGITS = r"^\PN*[1-9\x{ff11}-\x{ff19}]\pN{0,2}[.,\x{ff0e}]\pN{3}\PN*$"
+_DECIMAL_COMMA = r"^\s*[+\x{2212}-]?((\d+|[1-9]\d{0,2}([.\pZ]\d{3})+),\d+([eE][+-]?\d+)?|[1-9]\d{0,2}(\.\d{3}){2,})\s*$"
 _ONLY_DOUBLED_BACKSLASHES = r'^[^"\\]*(\\\\[^"\\]*)+$'
 _ONLY_ESCAPES = r"^[^\\]*(\\[\\0bfnrtvZ][^\\]*)+$"
 

@@ -107,7 +107,9 @@ def _keys(bucket: CloudBucket, prefix: str, place: str) -> dict[str, str]:
             above += bucket.listing(other)
     _require_no_table(place, above)
     markers = {str(parent) for name in listed for parent in PurePosixPath(name).parents}
-    return {name: listed[name] for name in _of_values(listed.keys() - markers)}
+    names = _of_values(listed.keys() - markers)
+    # The marker of an empty folder is listed without its slash, and no object has that name.
+    return {name: listed[name] for name in names if _kind_of(name) or bucket.checksum(listed[name]) is not None}
 
 
 def _in_bucket(bucket: CloudBucket, prefix: str, scratch: Path) -> tuple[list[SourceFile], Generator[SourceFile]]:

@@ -12,9 +12,9 @@ from fill_assets.lake.catalog.arrow_types import UnknownType, known_field, known
 from fill_assets.lake.catalog.projection import children, is_list
 
 _LOGICAL_TYPES = frozenset(
-    ("NONE", "UNKNOWN", "STRING", "ENUM", "JSON", "UUID", "INT", "DECIMAL", "FLOAT16", "DATE", "TIME", "TIMESTAMP")
+    ("None", "Null", "String", "Enum", "JSON", "UUID", "Int", "Decimal", "Float16", "Date", "Time", "Timestamp")
 )
-"""Arrow reads any other as its bytes. UNKNOWN is Parquet's name for a column of NULLs."""
+"""Arrow reads any other as its bytes."""
 _WRITTEN_BY_SPARK = b"org.apache.spark.version"
 
 
@@ -31,11 +31,12 @@ class ParquetTypes:
         """INT96 does not say if it has a zone. It is UTC where Spark wrote it, and in the `zoned` columns."""
         is_sparks = _WRITTEN_BY_SPARK in (file.metadata.metadata or {})
         every_leaf = map(file.schema.column, range(file.metadata.num_columns))
+        has_variants = "(Variant(" in str(file.schema)  # Arrow tells the type of a group nowhere else.
         fields, unknown = [], {}
         for field in file.schema_arrow:
             leaves = [next(every_leaf) for _ in range(_leaf_count(field.type))]
             try:
-                _require_known(leaves)
+                _require_known(leaves, has_variants)
                 kind = known_field(field).type
             except UnknownType as error:
                 kind, unknown[field.name] = pa.large_string(), str(error)
@@ -62,10 +63,12 @@ class ParquetTypes:
         )
 
 
-def _require_known(leaves: list[pq.ColumnSchema]) -> None:
+def _require_known(leaves: list[pq.ColumnSchema], has_variants: bool) -> None:
     for leaf in leaves:
-        if leaf.logical_type.type not in _LOGICAL_TYPES:
-            raise UnknownType(leaf.logical_type)
+        if (name := str(leaf.logical_type).partition("(")[0]) not in _LOGICAL_TYPES:
+            raise UnknownType(name)
+        if has_variants and name == "None" and leaf.path.endswith(".metadata"):
+            raise UnknownType("Variant")
 
 
 def _leaf_count(kind: pa.DataType) -> int:

@@ -13,6 +13,10 @@ from uuid import UUID
 import pyarrow as pa
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_TO_ASCII = {0x2212: "-"} | {0xFEE0 + ord(character): character for character in "0123456789+-.,"}
+"""The minus sign, and the full-width forms."""
+_NEGATIVE_AMOUNT = re.compile(r"^\(([\d,]+\.\d+)\)$|^([\d,]+\.\d+)-$")
+"""As accountants write one. With no decimal places, (5) may be a footnote and 5- a range."""
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3}(?=[,.])(,\d{3})*|(['\u2019 \xa0\u202f]\d{3})+)(\.\d+)?", re.ASCII)
 """Thousands that are set apart. One comma alone, as in 1,234, may be a decimal mark."""
 _DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d?:\d\d(?::\d\d(?:\.\d{1,6}0*)?)?(?: ?[AaPp][Mm])?"
@@ -79,7 +83,7 @@ def _boolean(text: str) -> bool:
 
 
 def _number(text: str) -> Decimal:
-    text = text.replace("\N{MINUS SIGN}", "-")
+    text = _NEGATIVE_AMOUNT.sub(r"-\1\2", text.translate(_TO_ASCII))
     if _GROUPED.fullmatch(text):
         text = re.sub(r"[^\d.+-]", "", text)
     if not _NUMBER.fullmatch(text):
