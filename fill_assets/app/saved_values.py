@@ -36,15 +36,18 @@ def as_flags(values: object, table: Table, work: WorkDir) -> dict[str, str | Pat
         return {"from_table": ".".join(values.name())}
     path = work.saved_values / f"{secrets.token_hex(4)}.parquet"
     try:
-        if isinstance(values, pl.DataFrame | pl.LazyFrame):
-            _require_arrow_types(values.collect_schema())
-        save = values.sink_parquet if isinstance(values, pl.LazyFrame) else partial(_save, *_stream(values))
+        save = partial(_sink, values) if isinstance(values, pl.LazyFrame) else partial(_save, *_stream(values))
         work.create()
         with whole_file(path) as scratch:
             save(scratch)
     except (pa.ArrowException, pl.exceptions.PolarsError, duckdb.Error, ValueError, UnknownType) as error:
         raise Refused(f"The values cannot be read as a table ({first_line(error)}). Check their types.") from None
     return {"from": path}
+
+
+def _sink(frame: pl.LazyFrame, path: Path) -> None:
+    _require_arrow_types(frame.collect_schema())
+    frame.sink_parquet(path)
 
 
 def _require_arrow_types(schema: pl.Schema) -> None:
@@ -67,6 +70,8 @@ def _stream(values: object) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
         values = values.to_arrow_batch_reader()
     if (pandas := sys.modules.get("pandas")) and isinstance(values, pandas.DataFrame):
         values = pa.Table.from_pandas(values, preserve_index=True)  # Its own stream omits an index that is a range.
+    if isinstance(values, pl.DataFrame):
+        _require_arrow_types(values.schema)
     if not hasattr(values, "__arrow_c_stream__"):
         raise UsageError(
             f"values is a {type(values).__name__}. Give a path, an Arrow table, a DataFrame or a pyiceberg table."

@@ -174,6 +174,14 @@ def test_a_sheets_stray_last_digit_is_kept_only_by_a_double(world):
     assert (column(world, "text"), column(world, "double")) == (["3.3", "3.3000000000000003"], [1.1 + 2.2, 1 / 3])
 
 
+def test_a_sheets_text_may_have_a_decimal_comma(world):
+    table_of(world, id=[1, 2, 3], v=pa.nulls(3, DOUBLE), w=pa.nulls(3, DOUBLE))
+    rows = [["id", "v", "w"], [1, "1.234,5", "2.125"], [2, "1.234", "3,125"], [3, 1.125]]
+    cells, reasons = filled(world, values=workbook("v.xlsx", A=rows))
+    assert (cells, column(world, "w")) == ([1234.5, None, 1.125], [None] * 3)
+    assert ["ambiguous" in reason for reason in reasons] == [True] * 3
+
+
 LOGS = {"Delta": "_delta_log/0.json", "Hudi": ".hoodie/hoodie.properties", "Iceberg": "metadata/v1.metadata.json"}
 
 

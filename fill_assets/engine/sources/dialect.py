@@ -72,7 +72,12 @@ class _GridDialect(Dialect):
 
 @dataclass(frozen=True)
 class SheetDialect(_GridDialect):
+    ambiguous: tuple[str, ...]
+    """What `ambiguous_numbers` found in its cells of text."""
+
     def _respelled(self, text: pa.Array, kind: pa.DataType) -> pa.Array:
+        if _is_number(kind):
+            text = _with_decimal_points(text)
         if pa.types.is_float64(kind):
             return text
         return _replaced(text, _INEXACT_IN_A_SHEET, lambda cell: f"{Decimal(f'{float(cell):.15g}'):f}")
@@ -82,6 +87,11 @@ class SheetDialect(_GridDialect):
         yield _matches(text, _SHEET_ERROR), "it is a formula's error; if it stands for no value, name it with --null"
         yield _matches(text, f"^{NOT_CALCULATED}$"), "its formula was never calculated; recalculate and save the file"
         yield _matches(text, f"^{MERGED}$"), "it is merged with a cell of another column; unmerge them"
+        if _is_number(kind):
+            yield (
+                np.asarray(pc.is_in(text, pa.array(self.ambiguous, text.type))),
+                "it is ambiguous, as its mark may group thousands; enter it as a number",
+            )
         if not pa.types.is_floating(kind):
             yield (
                 _matches(text, _ROUNDED_BY_A_SHEET),
@@ -95,9 +105,7 @@ class CsvDialect(_GridDialect):
     quotes_everything: bool
 
     def _respelled(self, text: pa.Array, kind: pa.DataType) -> pa.Array:
-        if not self._may_have_decimal_commas(kind):
-            return text
-        return _replaced(text, _DECIMAL_COMMA, lambda cell: re.sub(r"[.\s]", "", cell).replace(",", "."))
+        return _with_decimal_points(text) if self._may_have_decimal_commas(kind) else text
 
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         yield from super()._doubts(text, kind)
@@ -120,8 +128,22 @@ class CsvDialect(_GridDialect):
             )
 
     def _may_have_decimal_commas(self, kind: pa.DataType) -> bool:
-        is_number = pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_floating(kind)
-        return self.separator == ";" and is_number
+        return self.separator == ";" and _is_number(kind)
+
+
+def ambiguous_numbers(column: pa.Array) -> list[str]:
+    """Cells such as 1.234 and 1,234, in a column of text that may have decimal commas."""
+    if not _matches(column, _DECIMAL_COMMA).any():
+        return []
+    return list(column.filter(_matches(column, _ONE_MARK_BEFORE_THREE_DIGITS)).unique().to_pylist())
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_decimal(kind) or pa.types.is_floating(kind))
+
+
+def _with_decimal_points(text: pa.Array) -> pa.Array:
+    return _replaced(text, _DECIMAL_COMMA, lambda cell: re.sub(r"[.\s]", "", cell).replace(",", "."))
 
 
 def _matches(text: pa.Array, pattern: str) -> Mask:

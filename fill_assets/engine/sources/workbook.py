@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from fill_assets.engine.sources.dialect import MERGED, NOT_CALCULATED, SheetDialect
+from fill_assets.engine.sources.dialect import MERGED, NOT_CALCULATED, SheetDialect, ambiguous_numbers
 from fill_assets.engine.sources.headers import header_for
 from fill_assets.engine.sources.listing import SourceFile
 from fill_assets.engine.sources.text_files import BATCH_ROWS, LINES_ABOVE_THE_HEADER, Batch, TextOptions, without
@@ -61,12 +61,18 @@ def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) ->
         ) from None
     header = [_text(cell) or "" for cell in rows[above]] if rows else []
     filled = [at for at in range(above + 1, len(rows)) if any(str(cell).strip() for cell in rows[at])]
+    dialect = SheetDialect(bool(options.nulls), tuple(_ambiguous(rows[above + 1 :])))
     for start in range(0, len(filled), BATCH_ROWS):
         batch = filled[start : start + BATCH_ROWS]
         columns = zip_longest(header, *(rows[at] for at in batch), fillvalue="")
         named = [(name, pa.array(map(_text, cells), pa.large_string())) for name, *cells in columns if name.strip()]
         cells = pa.table([column for _, column in named], [name for name, _ in named])
-        yield Batch(without(options.nulls, cells), [at + 1 for at in batch], SheetDialect(bool(options.nulls)).typed)
+        yield Batch(without(options.nulls, cells), [at + 1 for at in batch], dialect.typed)
+
+
+def _ambiguous(rows: list[list[Any]]) -> Iterator[str]:
+    for column in zip_longest(*rows):
+        yield from ambiguous_numbers(pa.array([cell for cell in column if isinstance(cell, str)], pa.large_string()))
 
 
 def _find_header(file: SourceFile, book: CalamineWorkbook, key: Sequence[str]) -> tuple[str, int]:
