@@ -67,7 +67,7 @@ class _GridDialect(Dialect):
     """Rows and columns have no NULL of their own, so each program writes a word for it."""
 
     def _null_words(self, text: pa.Array, kind: pa.DataType) -> Mask:
-        return super()._null_words(text, kind) | np.asarray(pc.is_in(text, pa.array(_NULL_WORDS)))
+        return np.asarray(super()._null_words(text, kind) | np.asarray(pc.is_in(text, pa.array(_NULL_WORDS))))
 
 
 @dataclass(frozen=True)

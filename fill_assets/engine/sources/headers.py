@@ -64,9 +64,9 @@ class Naming:
             found[free] = header
         strangers = [header for header in found.values() if matching_name(header, self.own) is None]
         for header in strangers:
-            name = header_for(header, self.own)
-            if name and name not in (*found, *self.pairs) and header_for(name, strangers) == header:
-                found[name] = header
+            column = header_for(header, self.own)
+            if column and column not in (*found, *self.pairs) and header_for(column, strangers) == header:
+                found[column] = header
         return found
 
     def paired(self, offered: Mapping[str, str]) -> dict[str, str]:
