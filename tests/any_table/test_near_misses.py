@@ -26,14 +26,14 @@ def plain(world, values=None, **arguments):
 def test_a_name_given_to_an_interrupted_fill_is_refused_each_time(prices):
     interrupt(prices)
     for _ in range(2):
-        with pytest.raises(FillError, match="has not finished"):
+        with pytest.raises(FillError, match="partly written"):
             fill(prices, name="cents")
     assert prices.column("price") == [500, 7]
 
 
 def test_an_older_finished_name_does_nothing_from_another_work_directory(prices):
     fill(prices, name="monday")
-    fill(prices, name="tuesday")
+    fill(prices, name="tuesday", again=True)
     fill(elsewhere(prices), name="monday")
     assert prices.column("price") == [50000, 70000]
 
@@ -58,7 +58,7 @@ def test_the_order_of_the_key_makes_no_new_request(world):
 def test_the_same_values_in_another_order_are_not_applied_twice(prices):
     values, join = pa.table({"id": [1, 2], "f": [10, 10]}), {"key": "id", "set": "price = price * source.f"}
     interrupt(prices, values=values, **join)
-    with pytest.raises(FillError, match="has not finished"):
+    with pytest.raises(FillError, match="partly written"):
         fill(prices, values=values.take([1, 0]), **join)
     assert prices.column("price")[0] == 50
 
