@@ -3,15 +3,33 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from urllib.parse import quote
+from functools import lru_cache
+from urllib.parse import quote, quote_plus, unquote
 
-_NAME = "token|secret|password|credential|access.key|account.key|connection.string"
-_SECRET_NAME = re.compile(rf"(?:{_NAME})(?!.*(?:uri|url|file|path|type|enabled)$)", re.IGNORECASE)
+_SHORTEST_SECRET = 8
+_HIDDEN = "<secret>"
+
+_NAME = (
+    "token(?!iz)|secret|passw(?:or)?d|passphrase|credential|connection.?string"
+    "|(?:api|access|account|app|license|private|subscription).?key"
+)
+_WORD = "keys?|pass|(?<=.)pwd|pat|auth|authorization|bearer|jwt|cookie|sig|signature|salt|pepper|webhook"
+_SECRET_NAME = re.compile(rf"{_NAME}|(?<![a-z])(?:{_WORD})(?![a-z])", re.IGNORECASE)
+_HARMLESS_NAME = re.compile(
+    "(?<!webhook.)ur[il]$|(?:file|path|type|enabled)$|[_.-](?:dir|sock|name|user|username|method|mode|columns?)$"
+    "|(?<![a-z])(?:sort|partition|join|merge|foreign|unique|row|object|cache|public).keys?$",
+    re.IGNORECASE,
+)
+"""It says where a secret is or how it is used, or it is of a key that opens nothing."""
+
 _SECRET_IN_TEXT = re.compile(rf"(?:{_NAME})[\w.-]*[\s:=\"']+([^\s\"']+)", re.IGNORECASE)
 _CREDENTIAL = re.compile(
-    r"(?<=\bBearer )[^\s'\"]{8,}|(?<=://)[^/\s:@]+:[^/\s]+(?=@)|(?:(?<=AccountKey=)|(?<=[?&]sig=))[^\s;&'\"]+"
+    r"(?<=\bBearer )\w[^\s'\"]{7,}|(?<=://)[\w.%+~-]*:[^/\s]+(?=@)|(?:(?<=AccountKey=)|(?<=[?&]sig=))[\w%+/][^\s;&'\"]*"
 )
-_SHORTEST_SECRET = 8
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_VALUE = rf"(?P<value>[\w%.~+/=:@!-]{{{_SHORTEST_SECRET},}})"
+_QUERY_PARAMETER = re.compile(rf"(?P<start>[?&](?:amp;)?(?P<name>[\w.-]+)=){_VALUE}")
+_QUOTED_SETTING = re.compile(rf"(?P<start>(?<![\w.-])(?P<name>[\w.-]+)[\"']?\s*[:=]\s*b?[\"'](?:\w+ )?){_VALUE}")
 
 _learned: dict[str, str] = {}
 
@@ -28,7 +46,15 @@ def learn_text(text: str) -> None:
 
 
 def require_none(texts: Iterable[str]) -> None:
-    """Called with the text of every flag of a request, before any of it is stored."""
+    """Refuse a request whose text holds a secret, since that text is stored and shown in many places."""
+    from fill_assets.errors import UsageError  # Every error is redacted by this module.
+
+    for text in texts:
+        if (hidden := redact(text)) != text:
+            raise UsageError(
+                f"{hidden!r} holds a secret, and a request is stored as it is given. Leave the secret out: a function "
+                "can read it from the environment. If a variable named here holds no secret, unset it for this command."
+            )
 
 
 def redact(text: str) -> str:
@@ -36,16 +62,46 @@ def redact(text: str) -> str:
     known = _learned | _secrets(os.environ)
     for value in sorted(known, key=len, reverse=True):
         text = text.replace(value, f"<{known[value]}>")
-    return _CREDENTIAL.sub(lambda found: found[0] if found[0].startswith("<") else "<secret>", text)
+    return _QUERY_PARAMETER.sub(_hidden_if_secret, _CREDENTIAL.sub(_HIDDEN, text))
+
+
+def redact_foreign(text: str) -> str:
+    """Redact what a user's own code said, whose secrets may be in no setting, and under any name in a URL's query."""
+    text = _QUERY_PARAMETER.sub(rf"\g<start>{_HIDDEN}", redact(text))
+    return _QUOTED_SETTING.sub(_hidden_if_secret, text)
+
+
+def _hidden_if_secret(found: re.Match[str]) -> str:
+    return found["start"] + _HIDDEN if _is_secret(found["name"]) else found[0]
+
+
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _HARMLESS_NAME.search(name)
 
 
 def _secrets(settings: Mapping[str, object]) -> dict[str, str]:
-    """Each word of a value counts alone, since a message spells a line break in its own way."""
-    return {
-        spelling: name
-        for name, value in settings.items()
-        if _SECRET_NAME.search(name)
-        for word in str(value).split()
-        if len(word) >= _SHORTEST_SECRET
-        for spelling in (word, quote(word, safe="", errors="replace"))
-    }
+    return {spelling: name for name, value in settings.items() for spelling in _spellings(name, str(value))}
+
+
+@lru_cache(1_024)
+def _spellings(name: str, value: str) -> frozenset[str]:
+    """The ways in which a text may hold a setting's secrets. A URL may have some whatever its setting is called.
+
+    Each word of a value counts alone too, since a message spells a line break in its own way.
+    """
+    in_url = _URL_PASSWORD.findall(value)
+    in_url += [found["value"] for found in _QUERY_PARAMETER.finditer(value) if _is_secret(found["name"])]
+    whole = [value.strip(), *value.split()] if _is_secret(name) else []
+    secrets = {secret for secret in (*whole, *in_url, *map(unquote, in_url)) if len(secret) >= _SHORTEST_SECRET}
+    return frozenset(
+        spelling
+        for secret in secrets
+        for spelling in (
+            secret,
+            repr(secret)[1:-1],
+            secret.replace("'", "''"),
+            quote(secret, errors="replace"),
+            quote(secret, safe="", errors="replace"),
+            quote_plus(secret, errors="replace"),
+        )
+    )

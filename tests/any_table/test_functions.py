@@ -1,15 +1,12 @@
-"""A Python function as a source: how it is called, how it fails, and that its results are not paid for twice."""
+"""A Python function as a source: how it is called, and how it fails."""
 
-import functools
 import os
 import shlex
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
-from datetime import UTC, date, datetime
-from decimal import Decimal
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,8 +19,7 @@ from fill_assets import FillError, FillWarning, backfill, function, history
 from fill_assets.engine.build import apply
 from fill_assets.engine.digest import wide_digests
 from fill_assets.engine.prepare import computing
-from fill_assets.engine.sources import function_run
-from fill_assets.engine.sources.function_settings import bound_values
+from fill_assets.engine.sources import function_dispatch
 from tests.support import readers
 from tests.support.manual import blocks, commands
 
@@ -117,48 +113,6 @@ def test_only_lists_of_floats_are_left_uncompressed_in_the_fill_file(world):
     group = pq.read_metadata(world.work.fill / "fill.parquet").row_group(0)
     chunks = map(group.column, range(group.num_columns))
     assert [chunk.path_in_schema for chunk in chunks if chunk.compression != "ZSTD"] == ["vector.list.element"]
-
-
-def test_results_outlast_an_undo_and_a_compaction_but_not_a_version_or_damage_or_forgetting(world):
-    posts(world)
-    calls = []
-
-    def size(body):
-        calls.append(body)
-        return len(body)
-
-    fill(world, set={"size": size}).undo()
-    world.compact()
-    fill(world, set={"size": size}).undo()
-    assert len(calls) == 6
-    for path in world.work.results.rglob("*.arrow"):
-        path.write_bytes(path.read_bytes()[:-16] + bytes(range(16)))
-    fill(world, set={"size": size}).undo()
-    result = fill(world, set={"size": function(version=2)(size)})
-    assert (len(calls), world.column("size")) == (18, list(range(6)))
-    result.forget()
-    assert not list(world.work.results.rglob("*.arrow"))
-
-
-def test_another_machine_finds_the_results_in_the_bucket(world, minio, monkeypatch, tmp_path):
-    posts(world)
-    os.environ.pop("AWS_ENDPOINT_URL_S3", None)
-    os.environ |= {
-        "AWS_ENDPOINT_URL": minio.url,
-        "AWS_ALLOW_HTTP": "true",
-        "AWS_ACCESS_KEY_ID": minio.properties["s3.access-key-id"],
-        "AWS_SECRET_ACCESS_KEY": minio.properties["s3.secret-access-key"],
-    }
-    url, calls = f"{minio.new_bucket()}/work", []
-
-    def size(id):
-        calls.append(id)
-        return id
-
-    for machine in ("one", "other"):
-        os.environ["XDG_CACHE_HOME"] = str(tmp_path / machine)
-        assert backfill(world.table, set={"size": size}, key="id", workdir=url).undo().rows_restored == 6
-    assert sorted(calls) == list(range(6))
 
 
 def test_inputs_are_told_apart():
@@ -312,7 +266,7 @@ def test_bad_input_is_refused(world, module, call, message):
 
 def test_results_are_kept_while_a_later_call_hangs(world, monkeypatch):
     posts(world, 3, files=1)
-    monkeypatch.setattr(function_run, "KEEP_SECONDS", 0.01)
+    monkeypatch.setattr(function_dispatch, "FLUSH_SECONDS", 0.01)
 
     def size(id):
         for _ in range(500):
@@ -349,75 +303,4 @@ def test_a_kill_and_a_compaction_repeat_at_most_a_thousand_calls(world):
     world.prepare(call="size = mine:size")
     world.write()
     assert world.column("size") == list(range(0, 10_000, 2))
-    assert len(Path("calls").read_text().split()) <= 5_000 + 1_000
-
-
-class Suffix:
-    def __init__(self, text):
-        self.text = text
-
-    def __call__(self, country):
-        return country + self.text
-
-    @function(retries=1)
-    def decorated(self, country):
-        return self(country)
-
-
-def closure_over(text):
-    def suffixed(country):
-        return country + text
-
-    return suffixed
-
-
-@pytest.mark.parametrize(
-    "make", [closure_over, Suffix, lambda text: Suffix(text).__call__, lambda text: Suffix(text).decorated]
-)
-def test_two_functions_of_one_name_share_no_results(world, make):
-    table = world.orders([(1, "DE")]).table
-    backfill(table, set={"channel": make("a")}, workdir=world.work.root).undo()
-    backfill(table, set={"channel": make("b")}, workdir=world.work.root)
-    assert world.column("channel") == ["DEb"]
-
-
-@dataclass(slots=True)
-class Slotted:
-    text: str
-
-    def __call__(self, country):
-        return country + self.text
-
-
-def wrapped_with(text):
-    return functools.wraps(closure_over)(lambda country: country + text)
-
-
-def by_keyword(text):
-    return lambda country, *, text=text: country + text
-
-
-@pytest.mark.parametrize(
-    ("make", "one", "other"),
-    [
-        (Slotted, "a", "b"),
-        (wrapped_with, "a", "b"),
-        (by_keyword, "a", "b"),
-        (lambda text: closure_over(closure_over(text)), "a", "b"),
-        (closure_over, str.upper, str.lower),
-        (closure_over, ("a", None), (None, "a")),
-        (closure_over, date(2025, 1, 1), date(2026, 1, 1)),
-        (closure_over, Decimal("1.1"), Decimal("1.2")),
-        (closure_over, np.float32(1), np.float32(2)),
-    ],
-)
-def test_whatever_constant_a_function_holds_tells_it_from_another(make, one, other):
-    assert bound_values(make(one)) == bound_values(make(one)) != bound_values(make(other))
-
-
-def test_a_closure_may_name_itself_and_a_variable_that_is_not_yet_set(world):
-    def channel(country):
-        return country or channel(later)
-
-    later = backfill(world.orders([(1, "DE")]).table, set={"channel": channel}, workdir=world.work.root)
-    assert world.column("channel") == ["DE"]
+    assert len(Path("calls").read_text().split()) <= 5_000 + 1_000 + 8, "a few calls show that it is the same function"

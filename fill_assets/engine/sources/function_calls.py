@@ -1,7 +1,7 @@
 """From a function's inputs to its results: batches, retries, and the rows that fail. It keeps nothing."""
 
+import copy
 import random
-import reprlib
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from fill_assets.engine.sources.function_batches import Column, NoColumn, as_column
 from fill_assets.engine.sources.function_settings import AnyFunction, Settings
-from fill_assets.engine.sources.function_values import Column, as_column
+from fill_assets.engine.sources.function_values import as_cell, shown
 from fill_assets.errors import Refused
 from fill_assets.lake.workers import in_order, threads
-from fill_assets.secrecy import redact
+from fill_assets.secrecy import redact_foreign
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0
 _A_WHILE = 2.0
@@ -33,8 +34,9 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, inputs: str = "") -> "Failure":
         frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_NOT_THE_USERS)]
-        told = ": ".join(filter(None, [type(error).__name__, " ".join(redact(str(error)).split())[:500]]))
-        return cls(told, redact("".join(traceback.format_list(frames[:_MOST_FRAMES]))), inputs)
+        message = " ".join(redact_foreign(str(error)).split())[:500]
+        exception = ": ".join(filter(None, [type(error).__name__, message]))
+        return cls(exception, redact_foreign("".join(traceback.format_list(frames[:_MOST_FRAMES]))), inputs)
 
     def __str__(self) -> str:
         return f"\n{self.frames}{self.exception}\n"
@@ -54,6 +56,8 @@ class Caller:
     parameters: Sequence[str]
     positional: int
     """So many of the first parameters cannot be given by name."""
+    kind: pa.DataType | None = None
+    """The column's type, which tells what a dict or a data frame stands for."""
 
     def arguments(self, inputs: Sequence[pa.Array]) -> list[Any]:
         """For each parameter, its cells as the function takes them."""
@@ -70,7 +74,7 @@ class Caller:
         elif isinstance(result, Failure):
             yield Outcome(rows, result)
         else:
-            yield Outcome(rows, self._of_batch(result, len(rows)) if batched else [result])
+            yield Outcome(rows, self._of_batch(result, len(rows)) if batched else [as_cell(result, self.kind)])
 
     def for_a_while(self, arguments: Sequence[Any], calls: Sequence[range]) -> list[list[Outcome]]:
         """On a worker: the outcomes of the first calls. It answers soon, since only results that come back are kept."""
@@ -88,22 +92,18 @@ class Caller:
                 time.sleep(min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt - 1, 16)) * random.uniform(0.5, 1))
             try:
                 result = self.called(*given[: self.positional], **named)
-                return list(result) if isinstance(result, Iterator) else result
+                return list(map(copy.deepcopy, result)) if isinstance(result, Iterator) else result
             except (Exception, SystemExit) as error:
                 failure = Failure.of(error, self._spelled(given))
         return failure
 
     def _spelled(self, given: list[Any]) -> str:
-        """The first row's inputs. They are redacted before they are cut short, which would hide a secret's shape."""
+        """The first row's inputs."""
         cells = [cell[0].as_py() for cell in given] if self.settings.batch else given
-        shown = (reprlib.repr(redact(cell) if isinstance(cell, str) else cell) for cell in cells)
-        return ", ".join(f"{name}={cell}" for name, cell in zip(self.parameters, shown, strict=True))
+        return ", ".join(f"{name}={shown(cell)}" for name, cell in zip(self.parameters, cells, strict=True))
 
     def _of_batch(self, returned: object, rows: int) -> Column:
-        column = as_column(returned)
-        if column is None or len(column) != rows:
-            found = f"a {type(returned).__name__}" if column is None else f"{len(column):,} results"
-            raise Refused(
-                f"{self.name} returned {found} for {rows:,} rows. Return a list or an array with one result for each."
-            )
-        return column
+        try:
+            return as_column(returned, rows, self.kind)
+        except NoColumn as error:
+            raise Refused(f"{self.name} returned {error}") from None

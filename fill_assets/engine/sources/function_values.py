@@ -1,85 +1,70 @@
-"""What a function returns, or is declared to return, in Arrow's terms. No I/O."""
+"""One result of a function as a cell, and cells as Arrow arrays, with no value changed on the way. No I/O."""
 
-import reprlib
-import types
-import typing
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import date
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
 from typing import Any, TypeAlias
 from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.engine.cells import decoded
 from fill_assets.engine.spec import matching_name
-from fill_assets.lake.catalog.projection import children, is_list
+from fill_assets.lake.catalog.projection import is_list
+from fill_assets.secrecy import redact_foreign
 
-Column: TypeAlias = pa.Array | list[Any]
-"""One result for each row."""
+_Leaf: TypeAlias = tuple[tuple[object, ...], object]
+"""The way to a flat value through dicts and lists, and its type."""
 
-_OF_PYTHON = {
-    str: pa.string(),
-    int: pa.int64(),
-    float: pa.float64(),
-    bool: pa.bool_(),
-    bytes: pa.binary(),
-    date: pa.date32(),
-    UUID: pa.uuid(),
-}
+_SIMPLE = frozenset({str, int, float, bool, bytes, type(None)})
+_NO_VALUE = ("NAType", "NaTType", "MaskedConstant")
+"""By name, since pandas may not be installed."""
+_NUMBERS = ({int, float}, {int, Decimal})
+"""Arrow joins these exactly, or fails."""
 _UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
+_LONGEST_SHOWN = 80
 
 
-def declared_type(declared: object) -> pa.DataType | None:
-    """None where it does not settle the type, as `datetime` leaves the zone open."""
-    if isinstance(declared, pa.DataType):
-        return declared
-    origin = typing.get_origin(declared)
-    inner = [declared_type(part) for part in typing.get_args(declared) if part is not type(None)]
-    if any(kind is None for kind in inner):
-        return None
-    if origin in (typing.Union, types.UnionType) and len(inner) == 1:
-        return inner[0]
-    if origin in (list, Sequence) and len(inner) == 1:
-        return pa.list_(inner[0])
-    if origin in (dict, Mapping) and len(inner) == 2:
-        return pa.map_(*inner)
-    return _OF_PYTHON.get(declared) if isinstance(declared, type) else None
+@dataclass(frozen=True)
+class Unfit:
+    """In place of a result that no column can hold."""
+
+    reason: str
 
 
-def as_column(returned: Any) -> Column | None:
-    """The answer to a batch, or None if it is no sequence. An array is copied, since its owner may use it again."""
-    if hasattr(returned, "to_arrow"):
-        returned = returned.to_arrow()
-    if isinstance(returned, pa.Array | pa.ChunkedArray):
-        return decoded(returned)
-    if isinstance(returned, list | tuple | range | Iterator):
-        return list(returned)
-    if not getattr(returned, "ndim", 0):
-        return None
-    if returned.ndim == 1 and hasattr(returned, "isna"):  # In pandas, NaN stands for no value.
-        return [None if absent else value for value, absent in zip(returned, returned.isna(), strict=True)]
-    if isinstance(returned, np.ma.MaskedArray) or (cells := np.asarray(returned)).dtype.kind not in "biuf":
-        return list(returned.tolist())
-    column = pa.array(cells.flatten())
-    for depth in range(cells.ndim - 1, 0, -1):
-        offsets = np.arange(np.prod(cells.shape[:depth]) + 1) * cells.shape[depth]
-        column = pa.LargeListArray.from_arrays(offsets, column)
-    return column
+def shown(value: object) -> str:
+    """Spell a value for a message. It is redacted before it is cut short, which would hide a secret's shape."""
+    text = redact_foreign(repr(value))
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."
 
 
-def as_arrays(
-    results: list[Any], kind: pa.DataType | None, reasons: dict[int, str]
-) -> Iterator[tuple[list[int], pa.Array]]:
-    """The results as they are, each with its index, adding to `reasons` those that Arrow cannot hold.
+def as_cell(result: Any, kind: pa.DataType | None) -> Any:
+    """Copy a result into types that Arrow takes exactly, since the function may change it in its next call."""
+    if type(result) in _SIMPLE:
+        return result
+    try:
+        return _copied(result, kind)
+    except (*_UNCONVERTIBLE, RecursionError) as error:
+        return Unfit(f"it returned {shown(result)}, but {error}")
 
-    Each Python type has an array of its own, since Arrow would bend one value to the type of its neighbour.
+
+def as_arrays(cells: list[Any], reasons: dict[int, str]) -> Iterator[tuple[list[int], pa.Array]]:
+    """Yield arrays of the cells, each with their indices, and add to `reasons` those that Arrow cannot hold.
+
+    Only cells with the same types at every depth share an array, since Arrow bends a value to its neighbour's type.
     """
     places = defaultdict[object, list[int]](list)
-    cells = [_plain(result, kind) for result in results]
     for index, cell in enumerate(cells):
-        places[type(cell), getattr(cell, "tzinfo", None) is None].append(index)
+        if type(cell) in _SIMPLE:
+            places[type(cell)].append(index)
+        elif isinstance(cell, Unfit):
+            reasons[index] = cell.reason
+        elif _is_mixed(leaves := frozenset(_leaves(cell, ()))):
+            reasons[index] = f"it returned {shown(cell)}, whose members are of different types"
+        else:
+            places[leaves].append(index)
     waiting = list(places.values())
     while waiting:
         at = waiting.pop()
@@ -87,36 +72,101 @@ def as_arrays(
             yield at, pa.array([cells[index] for index in at])
         except _UNCONVERTIBLE:
             if len(at) == 1:
-                reasons[at[0]] = f"it returned {reprlib.repr(results[at[0]])}, which no column can hold"
+                reasons[at[0]] = f"it returned {shown(cells[at[0]])}, which no column can hold"
             else:
                 waiting += [at[: len(at) // 2], at[len(at) // 2 :]]
 
 
-def _plain(result: Any, kind: pa.DataType | None) -> Any:
-    """A dict is a struct to Arrow, so one that is meant for a map becomes a list of pairs."""
-    if isinstance(result, str | int | float | None):
-        return result
-    if isinstance(result, pa.Scalar):
-        result = result.as_py()
-    if isinstance(result, UUID):
-        return str(result)
-    if kind is None or not _has_map(kind):
-        return result
-    if pa.types.is_map(kind) and (isinstance(result, Mapping) or _is_pairs(result)):
-        pairs = result.items() if isinstance(result, Mapping) else result
-        return [{"key": _plain(key, None), "value": _plain(value, kind.item_type)} for key, value in pairs]
-    if isinstance(result, Mapping) and pa.types.is_struct(kind):
-        own = {field.name: field.type for field in kind}
-        return {name: _plain(value, own.get(matching_name(str(name), own))) for name, value in result.items()}
-    if isinstance(result, list | tuple) and is_list(kind):
-        return [_plain(member, kind.value_type) for member in result]
-    return result
+def _copied(value: Any, kind: pa.DataType | None) -> Any:
+    """A dict is a struct to Arrow, so one that is meant for a map becomes a list of entries."""
+    if type(value) in _SIMPLE:
+        return value
+    if type(value).__name__ in _NO_VALUE:
+        return None
+    if isinstance(value, pa.FloatScalar) and value.is_valid:
+        return np.float32(value.as_py())
+    if isinstance(value, pa.Scalar):
+        return _copied(value.as_py(), kind)
+    if isinstance(value, pa.Array):
+        return _copied(list(value), kind)
+    if kind is not None and pa.types.is_map(kind) and (isinstance(value, Mapping) or _is_pairs(value)):
+        pairs = value.items() if isinstance(value, Mapping) else value
+        return [{"key": _copied(key, None), "value": _copied(item, kind.item_type)} for key, item in pairs]
+    if isinstance(value, Mapping):
+        fields = {field.name: field.type for field in kind} if kind is not None and pa.types.is_struct(kind) else {}
+        return {name: _copied(item, fields.get(matching_name(str(name), fields) or "")) for name, item in value.items()}
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "biuf":
+        return value.copy()
+    if isinstance(value, list | tuple | np.ndarray):
+        if _SIMPLE.issuperset(map(type, value)):
+            return list(value)
+        member_type = kind.value_type if kind is not None and is_list(kind) else None
+        return [_copied(member, member_type) for member in value]
+    return _flat(value)
 
 
-def _is_pairs(result: Any) -> bool:
+def _flat(value: Any) -> Any:
+    """Raise ValueError for any type that is not named here."""
+    if isinstance(value, np.datetime64):
+        return _of_datetime64(value)
+    if isinstance(value, datetime):
+        if getattr(value, "nanosecond", 0):
+            raise ValueError("a column holds no nanoseconds")
+        exact = datetime.combine(value.date(), value.timetz())
+        return exact if exact.utcoffset() is None else exact.astimezone(UTC)
+    if isinstance(value, time) and value.tzinfo is not None:
+        raise ValueError("a column holds no time of day with a zone")
+    if isinstance(value, UUID):
+        return str(value)
+    if isinstance(value, bytearray):
+        return bytes(value)
+    if isinstance(value, np.generic) and value.dtype.kind in "biuU":
+        return value.item()
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, str | bytes | int | Decimal | date | time | np.float32 | np.float16):
+        return value
+    raise ValueError(f"no column can hold a {type(value).__name__}")
+
+
+def _of_datetime64(value: np.datetime64) -> date | None:
+    if np.isnat(value):
+        return None
+    unit, _ = np.datetime_data(value.dtype)
+    if unit in ("Y", "M", "W"):
+        raise ValueError("no column can hold a period")
+    coarse = value if unit == "D" else value.astype("datetime64[us]")
+    if coarse != value:
+        raise ValueError("a column holds no nanoseconds")
+    if not isinstance(exact := coarse.item(), date):
+        raise ValueError("it is outside the calendar")
+    return exact
+
+
+def _is_pairs(value: Any) -> bool:
     """As pyarrow gives a map to Python."""
-    return isinstance(result, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in result)
+    return isinstance(value, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value)
 
 
-def _has_map(kind: pa.DataType) -> bool:
-    return pa.types.is_map(kind) or any(_has_map(child.type) for child in children(kind))
+def _leaves(cell: Any, path: tuple[object, ...]) -> Iterator[_Leaf]:
+    if isinstance(cell, dict):
+        for name, member in cell.items():
+            yield from _leaves(member, (*path, name))
+    elif isinstance(cell, np.ndarray):
+        yield (*path, list), cell.dtype
+    elif isinstance(cell, list) and _SIMPLE.issuperset(kinds := set(map(type, cell))):
+        yield from (((*path, list), kind) for kind in kinds - {type(None)})
+    elif isinstance(cell, list):
+        for member in cell:
+            yield from _leaves(member, (*path, list))
+    elif isinstance(cell, datetime):
+        yield path, (datetime, cell.tzinfo)
+    elif cell is not None:
+        yield path, type(cell)
+
+
+def _is_mixed(leaves: frozenset[_Leaf]) -> bool:
+    by_path = defaultdict[object, set[object]](set)
+    for path, kind in leaves:
+        by_path[path].add(kind)
+    return any(len(kinds) > 1 and kinds not in _NUMBERS for kinds in by_path.values())
