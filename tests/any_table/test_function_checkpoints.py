@@ -1,16 +1,19 @@
 """A function's results serve only the fill that paid for them, and only while the function is the same."""
 
+import importlib
 import itertools
 import os
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 from uuid import uuid4
 
 import pyarrow as pa
 import pytest
 
 from fill_assets import FillError, backfill, function, open_fill
+from fill_assets.engine.prepare import preparing
 from tests.support.world import World
 
 SALES = pa.schema({"id": pa.int64(), "net": pa.int64(), "gross": pa.int64(), "token": pa.string()})
@@ -109,6 +112,13 @@ def test_other_results_for_the_same_inputs_are_refused_until_the_user_chooses(wo
     assert sorted(gross // net for gross, net in pairs) == [2] * (ROWS - old_results) + [19] * old_results
 
 
+def test_a_prepare_that_stops_after_its_last_call_is_carried_on(world):
+    with patch.object(preparing, "write_outputs", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        fill(world, Model(2).predict)
+    fill(world, (model := Model(2)).predict)
+    assert (world.column("gross"), len(model.calls) <= 8) == (times(2), True)
+
+
 MODULE = """
 def gross(id, net):
     if id == 39:
@@ -143,11 +153,11 @@ def test_a_second_prepare_computes_afresh_until_the_write_has_begun(world):
     with pytest.raises(FillError, match="batches are left"):
         world.write(max_batches=1)
     world.compact()
-    prepare(world, text)
+    last = prepare(world, text)
     assert len(sys.modules["mine"].calls) <= 8
     world.write()
     assert world.column("gross") == times(2)
-    world.undo(0)
+    world.undo(0, last.prepare_id)
     assert stored(world) == []
 
 
@@ -181,7 +191,7 @@ def gross(id, net):
 def test_a_compaction_during_the_prepare_repeats_only_a_few_calls(world, cli, front_end):
     Path("mine.py").write_text(COMPACTED)
     sys.path.insert(0, os.getcwd())
-    mine = __import__("mine")
+    mine = importlib.import_module("mine")
     mine.compact = world.compact
     if front_end == "python":
         fill(world, mine.gross)

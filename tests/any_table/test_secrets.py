@@ -73,7 +73,7 @@ def test_a_command_that_holds_a_secret_is_refused_and_not_stored(world, cli, com
 
 def test_a_call_from_python_that_holds_a_secret_is_refused(world):
     os.environ["HASH_KEY"] = SECRET
-    with pytest.raises(FillError, match="<HASH_KEY>.*holds a secret"):
+    with pytest.raises(FillError, match=r"<HASH_KEY>.*holds a secret"):
         backfill(world.orders([(1, "DE")]).table, set={"channel": f"'{SECRET}'"}, workdir=world.work.root)
     assert holders(world) == []
 

@@ -30,7 +30,8 @@ def as_column(returned: Any, rows: int, kind: pa.DataType | None) -> Column:
     if len(returned) != rows:
         raise NoColumn(f"{len(returned):,} results for {rows:,} rows. {_ONE_EACH}")
     if isinstance(returned, pa.Array | pa.ChunkedArray):
-        return pa.concat_arrays([decoded(returned)])
+        column = decoded(returned)
+        return _cells(column, kind) if isinstance(column.type, pa.ExtensionType) else pa.concat_arrays([column])
     if isinstance(returned, pa.Table | pa.RecordBatch):
         return _of_frame(returned.column_names, returned.columns, kind)
     if hasattr(returned, "iloc"):
