@@ -17,14 +17,16 @@ _WORD = "keys?|pass|(?<=.)pwd|pat|auth|authorization|bearer|jwt|cookie|sig|signa
 _SECRET_NAME = re.compile(rf"{_NAME}|(?<![a-z])(?:{_WORD})(?![a-z])", re.IGNORECASE)
 _HARMLESS_NAME = re.compile(
     "(?<!webhook.)ur[il]$|(?:file|path|type|enabled)$|[_.-](?:dir|sock|name|user|username|method|mode|columns?)$"
-    "|(?<![a-z])(?:sort|partition|join|merge|foreign|unique|row|object|cache|public).keys?$",
+    "|(?<![a-z])(?:sort|partition|join|merge|foreign|unique|row|object|cache|public).keys?$|^primary.key$",
     re.IGNORECASE,
 )
 """It says where a secret is or how it is used, or it is of a key that opens nothing."""
 
 _SECRET_IN_TEXT = re.compile(rf"(?:{_NAME})[\w.-]*[\s:=\"']+([^\s\"']+)", re.IGNORECASE)
 _CREDENTIAL = re.compile(
-    r"(?<=\bBearer )\w[^\s'\"]{7,}|(?<=://)[\w.%+~-]*:[^/\s]+(?=@)|(?:(?<=AccountKey=)|(?<=[?&]sig=))[\w%+/][^\s;&'\"]*"
+    r"(?<=\bBearer )[^\s'\"<\[][^\s'\"]{7,}"
+    r"|(?<=://)[^/\s:@<\[]*:[^/\s]+(?=@)"
+    r"|(?:(?<=AccountKey=)|(?<=[?&]sig=))[\w%+/][^\s;&'\"]*"
 )
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 _VALUE = rf"(?P<value>[\w%.~+/=:@!-]{{{_SHORTEST_SECRET},}})"

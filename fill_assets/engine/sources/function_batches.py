@@ -25,7 +25,7 @@ def as_column(returned: Any, rows: int, kind: pa.DataType | None) -> Column:
     if hasattr(returned, "to_arrow"):
         returned = returned.to_arrow()
     is_sequence = isinstance(returned, pa.Array | pa.ChunkedArray | pa.Table | pa.RecordBatch | list | tuple | range)
-    if not (is_sequence or getattr(returned, "ndim", 0)):
+    if not is_sequence and getattr(returned, "ndim", 0) == 0:
         raise NoColumn(f"a {type(returned).__name__} for {rows:,} rows. {_ONE_EACH}")
     if len(returned) != rows:
         raise NoColumn(f"{len(returned):,} results for {rows:,} rows. {_ONE_EACH}")
