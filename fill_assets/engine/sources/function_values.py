@@ -86,6 +86,8 @@ def _copied(value: Any, kind: pa.DataType | None) -> Any:
     if isinstance(value, pa.FloatScalar) and value.is_valid:
         return np.float32(value.as_py())
     if isinstance(value, pa.Scalar):
+        if value.is_valid and isinstance(value.type, pa.ExtensionType):
+            raise ValueError(f"no column can hold a {value.type.extension_name}")
         return _copied(value.as_py(), kind)
     if isinstance(value, pa.Array):
         return _copied(list(value), kind)
