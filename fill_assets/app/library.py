@@ -76,9 +76,7 @@ def backfill(
         expressions, given = _formulas(set)
         sampled = dry_run and bool(given)  # Such a prepare is incomplete, and must not be left for a write to find.
         work = stack.enter_context(_work_directory(table, None if sampled else workdir, temporary=dry_run))
-        functions = Functions(given)
-        if sampled:
-            functions = Functions(given, DryRun(stack.enter_context(_work_directory(table, workdir))))
+        functions = Functions(given, DryRun() if sampled else None)
         if values is None and not set:
             raise UsageError("Give values, set, or both.")
         if dry_run and preview is not None:

@@ -146,7 +146,7 @@ class Stated:
             )
         binders: list[Binder] = [partial(bind_expressions, self.all("set"))] if self.all("set") else []
         if self.all("call"):
-            binders.append(partial((functions or Functions()).bind, work, self.all("call")))
+            binders.append(partial((functions or Functions()).bind, self.all("call")))
         return StatedSource(self._supply(options, snapshot), binders, [*self.all("set"), *self.all("call")])
 
     def _supply(self, options: TextOptions, snapshot: int | None) -> Supply | None:

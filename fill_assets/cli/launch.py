@@ -28,6 +28,7 @@ from fill_assets.definitions import build_definitions
 from fill_assets.engine.spec import as_segment
 from fill_assets.errors import Refused, first_line
 from fill_assets.lake.settings import Settings
+from fill_assets.secrecy import require_none
 
 _GRAPH = Graph()
 _OF_THE_ARCHIVE = ("plan", "read", "stage", "attributes")
@@ -136,6 +137,8 @@ class Launcher:
 
     def _launch(self, job: str, op: str, config: dict[str, Any], tags: dict[str, str] | None = None) -> None:
         stated = msgspec.to_builtins({name: value for name, value in config.items() if value is not None})
+        for value in stated.values():  # Dagster stores the config before any step sees it.
+            require_none(map(str, value if isinstance(value, list | tuple) else [value]))
         run_config = {
             "ops": {op: {"config": stated}} if stated else {},
             "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},

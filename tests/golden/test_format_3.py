@@ -68,10 +68,12 @@ def test_the_preview_is_published(old):
     assert (old.column("note"), list(old.table.refs())) == (["seen"] + [None] * 11, ["main"])
 
 
-def test_the_results_of_a_function_that_was_since_corrected_are_not_used(old):
+def test_the_results_of_a_function_that_was_since_corrected_are_not_used(old, cli):
     Path("tripled.py").write_text("def double(id):\n    return 2 * id\n")
-    old.prepare(call="double = tripled:double", key="id", name="function")
-    old.write()
+    code, output = cli(
+        "run", "--workdir", "work", "--call", "double = tripled:double", "--key", "id", "--name", "function"
+    )
+    assert code == 0, output
     assert old.column("double") == [2 * n for n in IDS]
     open_fill(old.table, "function", "work").forget()
     assert not list(Path("work/results").rglob("*.arrow"))

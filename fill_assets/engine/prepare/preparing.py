@@ -13,7 +13,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import abandon_built, require_no_committed_failure, settle_all
 from fill_assets.engine.policy import Policy
-from fill_assets.engine.prepare import fills, receipt, repetition, rows_left, rules
+from fill_assets.engine.prepare import checks, fills, receipt, repetition, rows_left, rules
 from fill_assets.engine.prepare.fills import Fill
 from fill_assets.engine.prepare.gather import Gathered, gather
 from fill_assets.engine.prepare.outputs import write_outputs
@@ -87,17 +87,28 @@ class _Preparer:
         if is_own_input and not asked.again:
             repetition.require_first(work, standing, values.spec)
         table = self._rows_in_scope(values)
-        owner = checkpoint.Owner(state.uuid, asked.request, fill.name, fill.is_being_written(work))
+        is_begun = fill.is_being_written(work) or self._is_overtaken(fill, values)
+        owner = checkpoint.Owner(state.uuid, asked.request, fill.name, is_begun)
         with checkpoint.used(work, values, owner, self.request.results):
             gathered = gather(table, values, Scratch(self.scratch), self.reporter)
-        if not (gathered.repeatable or asked.again):
-            repetition.require_first(work, standing, values.spec)
-        for warning in values.warnings:
-            self.reporter.warn(warning)
-        if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
-            raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
-        result = self._decide(fill, table, values, gathered)
-        return self._publish(replace(result, repeatable=gathered.repeatable and not is_own_input))
+            if not (gathered.repeatable or asked.again):
+                repetition.require_first(work, standing, values.spec)
+            for warning in values.warnings:
+                self.reporter.warn(warning)
+            if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
+                raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
+            result = self._decide(fill, table, values, gathered)
+            return self._publish(replace(result, repeatable=gathered.repeatable and not is_own_input))
+
+    def _is_overtaken(self, fill: Fill, values: Values) -> bool:
+        """Other writers replaced files of a function's last prepare before any of it could be written."""
+        calls_a_function = any(formula.is_costly for formula in values.formulas.values())
+        if not (calls_a_function and fill.prepares and fill.last.has(receipt.FILES)):
+            return False
+        try:
+            return not checks.snapshot_usable(fill.last, {}, self.state).passed
+        except Refused:  # Its files are damaged, which this prepare mends.
+            return False
 
     def _resume(self, fill: Fill, values: Values) -> Prepared:
         """Go on with its last prepare while that can be written, and then with the rows that other writers moved."""

@@ -30,7 +30,6 @@ from fill_assets.errors import Refused, UsageError
 from fill_assets.lake.catalog.state import TableState
 from fill_assets.lake.cluster import Cluster
 from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workdir import WorkDir
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,6 @@ class Forecast:
 class DryRun:
     """Each function is called for a sample, keeps nothing, and adds its forecast."""
 
-    work: WorkDir
-    """Where the real fill would find results."""
     forecasts: list[Forecast] = field(default_factory=list)
 
 
@@ -66,9 +63,7 @@ class Functions:
     unused: bool = False
     """None is imported, so the source can show its copies but not be prepared."""
 
-    def bind(
-        self, work: WorkDir, assignments: Sequence[str], state: TableState, copy_types: CopyTypes
-    ) -> list[tuple[str, Formula]]:
+    def bind(self, assignments: Sequence[str], state: TableState, copy_types: CopyTypes) -> list[tuple[str, Formula]]:
         bound: list[tuple[str, Formula]] = []
         for assignment, (column, name) in zip(assignments, split(assignments, "call", "MODULE:FUNCTION"), strict=True):
             if self.unused:
