@@ -89,6 +89,20 @@ def test_a_partial_of_an_object_is_applied_once(prices):
     assert prices.column("price") == [500, 700]
 
 
+def test_a_half_written_fill_is_not_resumed_for_a_function_that_has_changed(prices):
+    rate = {"factor": 100}
+
+    def converted(price):
+        return price * rate["factor"]
+
+    interrupt(prices, set={"price": converted})
+    rate["factor"] = 10
+    refused(prices, "other results", set={"price": converted})
+    refused(prices, "start it anew", set={"price": converted}, results="discard")
+    fill(prices, set={"price": converted}, results="keep")
+    assert prices.column("price") == [500, 700]
+
+
 def test_a_scan_of_the_table_itself_is_not_applied_twice(prices):
     join = {"set": "price = source.price * 100", "key": "id"}
     interrupt(prices, values=prices.table.scan(), **join)

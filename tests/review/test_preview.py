@@ -102,9 +102,9 @@ def test_a_preview_that_main_was_moved_to_is_applied_again_only_on_request(world
     world.orders(ROWS[0]).prepare(**request)
     made = world.preview()
     world.table.manage_snapshots().set_current_snapshot(made.snapshot_id).commit()
-    world.prepare(**request)
-    with pytest.raises(FillError, match=r"already in the table.*--again"):
-        world.write()
+    with pytest.raises(FillError, match="--again"):
+        world.elsewhere(with_fill=False).prepare(**request)
+    assert world.prepare(**request).rows_to_fill == 0
     world.prepare(**request, again=True)
     world.write()
     assert set(world.column("country")) == {"DE!!"}

@@ -127,8 +127,10 @@ def test_write_resends_an_earlier_prepares_pending_snapshot(world):
     offered = first.batches()[0].last.attempt.snapshot["snapshot-id"]
     world.prepare()
 
-    world.write()
+    with pytest.raises(Unfinished, match="2 rows are left"):  # The pilot's commit has moved them.
+        world.write()
 
+    assert world.prepare().rows_to_fill == 0
     assert first.batches()[0].last.snapshot_after == offered
     assert world.rows() == world.after()
 

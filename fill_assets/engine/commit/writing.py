@@ -77,7 +77,9 @@ def require_meant(work: WorkDir, state: TableState, prepared: Prepared, options:
         )
     if options.fill not in (None, name):
         raise Refused(f"The current prepare is of the fill {name}, not of {options.fill}.", "Prepare that one again.")
-    if options.request is None and options.fill is None and (doubt := branches.doubt_about(work, state, prepared)):
+    is_repaired = options.clear_failure and bool(Journal(work, prepared.receipt.prepare_id).batches())
+    is_named = options.request is not None or options.fill is not None
+    if not (is_named or is_repaired) and (doubt := branches.doubt_about(work, state, prepared)):
         raise Refused(doubt, Advice("To go on with {} all the same, give {}.", name, Option("fill", name)))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.journal.recovery import abandon_built, require_no_committed_failure, settle_all
+from fill_assets.engine.options import Results
 from fill_assets.engine.policy import Policy
 from fill_assets.engine.prepare import checks, fills, receipt, repetition, rows_left, rules
 from fill_assets.engine.prepare.fills import Fill
@@ -115,6 +116,7 @@ class _Preparer:
         last = fill.last
         if not all(last.has(name) for name in (receipt.FILL, receipt.FILES)):
             raise Refused(f"The plan of the fill {fill.name} is no longer in {self.work.location}.", START_ANEW)
+        self._require_same_functions(fill, values)
         if rows_left.can_be_written(last, self.state):
             self.reporter.say(f"Resuming {fill.name}: a new prepare would change its cells a second time.")
             return _reopened(self.work, self.state.uuid, self.scratch, last)
@@ -126,6 +128,14 @@ class _Preparer:
             raise rows_left.without_a_unique_key(fill.name)
         earlier = last.receipt
         return self._publish(replace(result, repeatable=False, again=earlier.again, continues=earlier.prepare_id))
+
+    def _require_same_functions(self, fill: Fill, values: Values) -> None:
+        """The plan holds the results of a function as it was when the fill began."""
+        if self.request.results == Results.DISCARD:
+            raise Refused(f"The fill {fill.name} has already written some of its results.", START_ANEW)
+        owner = checkpoint.Owner(self.state.uuid, self.asked.request, fill.name, write_begun=True)
+        with checkpoint.used(self.work, values, owner, self.request.results):
+            pass
 
     def _rows_in_scope(self, values: Values) -> TableRows:
         spec, state = values.spec, self.state

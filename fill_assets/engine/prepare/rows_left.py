@@ -41,7 +41,7 @@ def can_be_written(prepared: Prepared, state: TableState) -> bool:
 
 def positions_left(prepared: Prepared, batches: Iterable[Batch]) -> dict[str, BitMap]:
     """By data file, the planned rows that no commit has changed and that may still be in the table."""
-    fill, left = FillFile(prepared.file(FILL)), {}
+    fill, left = FillFile(prepared.file(FILL)), dict[str, BitMap]()
     unwritten = set(fill.rows_by_file())
     for batch in batches:
         if batch.commit and batch.can_be_undone:
