@@ -8,7 +8,8 @@ from fill_assets.assets.graph import CHUNKS, Graph
 from fill_assets.assets.jobs import jobs
 from fill_assets.assets.read import PARTS, PLAN
 from fill_assets.assets.step import Step
-from fill_assets.comments.read.chunks import chunks_of, last_shape
+from fill_assets.assets.ui_terms import sentences
+from fill_assets.comments.read.chunks import chunks_of, last_shape, unchosen
 from fill_assets.comments.read.plan import plan_path
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
@@ -30,6 +31,8 @@ def new_manifest(graph: Graph) -> dg.SensorDefinition:
         manifest = Path(variable("FILL_MANIFEST") or work.manifest).expanduser().resolve()
         if not manifest.is_file():
             return dg.SkipReason(f"There is no {manifest}.")
+        if question := unchosen(work):
+            return dg.SkipReason(sentences(question, graph))
         shape = last_shape(work) or CURRENT_SHAPE
         plan = plan_path(work, manifest, shape, Scope())
         if not plan.exists():

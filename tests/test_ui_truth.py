@@ -298,7 +298,9 @@ def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
 
     world.standard(files=1)
     assert materialize(["staged_reads"], "attachments", "profiles")[0].success
-    assert source() == (str(world.work.staged("attachments") / "reads.parquet"), "attachments")
+    assert source() == ("parts", "all")
+    assert materialize(["staged_reads"], "all", "profiles")[0].success
+    assert source() == (str(world.work.staged("all") / "reads.parquet"), "all")
     world.read_for([{"comment_id": "later"}])
     assert source() == ("parts", "all")
 

@@ -9,7 +9,7 @@ from fill_assets.app.stated import Stated
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import SCOPES, Graph
 from fill_assets.assets.layout import shortened
-from fill_assets.assets.stage import last_staged
+from fill_assets.assets.stage import staged_for
 from fill_assets.assets.step import (
     Checked,
     Made,
@@ -97,7 +97,7 @@ def fill_checks(graph: Graph) -> dg.AssetsDefinition:
 def _materialized(step: Step) -> Results:
     stated = Stated.of(step.config).within(Scope.from_key(step.partitions[0]))
     if stated.is_archive and "reads" not in step.config:
-        stated = stated.but(**last_staged(step, stated.one("profile")))
+        stated = stated.but(**staged_for(step, stated.one("profile")))
     yield from prepared(step, stated)
 
 

@@ -22,15 +22,17 @@ from fill_assets.assets.step import (
 )
 from fill_assets.comments import defaults
 from fill_assets.comments.read import reader
-from fill_assets.comments.read.chunks import Chunk, chunks_of, plan_files
+from fill_assets.comments.read.chunks import Chunk, chunks_of, last_shape, plan_files, planned_shapes, set_last_shape
 from fill_assets.comments.read.plan import PLAN_SCHEMA, never_planned_twice, plan
 from fill_assets.comments.record.copy import PART_SCHEMA
 from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine import options
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.errors import Refused
 
 PLAN, PARTS = "manifest_chunks", "read_parts"
+_BACKFILL_TAG = "dagster/backfill"
 
 
 def plan_asset(graph: Graph) -> dg.AssetsDefinition:
@@ -47,9 +49,7 @@ def plan_asset(graph: Graph) -> dg.AssetsDefinition:
         can_subset=True,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from made_or_checked(
-            graph, context, lambda step: planned(step, step.partitions[0], alone=True), _plans_checked
-        )
+        yield from made_or_checked(graph, context, _materialized, _plans_checked)
 
     return asset
 
@@ -84,11 +84,28 @@ def _parts_checked(step: Step) -> Results:
     yield Checked(PARTS, None, reader.keys_accounted(chunks_of(step.work)))
 
 
+def _materialized(step: Step) -> Results:
+    for shape in step.partitions:
+        yield from planned(step, shape, alone=True)
+
+
+def _shape_to_go_on_in(step: Step, shape: str) -> str | None:
+    """The choice once a partition is materialized. The order of several materializations must not make it."""
+    assert step.context is not None
+    chosen = last_shape(step.work)
+    if len(step.partitions) > 1 or _BACKFILL_TAG in step.context.run.tags:
+        return chosen or (shape if shape == CURRENT_SHAPE else None)
+    is_asked_for = step.context.job_name == step.graph.named("plan")
+    return shape if is_asked_for or shape == chosen or planned_shapes(step.work) == [shape] else None
+
+
 def planned(step: Step, shape: str, alone: bool = False) -> Results:
+    """`alone` is for the asset. A job that goes on to read and prepare has chosen its shape."""
     manifest = Path(step.config["manifest"]).expanduser() if "manifest" in step.config else None
-    made = plan(
-        step.work, step.archive, manifest, shape, Scope.of(step.config.get("docket"), step.config.get("agency"))
-    )
+    scope = Scope.of(step.config.get("docket"), step.config.get("agency"))
+    made = plan(step.work, step.archive, manifest, shape, scope, choose=not alone)
+    if alone:
+        set_last_shape(step.work, _shape_to_go_on_in(step, shape))
     chunks = len(chunks_of(step.work, shape))
     for partitions, keys in on_disk(step).items():
         step.graph.add_partitions(step.instance, partitions, keys)

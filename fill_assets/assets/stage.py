@@ -19,9 +19,11 @@ from fill_assets.assets.step import (
     columns_of,
     made_or_checked,
 )
+from fill_assets.comments import defaults
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
-from fill_assets.comments.stage.staging import READS, check_staged, covers_the_parts, stage
+from fill_assets.comments.stage.staging import READS, check_staged, is_up_to_date, stage
+from fill_assets.engine.spec import as_segment
 from fill_assets.engine.verdict import CheckFailed
 
 STAGED = "staged_reads"
@@ -76,12 +78,8 @@ def _checked(step: Step) -> Results:
             yield from (Checked(STAGED, partition, verdict) for verdict in verdicts)
 
 
-def last_staged(step: Step, profile: str | None) -> dict[str, str]:
-    """The flags for the newest staged read in this instance, of any profile or of this one, if it is not outdated."""
-    for record in step.instance.fetch_materializations(step.graph.key(STAGED), 20).records:
-        assert record.asset_materialization is not None
-        found = {"reads": "path", "profile": "profile"}
-        flags = {flag: str(record.asset_materialization.metadata[name].value) for flag, name in found.items()}
-        if profile in (None, flags["profile"]):
-            return flags if covers_the_parts(step.work, Path(flags["reads"])) else {}
-    return {}
+def staged_for(step: Step, named: str | None) -> dict[str, str]:
+    """The flag for the work directory's staged read of a profile. With none that is up to date, the parts serve."""
+    profile = load_profile(named or defaults.PROFILE, step.work.profiles)
+    path = step.work.staged(as_segment(profile.name)) / READS
+    return {"reads": str(path)} if is_up_to_date(step.work, path, profile) else {}

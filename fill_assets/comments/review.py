@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape
+from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape, plan_files
 from fill_assets.engine.prepare import fills, receipt
 from fill_assets.engine.review.status import Standing, command, prepare_again, standing
 from fill_assets.engine.sections import Section
@@ -37,7 +37,7 @@ def is_of_comments(settings: Settings) -> bool:
 def uses_the_archive(settings: Settings) -> bool:
     """The work directory is that of the comments table, or has been filled from the archive."""
     work = settings.work()
-    from_archive = last_shape(work) or any(p.receipt.profile for p in receipt.all_prepared(work).values())
+    from_archive = plan_files(work) or any(p.receipt.profile for p in receipt.all_prepared(work).values())
     return bool(from_archive) or is_of_comments(fills.with_last_table(settings, from_archive=False))
 
 

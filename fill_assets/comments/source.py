@@ -10,6 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
+from fill_assets.comments.coverage import require_read
 from fill_assets.comments.read.chunks import read_chunks
 from fill_assets.comments.record.columns import ATTACHMENTS, ATTRIBUTE_TYPES, DATE, DUPLICATES, ID
 from fill_assets.comments.record.profile import Profile
@@ -17,6 +18,7 @@ from fill_assets.comments.record.shapes import may_replace, shape_of
 from fill_assets.comments.record.values import compact_json, fitting, to_instant
 from fill_assets.comments.stage.copies import from_parts, from_staged
 from fill_assets.engine.cells import single
+from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.lossless import Typed, one_by_one
 from fill_assets.engine.sources.values import Rule, Values
 from fill_assets.engine.spec import FillSpec, Request, matching_name, nearest
@@ -43,6 +45,7 @@ class ArchiveSource:
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         spec, profile = fill_spec(state, request, self.profile), self.profile
         copies = from_staged(self.reads, profile) if self.reads else from_parts(read_chunks(self.work), profile)
+        require_read(TableRows(spec.view(state), spec.where, spec.filter), copies.scopes)
         return Values(
             spec,
             copies.units,

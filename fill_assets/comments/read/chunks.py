@@ -1,14 +1,16 @@
 """The chunks of the stored plans, and the part and list of unreadable keys that each is read into."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import msgspec
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Command
+from fill_assets.comments.record.scope import Scope
 from fill_assets.engine.spec import as_segment
 from fill_assets.errors import Refused
 from fill_assets.lake.files import decode_record, encode_record, read_record, write_bytes, write_record
@@ -17,6 +19,7 @@ from fill_assets.lake.parquet import stored
 from fill_assets.lake.workdir import WorkDir
 
 CHUNK_KEYS = 20_000
+SCOPES_NOTE = "scopes"
 PLAN = Format(1, Advice("Delete it and run {} again.", Command("plan")))
 PART = Format(1, Advice("Run {}, which reads its chunk again.", Command("read")))
 
@@ -123,17 +126,55 @@ def chunks_of(work: WorkDir, shape: str = "*") -> list[Chunk]:
     return chunks
 
 
+def noted_scopes(path: Path, kind: Format) -> frozenset[Scope]:
+    """What a plan or a staged read covers. One that does not say is taken to cover everything."""
+    with stored.opened(path, kind) as file:
+        note = stored.note(file, SCOPES_NOTE)
+    try:
+        return msgspec.json.decode(note, type=frozenset[Scope]) if note else frozenset([Scope()])
+    except msgspec.DecodeError as error:
+        raise kind.damaged(path, str(error)) from None
+
+
+def scopes_note(scopes: Iterable[Scope]) -> dict[str, str]:
+    return {SCOPES_NOTE: msgspec.json.encode(sorted(scopes)).decode()}
+
+
+def planned_scopes(work: WorkDir, shape: str) -> frozenset[Scope]:
+    return frozenset(scope for path in plan_files(work, shape) for scope in noted_scopes(path, PLAN))
+
+
+def planned_shapes(work: WorkDir) -> list[str]:
+    return sorted({path.stem.partition("-")[2] for path in plan_files(work)})
+
+
 def last_shape(work: WorkDir) -> str | None:
+    """The shape that is chosen for the steps after a plan, if one is."""
     path = work.plans / "last.json"
     return read_record(path, _LastPlanned).shape if path.exists() else None
 
 
-def set_last_shape(work: WorkDir, shape: str) -> None:
-    if last_shape(work) != shape:
+def set_last_shape(work: WorkDir, shape: str | None) -> None:
+    if shape is None:
+        (work.plans / "last.json").unlink(missing_ok=True)
+    elif last_shape(work) != shape:
         write_record(work.plans / "last.json", _LastPlanned(shape))
 
 
+def unchosen(work: WorkDir) -> Advice | None:
+    """What to say where there are plans, and the shape to go on in is open."""
+    if last_shape(work) or not (shapes := planned_shapes(work)):
+        return None
+    return Advice(
+        "No record shape is chosen among those planned ({}). Run {} with the one that the ETL writes.",
+        ", ".join(shapes),
+        Command("plan"),
+    )
+
+
 def require_shape(work: WorkDir) -> str:
+    if question := unchosen(work):
+        raise Refused(question)
     if (shape := last_shape(work)) is None:
         fetched = Command.of("prepare", reads=work.fetched_reads)
         hint = Advice(", or {}", fetched) if work.fetched_reads.exists() else ""

@@ -59,8 +59,10 @@ def is_comment_key(key: str) -> bool:
     return _FOLDER in key and key.endswith(_SUFFIX)
 
 
-def plan(work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, scope: Scope) -> Planned:
-    """Plan the keys that no earlier plan of this shape holds."""
+def plan(
+    work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, scope: Scope, *, choose: bool = True
+) -> Planned:
+    """Plan the keys that no earlier plan of this shape holds, and `choose` the shape for the later steps."""
     with work.exclusive(work.plans), scratch_folder(work.plans / ".work") as scratch, duck.connect(scratch) as db:
         if manifest is None:
             manifest = work.manifest if work.sandbox() else list_archive(archive, scope, scratch / "listing.parquet")
@@ -68,8 +70,9 @@ def plan(work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, s
         query: dict[str, object] = {"manifest": duck.literally([listing]), "kind": scope.kind, "value": scope.value}
         manifest_keys = _count_keys(db, listing, query, scope)
         path = plan_path(work, manifest, shape, scope)
-        new_keys = 0 if path.exists() else _write_plan(db, query, chunks.plan_files(work, shape), path)
-        chunks.set_last_shape(work, shape)
+        new_keys = 0 if path.exists() else _write_plan(db, query, chunks.plan_files(work, shape), path, scope)
+        if choose:
+            chunks.set_last_shape(work, shape)
         [(markers,)] = db.execute(f"SELECT count(*) FROM ({_MARKERS})", query).fetchall()
         return Planned(path, new_keys, manifest_keys, markers, _planned_once(db, query, chunks.plan_files(work, shape)))
 
@@ -133,19 +136,19 @@ def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object]
             "Remove it from the manifest."
         )
     if not count:
-        where = f" of {scope.kind} {scope.value}" if scope.value else ""
+        where = f" of {scope}" if scope.value else ""
         raise Refused(f"The manifest or listing has no comment key{where}. Check the spelling, manifest and archive.")
     return int(count)
 
 
-def _write_plan(db: DuckDBPyConnection, query: dict[str, object], earlier: list[Path], path: Path) -> int:
+def _write_plan(db: DuckDBPyConnection, query: dict[str, object], earlier: list[Path], path: Path, scope: Scope) -> int:
     keys = _COMMENT_KEYS
     if earlier:
         keys = f"FROM ({keys}) ANTI JOIN read_parquet($earlier, hive_partitioning = false) USING (key)"
         query = {**query, "earlier": duck.literally(earlier)}
     ordered = db.execute(f"SELECT key, split_part(key, '/', 2) AS agency FROM ({keys}) ORDER BY agency, key", query)
-    count = 0
-    with whole_file(path) as scratch, stored.writer(scratch, PLAN_SCHEMA, chunks.PLAN) as out:
+    count, notes = 0, chunks.scopes_note([scope])
+    with whole_file(path) as scratch, stored.writer(scratch, PLAN_SCHEMA, chunks.PLAN, notes) as out:
         for chunk in _cut(_distinct(ordered.to_arrow_reader(100_000))):
             out.write_table(chunk)
             count += chunk.num_rows

@@ -10,7 +10,7 @@ from fill_assets.errors import UsageError
 SCOPE_COLUMNS = {"docket": DOCKET, "agency": AGENCY}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Scope:
     kind: str = "all"
     value: str = ""
@@ -29,6 +29,9 @@ class Scope:
     @property
     def key(self) -> str:
         return f"{self.kind}={as_segment(self.value)}" if self.value else self.kind
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.value}" if self.value else "everything"
 
     @property
     def conditions(self) -> Conditions:

@@ -10,10 +10,11 @@ import msgspec
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Command
-from fill_assets.comments.read.chunks import Chunk, read_part
+from fill_assets.comments.read.chunks import Chunk, noted_scopes, planned_scopes, read_part
 from fill_assets.comments.record import columns as c
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES, PART_SCHEMA
 from fill_assets.comments.record.profile import Profile, unknown_attribute
+from fill_assets.comments.record.scope import Scope
 from fill_assets.engine.cells import single
 from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
@@ -39,6 +40,8 @@ class Copies:
     count: int
     units: list[Unit]
     shape: str | None
+    scopes: frozenset[Scope]
+    """What was planned, and so read."""
 
 
 def staged_schema(profile: Profile) -> pa.Schema:
@@ -66,7 +69,8 @@ def from_parts(chunks: list[Chunk], profile: Profile) -> Copies:
                 raise unknown_attribute(attribute, set(chain.from_iterable(map(msgspec.json.decode, sample))))
     groups = [chunks[start : start + _PARTS_IN_A_UNIT] for start in range(0, len(chunks), _PARTS_IN_A_UNIT)]
     units = [_unit(sum(chunk.rows() for chunk in group), partial(load, group)) for group in groups]
-    return Copies(PARTS, None, sum(unit.rows for unit in units), units, chunks[0].shape)
+    work, shape = chunks[0].work, chunks[0].shape
+    return Copies(PARTS, None, sum(unit.rows for unit in units), units, shape, planned_scopes(work, shape))
 
 
 def from_staged(path: Path, profile: Profile) -> Copies:
@@ -93,7 +97,7 @@ def from_staged(path: Path, profile: Profile) -> Copies:
         _unit(footer.row_group(group).num_rows, partial(load, group), stored.bounds(footer, [group], c.ID))
         for group in range(footer.num_row_groups)
     ]
-    return Copies(str(path), sha256, footer.num_rows, units, shape)
+    return Copies(str(path), sha256, footer.num_rows, units, shape, noted_scopes(path, STAGED))
 
 
 def _unit(rows: int, load: Callable[[Sequence[str]], pa.Table], bounds: tuple[str, str] | None = None) -> Unit:

@@ -9,7 +9,15 @@ import msgspec
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Command
-from fill_assets.comments.read.chunks import Chunk, chunks_of, last_shape, read_chunks
+from fill_assets.comments.read.chunks import (
+    Chunk,
+    chunks_of,
+    last_shape,
+    noted_scopes,
+    planned_scopes,
+    read_chunks,
+    scopes_note,
+)
 from fill_assets.comments.read.reader import keys_accounted
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES
 from fill_assets.comments.record.profile import Profile
@@ -56,7 +64,7 @@ def stage(
     schema = copies.staged_schema(profile)
     with whole_file(path) as scratch:
         notes = {copies.PROFILE_NOTE: msgspec.json.encode(profile).decode(), copies.SHAPE_NOTE: chunks[0].shape}
-        with stored.writer(scratch, schema, copies.STAGED, notes) as writer:
+        with stored.writer(scratch, schema, copies.STAGED, notes | scopes_note(source.scopes)) as writer:
             by_arrow = _tally(source, schema.names, reporter, "stage", writer.write_table)
         verdicts = [_nothing_private(scratch, profile)]
         verdicts[0].require()
@@ -116,12 +124,16 @@ def _agreement(
     )
 
 
-def covers_the_parts(work: WorkDir, path: Path) -> bool:
-    """No chunk has been planned since this read was staged: its copies could be the ones that disagree."""
+def is_up_to_date(work: WorkDir, path: Path, profile: Profile) -> bool:
+    """It was staged for this profile, in the chosen shape, and nothing has been planned since."""
     if not (path.is_file() and path.with_name(_RECORD).is_file()):
         return False
     staging = read_record(path.with_name(_RECORD), Staging)
-    return (staging.shape, staging.parts) == (last_shape(work), len(chunks_of(work, staging.shape)))
+    return (
+        (staging.shape, staging.parts) == (last_shape(work), len(chunks_of(work, staging.shape)))
+        and noted_scopes(path, copies.STAGED) == planned_scopes(work, staging.shape)
+        and copies.staged_profile(path) == profile
+    )
 
 
 def require_public(path: Path) -> None:
