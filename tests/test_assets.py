@@ -14,9 +14,10 @@ import pytest
 
 from fill_assets.comments.read.chunks import chunks_of, plan_files
 from fill_assets.comments.stage import copies, staging
-from fill_assets.definitions import Settings, build_definitions
+from fill_assets.definitions import ASSETS, Settings, build_definitions, build_resources
 from fill_assets.engine.commit import proposal
 from fill_assets.engine.prepare.receipt import Receipt
+from fill_assets.errors import Refused
 from fill_assets.lake.files import read_record, write_record
 from tests.support import faults, shown
 from tests.support.comments import key, standard_source
@@ -65,6 +66,68 @@ def test_materializing_each_partition_in_order_fills_the_table(world, instance, 
     assert (commit.partition, commit.metadata["snapshot"].text) == (batch, str(world.snapshot_id))
     titles = {title for m in prepared.asset_materializations_for_node("fill") for title in m.metadata}
     assert {"Cells per column", "Sample of changes", "Batches to come"} <= titles
+
+
+def test_staging_every_profile_leaves_the_fill_with_the_profile_all(world, materialize):
+    world.standard(files=1)
+    for profile in ("all", "attachments"):
+        assert materialize(["staged_reads"], profile, "profiles")[0].success
+    assert materialize(FILL, "all", "scopes")[0].success
+    world.write()
+    assert world.rows() == world.after()
+
+
+def plan_each(world, instance, shapes, tags):
+    resources = build_resources(Settings(world.work.root))
+    for shape in shapes:
+        dg.materialize(
+            ASSETS,
+            selection=["manifest_chunks"],
+            partition_key=shape,
+            tags=tags,
+            instance=instance,
+            resources=resources,
+        )
+        world.read_planned(shape)
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "s3"), ("s2", "s2")])
+def test_a_backfill_of_every_shape_chooses_none(world, instance, chosen, expected):
+    shutil.rmtree(world.standard(files=1).work.root)
+    if chosen:
+        world.read(chosen)
+    plan_each(world, instance, ["s2", "s3", "s4"], {"dagster/backfill": "all"})
+    assert world.prepare().shape == expected
+
+
+def test_shapes_that_are_materialized_in_turn_wait_for_the_job_plan_to_choose(world, instance):
+    shutil.rmtree(world.standard(files=1).work.root)
+    plan_each(world, instance, ["s2"], {})
+    assert world.prepare().shape == "s2"
+    plan_each(world, instance, ["s3", "s4"], {})
+    with pytest.raises(Refused, match=r"No record shape is chosen among those planned \(s2, s3, s4\)"):
+        world.prepare()
+    job = build_definitions(Settings(world.work.root)).resolve_job_def("plan")
+    job.execute_in_process(instance=instance, partition_key="s3")
+    assert world.prepare().shape == "s3"
+
+
+def test_audit_covers_every_table_of_the_work_directory(world, cli):
+    world.standard(files=1).prepare()
+    with faults.sabotaged("overwrites-a-held-value"), faults.unverified():
+        world.write()
+    world.orders([(1,)]).prepare(set="channel = 'web'")
+    world.write()
+
+    def audit(*flags):
+        code, output = cli("audit", "--workdir", world.work.root, *flags)
+        return code, " ".join(output.split())
+
+    code, output = audit()
+    assert (code, "Of 2 batches, 1 are wrong and 0 could not" in output) == (1, True), output
+    assert audit("--table", "default.orders")[0] == 0
+    world.owner.drop_table("default.comments")
+    assert "Of 2 batches, 0 are wrong and 1 could not" in audit()[1]
 
 
 def test_batches_done_out_of_order_keep_their_numbers(world, materialize):

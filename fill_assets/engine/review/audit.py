@@ -55,7 +55,7 @@ def audit(
                 yield journal, batch, verdict
 
 
-def _unproven(why: str, remedy: Text) -> Verdict:
+def unproven(why: str, remedy: Text) -> Verdict:
     return Verdict("audit", False, _EXPECTED, why, remedy, conclusive=False)
 
 
@@ -75,16 +75,16 @@ class _Auditor:
         journal, batch = chosen
         assert batch.commit is not None
         if batch.rolled_back == "commit":
-            return _unproven("the batch was rolled back out of the table's history", PREPARE_AGAIN)
+            return unproven("the batch was rolled back out of the table's history", PREPARE_AGAIN)
         if journal.prepare_id not in self._whole:
             remedy = "Audit in a work directory that has the prepare's fill/ folder."
-            return _unproven("the prepare's fill.parquet or prepare.json is missing or changed", remedy)
+            return unproven("the prepare's fill.parquet or prepare.json is missing or changed", remedy)
         receipt, fill = self._whole[journal.prepare_id]
         state = receipt.view(self._state)
         before, after = state.at(batch.commit.snapshot_before), state.at(batch.commit.snapshot_after)
         if not (before and after):
             missing = batch.commit.snapshot_before if after else batch.commit.snapshot_after
-            return _unproven(
+            return unproven(
                 f"the catalog does not show snapshot {missing}, "
                 "so the rows before and after the commit cannot be compared",
                 "That does not show the batch to be wrong. Snapshots expire, so audit soon after a write. "
@@ -94,7 +94,7 @@ class _Auditor:
             changed, faults = self._compared(before, after, batch.commit.files, receipt, fill)
         except (duckdb.Error, FillError, OSError, ValueError) as error:
             remedy = "That does not show the batch to be wrong. Mend the cause, and audit again."
-            return _unproven(f"a file could not be read ({first_line(error)})", remedy)
+            return unproven(f"a file could not be read ({first_line(error)})", remedy)
         found = "; ".join(faults) or f"{changed:,} rows changed as planned, and no other"
         found += ", but its undo was rolled back" if batch.rolled_back else ""
         return Verdict("audit", not faults, _EXPECTED, found, "Undo the batch.")
