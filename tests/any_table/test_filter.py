@@ -109,6 +109,34 @@ def test_pruning_never_changes_a_result(world, seed):
     assert pruned
 
 
+@pytest.mark.parametrize(
+    ("zone", "transform"),
+    [
+        ("America/New_York", transforms.DayTransform()),
+        ("Asia/Tokyo", transforms.MonthTransform()),
+        ("Asia/Kolkata", transforms.HourTransform()),
+    ],
+    ids=str,
+)
+def test_no_row_is_lost_to_a_partition_that_duckdb_cut_in_its_own_time_zone(rest, zone, transform):
+    rest.orders(schema=pa.schema({"id": pa.int64(), "t": pa.timestamp("us", "UTC"), "out": pa.string()}))
+    rest.table.update_spec().add_field("t", transform, "part").commit()
+    rest.sql(
+        f"SET TimeZone = '{zone}'; INSERT INTO TABLE "
+        "SELECT n, TIMESTAMPTZ '2024-03-31 00:00:00+00' + to_hours(n), NULL FROM range(-3, 27) hours(n)"
+    )
+    state = rest.catalog.load()
+    for hour in range(24):
+        instant = f"2024-03-31 {hour:02d}:00:00+00:00"
+        assert kept(TableRows(state, (("t", instant),))) == kept(TableRows(state, (), f"t = '{instant}'")) == [hour]
+    assert TableRows(state, (("t", "2024-06-01 00:00:00+00:00"),)).in_reach == []
+
+    rest.prepare(set="out = 'x'", filter="t >= '2024-03-31 00:00:00+00' AND t < '2024-04-01 00:00:00+00'")
+    rest.write(batch_bytes=None)
+    assert rest.column("out") == [None] * 3 + ["x"] * 24 + [None] * 3
+    assert [verdict.passed for verdict in rest.audit()] == [True]
+
+
 def test_text_is_read_as_duckdb_reads_it_when_files_are_ruled_out(world):
     world.orders([(1, b"\xaa")], [(2, b"b")], schema=pa.schema({"id": pa.int64(), "hash": pa.binary()}))
     table = TableRows(world.catalog.load(), (), r"hash = '\xAA'")

@@ -11,6 +11,7 @@ from pyiceberg.manifest import DataFile, PartitionFieldSummary
 from pyiceberg.types import IcebergType
 
 from fill_assets.lake.catalog.entry_format import referenced_data_file
+from fill_assets.lake.catalog.extents import DAY, may_be_local
 from fill_assets.lake.catalog.ordered import FLOATS, bound, ordered, partitioner
 from fill_assets.lake.catalog.state import TableState
 
@@ -58,7 +59,11 @@ def _of_partition(state: TableState, file: DataFile, key: int, kind: IcebergType
     for place, field in enumerate(state.specs[file.spec_id].fields):
         if field.source_id == key and (partition_of := partitioner(field, kind)):
             stated = ordered(file.partition[place])
-            found = {*map(partition_of, seen.cells), *([None] if seen.nulls else [])}
+            cells = seen.cells
+            if stated is not None and may_be_local(field.transform, kind):
+                # A rewritten file keeps the partition of its original, in whichever zone that was cut.
+                cells = [cell for cell in cells if not partition_of(cell - DAY) <= stated <= partition_of(cell + DAY)]
+            found = {*map(partition_of, cells), *([None] if seen.nulls else [])}
             if found - {stated} or (seen.nans and not _is_nan(stated)):
                 yield "partition value"
 

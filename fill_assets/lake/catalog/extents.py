@@ -13,6 +13,8 @@ from fill_assets.lake.catalog.ordered import FLOATS, bound, ordered
 from fill_assets.lake.catalog.state import TableState
 
 _HOUR = 3_600_000_000
+DAY = 24 * _HOUR
+"""In microseconds. No time zone is that far from UTC."""
 _EPOCH = dt.date(1970, 1, 1)
 
 Range = tuple[Any, Any]
@@ -25,7 +27,7 @@ def extents(state: TableState, files: Sequence[DataFile], column: types.NestedFi
     kind = getattr(kind, "storage_type", kind)
     least, most, values, nulls = [], [], [], []
     for file in files:
-        ranges = list(_ranges(state, file, column))
+        ranges = list(ranges_of(state, file, column))
         least.append(_cell(max((low for low, _ in ranges if low is not None), default=None), kind))
         most.append(_cell(min((high for _, high in ranges if high is not None), default=None), kind))
         count = (file.null_value_counts or {}).get(key)
@@ -34,10 +36,16 @@ def extents(state: TableState, files: Sequence[DataFile], column: types.NestedFi
     return pa.table({"low": pa.array(least, kind), "high": pa.array(most, kind), "values": values, "nulls": nulls})
 
 
-def _ranges(state: TableState, file: DataFile, column: types.NestedField) -> Iterator[Range]:
+def may_be_local(transform: transforms.Transform[Any, Any], kind: types.IcebergType) -> bool:
+    """DuckDB cuts instants into years, months, days and hours in its session's time zone, where Iceberg says UTC."""
+    return isinstance(transform, transforms.TimeTransform) and isinstance(kind, types.TimestamptzType)
+
+
+def ranges_of(state: TableState, file: DataFile, column: types.NestedField) -> Iterator[Range]:
+    """Each holds all of the file's values in the column."""
     kind, key = column.field_type, column.field_id
     lower, upper = (bound(kind, (side or {}).get(key)) for side in (file.lower_bounds, file.upper_bounds))
-    if lower is not None and upper is not None and lower <= upper:
+    if lower is not None and upper is not None and lower <= upper:  # Some writers order UUIDs as signed numbers.
         # Bounds leave NaN out, which DuckDB takes to be the greatest number.
         may_have_nan = isinstance(kind, FLOATS) and (file.nan_value_counts or {}).get(key) != 0
         yield lower, None if may_have_nan else upper
@@ -59,16 +67,17 @@ def _of_partition(transform: transforms.Transform[Any, Any], value: Any, kind: t
     ):
         return (value, value + transform.width - 1) if value < 2**31 - transform.width else (None, None)
     if isinstance(transform, transforms.TimeTransform) and value > 0:  # Old writers were one off before 1970.
+        margin = DAY if may_be_local(transform, kind) else 0
         if isinstance(transform, transforms.HourTransform):
-            return value * _HOUR, (value + 1) * _HOUR - 1
+            return value * _HOUR - margin, (value + 1) * _HOUR - 1 + margin
         months = 12 if isinstance(transform, transforms.YearTransform) else 1
         days = (
             (value, value + 1)
             if isinstance(transform, transforms.DayTransform)
             else (_day(value * months), _day((value + 1) * months))
         )
-        unit = 1 if isinstance(kind, types.DateType) else 24 * _HOUR
-        return days[0] * unit, days[1] * unit - 1
+        unit = 1 if isinstance(kind, types.DateType) else DAY
+        return days[0] * unit - margin, days[1] * unit - 1 + margin
     return None, None
 
 

@@ -12,7 +12,8 @@ import pyarrow as pa
 from pyiceberg.manifest import DataFile
 from pyiceberg.types import NestedField
 
-from fill_assets.lake.catalog.ordered import bound, ordered, partitioner
+from fill_assets.lake.catalog.extents import may_be_local, ranges_of
+from fill_assets.lake.catalog.ordered import ordered, partitioner
 from fill_assets.lake.catalog.state import TableState
 
 
@@ -42,7 +43,8 @@ def _may_hold_one_of(state: TableState, column: NestedField, cells: list[Any]) -
         return {
             place: set(map(partition_of, cells))
             for place, field in enumerate(state.specs[spec_id].fields)
-            if field.source_id == key and (partition_of := partitioner(field, kind))
+            if field.source_id == key and not may_be_local(field.transform, kind)
+            if (partition_of := partitioner(field, kind))
         }
 
     def test(file: DataFile) -> bool:
@@ -50,10 +52,11 @@ def _may_hold_one_of(state: TableState, column: NestedField, cells: list[Any]) -
             return False
         if (file.null_value_counts or {}).get(key) == file.record_count:
             return False
-        lower, upper = (bound(kind, (side or {}).get(key)) for side in (file.lower_bounds, file.upper_bounds))
-        if lower is None or upper is None or lower > upper:  # Some writers order UUIDs as signed numbers.
-            return True
-        first = bisect_left(cells, lower)
-        return first < len(cells) and bool(cells[first] <= upper)
+        return all(_has_one_within(cells, low, high) for low, high in ranges_of(state, file, column))
 
     return test
+
+
+def _has_one_within(cells: list[Any], low: Any, high: Any) -> bool:
+    first = 0 if low is None else bisect_left(cells, low)
+    return first < len(cells) and (high is None or bool(cells[first] <= high))
