@@ -17,6 +17,7 @@ from pyiceberg.io.fsspec import FsspecFileIO
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
 from fill_assets.errors import Refused, StorageError
+from fill_assets.lake.catalog import multipart
 from fill_assets.lake.catalog.store import Store
 from fill_assets.secrecy import learn, redact
 from tests.support.blobs import AzureBlobs, GoogleObject, azure_error
@@ -25,6 +26,7 @@ from tests.support.minio import ACCESS_KEY, REPOSITORY, SECRET_KEY, FaultyProxy
 
 FSSPEC = {"py-io-impl": "pyiceberg.io.fsspec.FsspecFileIO"}
 KMS = {"s3.server-side-encryption": "aws:kms", "s3.sse-kms-key-id": "our-key"}
+JAVAS_KMS = {"s3.sse.type": "kms", "s3.sse.key": "our-key"}
 
 
 def store_of(io):
@@ -121,7 +123,7 @@ def test_a_profile_gives_the_keys_and_each_upload_asks_for_encryption(on_s3, min
         return None
 
     with FaultyProxy(minio, keep) as proxy:
-        world = on_s3(FSSPEC | KMS | {"s3.profile-name": "lake", "s3.endpoint": proxy.url})
+        world = on_s3(FSSPEC | KMS | JAVAS_KMS | {"s3.profile-name": "lake", "s3.endpoint": proxy.url})
         world.ready().write()
     keys = [r.headers["x-amz-server-side-encryption-aws-kms-key-id"] for r in proxy.requests if r.method == "PUT"]
     assert (world.column("channel"), set(keys)) == (["web"] * 2, {"our-key"})
@@ -130,6 +132,42 @@ def test_a_profile_gives_the_keys_and_each_upload_asks_for_encryption(on_s3, min
 def test_encryption_that_pyarrow_would_drop_is_refused(configured, sqlite):
     with pytest.raises(Refused, match=r"server-side-encryption.*FsspecFileIO"):
         configured(sqlite | KMS).ready()
+
+
+@pytest.mark.parametrize(
+    ("properties", "words"),
+    [
+        (JAVAS_KMS, r"s3\.server-side-encryption to aws:kms"),
+        (FSSPEC | JAVAS_KMS, r"s3\.sse-kms-key-id to the value of s3\.sse\.key"),
+        (FSSPEC | KMS | JAVAS_KMS | {"s3.sse.key": "another-key"}, r"with s3\.sse\.key, which its FileIO"),
+        ({"s3.sse.type": "S3"}, "to AES256"),
+        ({"s3.sse-kms-key-id": "our-key"}, "FsspecFileIO"),
+        (FSSPEC | {"s3.sse.type": "custom", "s3.sse.key": "our-key", "s3.sse.md5": "x"}, "cannot apply"),
+        ({"fs.s3a.encryption.algorithm": "SSE-KMS"}, "cannot apply"),
+        ({"gcs.encryption-key": "our-key"}, "cannot apply"),
+    ],
+)
+def test_encryption_in_another_spelling_is_refused_before_anything_is_written(configured, sqlite, properties, words):
+    world = configured(sqlite | properties).orders([(1,)])
+    before = set(world.root.glob("warehouse/**/*"))
+    with pytest.raises(Refused, match=words) as refusal:
+        world.prepare(set="channel = 'web'")
+    assert ("our-key" in str(refusal.value), set(world.root.glob("warehouse/**/*"))) == (False, before)
+
+
+def test_neither_an_upload_nor_a_copy_in_the_store_goes_without_the_encryption(minio):
+    bucket = minio.new_bucket()
+    store = store_of(PyArrowFileIO(minio.properties | JAVAS_KMS))
+    with pytest.raises(Refused, match="would ignore"), store.creating(f"{bucket}/file") as file:
+        file.write(b"secret")
+    assert store.listing(bucket) == {}
+    assert multipart.why_not(store, f"{bucket}/file") == "the catalog sets s3.sse.type"
+
+
+def test_encryption_that_is_turned_off_is_no_obstacle(configured, sqlite):
+    world = configured(sqlite | {"s3.sse.type": "none"}).ready()
+    world.write()
+    assert world.column("channel") == ["web"] * 2
 
 
 def test_a_missing_driver_names_its_extra(minio):

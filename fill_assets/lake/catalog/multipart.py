@@ -10,6 +10,7 @@ from urllib.parse import urlparse
 from pyiceberg.io import FileIO
 
 from fill_assets.errors import FillError, StorageError
+from fill_assets.lake.catalog.encryption import encryption_settings
 from fill_assets.lake.catalog.store import Store
 from fill_assets.lake.parquet.segments import Reader, Segments
 from fill_assets.lake.workers import in_order, threads
@@ -18,7 +19,7 @@ PART_BYTES = 5 << 20
 """The least that S3 allows. The smaller a part, the fewer bytes go along with each changed chunk."""
 _MOST_PARTS, _PARTS_AT_ONCE = 10_000, 4
 _SCHEMES = ("s3", "s3a", "s3n")
-_NOT_PASSED_ON = ("s3.signer", "s3.role-arn", "client.role-arn", "s3.server-side-encryption", "s3.proxy-uri")
+_NOT_PASSED_ON = ("s3.signer", "s3.role-arn", "client.role-arn", "s3.proxy-uri")
 _NOT_OFFERED = {"NotImplemented", "MethodNotAllowed", "AccessDenied", "InvalidRequest", "501", "405"}
 
 
@@ -30,7 +31,8 @@ def why_not(store: Store, path: str) -> str | None:
     """All that can be told before trying."""
     if urlparse(path).scheme not in _SCHEMES:
         return "the table is not on S3 or R2"
-    return next((f"the catalog sets {name}" for name in _NOT_PASSED_ON if store.io.properties.get(name)), None)
+    names = (*_NOT_PASSED_ON, *encryption_settings(store.io))
+    return next((f"the catalog sets {name}" for name in names if store.io.properties.get(name)), None)
 
 
 def part_size(size: int) -> int:

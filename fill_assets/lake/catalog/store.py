@@ -19,6 +19,7 @@ from tenacity import RetryCallState, Retrying, stop_after_attempt, wait_exponent
 
 from fill_assets.errors import Refused, StorageError, first_line, is_undecodable
 from fill_assets.lake.catalog.drivers import RangeReader, driver_of, how_to_install, is_storage_error
+from fill_assets.lake.catalog.encryption import require_encryption_as_asked
 from fill_assets.lake.catalog.mirror import Mirror, local_disk
 from fill_assets.lake.http import retries
 
@@ -106,6 +107,7 @@ class Store:
         """Send a whole file again on failure: R2 now and then loses one part of a multipart upload."""
 
         def send() -> None:
+            require_encryption_as_asked(self.io)
             content.seek(0)
             with driver_of(self.io).create(path) as target:
                 for count, piece in enumerate(iter(lambda: content.read(_PIECE_BYTES), b""), 1):
