@@ -1,6 +1,6 @@
 """An undo leaves a stranger's row alone, whatever later fills have made it look like."""
 
-from contextlib import suppress
+from itertools import permutations
 
 import pytest
 
@@ -14,9 +14,9 @@ def cells(world):
     return sorted((tuple(r.values()) for r in world.table.scan().to_arrow().to_pylist()), key=repr)
 
 
-def try_undo(world, *args, **options):
-    with suppress(Refused):
-        world.undo(*args, **options)
+def refused_undo(world, *args):
+    with pytest.raises(Refused, match="changed or deleted"):
+        world.undo(*args)
 
 
 def test_a_key_that_a_later_fill_renumbered_proves_nothing(world):
@@ -25,7 +25,7 @@ def test_a_key_that_a_later_fill_renumbered_proves_nothing(world):
     first = world.journal.prepare_id
     world.prepare(set="order_id = order_id + 1", overwrite="order_id")
     world.write()
-    try_undo(world, 0, first)
+    refused_undo(world, 0, first)
     assert (2, "DE", "web", "theirs") in cells(world), cells(world)
 
 
@@ -38,7 +38,7 @@ def test_a_newcomer_is_not_taken_for_our_refilled_row(world, key):
     world.write()
     world.append([{"order_id": 1, "country": "DE"}])
     before = cells(world)
-    try_undo(world, 0, first)
+    refused_undo(world, 0, first)
     assert cells(world) == before
 
 
@@ -51,7 +51,7 @@ def test_the_columns_of_a_sibling_batch_are_still_compared(world, batches):
     world.append([{"order_id": 1, "country": "DE", "channel": "web", "note": "theirs"}])
     if batches == 2:
         world.undo(1)
-    try_undo(world, 0)
+    refused_undo(world, 0)
     assert (1, "DE", "web", "theirs") in cells(world), cells(world)
 
 
@@ -63,7 +63,7 @@ def test_the_columns_of_a_fill_of_other_files_are_still_compared(world):
     world.write()
     world.delete(1, key="order_id")
     world.append([{"order_id": 99, "country": "DE", "channel": "web", "note": "x"}])
-    try_undo(world, 0, first)
+    refused_undo(world, 0, first)
     assert (99, "DE", "web", "x") in cells(world), cells(world)
 
 
@@ -74,7 +74,7 @@ def test_an_undo_by_rows_revives_no_deleted_twin(world):
     assert [v.passed for v in world.audit()] == [False]
     [path] = world.catalog.load().data_files
     other_writer.delete_places(world.table, [(path, 0)])
-    try_undo(world, 0)
+    refused_undo(world, 0)
     assert [r[1] for r in cells(world) if r[0] == 1] == ["DE"]
 
 
@@ -88,7 +88,9 @@ def test_a_second_undo_from_another_directory_changes_nothing(world, expire):
     if expire:
         world.compact()
         world.expire()
-    try_undo(other, 0)
+        refused_undo(other, 0)
+    else:
+        assert other.undo(0)[1].state == "undone"
     assert cells(world) == before
 
 
@@ -99,7 +101,7 @@ def test_a_key_that_was_repeated_before_the_commit_proves_nothing(world):
     world.delete("ours", key="note")
     world.compact()
     world.expire()
-    try_undo(world, 0)
+    refused_undo(world, 0)
     assert cells(world) == [(1, "FR", "web", "theirs")]
 
 
@@ -110,9 +112,8 @@ def test_a_partly_undone_fill_is_known_by_its_undo_alone(world):
     world.write()
     world.undo(1)
     world.expire()
-    with suppress(Refused):
+    with pytest.raises(Refused, match="partly undone"):
         other.prepare(**flags)
-        other.write()
     assert max(world.column("order_id")) < 10000
 
 
@@ -121,7 +122,7 @@ def test_a_twin_that_a_sibling_batch_made_is_not_taken_for_our_deleted_row(world
     world.write()
     other_writer.delete_places(world.table, [(path, 0) for path in world.journal.batches()[0].commit.new_files])
     world.compact()
-    try_undo(world, 0)
+    refused_undo(world, 0)
     assert cells(world) == [(1, "DE", "web", None)]
 
 
@@ -180,5 +181,54 @@ def test_a_later_fill_that_swapped_the_cells_of_two_of_our_rows_is_undone_first(
     world.prepare(set=(swap, "note = upper(note)"), overwrite="country,note")
     world.write()
     before = cells(world)
-    try_undo(world, 0, first)
+    refused_undo(world, 0, first)
+    assert cells(world) == before
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+def test_identical_rows_of_several_batches_are_undone_in_any_order(world, order):
+    before = cells(world.orders(*[[(1, "DE")]] * 3))
+    world.prepare(set="channel = 'web'")
+    world.write()
+    for undone, batch in enumerate(order):
+        assert world.column("channel").count(None) == undone
+        world.compact()
+        world.undo(batch)
+    assert cells(world) == before
+
+
+def test_identical_rows_are_undone_oldest_first_after_a_later_fill_was_undone(world):
+    before = cells(world.orders([(1, "de")], [(1, "Germany")]))
+    first = world.prepare(set="country = 'DE'", overwrite="country").prepare_id
+    world.write()
+    world.compact()
+    second = world.prepare(set="country = 'DEU'", overwrite="country").prepare_id
+    world.write()
+    world.undo(0, second)
+    world.undo(0, first)
+    world.undo(1, first)
+    assert cells(world) == before
+
+
+def test_identical_rows_of_damaged_batches_are_undone_oldest_first(world):
+    before = cells(world.orders(*[[(1, "DE", None, "Straße")]] * 2))
+    world.prepare(set="channel = 'web'")
+    with misreading(), faults.row_writer():
+        world.write()
+    assert [verdict.passed for verdict in world.audit()] == [False, False]
+    world.compact()
+    world.undo(0)
+    world.undo(1)
+    assert cells(world) == before
+
+
+def test_the_undo_of_a_sibling_batch_does_not_hide_that_our_row_has_gone(world):
+    world.orders([(1, "DE")], [(1, "DE")], [(1, "DE", "web")]).prepare(set="channel = 'web'")
+    world.write()
+    world.undo(0)
+    other_writer.delete_places(world.table, [(path, 0) for path in world.journal.batches()[1].commit.new_files])
+    world.append([{"order_id": 1, "country": "DE"}])
+    world.compact()
+    before = cells(world)
+    refused_undo(world, 1)
     assert cells(world) == before

@@ -87,7 +87,7 @@ def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str
     """`key` narrows the search for the rows, and names them. It may be empty."""
     before, after = state.at(commit.snapshot_before), state.at(commit.snapshot_after)
     if before and after:
-        return _from_snapshots(state, before, after, commit, key, copy_on_write)
+        return _from_snapshots(state, before, after, journal, commit, key, copy_on_write)
     if commit.state != "verified" or is_condemned(journal, commit):
         raise Refused(
             f"Batch {commit.batch} is damaged or was never verified, and snapshot {commit.snapshot_before}, "
@@ -98,7 +98,13 @@ def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str
 
 
 def _from_snapshots(
-    state: TableState, before: TableState, after: TableState, commit: Line, key: Sequence[str], copy_on_write: bool
+    state: TableState,
+    before: TableState,
+    after: TableState,
+    journal: Journal,
+    commit: Line,
+    key: Sequence[str],
+    copy_on_write: bool,
 ) -> Reversal:
     """The commit's own difference, on every column: right for a damaged commit too."""
     _require_no_newly_required(state, after)
@@ -117,7 +123,7 @@ def _from_snapshots(
     lost, new = partners(old, now) < 0, partners(now, old) < 0
 
     def where_now(chosen: Mask) -> dict[str, BitMap]:
-        return _where_now(state, after, commit, {path: at for path, at, _ in _chosen(came, chosen)}, key)
+        return _where_now(state, after, journal, commit, {path: at for path, at, _ in _chosen(came, chosen)}, key)
 
     if (twins := np.isin(now, now[new])).sum() > new.sum():  # Any of them may be the new one, so all must be there.
         where_now(twins)
@@ -142,7 +148,7 @@ def _require_no_newly_required(state: TableState, after: TableState) -> None:
 
 
 def _where_now(
-    state: TableState, after: TableState, commit: Line, rows: dict[str, BitMap], key: Sequence[str]
+    state: TableState, after: TableState, journal: Journal, commit: Line, rows: dict[str, BitMap], key: Sequence[str]
 ) -> dict[str, BitMap]:
     """A whole row is about to go, so one that has moved must be as the commit wrote it in every column."""
     found = defaultdict(BitMap, {path: positions & state.live(path) for path, positions in rows.items()})
@@ -153,7 +159,7 @@ def _where_now(
     ]
     if moved:
         sought = pa.concat_tables(moved)
-        alike = Search(state, commit, FillSpec(tuple(key), (), ()), sought).by_likeness()
+        alike = Search(state, journal.prepare_id, commit, FillSpec(tuple(key), (), ()), sought).by_likeness()
         if (lacking := not_found(sought, alike)).num_rows:
             raise unproven.refusal(commit.batch, lacking, key, unproven.REPAIR_THEM)
         for (path,), here in alike.group_by("file"):

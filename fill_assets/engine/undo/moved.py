@@ -6,7 +6,7 @@ Rows are joined as digests. The cells themselves are compared before a row is ch
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 import polars as pl
@@ -20,6 +20,7 @@ from fill_assets.engine.journal.states import Line
 from fill_assets.engine.prepare.fill_file import held_values, is_changed
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.spec import FILE, POSITION, FillSpec
+from fill_assets.engine.undo.siblings import sibling_spans
 from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
 from fill_assets.lake.catalog.rows import read_rows
 from fill_assets.lake.catalog.state import TableState
@@ -63,6 +64,7 @@ class Search:
     """
 
     state: TableState
+    prepare_id: str
     commit: Line
     spec: FillSpec
     rows: pa.Table
@@ -93,11 +95,12 @@ class Search:
             return FOUND.to_frame()
         went = self._read(self._witness, only_in(self._witness, self.state), ours, whole=True)
         came = self._read(self.state, only_in(self.state, self._witness), ours, whole=True)
-        ours = ours.join(went.select(*_PLACE, "likeness", "kept"), on=_PLACE)
+        ours = ours.join(went.select(*_PLACE, "likeness", "kept", "whole"), on=_PLACE)
+        accounted_for = cache(partial(self._accounted_for, ours, went, came))
 
         # Where rows were alike and one of them is gone, nothing tells whether that one was ours.
         counts = went.group_by("likeness").len("then").join(came.group_by("likeness").len("now"), on="likeness")
-        ours = ours.join(counts.filter(pl.col("now") >= pl.col("then")), on="likeness", how="semi")
+        none_gone = counts.filter(pl.col("now") >= pl.col("then"))
         free = came.join(ours, on="likeness", how="semi").join(taken, on=_PLACE, how="anti")
 
         found, changed = [FOUND.to_frame()], [f"changed{n}" for n in range(len(self.spec.columns))]
@@ -108,10 +111,27 @@ class Search:
             # Where a later change of these cells stands, our row and any other like it may have changed places.
             may_have_swapped = any(self.spec.columns[n] in self.refilled.standing for n in numbers)
             doubtful = _mixed(came, written) if may_have_swapped else _perhaps_refilled(group, went, came, written)
-            sure = group.join(doubtful, on="likeness", how="anti")
+            sure = group.join(none_gone, on="likeness", how="semi").join(doubtful, on="likeness", how="anti")
+            if (unsure := group.join(sure, on="row", how="anti")).height:
+                sure = pl.concat([sure, unsure.join(accounted_for(), on="whole", how="semi")])
             found.append(_paired_if_interchangeable(sure, free, ["likeness", "kept", "identity", *written]))
             free = free.join(found[-1], on=_PLACE, how="anti")
         return pl.concat(found)
+
+    def _accounted_for(self, ours: pl.DataFrame, went: pl.DataFrame, came: pl.DataFrame) -> pl.DataFrame:
+        """The rows of which no copy is gone, once those that the prepare's other batches made or took are counted."""
+        spans = sibling_spans(self.state, self.prepare_id, self._witness)
+        if not spans:
+            return came.clear()
+        present, expected = [came], [went]
+        for before, after in spans:
+            present.append(self._read(before, only_in(before, after), ours, whole=True))
+            expected.append(self._read(after, only_in(after, before), ours, whole=True))
+        now, then = (
+            pl.concat(rows).group_by("whole").len(name) for rows, name in ((present, "now"), (expected, "then"))
+        )
+        still_there = now.join(came, on="whole", how="semi")
+        return still_there.join(then, on="whole").filter(pl.col("now") >= pl.col("then"))
 
     def _unique_in_witness(self, pairs: pl.DataFrame) -> pl.DataFrame:
         if (witnessed := pairs.filter("witnessed")).is_empty():
