@@ -92,12 +92,15 @@ def plan_each(world, instance, shapes, tags):
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [(None, "s3"), ("s2", "s2")])
-def test_a_backfill_of_every_shape_chooses_none(world, instance, chosen, expected):
+def test_a_backfill_of_every_shape_chooses_none(world, instance, materialize, chosen, expected):
     shutil.rmtree(world.standard(files=1).work.root)
     if chosen:
         world.read(chosen)
     plan_each(world, instance, ["s2", "s3", "s4"], {"dagster/backfill": "all"})
     assert world.prepare().shape == expected
+    assert [shape for shape in ("s2", "s3", "s4") if materialize(["comment_attributes"], shape)[0].success] == [
+        expected
+    ]
 
 
 def test_shapes_that_are_materialized_in_turn_wait_for_the_job_plan_to_choose(world, instance):
@@ -110,6 +113,13 @@ def test_shapes_that_are_materialized_in_turn_wait_for_the_job_plan_to_choose(wo
     job = build_definitions(Settings(world.work.root)).resolve_job_def("plan")
     job.execute_in_process(instance=instance, partition_key="s3")
     assert world.prepare().shape == "s3"
+
+
+def test_a_command_that_is_given_no_shape_keeps_the_chosen_one(world, cli):
+    world.standard(files=1).read("s2")
+    for command in ("plan", "run"):
+        assert cli(command, "--workdir", world.work.root)[0] == 0
+    assert read_record(world.work.fill / "prepare.json", Receipt).shape == "s2"
 
 
 def test_audit_covers_every_table_of_the_work_directory(world, cli):

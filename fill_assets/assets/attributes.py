@@ -11,8 +11,10 @@ from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, c
 from fill_assets.comments.attributes.exclusions import load_exclusions
 from fill_assets.comments.attributes.row import SCHEMA
 from fill_assets.comments.attributes.table import check_attributes, write_attributes
+from fill_assets.comments.read.chunks import require_shape
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.engine.verdict import CheckFailed
+from fill_assets.errors import Refused
 
 ATTRIBUTES = "comment_attributes"
 
@@ -50,6 +52,8 @@ def _checked(step: Step) -> Results:
 
 def _attributes(step: Step) -> Results:
     shape = step.partitions[0]
+    if shape != (chosen := require_shape(step.work)):
+        raise Refused(f"The chosen record shape is {chosen}, and all shapes share one file. Materialize {chosen}.")
     reviewed = load_exclusions(Path(step.config["exclusions"]).expanduser() if "exclusions" in step.config else None)
     try:
         written = write_attributes(step.work, step.archive, shape, reviewed, step.reporter)

@@ -88,9 +88,8 @@ def test_a_second_undo_from_another_directory_changes_nothing(world, expire):
     if expire:
         world.compact()
         world.expire()
-        refused_undo(other, 0)
-    else:
-        assert other.undo(0)[1].state == "undone"
+    with pytest.raises(Refused, match="changed or deleted" if expire else "already undone"):
+        other.undo(0)
     assert cells(world) == before
 
 

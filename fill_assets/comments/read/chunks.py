@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from fill_assets.advice import Advice, Command
 from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine.spec import as_segment
 from fill_assets.errors import Refused
 from fill_assets.lake.files import decode_record, encode_record, read_record, write_bytes, write_record
@@ -166,10 +167,15 @@ def unchosen(work: WorkDir) -> Advice | None:
     if last_shape(work) or not (shapes := planned_shapes(work)):
         return None
     return Advice(
-        "No record shape is chosen among those planned ({}). Run {} with the one that the ETL writes.",
+        "No record shape is chosen among those planned ({}). Run {} and give it the shape that the ETL writes.",
         ", ".join(shapes),
         Command("plan"),
     )
+
+
+def shape_to_plan(work: WorkDir) -> str:
+    """For a command that plans and is given no shape."""
+    return require_shape(work) if plan_files(work) else CURRENT_SHAPE
 
 
 def require_shape(work: WorkDir) -> str:
