@@ -76,7 +76,7 @@ class History:
     def __init__(self, world, key, seed):
         self.world, self.random, self.model = world.orders(schema=SCHEMA), Random(f"{key} {seed}"), Model(key)
         self.open, self.given_up, self.past, self.had_deletes = None, False, {}, False
-        self.has_undone, self.modes = False, {}
+        self.has_undone, self.modes, self.multiplied = False, {}, []
         for _ in range(2):
             self.append([self.drawn("pilot"), *(self.drawn("rest") for _ in range(4))])
 
@@ -111,7 +111,8 @@ class History:
             print("  crashed")
         except FillError as refusal:
             print(message := str(refusal))
-            assert fill.disturbed or (self.has_undone and "is partly undone" in message)
+            would_add_up = any(other is not fill for other in self.multiplied) and "adds up" in message
+            assert fill.disturbed or would_add_up or (self.has_undone and "is partly undone" in message)
             assert not fill.request.repeatable or (self.has_no_row(fill.where) and "matches no row" in message)
             self.open, self.given_up = None, True
         else:
@@ -155,6 +156,8 @@ class History:
             print(f"  batch {name} changes {[(row.cells, cells) for row, cells in changes.items()]}")
             assert fill.request.repeatable or fill.changed.isdisjoint(changes), "changed twice"
             fill.changed |= changes.keys()
+            if not fill.request.repeatable:
+                self.multiplied.append(fill)
             prepared = self.past[int(prepare_id.partition("-")[0])]
             stored = other_writer.rows_by_place(table, snapshot_id=snapshot.snapshot_id)
             self.model.commit(name, changes, set(fill.request.expressions), prepared, stored)
