@@ -6,7 +6,7 @@ import dagster as dg
 
 from fill_assets.advice import Advice, Option
 from fill_assets.comments import defaults
-from fill_assets.comments.record.shapes import CURRENT_SHAPE, SHAPES
+from fill_assets.comments.record.shapes import SHAPES
 from fill_assets.engine import options
 from fill_assets.errors import UsageError
 
@@ -74,13 +74,17 @@ PREPARE = {
     "add_columns": _with(False, "Add each column to fill that the table lacks."),
     "name": _optional("The fill's name. Default: a made-up one."),
     "again": _with(False, "Change cells once more that a fill such as price * 100 has changed."),
-    "reads": _optional("From the archive: a staged read, or `parts`. Default: the one last staged, or else the parts."),
+    "reads": _optional("From the archive: a staged read, or `parts`. Default: the profile's, or else the parts."),
     "profile": _optional("From the archive: all, attachments, or a TOML file."),
     **_NARROWED,
     "memory": _MEMORY,
     "scheduler": _SCHEDULER,
 }
-GATHER_AND_PREPARE = {**PREPARE, **PLAN, "shape": _with(CURRENT_SHAPE, "From the archive: the record shape.", _SHAPE)}
+GATHER_AND_PREPARE = {
+    **PREPARE,
+    **PLAN,
+    "shape": _optional("From the archive: the record shape. Default: the chosen one, or s3.", _SHAPE),
+}
 WRITE = {
     "fill": _optional("Refuse any prepare but that of this fill."),
     "accept_drift": _with(False, "Write although the check no_drift failed."),

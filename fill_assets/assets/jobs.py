@@ -12,7 +12,7 @@ from fill_assets.assets import attributes, config, prepare, read, review, stage,
 from fill_assets.assets.graph import PROFILES, Graph
 from fill_assets.assets.step import Results, Step, run
 from fill_assets.comments import defaults
-from fill_assets.comments.read.chunks import DamagedPart, chunks_of
+from fill_assets.comments.read.chunks import DamagedPart, chunks_of, shape_to_plan
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.review import status
 from fill_assets.comments.source import require_comments
@@ -122,8 +122,8 @@ def _refreshed(step: Step) -> Results:
 
 def _gathered(step: Step) -> Results:
     """Plan, read and stage, if the values come from the archive and no staged read is named."""
-    stated, shape = Stated.of(step.config), step.config["shape"]
-    if stated.is_archive and "reads" not in step.config:
+    if Stated.of(step.config).is_archive and "reads" not in step.config:
+        shape = step.config["shape"] = step.config.get("shape") or shape_to_plan(step.work)
         yield from read.planned(step, shape)
         chunks = [chunk.name for chunk in chunks_of(step.work, shape)]
         step.graph.add_partitions(step.instance, PROFILES, [_profile_key(step)])

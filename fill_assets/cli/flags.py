@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from fill_assets.cli.startup import importing
-from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.engine import options
 from fill_assets.lake.budget import size_of
 from fill_assets.lake.settings import Settings
@@ -166,7 +165,7 @@ OF_A_PLAN: Flags = {
         _flag(ARCHIVE, "The ETL's manifest: Parquet, CSV or a key a line. Default: the sandbox's, or a listing."),
         None,
     ),
-    "shape": (_flag(ARCHIVE, "The record shape of attachments_json.", kind=str), CURRENT_SHAPE),
+    "shape": (_flag(ARCHIVE, "The record shape of attachments_json. Default: the chosen one, or s3."), None),
     "archive": (Archive, None),
 }
 

@@ -18,10 +18,10 @@ from fill_assets.assets.graph import CHUNKS, PROFILES, SCOPES, Graph
 from fill_assets.assets.instance import fail_dead_runs, process_tags
 from fill_assets.assets.step import Stopped
 from fill_assets.cli.dagster_home import dagster_home
-from fill_assets.comments.read.chunks import chunks_of, require_shape
+from fill_assets.comments.read.chunks import chunks_of, require_shape, shape_to_plan
 from fill_assets.comments.read.reader import shard_of
 from fill_assets.comments.record.profile import load_profile
-from fill_assets.comments.record.shapes import CURRENT_SHAPE, require_known
+from fill_assets.comments.record.shapes import require_known
 from fill_assets.comments.review import uses_the_archive
 from fill_assets.comments.stage.copies import PARTS
 from fill_assets.definitions import build_definitions
@@ -73,7 +73,8 @@ class Launcher:
                 f"{self.work.dagster_home} to start a new one: it is only a view, and the fill loses nothing."
             ) from None
 
-    def plan(self, shape: str, **config: Any) -> None:
+    def plan(self, shape: str | None, **config: Any) -> None:
+        shape = shape_to_plan(self.work) if shape is None else shape
         self._launch("plan", "manifest_chunks", config, {"dagster/partition": require_known(shape)})
 
     def read(self, shard: int = 0, shards: int = 1, **config: Any) -> None:
@@ -98,8 +99,9 @@ class Launcher:
     def write(self, **config: Any) -> None:
         self._launch("commit_every_batch", "commit_batches", config | {"audit": False})
 
-    def run(self, shape: str = CURRENT_SHAPE, **config: Any) -> None:
-        self._launch("prepare_and_commit", "fill_table", config | {"shape": require_known(shape), "audit": False})
+    def run(self, shape: str | None = None, **config: Any) -> None:
+        shape = None if shape is None else require_known(shape)
+        self._launch("prepare_and_commit", "fill_table", config | {"shape": shape, "audit": False})
 
     def preview(self, **config: Any) -> None:
         self._launch("preview", "preview_fill", config)

@@ -82,7 +82,8 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
                         yield gone.append_column(FILE, pa.repeat(output, gone.num_rows).dictionary_encode())
 
         if (sought := on_disk(moved(), path.with_name("moved.arrow"))) is not None:
-            found = Search(state, commit, spec, sought, _refilled(state, journal, commit, sought)).run().sort("pos")
+            refilled = _refilled(state, journal, commit, sought)
+            found = Search(state, journal.prepare_id, commit, spec, sought, refilled).run().sort("pos")
             at_once = 1 + _TAKEN_BYTES * sought.num_rows // sought.nbytes
             for (data_file,), here in found.group_by("file"):
                 for some in here.iter_slices(at_once):

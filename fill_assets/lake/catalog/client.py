@@ -18,7 +18,6 @@ from pyiceberg.catalog import Catalog as IcebergCatalog
 from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.rest import Capability, RestCatalog
 from pyiceberg.io import FileIO
-from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.table import Table
 from pyiceberg.table.snapshots import Snapshot
 from pyiceberg.table.update import (
@@ -41,6 +40,7 @@ from fill_assets import secrecy
 from fill_assets.advice import Advice, Option, Text
 from fill_assets.errors import FillError, Refused, first_line
 from fill_assets.lake.catalog.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
+from fill_assets.lake.catalog.encryption import require_encryption_as_asked
 from fill_assets.lake.catalog.immutables import Immutables
 from fill_assets.lake.catalog.new_columns import FieldPath, adding
 from fill_assets.lake.catalog.state import TableState
@@ -223,7 +223,7 @@ class Catalog:
     def require_fillable(self) -> None:
         """Refuse, before anything is built, what the table's own metadata does not show."""
         self._require_commits()
-        _require_encryption_as_asked(_file_io(self._load_table()))
+        require_encryption_as_asked(_file_io(self._load_table()))
 
     def _require_commits(self) -> None:
         client = self.client()
@@ -294,11 +294,3 @@ def _known_of(*_table: str | None) -> Immutables:
 def _file_io(table: Table) -> FileIO:
     secrecy.learn(table.io.properties)
     return table.io
-
-
-def _require_encryption_as_asked(io: FileIO) -> None:
-    if isinstance(io, PyArrowFileIO) and "s3.server-side-encryption" in io.properties:
-        raise Refused(
-            "The catalog sets s3.server-side-encryption, which pyarrow would ignore. Install fill-comment-fields[s3fs] "
-            "and set the catalog's py-io-impl to pyiceberg.io.fsspec.FsspecFileIO."
-        )
