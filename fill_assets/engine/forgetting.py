@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fill_assets.advice import Advice, Command
+from fill_assets.engine.commit import branches
 from fill_assets.engine.journal.journal import Journal
 from fill_assets.engine.prepare import fills, receipt
 from fill_assets.engine.prepare.fills import Fill, Forgotten
@@ -14,10 +15,11 @@ from fill_assets.engine.undo import unproven
 from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
 from fill_assets.lake.files import encode_record
+from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
 
 
-def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog]) -> None:
+def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog], reporter: Reporter) -> None:
     """The receipts go last, so a `forget` that is cut short can be run again.
 
     Even a journal holds values, in its reasons and in the folders of its files. So do an expression and a scope.
@@ -28,6 +30,7 @@ def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog]) -> Non
             return
         fill = fills.named(work, name)
         _require_over(work, fill)
+        _drop_previews(work, fill, open_catalog, reporter)
         if not begun:
             work.write((kept := _outline(work, fill)).path(work), encode_record(kept))
         views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
@@ -43,8 +46,41 @@ def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog]) -> Non
             checkpoint.discard(work, last.table_uuid, last.request, last.columns)
             work.remove(*own, work.preimages / last.prepare_id, *named_after)
             if prepared.is_current:
-                work.remove(*(work.fill / file for file in (*receipt.OUTPUTS, receipt.RECEIPT)))
+                work.remove(*(work.fill / file for file in (*receipt.ALL_OUTPUTS, receipt.RECEIPT)))
             work.remove(receipt.kept_folder(work) / last.prepare_id)
+        _name_other_holders(work, fill, reporter)
+
+
+def _drop_previews(work: WorkDir, fill: Fill, open_catalog: Callable[[], Catalog], reporter: Reporter) -> None:
+    """A preview shows batches that are built and not committed, so without any the catalog is not needed."""
+    if all(batch.commit for _, batch in fill.batches(work, None)):
+        return
+    catalog = open_catalog()
+    for preview in branches.previews(catalog.load()):
+        if preview.prepare_id in fill.prepare_ids:
+            branches.drop(catalog, preview)
+            reporter.say(f"Dropped the branch {preview.branch}.")
+
+
+def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> None:
+    """A fill keeps its key and the columns that it fills. Of a struct, it keeps every field."""
+    last = forgotten.last.receipt
+    for fill in fills.all_fills(work):
+        specs = [
+            p.receipt.spec.whole
+            for p in fill.prepares
+            if p.receipt.table_uuid == last.table_uuid and p.has(receipt.FILL)
+        ]
+        kept = {name for spec in specs for name in (*spec.identity, *spec.columns)}
+        if shared := [name for name in last.spec.whole.columns if name in kept]:
+            reporter.warn(
+                Advice(
+                    "The fill {} keeps values of {} too. To delete those, run {}.",
+                    fill.name,
+                    ", ".join(shared),
+                    Command.of("forget", fill=fill.name),
+                )
+            )
 
 
 def _require_over(work: WorkDir, fill: Fill) -> None:

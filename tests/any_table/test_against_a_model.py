@@ -11,6 +11,7 @@ import pytest
 from pyiceberg.transforms import IdentityTransform, TruncateTransform
 
 from fill_assets.engine.prepare import gather, matching, spill
+from fill_assets.errors import Refused
 from fill_assets.lake import budget
 from tests.support import other_writer, readers
 from tests.support.any_type import KEY_TYPES, random_type, random_value
@@ -51,6 +52,7 @@ class Model:
     overwrite: list
     predicate: str | None
     copies: list
+    on_null: str | None
 
     def filled(self, row):
         result = {**row, "new": None}
@@ -59,7 +61,7 @@ class Model:
             held = (row["s"] or {}).get("f") if name == "s.f" else result[name]
             if len(set(map(repr, stated))) != 1 or repr(stated[0]) == repr(held):
                 continue
-            may_blank = self.source not in ("file", "table")
+            may_blank = self.on_null == "blank"
             if held is None or (name in self.overwrite and (stated[0] is not None or may_blank)):
                 value = stated[0] if may_blank else keeping(stated[0], held)
                 result |= {"s": {"sibling": None, **(row["s"] or {}), "f": value}} if name == "s.f" else {name: value}
@@ -75,7 +77,7 @@ class Model:
 
 
 def keeping(stated, held):
-    """A file replaces only the fields of a struct that it states."""
+    """Unless NULLs blank, only the fields of a struct that have a value are replaced."""
     if isinstance(stated, dict) and held is not None:
         return {name: keeping(cell, held[name]) for name, cell in stated.items()}
     return held if stated is None else stated
@@ -143,14 +145,19 @@ def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch,
     copies = [drawn(given) | {name: row[name] for name in identity} for row in random.choices(rows, k=6)]
     copies += [copies[0], drawn([*identity, *given]), drawn([*identity, *given])]
     predicate = random.choice([text for text, holds in FILTERS.items() if any(map(holds, rows))])
-    model = Model(source, key, version, random.sample(list(GIVEN), random.randint(0, 3)), predicate, copies)
+    overwrite = random.sample(list(GIVEN), random.randint(0, 3))
+    on_null = random.choice(["blank", "keep" if source in ("set", "call") else None])
+    model = Model(source, key, version, overwrite, predicate, copies, on_null)
     flags = flags_of(world, source, as_table(copies, pa.schema(identity | given)))
     before, expected = [row | {"new": None} for row in rows], list(map(model.filled, rows))
     widened = schema.append(pa.field("new", pa.string()))
 
-    receipt = world.prepare(
-        key=key, version=version, overwrite=model.overwrite, filter=predicate, add_columns=True, **flags
-    )
+    flags |= {"key": key, "version": version, "overwrite": overwrite, "filter": predicate, "on_null": on_null}
+    if not any(map(model.copies_of, rows)):
+        with pytest.raises(Refused, match="No row of the source matches"):
+            world.prepare(add_columns=True, **flags)
+        return
+    receipt = world.prepare(add_columns=True, **flags)
     world.write(batch_bytes=random.choice([1, None]), accept_drift=True)
     assert readers.duckdb_rows(world.table) == readers.duckdb_spelling(as_table(expected, widened))
     assert receipt.rows_to_fill == sum(repr(new) != repr(old) for new, old in zip(expected, before, strict=True))

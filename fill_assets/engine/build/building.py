@@ -50,9 +50,9 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
 
             def edit(index: int) -> tuple[Edit, int]:
                 original, preimage = job.plan.files[index], folder / f"{index}.parquet"
-                made, changed = edit_file(
-                    sink, FileChanges(state, spec, fill, original.path, job.copy_on_write, job.copy_in_store)
-                )
+                erases = bool(job.receipt.erased)
+                changes = FileChanges(state, spec, fill, original.path, job.copy_on_write, job.copy_in_store, erases)
+                made, changed = edit_file(sink, changes)
                 with preimage.open("wb") as out:
                     fill.extract([original.path], out, PREIMAGE)
                 sync(preimage)

@@ -22,6 +22,8 @@ class FileChanges:
     copy_on_write: bool = False
     """No delete file may be written for them."""
     copy_in_store: bool = False
+    erases: bool = False
+    """The fill blanks values, which a deleted row of this file may hold too."""
 
     @property
     def file(self) -> DataFile:

@@ -11,6 +11,8 @@ def is_copy_on_write(state: TableState, stated: Mode | None, receipt: Receipt | 
     """Some engines cannot read delete files, so none is written unless the table's readers are known to."""
     if stated:
         return stated == Mode.COPY_ON_WRITE
+    if receipt is not None and receipt.erased:
+        return True  # A delete would only hide the value.
     asks_for_deletes = any(
         state.table.properties.get(name, "").strip().lower() == Mode.MERGE_ON_READ for name in _PROPERTIES
     )

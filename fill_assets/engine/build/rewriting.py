@@ -22,7 +22,8 @@ def edit_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     """Return the edit, and how many of the changes it made or found superseded."""
     edit, changed = _edit(sink, changes)
     order = _sort_order_kept(changes)
-    return replace(edit, outputs=[replace(output, sort_order_id=order) for output in edit.outputs]), changed
+    outputs = [replace(output, sort_order_id=order) for output in edit.outputs]
+    return replace(edit, outputs=outputs, erases=changes.erases), changed
 
 
 def _sort_order_kept(changes: FileChanges) -> int | None:
@@ -34,7 +35,8 @@ def _sort_order_kept(changes: FileChanges) -> int | None:
 
 def _edit(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     live = changes.state.live(changes.path)
-    if not is_replaced_whole(len(changes.positions & live), len(live), changes.copy_on_write):
+    must_go = changes.erases and changes.copy_on_write
+    if not (must_go or is_replaced_whole(len(changes.positions & live), len(live), changes.copy_on_write)):
         return _write_rows(sink, changes, False, "few of its rows change")
     if changes.copy_on_write and len(live) < changes.file.record_count:
         return _write_rows(sink, changes, True, "it has deleted rows, and no delete file may be written")

@@ -32,6 +32,7 @@ class Change:
     """The rows that the table is meant to gain. Only the undo of a damaged commit has any."""
     tags: dict[str, str | None] = field(default_factory=dict)
     """Of the added files that an earlier sink wrote."""
+    erases: bool = False
 
 
 def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Mapping[str, str]) -> Attempt:
@@ -52,7 +53,7 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
         sizes[location] = -1
         return location
 
-    snapshot = write_snapshot(state, added, removed, {**notes, TOKEN_NOTE: token}, manifest_location)
+    snapshot = write_snapshot(state, added, removed, {**notes, TOKEN_NOTE: token}, manifest_location, change.erases)
     faults = entries.faults(state, snapshot, {file.file_path for file in added}, removed)
     expected = "manifests that are true of their files"
     Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED).require()

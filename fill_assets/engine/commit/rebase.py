@@ -20,6 +20,7 @@ class ForeignCommit(Refused):
 def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
     """The change that commits these edits on this snapshot, with the deletes since carried into its new files."""
     change = Change(tags={file.path: file.tag for edit in edits for file in edit.outputs})
+    change.erases = any(edit.erases for edit in edits)
     for edit in edits:
         live, written = state.live(edit.original), edit.written_positions()
         if edit.whole and not live <= written:

@@ -61,6 +61,8 @@ class Edit:
     """Why the store did not copy, though it was asked to."""
     sharing: str | None = None
     """The planned positions whose key another row in scope had too, where the prepare tells."""
+    erases: bool = False
+    """Its fill blanks values, which no manifest of the commit may then hold."""
 
     def written_positions(self) -> BitMap:
         return from_text(self.written)

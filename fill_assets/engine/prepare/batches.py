@@ -32,13 +32,15 @@ class Original:
     sequence: int | None = None
     sharing: str | None = None
     """The positions to change whose key another row in scope had too. None if the prepare does not tell."""
+    hides_blanked: bool = False
+    """A deleted row of it may hold a value that the fill blanks."""
 
     def is_entry(self, rows: int, size: int, sequence: int) -> bool:
         return (self.rows, self.bytes) == (rows, size) and self.sequence in (None, sequence)
 
     def bytes_to_write(self, copy_on_write: bool) -> int:
         """An estimate: the old rows' size, before the new values."""
-        whole = is_replaced_whole(self.changes, self.rows, copy_on_write)
+        whole = is_replaced_whole(self.changes, self.rows, copy_on_write) or (copy_on_write and self.hides_blanked)
         return self.bytes if whole else self.bytes * self.changes // self.rows
 
 
@@ -62,12 +64,13 @@ class BatchPlan:
 
 
 def originals_of(prepared: Prepared, state: "TableState | None" = None) -> list[Original]:
-    """The data files that have a row to change, in table order."""
+    """The data files to rewrite: any that only hide a blanked value, then those with a change, in table order."""
     listed = stored.read(prepared.file(FILES), FILES_FORMAT).to_pylist()
     listed = records.files(
         listed, lambda: FillFile(prepared.file(FILL)).rows_by_file(), state, prepared.receipt.snapshot
     )
-    return [Original(**row) for row in listed if row["changes"]]
+    files = (Original(**row) for row in listed if row["changes"] or row.get("hides_blanked"))
+    return sorted(files, key=lambda file: file.changes > 0)
 
 
 def batches_left(files: list[Original], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:
@@ -87,11 +90,14 @@ def batches_left(files: list[Original], journaled: dict[int, Batch], budget: int
 
 
 def _packed(files: list[Original], taken: set[str], budget: int | None) -> Iterator[list[Original]]:
-    """A group ends at a taken file, so that batches done out of order leave the others' numbers as they were."""
+    """A group ends at a taken file, so that batches done out of order leave the others' numbers as they were.
+
+    Files without a change go with the first that has one: a fill is finished once its changed rows are committed.
+    """
     group: list[Original] = []
     size = 0
     for file in files:
-        if budget is not None and (file.path in taken or size + file.bytes > budget):
+        if budget is not None and group and group[-1].changes and (file.path in taken or size + file.bytes > budget):
             yield group
             group, size = [], 0
         if file.path not in taken:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from fill_assets.engine.cells import is_stated, merged, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
-from fill_assets.engine.sources.lossless import Typed, typed
+from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.values import NOT_EVALUATED, Typing, Values
 from fill_assets.engine.spec import HELD
 from fill_assets.errors import Refused
@@ -21,6 +21,8 @@ from fill_assets.lake.reporter import Reporter
 
 DOUBT = "\x1fdoubt "
 """Before the name of a copy's column: why that cell of its file could mean two things."""
+RENAMED = "\x1frenamed "
+"""Before the name of a candidate's column: its cells come from the source row as they are, typed by their own file."""
 _FIRST_PIECE_ROWS, _MOST_PIECE_ROWS = 256, 1 << 18
 
 
@@ -112,7 +114,10 @@ class Computing:
     def _computed(self, rows: pa.RecordBatch, bits: c.Bits, again: bool = False) -> dict[str, pa.Array]:
         values = self.values
         columns = {c.BITS: pa.array(bits), **{name: rows[name] for name in values.spec.identity}}
+        columns |= {name.removeprefix(RENAMED): rows[name] for name in rows.column_names if name.startswith(RENAMED)}
         for name, formula in values.formulas.items():
+            if name in values.renames:
+                continue
             wanted = c.could_change(values, name, bits) if formula.is_costly else c.looked_at(values, name, bits)
             if wanted.any() and not (again and formula.is_costly):
                 found = self._evaluated(name, rows if wanted.all() else rows.filter(wanted), again)
@@ -135,7 +140,7 @@ class Computing:
         elif self.typing and formula.copy_reads and results.type in (pa.string(), pa.large_string()):
             result = self.typing(results.cast(pa.large_string()), kind)  # It may still be as its file spells it.
         else:
-            result = typed(results, kind)
+            result = self.values.typed(name, results, kind)
         return c.columns_of(name, results, result, failures)
 
     def _changes_twice(self, rows: pa.RecordBatch, columns: dict[str, pa.Array]) -> bool:

@@ -11,11 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import Mask, is_stated, single
+from fill_assets.engine.cells import Mask, completed, is_stated, same, single
 from fill_assets.engine.prepare.receipt import FILL_FORMAT
 from fill_assets.engine.spec import FILE, HELD, POSITION
 from fill_assets.lake.catalog.positions import from_indices
@@ -28,6 +29,12 @@ from fill_assets.lake.parquet.footer import Footer
 def is_changed(changes: pa.RecordBatch | pa.Table, name: str) -> Mask:
     new = is_stated(changes[name])
     return new | is_stated(changes[HELD + name]) if HELD + name in changes.column_names else new
+
+
+def is_blanked(new: pa.Array, held: pa.Array) -> Mask:
+    """Where a value becomes NULL, or a struct loses the value of a field."""
+    whole = is_stated(held) & ~is_stated(new)
+    return np.asarray(whole | ~same(completed(new, held), new)) if pa.types.is_struct(new.type) else whole
 
 
 def held_values(changes: pa.RecordBatch | pa.Table, name: str) -> pa.Array:
@@ -88,7 +95,8 @@ class FillFile:
         """What the new values of these columns take here, which is about what they will add to the table."""
         paths = [self._footer.schema.column(leaf).path for leaf in range(self._footer.num_columns)]
         leaves = [n for n, path in enumerate(paths) if any(f"{path}.".startswith(f"{name}.") for name in columns)]
-        return sum(group.column(n).total_compressed_size for group in self._groups[data_file].values() for n in leaves)
+        groups = self._groups.get(data_file, {}).values()
+        return sum(group.column(n).total_compressed_size for group in groups for n in leaves)
 
     def count(self, name: str, data_file: str | None = None) -> int:
         """The values in a column, for one data file or for all."""
@@ -99,7 +107,7 @@ class FillFile:
         if name not in self.names:
             return
         paths = self._groups if data_file is None else [data_file]
-        groups = {index: group for path in paths for index, group in self._groups[path].items()}
+        groups = {index: group for path in paths for index, group in self._groups.get(path, {}).items()}
         with self._opened() as file:
             for index, group in groups.items():
                 if name in self._flat:
@@ -117,8 +125,13 @@ class FillFile:
         return [name for name in columns if any(any(self._counts(side + name, data_file)) for side in ("", HELD))]
 
     def changes(self, data_file: str, types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
-        """The changes to one data file by ascending position: these columns in these types, and what they hold."""
+        """The changes to one data file by ascending position: these columns in these types, and what they hold.
+
+        A file without changes gives one empty table.
+        """
         wanted = {**types, **{HELD + name: kind for name, kind in types.items() if HELD + name in self.names}}
+        if data_file not in self._groups:
+            yield pa.schema({POSITION: pa.int64(), **wanted}).empty_table()
         with self._opened() as file:
             for index in self._groups.get(data_file, ()):
                 read = file.read_row_group(index, [POSITION, *wanted], use_threads=False)
@@ -134,6 +147,6 @@ class FillFile:
             tree = self._tree
         with self.path.open("rb") as file:
             writer = splice.Writer(out, tree, tree.columns, notes=stored.stamp(kind))
-            for index in (index for data_file in data_files for index in self._groups[data_file]):
+            for index in (index for data_file in data_files for index in self._groups.get(data_file, ())):
                 writer.add_group([splice.Part(file, tree, index, column) for column in tree.columns])
             writer.close()

@@ -14,10 +14,11 @@ from fill_assets.engine.cells import is_stated, pick, single
 from fill_assets.engine.digest import Digests, digest_together
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.computing import Computing, Piece, may_feed_on_itself
-from fill_assets.engine.prepare.matching import identities, match, repeated
+from fill_assets.engine.prepare.matching import identities, repeated
 from fill_assets.engine.prepare.spill import Scratch, Spill
 from fill_assets.engine.prepare.statements import ForFormulas, OfValues
 from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.prepare.unmatched import checked_match
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.lake.catalog.near import readers
 from fill_assets.lake.catalog.positions import Indices
@@ -100,7 +101,7 @@ def _ranges(spill: Spill) -> list[Callable[[], pa.Table]]:
 def _carry(table: TableRows, values: Values, units: Sequence[Unit], scratch: Scratch, reporter: Reporter) -> Gathered:
     """Carry the values of the matched copies from the source's order into the table's."""
     spec, schema, spill = values.spec, table.state.arrow_schema, Spill(scratch, "lz4")
-    matches = match(table, values, units, scratch, reporter)
+    matches = checked_match(table, values, units, scratch, reporter)
     chosen = matches.pairs.finish()
     carried = list(values.copy_types) if values.formulas else list(spec.columns)
     sampled = (units[i].load([*spec.key, *carried]).nbytes // units[i].rows for i in chosen[:: 1 + len(chosen) // 3])

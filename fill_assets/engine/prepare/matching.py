@@ -34,6 +34,15 @@ BUCKET_ROWS = 1_000_000
 _FEW_ROWS = 200_000
 """With no more rows in scope, copies of other keys are passed over before the join."""
 _MOST_PAIRS_OF_A_KEY = 100_000_000
+MOST_UNMATCHED_TABLE_ROWS = 1_000_000
+"""No more are listed, so that a small source does not cost a copy of a huge table's keys."""
+
+
+class Unmatched(NamedTuple):
+    """By their numbers. Those of the source run through all its units."""
+
+    source_rows: BitMap64
+    table_rows: BitMap64
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Matches:
     counts: Counter[str]
     sharing: BitMap64
     """The rows whose key another row in scope has too."""
+    unmatched: Unmatched | None
+    """None if every source row matches, or if some are left by design, as under a narrowed scope."""
 
 
 def match(table: TableRows, values: Values, units: Sequence[Unit], scratch: Scratch, reporter: Reporter) -> Matches:
@@ -103,6 +114,15 @@ def _hashed(spec: FillSpec, replaceable: Sequence[str], stored: StoredFile, posi
         yield _Hashed(at, columns, keyed, batch[spec.key[0]] if few else None)
 
 
+class _Joined(NamedTuple):
+    """What the join of one bucket found. The last two are empty unless unmatched rows are to be listed."""
+
+    counts: Counter[str]
+    sharing: BitMap64
+    matched_source_rows: BitMap64
+    unmatched_table_rows: BitMap64
+
+
 class _Match:
     def __init__(self, table: TableRows, values: Values, units: Sequence[Unit], scratch: Scratch) -> None:
         self.table, self.values, self.spec, self.units = table, values, values.spec, units
@@ -111,6 +131,7 @@ class _Match:
         self.of_rows, self.of_copies, self.pairs = Spill(scratch), Spill(scratch), Spill(scratch)
         self.few: list[tuple[pa.Array, Bits]] | None = [] if table.where or table.filter else None
         self.few_rows = 0
+        self.unit_starts = np.cumsum([0, *(unit.rows for unit in units)])
 
     def run(self, reporter: Reporter) -> Matches:
         counts, files = Counter(values_unmatched=self.copies), self.table.in_reach
@@ -128,11 +149,17 @@ class _Match:
             for done in in_order(lambda index: self._scan_unit(index, ids), chosen):
                 advance(done)
             self.of_copies.finish()
-            sharing = BitMap64()
-            for found, rows in in_order(self._join, self.of_rows.finish()):
-                counts.update(found)
-                sharing |= rows
-        return Matches(self.pairs, counts, sharing)
+            lists = self.values.is_meant_to_match and counts["catalog_rows"] == self.table.state.row_count
+            sharing, matched, table_rows = BitMap64(), BitMap64(), BitMap64()
+            for joined in in_order(partial(self._join, lists), self.of_rows.finish()):
+                counts.update(joined.counts)
+                sharing |= joined.sharing
+                matched |= joined.matched_source_rows
+                table_rows = (table_rows | joined.unmatched_table_rows)[:MOST_UNMATCHED_TABLE_ROWS]
+        if not (lists and counts["values_unmatched"]):
+            return Matches(self.pairs, counts, sharing, None)
+        unmatched = Unmatched(BitMap64(range(self.copies)) - matched, table_rows)
+        return Matches(self.pairs, counts, sharing, unmatched)
 
     def _scan_file(self, index: int) -> Counter[str]:
         counts, read = Counter[str](), partial(_hashed, self.spec, self.values.replaceable)
@@ -165,7 +192,7 @@ class _Match:
         columns = columns if wanted.all() else {name: cells[wanted] for name, cells in columns.items()}
         spill.scatter(columns, columns["id"] % self.buckets)
 
-    def _join(self, bucket: int) -> tuple[Counter[str], BitMap64]:
+    def _join(self, lists: bool, bucket: int) -> _Joined:
         """One key may be on millions of rows, as when a small file is looked up, so the rows pass in slices."""
         no_copies = dict.fromkeys(("id", "version"), pl.UInt64) | dict.fromkeys(("unit", "at"), pl.UInt32)
         read = self.of_copies.take(bucket)
@@ -173,6 +200,7 @@ class _Match:
         copies = copies.with_row_index("copy")
         most = int(np.unique(copies["id"].to_numpy(), return_counts=True)[1].max(initial=1))
         counts, used, ids, numbers, pairs = Counter[str](), np.zeros(copies.height, bool), [], [], 0
+        matched_source_rows, unmatched_table_rows = BitMap64(), BitMap64()
         for piece in self.of_rows.slices(bucket, max(1, 4 * BUCKET_ROWS // most)):
             rows = pl.DataFrame(piece).with_row_index("n")
             of_same_key = rows.join(copies, on="id")
@@ -190,9 +218,14 @@ class _Match:
             counts.update(unread=rows.height - keyed, other_version_only=keyed - matched)
             ids.append(rows["id"].to_numpy())
             numbers.append(rows["row"].to_numpy())
+            if lists:
+                unmatched_table_rows |= from_numbers(np.delete(numbers[-1], np.flatnonzero(with_version)))
+        if lists:
+            source_rows = self.unit_starts[copies["unit"].to_numpy()] + copies["at"].to_numpy()
+            matched_source_rows = from_numbers(source_rows[used])
         keys, sharing = repeated(np.concatenate(ids), np.concatenate(numbers))
         counts.update(values_unmatched=-int(used.sum()), duplicate_ids=keys)
-        return counts, sharing
+        return _Joined(counts, sharing, matched_source_rows, unmatched_table_rows)
 
 
 def repeated(ids: Bits, rows: Indices) -> tuple[int, BitMap64]:

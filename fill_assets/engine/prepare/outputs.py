@@ -12,21 +12,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap, BitMap64
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import single
 from fill_assets.engine.digest import digest_together
 from fill_assets.engine.prepare import receipt
 from fill_assets.engine.prepare.candidates import ROW
+from fill_assets.engine.prepare.fill_file import FillFile
+from fill_assets.engine.prepare.hidden_rows import files_hiding
 from fill_assets.engine.prepare.rules import Decision
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
+from fill_assets.errors import Refused
 from fill_assets.lake.catalog.positions import from_indices, from_numbers, to_text
 from fill_assets.lake.parquet import stored
 
 ROW_GROUP_ROWS = 1 << 17
 _TEXT = pa.large_string()
 FILES_SCHEMA = pa.schema(
-    [("path", _TEXT), *((name, pa.int64()) for name in ("rows", "bytes", "sequence", "changes")), ("sharing", _TEXT)]
+    [
+        ("path", _TEXT),
+        *((name, pa.int64()) for name in ("rows", "bytes", "sequence", "changes")),
+        ("sharing", _TEXT),
+        ("hides_blanked", pa.bool_()),
+    ]
 )
 DRIFT_SCHEMA = pa.schema((name, _TEXT) for name in ("column", "row", "held", "read", "hint"))
 
@@ -47,6 +56,10 @@ def conflicts_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
 
 def refusals_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
     return _listing(table, spec, value=_TEXT, reason=_TEXT)
+
+
+def unmatched_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
+    return pa.schema([*_identity(table, spec), *((spec.own(name), _TEXT) for name in ("side", "origin"))])
 
 
 def _identity(table: pa.Schema, spec: FillSpec) -> list[pa.Field]:
@@ -87,6 +100,11 @@ def write_outputs(
                 refusals.write_table(refused.cast(refusals.schema))
             drift = decision.drift | drift
             counts += decision.counts
+    hiding = set[str]()
+    for name in spec.overwrite:
+        if blanked := counts["blanked_by_column", name] + counts["partly_blanked_by_column", name]:
+            _require_meant(values, name, blanked)
+            hiding |= files_hiding(table.state, FillFile(out / receipt.FILL), spec.key, name)
     sequences = table.state.sequence_numbers
     files = [
         (
@@ -96,12 +114,26 @@ def write_outputs(
             sequences[file.file_path],
             changes[index],
             to_text(sharing_by_file[index]),
+            file.file_path in hiding,
         )
         for index, file in enumerate(table.files)
     ]
     stored.write(out / receipt.FILES, pa.table(list(zip(*files, strict=True)), FILES_SCHEMA), receipt.FILES_FORMAT)
     stored.write(out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), DRIFT_SCHEMA), receipt.DRIFT_FORMAT)
     return counts
+
+
+def _require_meant(values: Values, name: str, blanked: int) -> None:
+    """A NULL from an expression or a function could mean that there is no answer, or that the value is to go."""
+    if values.null_rule(name) is None:
+        raise Refused(
+            f"The results for {name} would replace existing values with NULL, in {blanked:,} of its cells.",
+            Advice(
+                "Give {} to leave those values as they are, or {} to erase them.",
+                Option("on-null", "keep"),
+                Option("on-null", "blank"),
+            ),
+        )
 
 
 def _encodings(schema: pa.Schema, spec: FillSpec) -> dict[str, Any]:

@@ -12,7 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fill_assets.engine.cells import Mask, completed, decoded, is_stated, only, pick, row_names, same, single, spelled
+from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import candidates as c
+from fill_assets.engine.prepare.fill_file import is_blanked
 from fill_assets.engine.prepare.struct_fields import Held, cannot_be_made, whole_structs
 from fill_assets.engine.sources.lossless import Typed, refusing, typed
 from fill_assets.engine.sources.values import Values
@@ -151,8 +153,9 @@ class _Judge:
         held, new = self._held(name), self.matched.column(name)
         differs = self.fitting(name, agree & is_stated(held) & ~same(held, new))
         if name in self.spec.overwrite:
-            blanks = differs & ~is_stated(new) & bool(self.values.formulas)
+            blanks = differs & ~is_stated(new) & (self.values.null_rule(name) != OnNull.KEEP)
             replaced, reason = differs & is_stated(new), "the column is required, so it cannot be blanked"
+            self.count("partly_blanked_by_column", name, replaced & is_blanked(new, held))
             if self.matched.schema.field(name).nullable:
                 self.count("blanked_by_column", name, blanks)
                 replaced |= blanks
@@ -184,7 +187,8 @@ class _Judge:
         if costly or name in self.spec.overwrite or not self.sampled.any():
             return
         held, new = single(self.sample[name]), decoded(self.matched.column(name).filter(self.sampled))
-        compared = comparable[self.sampled] & is_stated(held) & (is_stated(new) | self.values.complete)
+        complete = self.values.complete and name not in self.values.renames
+        compared = comparable[self.sampled] & is_stated(held) & (is_stated(new) | complete)
         differing = compared & ~same(held, new)
         self.count("held_compared_by_column", name, compared)
         self.count("held_mismatches_by_column", name, differing)

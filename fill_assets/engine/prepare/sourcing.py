@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.sources.expression import Expression
 from fill_assets.engine.sources.values import Copies, Formula, Supply, Values
 from fill_assets.engine.spec import Request, identity_of, matching_name, nearest, where_of
 from fill_assets.engine.targets import fill_name, resolve
@@ -45,11 +47,21 @@ class StatedSource:
         }
         spec = resolve(state, request, list(formulas), types)
         read = {name: copies.types[name] for f in formulas.values() for name in f.copy_reads} if copies else {}
+        formulas = dict(zip(spec.columns, formulas.values(), strict=True))
+        expressions = {name: formula for name, formula in formulas.items() if isinstance(formula, Expression)}
         values = Values(
-            spec, None, "; ".join(self.stated), formulas=dict(zip(spec.columns, formulas.values(), strict=True))
+            spec,
+            None,
+            "; ".join(self.stated),
+            formulas=formulas,
+            renames={name: found.renames for name, found in expressions.items() if found.renames},
+            null_literals=[name for name, found in expressions.items() if found.is_null],
+            on_null=request.on_null,
         )
         if copies is None:
             return values
+        for found in expressions.values():
+            _require_one_reading(found, copies)
         return replace(
             values,
             copies=copies.units,
@@ -78,6 +90,19 @@ class StatedSource:
         return {name: formulas[name] for name in chosen} or formulas
 
 
+def _require_one_reading(expression: Expression, copies: Copies) -> None:
+    """As text, 9 comes after 10, and 1.0 is not 1. Cells without a digit are neither numbers nor dates."""
+    for name in (name for name in expression.compares if name in copies.untyped):
+        cells = (unit.load([name])[name].cast(pa.large_string()) for unit in copies.units)
+        if any(pc.any(pc.match_substring_regex(text, "[0-9]")).as_py() for text in cells):
+            column = name if name.isidentifier() else '"' + name.replace('"', '""') + '"'
+            raise Refused(
+                f"{expression.text!r} compares the cells of {name}, which could be meant as text, numbers or dates: "
+                "their file has no types.",
+                f"Cast each side, as in source.{column}::DOUBLE, source.{column}::DATE or source.{column}::VARCHAR.",
+            )
+
+
 def _stated_by(copies: Copies, state: TableState, request: Request) -> Values:
     identity = [name for names in identity_of(state, request) for name in names]
     own = {fill_name(state, name): name for name in copies.types}
@@ -101,6 +126,7 @@ def _stated_by(copies: Copies, state: TableState, request: Request) -> Values:
         units,
         copies.name,
         copies.sha256,
+        on_null=request.on_null,
         complete=False,
         snapshot=copies.snapshot,
         known_as=copies.known_as,

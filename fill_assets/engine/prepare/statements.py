@@ -4,8 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from fill_assets.engine.cells import Mask, decoded, pick
+from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import candidates as c
-from fill_assets.engine.prepare.computing import DOUBT
+from fill_assets.engine.prepare.computing import DOUBT, RENAMED
 from fill_assets.engine.prepare.matching import replaceable_digests
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.values import COPY, Unit, Values
@@ -22,7 +23,8 @@ class OfValues:
         self._digests[[at for result in replacing for at in result.reasons]] = 1
 
     def may_differ(self, at: Indices, held: c.Bits) -> Mask:
-        return np.asarray((held != 0) & (self._digests[at] != 0) & (held != self._digests[at]))
+        acts = (self._digests[at] != 0) | (self._values.on_null == OnNull.BLANK)
+        return np.asarray((held != 0) & acts & (held != self._digests[at]))
 
     def columns(self, at: Indices, bits: c.Bits) -> dict[str, pa.Array]:
         values = self._values
@@ -35,8 +37,11 @@ class ForFormulas:
 
     def __init__(self, values: Values, unit: Unit, cells: pa.Table, schema: pa.Schema) -> None:
         self.stated = np.full(unit.rows, ~np.uint64(0))
-        self._cells: dict[str, pa.Array] = {}
-        for name, kind in values.copy_types.items():
+        renamed = {name: decoded(cells[own]) for name, own in values.renames.items()}
+        self._cells = {RENAMED + n: found for n, found in c.typed_columns(values, renamed, schema, unit.typing).items()}
+        computed = (formula for name, formula in values.formulas.items() if name not in values.renames)
+        for name in {name for formula in computed for name in formula.copy_reads}:
+            kind = values.copy_types[name]
             self._cells[COPY + name] = stated = _as_type(name, decoded(cells[name]), kind)
             if pa.types.is_large_string(kind) and (doubts := unit.typing(stated, kind)).reasons:
                 self._cells[DOUBT + name] = c.columns_of(name, stated, doubts)[c.REASON + name]

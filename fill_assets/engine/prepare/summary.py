@@ -1,7 +1,7 @@
 """A prepare as a person reviews it: counts, samples and the batches to come."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import is_stated, row_names, spelled
+from fill_assets.engine.cells import is_stated, only, row_names, spelled
 from fill_assets.engine.prepare import receipt as files
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_changed
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _MOST_SAMPLED, _FILES_LOOKED_AT = 40, 5
 _PLACE = "\x1fplace"
+_HIDDEN = "(hidden)"
 
 
 def rows(receipt: Receipt) -> Section:
@@ -64,7 +65,7 @@ def cells(receipt: Receipt) -> Section:
 def changes(prepared: Prepared, state: TableState | None = None) -> Section:
     """Some changes of each kind to each column, spread over the table.
 
-    Given the table, it also shows the cells that a formula read.
+    Given the table, it also shows the cells that a formula read. No existing value of an erased column is shown.
     """
     receipt, fill, sample = prepared.receipt, FillFile(prepared.file(files.FILL)), []
     most = max(2, min(SAMPLE_ROWS, _MOST_SAMPLED // len(receipt.columns)))
@@ -78,7 +79,7 @@ def changes(prepared: Prepared, state: TableState | None = None) -> Section:
             held, new = is_stated(held_values(rows, name)), is_stated(rows[name])
             for kind, chosen in {"fills": ~held & new, "replaces": held & new, "blanks": held & ~new}.items():
                 found[kind] += (
-                    _lines(rows.take(_spread(np.flatnonzero(chosen).tolist(), most)), path, name, receipt.key)
+                    _lines(rows.take(_spread(np.flatnonzero(chosen).tolist(), most)), path, name, receipt)
                     if chosen.any()
                     else []
                 )
@@ -98,9 +99,12 @@ def _spread(items: list[T], most: int) -> list[T]:
     return items if len(items) <= most else [items[at * (len(items) - 1) // (most - 1)] for at in range(most)]
 
 
-def _lines(rows: pa.Table, path: str, name: str, key: Sequence[str]) -> list[dict[str, Any]]:
+def _lines(rows: pa.Table, path: str, name: str, receipt: Receipt) -> list[dict[str, Any]]:
     """A row with no key is named by where it is stored."""
-    positions, sides = rows[POSITION].to_pylist(), (spelled(held_values(rows, name)), spelled(rows[name]))
+    key, positions, held = receipt.key, rows[POSITION].to_pylist(), spelled(held_values(rows, name))
+    if name in receipt.erased:
+        held = only(pa.repeat(_HIDDEN, len(held)), is_stated(held))
+    sides = held, spelled(rows[name])
     names = (
         row_names(rows, key)
         if key
@@ -122,10 +126,11 @@ def _inputs(receipt: Receipt, state: TableState, sample: list[dict[str, Any]]) -
     places: dict[str, BitMap] = defaultdict(BitMap)
     for path, position in (line[_PLACE] for line in sample):
         places[path].add(position)
-    found = {}
+    found, erased = {}, set(map(receipt.spec.root_of, receipt.erased))
     for path in places.keys() & then.data_files.keys():
         for positions, batch in read_rows(then, then.data_files[path], places[path], names):
             cells = {name: spelled(batch[name]).to_pylist() for name in batch.column_names}
+            cells |= {name: [_HIDDEN] * len(positions) for name in cells if name in erased}
             for index, position in enumerate(positions.tolist()):
                 found[path, position] = {name: visibly_different(cells[name][index], None, 40)[0] for name in cells}
     return found
@@ -145,6 +150,24 @@ def conflicts(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
 def refusals(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
     listed = _listed(prepared, files.REFUSALS, files.REFUSALS_FORMAT, most, "column", "value", "reason")
     return Section.of(f"Refusals, left as they are (first {most})", listed)
+
+
+def unmatched(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
+    """The first keys of each side. There is a list only where the prepare warned of it."""
+    spec, listed = prepared.receipt.spec, dict[str, list[dict[str, str]]]()
+    side, origin = spec.own("side"), spec.own("origin")
+    if prepared.has(files.UNMATCHED):
+        with stored.opened(prepared.file(files.UNMATCHED), files.UNMATCHED_FORMAT) as file:
+            for group in range(file.num_row_groups):
+                first = next(file.iter_batches(most, [group]))
+                listed.setdefault(first[side][0].as_py(), []).extend(
+                    {"row": visibly_different(row, None)[0], "only in the": own, "origin": place or ""}
+                    for row, own, place in zip(
+                        row_names(first, spec.identity), first[side].to_pylist(), first[origin].to_pylist(), strict=True
+                    )
+                )
+    lines = (line for of_side in listed.values() for line in of_side[:most])
+    return Section.of(f"Unmatched keys (first {most} of each side)", lines)
 
 
 def batches(prepared: Prepared, plans: list[BatchPlan], copy_on_write: bool) -> Section:

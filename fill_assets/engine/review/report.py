@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 import jinja2
@@ -59,7 +60,7 @@ def write_report(
     to_come = batches_left(originals_of(prepared), journaled, options.BATCH_BYTES) if goes_on else []
 
     own = result.view(state).arrow_schema.names
-    groupings = [grouping for grouping in groupings if grouping.column in own]
+    groupings = [grouping for grouping in groupings if grouping.column in own and grouping.column not in result.erased]
     counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in own), groupings)
     # A filter that reads a filled column would choose other rows after the fill than before it.
     reads = Predicate(result.view(earliest), result.filter).reads if result.filter else ()
@@ -75,7 +76,7 @@ def write_report(
     page = _template().render(
         receipt=result,
         standing=found,
-        extent=Scope(Scope.from_key(result.scope).conditions, predicate),
+        extent=result.shown(Scope(Scope.from_key(result.scope).conditions, predicate)),
         forecast=bool(to_come),
         before_snapshot=earliest.snapshot_id,
         after_snapshot=latest.snapshot_id,
@@ -88,6 +89,7 @@ def write_report(
             summary.changes(prepared, state),
             summary.conflicts(prepared, _MOST_LISTED),
             summary.refusals(prepared, _MOST_LISTED),
+            *filter(attrgetter("rows"), [summary.unmatched(prepared, _MOST_LISTED)]),
             *more,
             _timeline(work, fill),
             summary.batches(prepared, to_come[:_MOST_EVENTS], is_copy_on_write(state, None, result)),

@@ -27,6 +27,13 @@ _CLOCK = re.compile(
     "now|today|ago|transaction_timestamp|(get_)?current_(date|time|timestamp)|(current_)?localtime(stamp)?"
     "|pg_(conf_load|postmaster_start)_time"
 )
+_ORDERING = re.compile(
+    "COMPARE_((LESS|GREATER)THAN(OREQUALTO)?|(NOT_)?BETWEEN)"
+    "|greatest|least|(list|array)_(min|max|median|(reverse_)?sort|grade_up|aggr|aggregate)"
+)
+_EQUATING = re.compile(
+    "COMPARE_((NOT)?EQUAL|(NOT_)?IN|(NOT_)?DISTINCT_FROM)|nullif|(list|array)_(contains|has|position)"
+)
 _ONLY_ITS_ROW = Advice(
     "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use {}.", Option("from")
 )
@@ -57,6 +64,12 @@ class Expression:
     """The second is for evaluating again."""
     clock: str | None
     """A function by which it reads the present time."""
+    is_null: bool
+    """It is a literal NULL, with or without a cast."""
+    renames: str | None
+    """The source's column, if it is a bare source.NAME."""
+    compares: Sequence[str]
+    """The source's columns that it puts in order, or compares with each other, as text."""
     is_costly: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,8 +100,8 @@ class Expression:
             return Typed(self.engines[again].evaluate(self.text, self.sql, self.references.handed(rows)), {})
         except duckdb.Error as error:
             raise Refused(
-                f"An expression fails on a row ({first_line(error)}). "
-                "Wrap it in try(...) to leave such rows as they are."
+                f"An expression fails on a row ({first_line(error)}).",
+                Advice("To leave such rows as they are, wrap it in try(...) and give {}.", Option("on-null", "keep")),
             ) from None
 
 
@@ -98,8 +111,61 @@ def expression(text: str, schema: pa.Schema, copy_types: CopyTypes, engines: tup
     empty = pa.schema([*schema, *((COPY + name, kind) for name, kind in (copy_types or {}).items())]).empty_table()
     with duck.sealed() as trial:  # An error would end the transaction.
         kind = _bind(trial, text, sql, references.handed(empty), schema.names)
+        compares = _compared_as_text(trial, text, references, references.handed(empty))
     canonical = _canonical(db, text, References(schema, copy_types))
-    return Expression(text, sql, references, kind, canonical, engines, _clock(parsed(db, text), schema.names))
+    tree = parsed(db, text)
+    [root] = _selected(tree)
+    clock, renames = _clock(tree, schema.names), references.source_column(root, whole=True)
+    return Expression(text, sql, references, kind, canonical, engines, clock, _is_null(root), renames, compares)
+
+
+def _selected(tree: Any) -> list[dict[str, Any]]:
+    selected: list[dict[str, Any]] = tree["statements"][0]["node"]["select_list"]
+    return selected
+
+
+def _is_null(node: dict[str, Any]) -> bool:
+    if node["class"] == "CAST":
+        return _is_null(node["child"])
+    return bool(node["class"] == "CONSTANT" and node["value"]["is_null"])
+
+
+def _compared_as_text(db: duckdb.DuckDBPyConnection, text: str, references: References, sample: pa.Table) -> list[str]:
+    """Equality counts only between the source's own cells: a quoted value or a table's column is text for certain."""
+
+    def text_columns(operand: dict[str, Any]) -> list[str]:
+        if not (names := list(_uncast_columns(operand, references))):
+            return []
+        _selected(alone := parsed(db, "1"))[0] = references.resolved(operand)
+        return names if _may_be_text(db, printed(db, alone), sample) else []
+
+    found = []
+    for node in nodes(parsed(db, text)):
+        operation = str(node.get("function_name") or node.get("type"))
+        orders = _ORDERING.fullmatch(operation)
+        if orders or _EQUATING.fullmatch(operation):
+            sides = (node[side] for side in ("left", "right", "input", "lower", "upper") if side in node)
+            operands = list(filter(None, map(text_columns, (*sides, *node.get("children", ())))))
+            if orders or len(operands) > 1:
+                found += [name for names in operands for name in names]
+    return list(dict.fromkeys(found))
+
+
+def _uncast_columns(tree: Any, references: References) -> Iterator[str]:
+    """The source's columns that an expression names outside any cast."""
+    if isinstance(tree, list):
+        for child in tree:
+            yield from _uncast_columns(child, references)
+    elif isinstance(tree, dict) and tree.get("class") != "CAST":
+        name = references.source_column(tree)
+        yield from [name] if name else _uncast_columns(list(tree.values()), references)
+
+
+def _may_be_text(db: duckdb.DuckDBPyConnection, sql: str, sample: pa.Table) -> bool:
+    try:
+        return "VARCHAR" in str(_select(db, [sql], sample).types[0])
+    except duckdb.BinderException:  # It names the parameter of a lambda around it.
+        return True
 
 
 def _clock(tree: Any, columns: Sequence[str]) -> str | None:
@@ -169,7 +235,7 @@ def parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
     for node in nodes(trees[0]["statements"]):
         if node.get("class") in ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"):
             raise UsageError(f"{text!r} is refused.", _ONLY_ITS_ROW)
-    if len(trees[0]["statements"][0]["node"]["select_list"]) != 1:
+    if len(_selected(trees[0])) != 1:
         raise UsageError(f"{text!r} is several expressions.", Advice("Give one {} for each column.", Option("set")))
     return trees[0]
 

@@ -59,6 +59,13 @@ class References:
             {key: self.resolved(child) for key, child in tree.items()} if not _is_column(tree) else self._dotted(tree)
         )
 
+    def source_column(self, node: dict[str, Any], whole: bool = False) -> str | None:
+        """The source's column that a node of the parse names. Unless `whole`, it may name a field of it."""
+        names = node["column_names"] if _is_column(node) else []
+        if not self._of_the_copy(names) or (whole and len(names) > 2):
+            return None
+        return matching_name(names[1], self._copy_types or {})
+
     def _of_the_copy(self, names: Sequence[str]) -> str | None:
         if self._copy_types is None or len(names) < 2 or names[0].casefold() != "source":
             return None

@@ -1,6 +1,6 @@
 """The seam between a source and the engine: copies, formulas, and at most one rule for each column."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from fill_assets.advice import Text
+from fill_assets.engine.options import OnNull
 from fill_assets.engine.sources.lossless import Typed, optional_fields, typed
 from fill_assets.engine.spec import FillSpec, Request
 from fill_assets.lake.catalog.positions import Indices
@@ -58,6 +59,8 @@ class Copies:
     """In place of `sha256` in a request: a table is the same source from one snapshot to the next."""
     is_own: bool = False
     """They are rows of the table that is being filled."""
+    untyped: Collection[str] = ()
+    """The columns that are text only because their file has no types."""
 
 
 class Supply(Protocol):
@@ -67,7 +70,7 @@ class Supply(Protocol):
 
 
 class Formula(Protocol):
-    """Works out one column from a row, and from its copy if there is one. Only its NULLs can blank a cell."""
+    """Works out one column from a row, and from its copy if there is one."""
 
     @property
     def reads(self) -> Sequence[str]:
@@ -116,8 +119,13 @@ class Values:
     """One for each column, or none: the copies then state the values themselves."""
     copy_types: Mapping[str, pa.DataType] = field(default_factory=dict)
     """Of the copies' columns that the formulas read."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """For each column whose formula is a bare source.NAME, that name. The rules for a file hold for it."""
+    null_literals: Collection[str] = ()
+    """The columns whose formula is a literal NULL."""
+    on_null: OnNull | None = None
     complete: bool = True
-    """A NULL says that there is no value. In a file it says nothing, so it is no drift and blanks no field."""
+    """A NULL says that there is no value. In a file it says nothing, so it is no drift."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
     converters: Mapping[str, Callable[[pa.Array], Typed]] = field(default_factory=dict)
     """For columns that take their type in a way of their own."""
@@ -139,9 +147,22 @@ class Values:
     def reads(self) -> set[str]:
         return {name for formula in self.formulas.values() for name in formula.reads}
 
+    @property
+    def is_meant_to_match(self) -> bool:
+        """Each source row should find a table row. An archive, which has a profile, always holds more."""
+        return not self.profile
+
+    def null_rule(self, name: str) -> OnNull | None:
+        """What a NULL does to an existing value of an overwritten column. None where the request could mean either."""
+        if self.on_null:
+            return self.on_null
+        if name in self.null_literals:
+            return OnNull.BLANK
+        return None if name in self.formulas and name not in self.renames else OnNull.KEEP
+
     def states_in_part(self, name: str, kind: pa.DataType) -> bool:
         """The column is a struct whose held fields are kept wherever the source states none."""
-        return not self.complete and name in self.spec.overwrite and pa.types.is_struct(kind)
+        return name in self.spec.overwrite and self.null_rule(name) == OnNull.KEEP and pa.types.is_struct(kind)
 
     def typed(self, name: str, values: pa.Array, kind: pa.DataType, typing: Typing = typed) -> Typed:
         if name in self.converters:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from pyiceberg.manifest import (
+    DATA_FILE_TYPE,
     DataFile,
     DataFileContent,
     ManifestContent,
@@ -30,6 +31,7 @@ from fill_assets.lake.catalog.state import TableState
 FEWEST_ENTRIES = 64
 """A commit writes the list of manifests, and each manifest that it changes. Both stay short if a manifest holds the
 square root of the table's entries, or else this many. So a larger one is split, and small ones of ours are merged."""
+_BOUNDS = [place for place, field in enumerate(DATA_FILE_TYPE[2].fields) if field.name.endswith("_bounds")]
 
 
 class _DataManifestWriter(ManifestWriterV2):
@@ -61,8 +63,13 @@ def write_snapshot(
     removed: Collection[str],
     notes: Mapping[str, str],
     new_location: Callable[[], str],
+    erases: bool = False,
 ) -> Snapshot:
-    """The child of `state`'s snapshot with these files added and removed. Nothing is committed."""
+    """The child of `state`'s snapshot with these files added and removed. Nothing is committed.
+
+    The entry of a removed file loses its bounds, which are cell values. If the commit `erases`, the entries of files
+    that earlier commits removed are left out too.
+    """
     snapshot_id = 1 + secrets.randbelow(2**63 - 1)
     sequence_number = state.table.metadata.next_sequence_number()
 
@@ -74,7 +81,7 @@ def write_snapshot(
                 if entry.sequence_number is None:
                     out.add(entry)
                 elif entry.data_file.file_path in removed:
-                    out.delete(entry)
+                    out.delete(_without_bounds(entry))
                 else:
                     out.existing(entry)
         return out.to_manifest_file()
@@ -90,7 +97,8 @@ def write_snapshot(
     for manifest, listing in zip(state.manifests, state.listings, strict=True):
         kind = (ManifestContent(manifest.content), manifest.partition_spec_id)
         fits = kind in groups and len(groups[kind]) + len(listing.entries) <= most // 2
-        if not listing.by_path.keys().isdisjoint(removed) or (fits and is_ours(state, manifest.manifest_path)):
+        outdated = not listing.by_path.keys().isdisjoint(removed) or (erases and manifest.deleted_files_count != 0)
+        if listing.entries and (outdated or (fits and is_ours(state, manifest.manifest_path))):
             groups.setdefault(kind, []).extend(listing.entries)
         elif listing.entries:
             manifests.append(manifest)
@@ -118,6 +126,13 @@ def write_snapshot(
             "schema-id": state.schema.schema_id,
         }
     )
+
+
+def _without_bounds(entry: ManifestEntry) -> ManifestEntry:
+    file = entry.data_file
+    bare = DataFile(*(None if place in _BOUNDS else file[place] for place in range(len(file))))
+    bare.spec_id = file.spec_id
+    return ManifestEntry(*(bare if entry[place] is file else entry[place] for place in range(len(entry))))
 
 
 def _pieces(entries: list[ManifestEntry], removed: Collection[str], most: int) -> list[list[ManifestEntry]]:

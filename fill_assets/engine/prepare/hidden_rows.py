@@ -1,0 +1,50 @@
+"""Finds the data files in which a deleted row may still hold a value that the fill blanks."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from fill_assets.engine.cells import is_stated, single
+from fill_assets.engine.digest import Digests, digest_together, joined
+from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_blanked
+from fill_assets.lake.catalog.near import near_the_data
+from fill_assets.lake.catalog.positions import every
+from fill_assets.lake.catalog.rows import read_rows
+from fill_assets.lake.catalog.state import TableState
+from fill_assets.lake.workers import in_order
+
+
+def files_hiding(state: TableState, fill: FillFile, key: Sequence[str], column: str) -> set[str]:
+    """The files with a deleted row that has a value in `column`, and the key of a row in which that is blanked.
+
+    Without a key, the value itself is sought. The scope does not apply: a row may have moved into it since.
+    """
+    paths = [path for path, file in state.data_files.items() if len(state.live(path)) < file.record_count]
+    if not paths:
+        return set()
+    blanked = np.unique(joined(_blanked_rows(state, fill, key, column)))
+
+    def hides_one(path: str) -> bool:
+        return bool(np.isin(_deleted_rows(state, path, key, column), blanked).any())
+
+    return {path for path, hides in zip(paths, in_order(hides_one, paths), strict=True) if hides}
+
+
+def _blanked_rows(state: TableState, fill: FillFile, key: Sequence[str], column: str) -> Iterator[Digests]:
+    types = {name: state.arrow_schema.field(name).type for name in (*key, column)}
+    for path in fill.rows_by_file():
+        for changes in fill.changes(path, types):
+            held = held_values(changes, column)
+            yield _digests(changes, key, held)[is_blanked(single(changes[column]), held)]
+
+
+@near_the_data
+def _deleted_rows(state: TableState, path: str, key: Sequence[str], column: str) -> Digests:
+    file = state.data_files[path]
+    deleted = read_rows(state, file, every(file.record_count) - state.live(path), [*key, column])
+    return joined(_digests(batch, key, batch[column])[is_stated(batch[column])] for _, batch in deleted)
+
+
+def _digests(rows: pa.Table | pa.RecordBatch, key: Sequence[str], values: pa.Array) -> Digests:
+    return digest_together([single(rows[name]) for name in key] or [values], rows.num_rows)
