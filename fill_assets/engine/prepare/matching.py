@@ -34,6 +34,7 @@ BUCKET_ROWS = 1_000_000
 _FEW_ROWS = 200_000
 """With no more rows in scope, copies of other keys are passed over before the join."""
 _MOST_PAIRS_OF_A_KEY = 100_000_000
+_NO_ROWS: Indices = np.empty(0, np.int64)
 MOST_UNMATCHED_TABLE_ROWS = 1_000_000
 """No more are listed, so that a small source does not cost a copy of a huge table's keys."""
 
@@ -42,7 +43,7 @@ class Unmatched(NamedTuple):
     """By their numbers. Those of the source run through all its units."""
 
     source_rows: BitMap64
-    table_rows: BitMap64
+    table_rows: Indices
 
 
 @dataclass(frozen=True)
@@ -115,12 +116,11 @@ def _hashed(spec: FillSpec, replaceable: Sequence[str], stored: StoredFile, posi
 
 
 class _Joined(NamedTuple):
-    """What the join of one bucket found. The last two are empty unless unmatched rows are to be listed."""
+    """What the join of one bucket found."""
 
     counts: Counter[str]
     sharing: BitMap64
-    matched_source_rows: BitMap64
-    unmatched_table_rows: BitMap64
+    unmatched: Unmatched
 
 
 class _Match:
@@ -131,6 +131,7 @@ class _Match:
         self.of_rows, self.of_copies, self.pairs = Spill(scratch), Spill(scratch), Spill(scratch)
         self.few: list[tuple[pa.Array, Bits]] | None = [] if table.where or table.filter else None
         self.few_rows = 0
+        self.lists_unmatched = False
         self.unit_starts = np.cumsum([0, *(unit.rows for unit in units)])
 
     def run(self, reporter: Reporter) -> Matches:
@@ -139,6 +140,8 @@ class _Match:
             for index, found in zip(files, reading(self.table.state, self._scan_file, files), strict=True):
                 counts.update(found)
                 advance(self.table.files[index].record_count)
+            if self.values.is_meant_to_match and counts["catalog_rows"] == self.table.state.row_count:
+                self.lists_unmatched, self.few = True, None
             firsts = sorted({key for keys, _ in self.few or () for key in keys.drop_null().to_pylist()})
             ids = (
                 None
@@ -146,20 +149,16 @@ class _Match:
                 else pl.Series(np.concatenate([np.empty(0, np.uint64), *(h for _, h in self.few)]))
             )
             chosen = [index for index, unit in enumerate(self.units) if ids is None or may_have(unit, firsts)]
-            for done in in_order(lambda index: self._scan_unit(index, ids), chosen):
+            sharing, source_rows, table_rows = BitMap64(), BitMap64(), _NO_ROWS
+            for done, without_key in in_order(lambda index: self._scan_unit(index, ids), chosen):
+                source_rows |= without_key
                 advance(done)
-            self.of_copies.finish()
-            lists = self.values.is_meant_to_match and counts["catalog_rows"] == self.table.state.row_count
-            sharing, matched, table_rows = BitMap64(), BitMap64(), BitMap64()
-            for joined in in_order(partial(self._join, lists), self.of_rows.finish()):
+            for joined in in_order(self._join, sorted({*self.of_copies.finish(), *self.of_rows.finish()})):
                 counts.update(joined.counts)
                 sharing |= joined.sharing
-                matched |= joined.matched_source_rows
-                table_rows = (table_rows | joined.unmatched_table_rows)[:MOST_UNMATCHED_TABLE_ROWS]
-        if not (lists and counts["values_unmatched"]):
-            return Matches(self.pairs, counts, sharing, None)
-        unmatched = Unmatched(BitMap64(range(self.copies)) - matched, table_rows)
-        return Matches(self.pairs, counts, sharing, unmatched)
+                source_rows |= joined.unmatched.source_rows
+                table_rows = np.sort(np.append(table_rows, joined.unmatched.table_rows))[:MOST_UNMATCHED_TABLE_ROWS]
+        return Matches(self.pairs, counts, sharing, Unmatched(source_rows, table_rows) if source_rows else None)
 
     def _scan_file(self, index: int) -> Counter[str]:
         counts, read = Counter[str](), partial(_hashed, self.spec, self.values.replaceable)
@@ -178,7 +177,8 @@ class _Match:
         elif (few := self.few) is not None:
             few.append((keys, ids))
 
-    def _scan_unit(self, index: int, ids: pl.Series | None) -> int:
+    def _scan_unit(self, index: int, ids: pl.Series | None) -> tuple[int, BitMap64]:
+        """Return how many rows it has, and those to list for their NULL key."""
         unit = self.units[index]
         cells = identities(unit, unit.load(self.spec.identity), self.spec, self.table.state.arrow_schema)
         columns, wanted = _hashes(self.spec, cells, unit.rows)
@@ -186,21 +186,22 @@ class _Match:
             wanted &= pl.Series(columns["id"]).is_in(ids.implode()).to_numpy()
         columns |= {"unit": np.full(unit.rows, index, np.uint32), "at": np.arange(unit.rows, dtype=np.uint32)}
         self._scatter(self.of_copies, columns, wanted)
-        return unit.rows
+        without_key = np.flatnonzero(~wanted) if self.lists_unmatched else _NO_ROWS
+        return unit.rows, from_numbers(self.unit_starts[index] + without_key)
 
     def _scatter(self, spill: Spill, columns: dict[str, Any], wanted: Mask) -> None:
         columns = columns if wanted.all() else {name: cells[wanted] for name, cells in columns.items()}
         spill.scatter(columns, columns["id"] % self.buckets)
 
-    def _join(self, lists: bool, bucket: int) -> _Joined:
+    def _join(self, bucket: int) -> _Joined:
         """One key may be on millions of rows, as when a small file is looked up, so the rows pass in slices."""
         no_copies = dict.fromkeys(("id", "version"), pl.UInt64) | dict.fromkeys(("unit", "at"), pl.UInt32)
         read = self.of_copies.take(bucket)
         copies = pl.DataFrame(schema=no_copies) if read is None else pl.DataFrame(read)
         copies = copies.with_row_index("copy")
         most = int(np.unique(copies["id"].to_numpy(), return_counts=True)[1].max(initial=1))
-        counts, used, ids, numbers, pairs = Counter[str](), np.zeros(copies.height, bool), [], [], 0
-        matched_source_rows, unmatched_table_rows = BitMap64(), BitMap64()
+        counts, used, pairs = Counter[str](), np.zeros(copies.height, bool), 0
+        ids, numbers, table_rows = [np.empty(0, np.uint64)], [_NO_ROWS], [_NO_ROWS]
         for piece in self.of_rows.slices(bucket, max(1, 4 * BUCKET_ROWS // most)):
             rows = pl.DataFrame(piece).with_row_index("n")
             of_same_key = rows.join(copies, on="id")
@@ -218,14 +219,13 @@ class _Match:
             counts.update(unread=rows.height - keyed, other_version_only=keyed - matched)
             ids.append(rows["id"].to_numpy())
             numbers.append(rows["row"].to_numpy())
-            if lists:
-                unmatched_table_rows |= from_numbers(np.delete(numbers[-1], np.flatnonzero(with_version)))
-        if lists:
-            source_rows = self.unit_starts[copies["unit"].to_numpy()] + copies["at"].to_numpy()
-            matched_source_rows = from_numbers(source_rows[used])
+            if self.lists_unmatched:
+                table_rows.append(np.delete(numbers[-1], np.flatnonzero(with_version)))
+        unused = copies.filter(~used) if self.lists_unmatched else copies.clear()
+        source_rows = from_numbers(self.unit_starts[unused["unit"].to_numpy()] + unused["at"].to_numpy())
         keys, sharing = repeated(np.concatenate(ids), np.concatenate(numbers))
         counts.update(values_unmatched=-int(used.sum()), duplicate_ids=keys)
-        return _Joined(counts, sharing, matched_source_rows, unmatched_table_rows)
+        return _Joined(counts, sharing, Unmatched(source_rows, np.concatenate(table_rows)))
 
 
 def repeated(ids: Bits, rows: Indices) -> tuple[int, BitMap64]:

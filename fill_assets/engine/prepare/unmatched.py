@@ -71,7 +71,7 @@ def _write_list(table: TableRows, values: Values, units: Sequence[Unit], unmatch
     with stored.writer(path, schema, receipt.UNMATCHED_FORMAT) as out:
         for keys, origins in _of_source(table, values, units, unmatched.source_rows):
             out.write_table(pa.table([*keys, pa.repeat("source", len(origins)), origins], schema.names).cast(schema))
-        numbers = np.array(unmatched.table_rows.to_array(), np.int64)
+        numbers = unmatched.table_rows
         for start in range(0, len(numbers), ROW_GROUP_ROWS):
             rows = table.held(numbers[start : start + ROW_GROUP_ROWS], values.spec.identity)
             columns = [*rows.columns, pa.repeat("table", rows.num_rows), pa.nulls(rows.num_rows)]
