@@ -65,6 +65,17 @@ def test_the_advice_for_a_failing_expression_leaves_those_rows_as_they_are(peopl
     assert people.column("phone") == ["999", "222", "333"]
 
 
+def test_a_planned_null_follows_a_row_that_another_writer_moves(people):
+    request = {"set": "phone = phone || raw", "overwrite": "phone", "on_null": "blank"}
+    people.append([{"id": 3, "phone": "333"}])
+    people.prepare(key="id", **request)
+    with pytest.raises(FillError, match="1 batches are left"):
+        people.write(max_batches=1)
+    people.compact()
+    fill(people, **request)
+    assert people.column("phone") == ["111999", None, None]
+
+
 def test_a_rename_beside_another_expression_is_no_drift_and_keeps_the_fields_that_it_lacks(world):
     schema = pa.schema({"id": pa.int64(), "address": ADDRESS, "phone": pa.string(), "twice": pa.int64()})
     world.orders([(n, {"city": "Ulm", "zip": "1"}, "111") for n in range(30)], schema=schema)

@@ -124,6 +124,8 @@ class Values:
     null_literals: Collection[str] = ()
     """The columns whose formula is a literal NULL."""
     on_null: OnNull | None = None
+    is_meant_to_match: bool = False
+    """Each source row should find a table row, unlike those of an archive, which always holds more."""
     complete: bool = True
     """A NULL says that there is no value. In a file it says nothing, so it is no drift."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
@@ -146,11 +148,6 @@ class Values:
     @property
     def reads(self) -> set[str]:
         return {name for formula in self.formulas.values() for name in formula.reads}
-
-    @property
-    def is_meant_to_match(self) -> bool:
-        """Each source row should find a table row. An archive, which has a profile, always holds more."""
-        return not self.profile
 
     def null_rule(self, name: str) -> OnNull | None:
         """What a NULL does to an existing value of an overwritten column. None where the request could mean either."""
