@@ -146,6 +146,6 @@ def test_forget_drops_the_fills_preview_and_no_other(world, cli):
     world.orders(ROWS, schema=PEOPLE)
     for name in ("first", "second"):
         world.prepare(key="id", set=f"city = '{name}'", overwrite="city", name=name)
-        world.preview(name)
+        world.preview(name, fill=name)
     assert cli("forget", "--workdir", world.work.root, "--fill", "first")[0] == 0
     assert set(world.table.refs()) == {"main", "second"}

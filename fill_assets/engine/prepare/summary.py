@@ -1,18 +1,19 @@
 """A prepare as a person reviews it: counts, samples and the batches to come."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import is_stated, only, row_names, spelled
+from fill_assets.engine.cells import is_stated, row_names, single, spelled
 from fill_assets.engine.prepare import receipt as files
 from fill_assets.engine.prepare.batches import BatchPlan
-from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_changed
+from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_blanked, is_changed
 from fill_assets.engine.prepare.receipt import Prepared, Receipt
 from fill_assets.engine.sections import SAMPLE_ROWS, Section, visibly_different
 from fill_assets.engine.spec import POSITION
@@ -65,7 +66,7 @@ def cells(receipt: Receipt) -> Section:
 def changes(prepared: Prepared, state: TableState | None = None) -> Section:
     """Some changes of each kind to each column, spread over the table.
 
-    Given the table, it also shows the cells that a formula read. No existing value of an erased column is shown.
+    Given the table, it also shows the cells that a formula read. A value that is blanked is never shown.
     """
     receipt, fill, sample = prepared.receipt, FillFile(prepared.file(files.FILL)), []
     most = max(2, min(SAMPLE_ROWS, _MOST_SAMPLED // len(receipt.columns)))
@@ -79,7 +80,7 @@ def changes(prepared: Prepared, state: TableState | None = None) -> Section:
             held, new = is_stated(held_values(rows, name)), is_stated(rows[name])
             for kind, chosen in {"fills": ~held & new, "replaces": held & new, "blanks": held & ~new}.items():
                 found[kind] += (
-                    _lines(rows.take(_spread(np.flatnonzero(chosen).tolist(), most)), path, name, receipt)
+                    _lines(rows.take(_spread(np.flatnonzero(chosen).tolist(), most)), path, name, receipt.key)
                     if chosen.any()
                     else []
                 )
@@ -99,12 +100,10 @@ def _spread(items: list[T], most: int) -> list[T]:
     return items if len(items) <= most else [items[at * (len(items) - 1) // (most - 1)] for at in range(most)]
 
 
-def _lines(rows: pa.Table, path: str, name: str, receipt: Receipt) -> list[dict[str, Any]]:
+def _lines(rows: pa.Table, path: str, name: str, key: Sequence[str]) -> list[dict[str, Any]]:
     """A row with no key is named by where it is stored."""
-    key, positions, held = receipt.key, rows[POSITION].to_pylist(), spelled(held_values(rows, name))
-    if name in receipt.erased:
-        held = only(pa.repeat(_HIDDEN, len(held)), is_stated(held))
-    sides = held, spelled(rows[name])
+    positions, held, new = rows[POSITION].to_pylist(), held_values(rows, name), single(rows[name])
+    sides = pc.if_else(is_blanked(new, held), _HIDDEN, spelled(held)), spelled(new)
     names = (
         row_names(rows, key)
         if key
