@@ -95,3 +95,12 @@ def test_a_null_field_in_a_computed_struct_is_a_null_too(world):
     assert world.column("address") == [{"city": "Bonn", "zip": "1"}]
     assert fill(world, on_null="blank", **request).sample[0]["before"] == "(hidden)"
     assert world.column("address") == [{"city": "Bonn", "zip": None}]
+
+
+def test_a_function_keeps_a_nested_struct_that_has_a_required_field(world):
+    point = pa.struct([pa.field("x", pa.int64(), nullable=False), ("y", pa.int64())])
+    schema = pa.schema({"id": pa.int64(), "place": pa.struct({"name": pa.string(), "at": point})})
+    held = [{"name": "a", "at": {"x": 1, "y": 2}}, {"name": "b", "at": None}, None]
+    world.orders(list(enumerate(held)), schema=schema)
+    fill(world, set={"place": lambda id: {"name": "new", "at": None}}, overwrite="place", on_null="keep")
+    assert world.column("place") == [{"name": "new", "at": at} for at in ({"x": 1, "y": 2}, None, None)]

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import Mask, completed, is_stated, same, single
+from fill_assets.engine.cells import Mask, is_stated, single
 from fill_assets.engine.prepare.receipt import FILL_FORMAT
 from fill_assets.engine.spec import FILE, HELD, POSITION
 from fill_assets.lake.catalog.positions import from_indices
@@ -33,8 +33,8 @@ def is_changed(changes: pa.RecordBatch | pa.Table, name: str) -> Mask:
 
 def is_blanked(new: pa.Array, held: pa.Array) -> Mask:
     """Where a value becomes NULL, or a struct loses the value of a field."""
-    whole = is_stated(held) & ~is_stated(new)
-    return np.asarray(whole | ~same(completed(new, held), new)) if pa.types.is_struct(new.type) else whole
+    fields = map(is_blanked, new.flatten(), held.flatten()) if pa.types.is_struct(new.type) else ()
+    return np.asarray(np.logical_or.reduce([is_stated(held) & ~is_stated(new), *fields]))
 
 
 def held_values(changes: pa.RecordBatch | pa.Table, name: str) -> pa.Array:

@@ -16,7 +16,7 @@ from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.fill_file import is_blanked
 from fill_assets.engine.prepare.struct_fields import Held, cannot_be_made, whole_structs
-from fill_assets.engine.sources.lossless import Typed, refusing, typed
+from fill_assets.engine.sources.lossless import Typed, optional_fields, refusing, typed
 from fill_assets.engine.sources.values import Values
 from fill_assets.engine.spec import HELD
 
@@ -124,7 +124,7 @@ class _Judge:
         kind = self.matched.schema.field(name).type
         if not self.values.states_in_part(name, kind):
             return
-        whole = completed(self.matched.column(name), self._held(name))
+        whole = completed(self.matched.column(name).cast(optional_fields(kind)), self._held(name))
         self._restate(name, c.columns_of(name, whole, typed(whole, kind)))
 
     def require_its_struct(self, name: str) -> None:
