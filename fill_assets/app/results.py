@@ -161,7 +161,7 @@ class Result:
     def forget(self) -> None:
         """Delete every cell value that the work directory holds of this fill. It can then not be undone."""
         with worded_for_python():
-            forget(self._work(), self.name, lambda: Catalog.of(self._table))
+            forget(self._work(), self.name, lambda: Catalog.of(self._table), Logged())
 
     def _work(self) -> WorkDir:
         work = WorkDir.at(self.workdir)
@@ -182,6 +182,7 @@ def result_of(work: WorkDir, table: Table, name: str | None, first: str | None =
     sections = [summary.cells(counted.receipt)]
     if fill.last.has(receipt.FILL):
         sections += [summary.changes(fill.last), summary.conflicts(fill.last), summary.refusals(fill.last)]
+        sections.append(summary.unmatched(fill.last))
     outcome, sentence, _ = Judge(work, fill, state).judgement()
     counts = msgspec.to_builtins(counted.receipt)
     rows = counted.receipt.rows_to_fill

@@ -120,7 +120,12 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
     copy_on_write = is_copy_on_write(state, step.config.get("mode"), result)
     plans = batches_left(originals_of(made), {}, budget_of(step))
     sections = {
-        FILL: [summary.rows(result), summary.cells(result), summary.changes(made, None if scheduler else state)],
+        FILL: [
+            summary.rows(result),
+            summary.cells(result),
+            summary.changes(made, None if scheduler else state),
+            summary.unmatched(made),
+        ],
         "fill_conflicts": [summary.conflicts(made)],
         "fill_refusals": [summary.refusals(made)],
         "fill_files": [summary.batches(made, plans, copy_on_write)],

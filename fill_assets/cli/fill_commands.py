@@ -87,5 +87,5 @@ def forget(
     from fill_assets.engine.prepare.fills import settings_of
 
     settings = Settings(workdir)
-    forget(settings.work(), fill, lambda: catalog_of(settings_of(settings, fill)))
+    forget(settings.work(), fill, lambda: catalog_of(settings_of(settings, fill)), Reporter())
     Reporter().say(f"Forgot {fill}. The table's old snapshots still hold what it replaced, until they are expired.")

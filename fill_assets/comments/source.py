@@ -55,6 +55,7 @@ class ArchiveSource:
             converters=_converters(spec.view(state), spec, profile),
             profile=profile.name,
             shape=copies.shape,
+            on_null=request.on_null,
             needs_lock=True,
         )
 

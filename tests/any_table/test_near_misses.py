@@ -9,6 +9,7 @@ import pytest
 
 from fill_assets import FillError, backfill, open_fill
 from fill_assets.engine.forgetting import forget
+from fill_assets.lake.reporter import Reporter
 from fill_assets.lake.workdir import WorkDir
 from tests.any_table import test_never_twice
 from tests.any_table.test_never_twice import CENTS, elsewhere, fill, interrupt
@@ -124,12 +125,12 @@ def test_a_forget_that_was_cut_short_does_not_take_a_half_written_fill(prices):
     prices.prepare(name="cents", **CENTS)
     faults.crashed(
         lambda: patch.object(WorkDir, "remove", faults.crash),
-        lambda: forget(prices.work, "cents", lambda: prices.catalog),
+        lambda: forget(prices.work, "cents", lambda: prices.catalog, Reporter()),
     )
     with pytest.raises(FillError, match="--max-batches is reached"):
         prices.write(max_batches=1)
     with pytest.raises(FillError, match="has not finished"):
-        forget(prices.work, "cents", lambda: prices.catalog)
+        forget(prices.work, "cents", lambda: prices.catalog, Reporter())
     assert prices.column("price") == [5, 7] or list(prices.work.fill.glob("write-journal-*"))
 
 

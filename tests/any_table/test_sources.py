@@ -110,7 +110,7 @@ def test_overwrite_replaces_from_a_file_whose_nulls_never_blank(orders):
 def test_an_expression_overwrites_and_blanks_and_is_undone(orders, key):
     before = orders.rows()
     assignments = ["Channel = lower(NOTE) || '=' -- a remark", "note = nullif(upper(note), 'BOB');"]
-    receipt, channels = filled(orders, key=key, set=assignments, overwrite="note")
+    receipt, channels = filled(orders, key=key, set=assignments, overwrite="note", on_null="blank")
     assert (channels, orders.column("note")) == (["ann=", "bob=", None, "store"], ["ANN", None, None, "DI"])
     assert (receipt.replaced_by_column, [verdict.passed for verdict in orders.audit()]) == ({"note": 3}, [True])
     orders.compact()

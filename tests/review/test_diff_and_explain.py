@@ -33,7 +33,7 @@ def test_diff_lists_exactly_the_cells_that_write_then_changes(world, cli):
 
 def test_in_a_csv_a_formula_stays_text_and_a_blank_differs_from_an_empty_string(world, cli):
     world.orders([(-1, "=1+1", "x"), (2, "@a\n", None), (3, "", None), (4, None, "+x")])
-    world.prepare(key="order_id", set="channel = country", overwrite="channel")
+    world.prepare(key="order_id", set="channel = country", overwrite="channel", on_null="blank")
     assert cli("diff", "--workdir", world.work.root, "--out", "changes.csv")[0] == 0
     with open("changes.csv", newline="") as file:
         assert [line[::3] for line in csv.reader(file)][1:3] == [["'-1", "'=1+1"], ["2", "'@a\n"]]

@@ -72,7 +72,7 @@ def test_an_overwrite_says_that_held_values_are_replaced(world, said):
 
 def test_the_sample_has_each_kind_of_change_from_all_over_the_table_with_what_was_read(world, said):
     world.append([{"order_id": n, "country": " DE\t", "channel": "old"} for n in range(100, 130)])
-    world.prepare(set=["channel = if(order_id >= 115, NULL, lower(country))"], overwrite="channel")
+    world.prepare(set=["channel = if(order_id >= 115, NULL, lower(country))"], overwrite="channel", on_null="blank")
     sample = summary.changes(require_current(world.work), world.catalog.load()).rows
     fills = [row for row in sample if row["before"] == "NULL"]
     assert (len(sample), len(fills), sum(row["after"] == "NULL" for row in sample)) == (30, 10, 10)

@@ -166,10 +166,10 @@ def request_digest(table_uuid: str, values: Values) -> str:
 
 
 def reading_digest(values: Values, request: Request) -> str:
-    """Of the copies, if there are any, and of how they are read and matched."""
+    """Of the copies, if there are any, and of how they are read and matched, and of what a NULL does."""
     if values.copies is None:
-        return ""
-    options = sorted(flag for flag in request.flags if flag[0] in ("null", "encoding"))
+        return request.on_null or ""
+    options = sorted(flag for flag in request.flags if flag[0] in ("null", "encoding", "on-null"))
     return _digest(
         [
             values.known_as or values.sha256,

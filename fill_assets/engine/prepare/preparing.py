@@ -222,7 +222,7 @@ def _reopened(work: WorkDir, table_uuid: str, scratch: Path, prepared: Prepared)
     abandon_built(work, table_uuid)
     if work.cache:
         return _made_current(work, prepared)
-    for name in receipt.OUTPUTS:
+    for name in filter(prepared.has, receipt.ALL_OUTPUTS):
         shutil.copyfile(prepared.folder / name, scratch / name)
     return _publish(work, scratch, prepared.receipt)
 
@@ -235,11 +235,12 @@ def _publish(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
         kept = receipt.kept_folder(work) / earlier.receipt.prepare_id
         write_bytes(kept / receipt.RECEIPT, (work.fill / receipt.RECEIPT).read_bytes())
         built = _was_built(earlier)
-        for name in receipt.OUTPUTS:
+        for name in receipt.ALL_OUTPUTS:
             if built and (work.fill / name).exists():
                 os.replace(work.fill / name, kept / name)
     (work.fill / receipt.RECEIPT).unlink(missing_ok=True)
-    for name in receipt.OUTPUTS:
+    (work.fill / receipt.UNMATCHED).unlink(missing_ok=True)
+    for name in _made(scratch):
         sync(scratch / name)
         os.replace(scratch / name, work.fill / name)
     Journal(work, result.prepare_id).path.touch()
@@ -251,18 +252,22 @@ def _stored(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
     """The receipt goes to the bucket first, so that a crash leaves no values there that belong to no fill."""
     kept = receipt.kept_folder(work) / result.prepare_id
     work.write(kept / receipt.RECEIPT, encode_record(result))
-    for name in receipt.OUTPUTS:
+    for name in _made(scratch):
         sync(scratch / name)
         work.keep((scratch / name).replace(kept / name))
     work.write(Journal(work, result.prepare_id).path, b"")
     return Prepared(result, kept, work)
 
 
+def _made(scratch: Path) -> list[str]:
+    return [name for name in receipt.ALL_OUTPUTS if (scratch / name).exists()]
+
+
 def _made_current(work: WorkDir, stored: Prepared) -> Prepared:
     earlier = receipt.whole_current(work)
     work.write(work.fill / receipt.RECEIPT, (stored.folder / receipt.RECEIPT).read_bytes())
     if earlier and not _was_built(earlier):
-        work.remove(*(earlier.folder / name for name in receipt.OUTPUTS))
+        work.remove(*(earlier.folder / name for name in receipt.ALL_OUTPUTS))
     return stored
 
 

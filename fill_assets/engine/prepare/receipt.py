@@ -18,13 +18,16 @@ from fill_assets.lake.workdir import WorkDir
 RECEIPT, _LAST_ASKED = "prepare.json", "last-asked.json"
 OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
 FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
+UNMATCHED = "unmatched.parquet"
+"""Only a prepare that warned of unmatched keys has it."""
+ALL_OUTPUTS = (*OUTPUTS, UNMATCHED)
 PREPARE_AGAIN = Advice("Run {} again.", Command("prepare"))
 START_ANEW = Advice(
     "This fill would change its own results again, so take it back with {}, and start it anew.", Command("undo")
 )
-FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(3, PREPARE_AGAIN)
+FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(4, PREPARE_AGAIN)
 CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
-DRIFT_FORMAT = Format(1, PREPARE_AGAIN)
+DRIFT_FORMAT = UNMATCHED_FORMAT = Format(1, PREPARE_AGAIN)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,8 @@ class Receipt:
     held_compared_by_column: dict[str, int] = field(default_factory=dict)
     blanked_by_column: dict[str, int] = field(default_factory=dict)
     """Those of the replaced cells that become NULL."""
+    partly_blanked_by_column: dict[str, int] = field(default_factory=dict)
+    """Those of the replaced structs that lose the value of a field."""
     null_keys: int = 0
     values_unmatched: int | None = None
     key: tuple[str, ...] = ()
@@ -122,6 +127,11 @@ class Receipt:
         return self.repeatable
 
     @property
+    def erased(self) -> set[str]:
+        """The columns in which the fill blanks values."""
+        return {*self.blanked_by_column, *self.partly_blanked_by_column}
+
+    @property
     def way_on(self) -> Advice:
         """What to do when this prepare can be written no further."""
         return PREPARE_AGAIN if self.is_idempotent else START_ANEW
@@ -166,7 +176,13 @@ class Receipt:
 
     @property
     def extent(self) -> str:
-        return str(Scope.from_key(self.scope))
+        return self.shown(Scope.from_key(self.scope))
+
+    def shown(self, scope: Scope) -> str:
+        """A scope that names an erased column may quote the very values that are blanked."""
+        roots = sorted(set(map(self.spec.root_of, self.erased)))
+        named = [name for name in roots if name.casefold() in str(scope).casefold() and scope.is_narrowed]
+        return f"some rows, by {', '.join(named)}" if named else str(scope)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from pyroaring import BitMap
 
 from fill_assets.engine.cells import decoded, is_stated, merged, row_names, same
 from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import checks, fills
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile, held_values
@@ -87,6 +88,7 @@ def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
         receipt.reads_sha256,
         formulas={name: _Planned(name) for name in spec.columns},
         copy_types={side + name: types[name] for name in spec.columns for side in ("", HELD)},
+        on_null=OnNull.BLANK,
         snapshot=receipt.reads_snapshot,
     )
 

@@ -80,7 +80,8 @@ class FileSource:
         if not units:
             raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
         naming.require(self.place, seen, naming.version)
-        return Copies(self.place, units, types, _checksum(read), sorted(incidental))
+        untyped = list(types) if kind in (CSV, WORKBOOK) else [n for n in types if alike(n, read[0].partitions)]
+        return Copies(self.place, units, types, _checksum(read), sorted(incidental), untyped=untyped)
 
     def _word_for_a_row(self, kind: str, file: SourceFile) -> str:
         if kind == JSON_LINES and is_json_array(file, self.options):
