@@ -101,7 +101,7 @@ def _materialized(step: Step) -> Results:
     yield from prepared(step, stated)
 
 
-def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
+def prepared(step: Step, stated: Stated) -> Results:
     catalog = step.catalog_to_prepare(stated)
     source, scheduler = stated.source(step.work), step.config.get("scheduler")
     made = prepare(
@@ -112,7 +112,6 @@ def prepared(step: Step, stated: Stated, resume: bool = False) -> Results:
         stated.request(),
         step.reporter,
         again=step.config["again"],
-        resume=resume,
         scheduler=scheduler,
     )
     result, state = made.receipt, catalog.load()

@@ -6,7 +6,7 @@ import os
 import random
 import shutil
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -167,7 +167,7 @@ def test_a_fill_that_is_killed_again_and_again_goes_on_from_an_empty_disk(prices
     assert_once(prices, minio, url, seen)
 
 
-@pytest.mark.parametrize("boundary", [0, 21, 38])
+@pytest.mark.parametrize("boundary", [0, 29, 46])
 def test_a_second_machine_runs_the_same_request_in_the_middle_of_the_first(prices, minio, url, boundary):
     """Before the first has prepared, once it has, and as it commits."""
     seen = []
@@ -178,7 +178,7 @@ def test_a_second_machine_runs_the_same_request_in_the_middle_of_the_first(price
             fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
         seen.append(journals(minio, url))
 
-    with patch.object(faults, "STEPS", STEPS), faults.at_boundary(boundary, second), suppress(Overtaken):
+    with patch.object(faults, "STEPS", STEPS), faults.at_boundary(boundary, second), pytest.raises(Overtaken):
         fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
     assert_once(prices, minio, url, seen)
 

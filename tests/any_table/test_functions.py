@@ -80,7 +80,7 @@ def test_a_dry_run_leaves_nothing_and_blanks_nothing(world):
     posts(world, 40)
     result = fill(world, set={"title": lambda id: f"new {id}"}, overwrite="title", dry_run=True)
     assert (result.rows_to_fill, result.forecasts[0].calls, result.counts["blanked_by_column"]) == (40, 40, {})
-    assert not [*world.work.fill.glob("*.json"), *world.work.results.rglob("*")]
+    assert not [*world.work.fill.glob("prepare*"), *world.work.results.rglob("*")]
 
 
 def test_the_forecast_tells_the_time_of_a_call_from_that_of_a_row(world):

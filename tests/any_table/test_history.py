@@ -65,9 +65,8 @@ def test_three_fills_are_listed_and_the_middle_one_is_audited_and_undone(orders,
     assert (code, "nearest names are tuesday" in output) == (1, True), output
 
 
-@pytest.mark.parametrize("expression", ["order_id * 100", "7"], ids=["unrepeatable", "repeatable"])
-def test_a_finished_fill_does_nothing_under_its_own_name(orders, expression):
-    request = {"set": {"order_id": expression}, "overwrite": "order_id"}
+def test_a_finished_fill_that_is_not_idempotent_does_nothing_under_its_own_name(orders):
+    request = {"set": {"order_id": "order_id * 100"}, "overwrite": "order_id"}
     first = fill(orders, "once", **request)
     orders.append([{"order_id": 9}])
     rows = orders.column("order_id")
@@ -182,7 +181,7 @@ def test_run_takes_every_flag_of_prepare_and_write_and_shows_any_table_first(cli
     run, prepare, write = (
         set(re.findall(r"--[a-z-]+", cli(name, "--help")[1])) for name in ("run", "prepare", "write")
     )
-    assert prepare | write <= run
+    assert (prepare | write) - run == {"--fill"}
     overview = cli("--help")[1]
     assert overview.index("Fill any table") < overview.index("Review") < overview.index("regulations.gov")
 

@@ -101,7 +101,7 @@ def test_a_table_that_cannot_be_written_safely_is_refused(world, spoil, reason):
     spoil(world.standard(files=1))
     with pytest.raises(Refused, match=reason):
         world.prepare()
-    assert not list(world.work.fill.iterdir())
+    assert [path.name for path in world.work.fill.iterdir()] == ["last-asked.json"]
 
 
 def test_a_v1_table_and_a_column_of_the_wrong_type_are_refused(world):

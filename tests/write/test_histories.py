@@ -247,8 +247,11 @@ class Histories(RuleBasedStateMachine):
                 if not (named := re.search(r"no longer shows.*--batch (\d+) --prepare ([\w-]+)", str(refusal))):
                     raise
                 event("closed by hand")
-                with suppress(Refused):
+                try:
                     settle(self.world.work, self.world.catalog, Reporter(), Clear(int(named[1]), named[2]))
+                except Refused as another:
+                    if "no longer shows" not in str(another):
+                        raise
         raise AssertionError("closing the batch did not help")
 
     def attempt(self, crash, command, expected=EXPECTED):

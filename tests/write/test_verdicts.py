@@ -1,7 +1,6 @@
 """No command reports a success, or a failure, that the table does not bear out."""
 
 import os
-from contextlib import suppress
 from decimal import Decimal
 from unittest.mock import patch
 
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pytest
 from pyiceberg.io.pyarrow import PyArrowFile
 
-from fill_assets.errors import FillError, Refused
+from fill_assets.errors import Refused
 from fill_assets.lake.catalog.client import Catalog
 from tests.support import faults
 from tests.support.world import TABLE
@@ -124,7 +123,6 @@ def test_an_audit_tells_apart_values_to_which_duckdb_gives_one_hash(world, kind,
         patch.dict(faults.SABOTAGES, alters=lambda batch: faults._with_cell(batch, "carried", written)),
         faults.sabotaged("alters"),
         faults.unverified(),
-        suppress(FillError),
     ):
         world.write()
     assert world.column("carried") == [written]

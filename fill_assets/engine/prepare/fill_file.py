@@ -124,16 +124,17 @@ class FillFile:
     def changed_columns(self, data_file: str, columns: Sequence[str]) -> list[str]:
         return [name for name in columns if any(any(self._counts(side + name, data_file)) for side in ("", HELD))]
 
-    def changes(self, data_file: str, types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
-        """The changes to one data file by ascending position: these columns in these types, and what they hold.
+    def row_groups(self, data_file: str) -> list[int]:
+        return list(self._groups.get(data_file, ()))
 
-        A file without changes gives one empty table.
-        """
+    def changes(self, data_file: str, types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
+        """The changes to one data file by ascending position: these columns in these types, and what they hold."""
+        return self.changes_in(self.row_groups(data_file), types)
+
+    def changes_in(self, row_groups: Sequence[int], types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
         wanted = {**types, **{HELD + name: kind for name, kind in types.items() if HELD + name in self.names}}
-        if data_file not in self._groups:
-            yield pa.schema({POSITION: pa.int64(), **wanted}).empty_table()
         with self._opened() as file:
-            for index in self._groups.get(data_file, ()):
+            for index in row_groups:
                 read = file.read_row_group(index, [POSITION, *wanted], use_threads=False)
                 cells = {name: conform(single(read[name]), read[name].type, kind) for name, kind in wanted.items()}
                 yield pa.table({POSITION: read[POSITION], **cells})

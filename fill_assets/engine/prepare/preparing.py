@@ -44,7 +44,6 @@ def prepare(
     reporter: Reporter,
     *,
     again: bool = False,
-    resume: bool = False,
     scheduler: str | None = None,
 ) -> Prepared:
     """Work out every change of a request, and make that the current prepare.
@@ -94,8 +93,6 @@ class _Preparer:
             gathered = gather(table, values, Scratch(self.scratch), self.reporter)
             if not (gathered.repeatable or asked.again):
                 repetition.require_first(work, standing, values.spec)
-            for warning in values.warnings:
-                self.reporter.warn(warning)
             if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
                 raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
             result = self._decide(fill, table, values, gathered)

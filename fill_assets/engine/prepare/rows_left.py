@@ -23,7 +23,7 @@ from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.values import COPY, Unit, Values
 from fill_assets.engine.spec import HELD, POSITION, FillSpec
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import Indices, every, from_text, to_indices
+from fill_assets.lake.catalog.positions import Indices, every, from_indices, from_text, to_indices
 from fill_assets.lake.catalog.state import TableState
 
 _CHANGED = "another writer has changed this cell since the fill was planned"
@@ -83,7 +83,7 @@ def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
     fill = FillFile(prepared.file(FILL))
     return Values(
         spec,
-        [Unit(len(rows), partial(_load, fill, path, rows, types), _origins) for path, rows in left.items()],
+        [unit for path, positions in left.items() for unit in _units(fill, path, positions, types)],
         receipt.reads,
         receipt.reads_sha256,
         formulas={name: _Planned(name) for name in spec.columns},
@@ -97,12 +97,19 @@ def without_a_unique_key(fill: str) -> Refused:
     return Refused(f"Other writers have moved rows of {fill}, which only a unique key can find again.", START_ANEW)
 
 
+def _units(fill: FillFile, path: str, left: BitMap, types: dict[str, pa.DataType]) -> Iterator[Unit]:
+    """One for each row group of the plan that has rows left."""
+    for group, planned in zip(fill.row_groups(path), fill.changes(path, {}), strict=True):
+        if positions := left & from_indices(planned[POSITION].to_numpy()):
+            yield Unit(len(positions), partial(_load, fill, group, positions, types), _origins)
+
+
 def _load(
-    fill: FillFile, path: str, positions: BitMap, types: dict[str, pa.DataType], names: Sequence[str]
+    fill: FillFile, group: int, positions: BitMap, types: dict[str, pa.DataType], names: Sequence[str]
 ) -> pa.Table:
     columns = {name: name.removeprefix(HELD) for name in names}
-    read = fill.changes(path, {column: types[column] for column in columns.values()})
-    changes = pa.concat_tables(_at(changes, positions) for changes in read)
+    [planned] = fill.changes_in([group], {column: types[column] for column in columns.values()})
+    changes = _at(planned, positions)
     return pa.table({n: changes[n] if n == column else held_values(changes, column) for n, column in columns.items()})
 
 

@@ -72,7 +72,6 @@ class StatedSource:
             snapshot=copies.snapshot,
             known_as=copies.known_as,
             is_own=copies.is_own,
-            warnings=copies.warnings(list(read)),
         )
 
     def _formulas(self, state: TableState, request: Request, copies: Copies | None) -> dict[str, Formula]:
@@ -119,9 +118,6 @@ def _stated_by(copies: Copies, state: TableState, request: Request) -> Values:
     spec = resolve(state, request, chosen, types, of_headers=True)
     headers = own | {name: name for name in identity}
     units = [replace(unit, load=partial(_load_as, unit.load, headers)) for unit in copies.units]
-    schema = spec.view(state).arrow_schema
-    texts = [own[name] for name in spec.columns if pa.types.is_large_string(schema.field(name).type)]
-    warnings = copies.warnings(texts)
     return Values(
         spec,
         units,
@@ -133,7 +129,6 @@ def _stated_by(copies: Copies, state: TableState, request: Request) -> Values:
         snapshot=copies.snapshot,
         known_as=copies.known_as,
         is_own=copies.is_own,
-        warnings=warnings,
     )
 
 

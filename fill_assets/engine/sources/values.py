@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from fill_assets.advice import Text
 from fill_assets.engine.options import OnNull
 from fill_assets.engine.sources.lossless import Typed, optional_fields, typed
 from fill_assets.engine.spec import FillSpec, Request
@@ -53,8 +52,6 @@ class Copies:
     incidental: Sequence[str] = ()
     """Columns that are filled only if they are named, such as a pandas index."""
     snapshot: int | None = None
-    warnings: Callable[[Sequence[str]], Sequence[Text]] = lambda _: ()
-    """What a person should know of these columns, which are taken as text."""
     known_as: str | None = None
     """In place of `sha256` in a request: a table is the same source from one snapshot to the next."""
     is_own: bool = False
@@ -138,8 +135,6 @@ class Values:
     known_as: str | None = None
     is_own: bool = False
     needs_lock: bool = False
-    warnings: Sequence[Text] = ()
-    """What a person should know of the source before writing, each as a sentence."""
 
     @property
     def replaceable(self) -> list[str]:
