@@ -30,7 +30,7 @@ from benchmarks import (
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
 from benchmarks.measure import PRODUCT, Bench
-from fill_assets.lake.workers import cores
+from fill_assets.executor import cores
 from tests.support.rest_catalog import RestFront
 
 _LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_000_000

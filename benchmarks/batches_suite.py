@@ -13,16 +13,16 @@ import pyarrow.parquet as pq
 from pyiceberg.table.snapshots import Snapshot
 
 from benchmarks.measure import Bench
-from fill_assets.app.in_python import Logged
+from fill_assets.api.in_python import Logged
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
-from fill_assets.engine.commit.writing import Options, write
-from fill_assets.engine.prepare.preparing import prepare
-from fill_assets.engine.review.audit import audit
-from fill_assets.engine.review.history import history
-from fill_assets.engine.review.status import standing
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.engine.audit.auditor import audit
+from fill_assets.engine.commit.fill_writer import Options, write
+from fill_assets.engine.prepare.preparer import prepare
+from fill_assets.engine.report.history import history
+from fill_assets.engine.report.status import standing
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state.workdir import WorkDir
 
 FEW, MANY = "few batches", "many batches"
 _ROWS = 10

@@ -33,7 +33,7 @@ def run(bench: Bench, root: Path, rows: int) -> None:
         "host": "127.0.0.1",
         "dashboard_address": None,
         "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"},
-        "preload": ["fill_assets.app.library"],  # As on a cluster that has run a fill before.
+        "preload": ["fill_assets.api.library"],  # As on a cluster that has run a fill before.
         "env": {**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
     }
     for workers in WORKERS:

@@ -13,9 +13,9 @@ from pyiceberg.catalog import Catalog as IcebergCatalog
 from benchmarks import comments
 from fill_assets.comments.read.chunks import PART, Chunk, chunks_of
 from fill_assets.examples.comments.aged_table import SCHEMA
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.workdir import WorkDir
-from fill_assets.lake.workers import in_order
+from fill_assets.executor import in_order
+from fill_assets.parquet import stored
+from fill_assets.state.workdir import WorkDir
 
 NEW_COLUMN = "tracking_nbr"
 FILE_BYTES = 128 << 20

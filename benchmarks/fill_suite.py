@@ -12,9 +12,9 @@ from pyiceberg.types import StringType
 from benchmarks import comments
 from benchmarks.dataset import NEW_COLUMN, Dataset, create_table
 from benchmarks.measure import PRODUCT, Bench, Measured, module, size_of
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.prepare.receipt import require_current
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.state.journal import Journal
+from fill_assets.state.receipt import require_current
+from fill_assets.state.workdir import WorkDir
 from tests.support import etl
 from tests.support.rest_catalog import TOKEN, RestFront
 

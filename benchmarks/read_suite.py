@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.measure import PRODUCT, Bench, module
-from fill_assets.lake.workers import cores
+from fill_assets.executor import cores
 from tests.support.http_server import free_port
 from tests.support.minio import wait_for
 

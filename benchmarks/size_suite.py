@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pyiceberg.types import LongType
 
 from benchmarks.measure import PRODUCT, Bench
-from fill_assets.lake.workers import in_order
+from fill_assets.executor import in_order
 from tests.support.rest_catalog import RestFront
 
 FEW, MANY = "narrow rows", "ten times the narrow rows"

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from fill_assets.errors import FillError, FillWarning
 
 if TYPE_CHECKING:
-    from fill_assets.app.library import backfill, history, open_fill
-    from fill_assets.app.results import Audit, Commit, Result, Undo
+    from fill_assets.api.library import backfill, history, open_fill
+    from fill_assets.api.results import Audit, Commit, Result, Undo
     from fill_assets.engine.commit.branches import Preview
-    from fill_assets.engine.review.history import PastFill
-    from fill_assets.engine.sources.function import Forecast
-    from fill_assets.engine.sources.function_settings import function
+    from fill_assets.engine.report.history import PastFill
+    from fill_assets.engine.sources.function.formula import Forecast
+    from fill_assets.engine.sources.function.settings import function
 
 __all__ = [
     "Audit",
@@ -30,12 +30,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("backfill", "history", "open_fill"), "app.library"),
-    **dict.fromkeys(("Audit", "Commit", "Result", "Undo"), "app.results"),
-    "PastFill": "engine.review.history",
+    **dict.fromkeys(("backfill", "history", "open_fill"), "api.library"),
+    **dict.fromkeys(("Audit", "Commit", "Result", "Undo"), "api.results"),
+    "PastFill": "engine.report.history",
     "Preview": "engine.commit.branches",
-    "Forecast": "engine.sources.function",
-    "function": "engine.sources.function_settings",
+    "Forecast": "engine.sources.function.formula",
+    "function": "engine.sources.function.settings",
 }
 
 

@@ -8,7 +8,7 @@ import dagster as dg
 from fill_assets.assets import jobs, resources
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.sensors import partitions_on_disk, table_snapshots
-from fill_assets.lake.settings import Settings
+from fill_assets.settings import Settings
 
 __all__ = ["ASSETS", "Settings", "build_definitions", "build_resources", "build_sensors"]
 

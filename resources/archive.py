@@ -16,8 +16,8 @@ from obstore.store import LocalStore, S3Store
 
 from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, TransportError, first_line
-from fill_assets.lake.http import retries
-from fill_assets.lake.settings import ARCHIVE_ROOT, Settings, number, variable
+from fill_assets.settings import ARCHIVE_ROOT, Settings, number, variable
+from fill_assets.storage.http import retries
 
 MAX_OBJECT_BYTES = 16 << 20
 _WITH_THE_HEADERS = 12 << 10

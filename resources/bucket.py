@@ -14,8 +14,8 @@ from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_expo
 
 from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused, first_line
-from fill_assets.lake.http import retries
-from fill_assets.lake.objects import PART_BYTES, Raced, Stored
+from fill_assets.storage.buckets import PART_BYTES, Raced, Stored
+from fill_assets.storage.http import retries
 
 _REMEDIES = {
     "AccessDenied": "The bucket's key is read-only or not for this bucket; use one that may write",

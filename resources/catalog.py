@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.settings import required
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.settings import required
 
 _ROW_DIGESTS = "etl_receipts"
 

@@ -9,9 +9,9 @@ import msgspec
 import requests
 
 from fill_assets.errors import Refused
-from fill_assets.lake.formats import Format
-from fill_assets.lake.http import JsonApi, wait_until_none
-from fill_assets.lake.settings import required, variable
+from fill_assets.settings import required, variable
+from fill_assets.storage.formats import Format
+from fill_assets.storage.http import JsonApi, wait_until_none
 
 _OFF = "disabled"
 

@@ -11,8 +11,8 @@ import msgspec
 import yaml
 
 from fill_assets.errors import Refused
-from fill_assets.lake.http import JsonApi, wait_until_none
-from fill_assets.lake.settings import variable
+from fill_assets.settings import variable
+from fill_assets.storage.http import JsonApi, wait_until_none
 
 GROUP = "comments-catalog-write"
 

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused
-from fill_assets.lake.files import read_record
-from fill_assets.lake.formats import Format
-from fill_assets.lake.settings import HOLDER_VARIABLE, variable
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.settings import HOLDER_VARIABLE, variable
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import read_record
+from fill_assets.storage.formats import Format
 
 WORKSTATION = "workstation-"
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from fill_assets.advice import Advice, Command
 from fill_assets.errors import FillError, Refused
-from fill_assets.lake.files import now, read_record, write_record
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import now, read_record, write_record
 from resources.compaction import Compaction, Setting
 from resources.github import GitHub, Workflow, require_writers
 from resources.lock import WORKSTATION, Taken

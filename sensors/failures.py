@@ -5,8 +5,8 @@ import dagster as dg
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.step import Step
 from fill_assets.comments.stage.transfer import fetched_prefix, prefix_of
-from fill_assets.engine.journal.sharing import push
-from fill_assets.lake.settings import variable
+from fill_assets.settings import variable
+from fill_assets.state.journal_sync import push
 
 
 def push_journals_on_failure(graph: Graph) -> dg.SensorDefinition:

@@ -12,7 +12,7 @@ from fill_assets.cli import launch
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.cli.main import main
 from fill_assets.definitions import ASSETS, Settings, build_resources
-from fill_assets.lake.workers import cores
+from fill_assets.executor import cores
 from tests.support.apis import Cloudflare, GitHub
 from tests.support.minio import Minio, find_program
 from tests.support.rest_catalog import RestFront

@@ -7,23 +7,23 @@ from pathlib import Path
 from fill_assets.app.stated import Stated
 from fill_assets.comments import review
 from fill_assets.comments.record.columns import AGENCY
-from fill_assets.engine.prepare import fills
-from fill_assets.engine.review import report
-from fill_assets.engine.review.coverage import Grouping
-from fill_assets.engine.review.explain import explain
+from fill_assets.engine.report import page
+from fill_assets.engine.report.coverage import Grouping
+from fill_assets.engine.report.explain import explain
 from fill_assets.engine.sections import as_text
-from fill_assets.engine.sources.function import Functions
+from fill_assets.engine.sources.function.formula import Functions
 from fill_assets.errors import FillError
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state import fills
+from fill_assets.state.workdir import WorkDir
 
 _OF_COMMENTS = (Grouping("By agency", AGENCY), Grouping("By posted year", "posted_date", 4))
 
 
 def write_report(work: WorkDir, state: TableState, name: str | None = None) -> Path:
     if Stated(fills.named(work, name).last.receipt.stated_flags).is_archive:
-        return report.write_report(work, state, _OF_COMMENTS, [review.unreadable_objects(work)], name)
-    return report.write_report(work, state, name=name)
+        return page.write_report(work, state, _OF_COMMENTS, [review.unreadable_objects(work)], name)
+    return page.write_report(work, state, name=name)
 
 
 def explained(work: WorkDir, state: TableState, words: Sequence[str], name: str | None = None) -> str:

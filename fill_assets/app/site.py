@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.settings import R2, Settings, variable
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.settings import R2, Settings, variable
+from fill_assets.state.workdir import WorkDir
 
 
 @contextmanager

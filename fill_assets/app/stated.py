@@ -15,18 +15,18 @@ from fill_assets.comments.record.scope import Scope as ArchiveScope
 from fill_assets.comments.source import ArchiveSource
 from fill_assets.comments.stage.copies import PARTS
 from fill_assets.engine.options import OnNull, Results
-from fill_assets.engine.prepare.sourcing import Binder, StatedSource
-from fill_assets.engine.sources.expression import bind_expressions
-from fill_assets.engine.sources.file import FileSource
-from fill_assets.engine.sources.function import Functions
-from fill_assets.engine.sources.listing import is_url
+from fill_assets.engine.prepare.composite_source import Binder, StatedSource
+from fill_assets.engine.sources.files.listing import is_url
+from fill_assets.engine.sources.files.source import FileSource
+from fill_assets.engine.sources.files.text_files import PLAIN, TextOptions
+from fill_assets.engine.sources.function.formula import Functions
+from fill_assets.engine.sources.sql.expression import bind_expressions
 from fill_assets.engine.sources.table import TableSource
-from fill_assets.engine.sources.text_files import PLAIN, TextOptions
 from fill_assets.engine.sources.values import Source, Supply
-from fill_assets.engine.spec import Conditions, Request, Scope
 from fill_assets.errors import UsageError
-from fill_assets.lake.workdir import WorkDir
 from fill_assets.secrecy import require_none
+from fill_assets.state.spec import Conditions, Request, Scope
+from fill_assets.state.workdir import WorkDir
 
 Choice = TypeVar("Choice", bound=StrEnum)
 _SOURCES = ("from", "from-table", "set", "call")

@@ -8,7 +8,7 @@ import dagster as dg
 from fill_assets.advice import Text
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.ui_terms import sentences
-from fill_assets.lake.reporter import Advance, Reporter
+from fill_assets.reporter import Advance, Reporter
 
 _WARNING_TAG = "warning"
 

@@ -18,7 +18,7 @@ from fill_assets.comments.review import status
 from fill_assets.comments.source import require_comments
 from fill_assets.comments.stage.staging import READS
 from fill_assets.engine import filling
-from fill_assets.engine.spec import as_segment
+from fill_assets.state.spec import as_segment
 
 
 @cache

@@ -26,15 +26,16 @@ from fill_assets.assets.view import FILL
 from fill_assets.engine import options
 from fill_assets.engine.build import traffic
 from fill_assets.engine.build.mode import is_copy_on_write
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.prepare import checks, fills, receipt, summary
+from fill_assets.engine.prepare import checks, summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.outputs import FILES_SCHEMA
-from fill_assets.engine.prepare.preparing import prepare
+from fill_assets.engine.prepare.preparer import prepare
 from fill_assets.engine.sections import as_text
-from fill_assets.engine.spec import FILE, POSITION, Scope
 from fill_assets.engine.verdict import Verdict
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state import fills, receipt
+from fill_assets.state.journal import Journal
+from fill_assets.state.spec import FILE, POSITION, Scope
 
 _KEY = {"(the key and the version)": "as in the table"}
 _OUTPUTS = {

@@ -11,13 +11,13 @@ import dagster as dg
 from dagster_duckdb import DuckDBResource
 from pydantic import Field
 
+from fill_assets import duck
 from fill_assets.app.site import Site, catalog_of, importing_the_site
-from fill_assets.lake import duck
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.http import retries
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.settings import HOLDER_VARIABLE, Settings, required, variable
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.reporter import Reporter
+from fill_assets.settings import HOLDER_VARIABLE, Settings, required, variable
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.http import retries
 
 if TYPE_CHECKING:
     from resources.archive import Archive

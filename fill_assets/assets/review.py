@@ -12,15 +12,15 @@ from fill_assets.assets.graph import BATCHES, Graph
 from fill_assets.assets.partitions import batch_keys, parse_batch_key
 from fill_assets.assets.step import Checked, Results, Step, run, with_totals
 from fill_assets.assets.view import COMMITS
-from fill_assets.engine.journal.audits import audited as audits_of
-from fill_assets.engine.journal.journal import Journal, all_batches
-from fill_assets.engine.journal.states import Batch
-from fill_assets.engine.prepare import fills
-from fill_assets.engine.prepare.receipt import all_prepared
-from fill_assets.engine.review.audit import audit, unproven
+from fill_assets.engine.audit.auditor import audit, unproven
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state import fills
+from fill_assets.state.audits import audited as audits_of
+from fill_assets.state.journal import Journal, all_batches
+from fill_assets.state.receipt import all_prepared
+from fill_assets.state.states import Batch
 
 
 def audit_check(graph: Graph) -> dg.AssetsDefinition:

@@ -7,10 +7,10 @@ from fill_assets.assets.instance import fail_dead_runs
 from fill_assets.assets.jobs import jobs
 from fill_assets.assets.partitions import on_disk
 from fill_assets.assets.step import Step
-from fill_assets.engine.journal.outcome import PREPARE_NOTE, note
-from fill_assets.engine.prepare import receipt
-from fill_assets.engine.review.status import standing
+from fill_assets.engine.report.status import standing
 from fill_assets.errors import FillError
+from fill_assets.state import receipt
+from fill_assets.state.outcome import PREPARE_PROPERTY, summary_property
 
 
 def partitions_on_disk(graph: Graph) -> dg.SensorDefinition:
@@ -57,7 +57,7 @@ def table_snapshots(graph: Graph) -> dg.SensorDefinition:
         facts: dict[str, str | int] = {
             "snapshot": str(state.snapshot_id),
             "operation": state.snapshot.summary.operation.value if state.snapshot.summary else "unknown",
-            "committed by": "the fill" if note(state.snapshot, PREPARE_NOTE) else "another writer",
+            "committed by": "the fill" if summary_property(state.snapshot, PREPARE_PROPERTY) else "another writer",
             "dagster/row_count": state.row_count,
             **({"prepare": f"{now.prepare_id} is {now.outcome}"} if now else {}),
         }

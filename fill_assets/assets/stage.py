@@ -23,8 +23,8 @@ from fill_assets.comments import defaults
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
 from fill_assets.comments.stage.staging import READS, check_staged, is_up_to_date, stage
-from fill_assets.engine.spec import as_segment
 from fill_assets.engine.verdict import CheckFailed
+from fill_assets.state.spec import as_segment
 
 STAGED = "staged_reads"
 _CHECKS = {

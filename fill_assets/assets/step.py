@@ -13,6 +13,7 @@ import pyarrow as pa
 from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
+from fill_assets import budget, duck
 from fill_assets.app.site import Site
 from fill_assets.app.stated import Stated
 from fill_assets.assets.config import require_in_range
@@ -22,15 +23,14 @@ from fill_assets.assets.instance import process_tags
 from fill_assets.assets.layout import fitted
 from fill_assets.assets.ui_terms import sentences
 from fill_assets.comments.review import is_of_comments
-from fill_assets.engine.prepare import fills
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
 from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
-from fill_assets.lake import budget, duck
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.settings import Settings
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.reporter import Reporter
+from fill_assets.settings import Settings
+from fill_assets.state import fills
+from fill_assets.state.workdir import WorkDir
 
 if TYPE_CHECKING:
     from resources.archive import Archive

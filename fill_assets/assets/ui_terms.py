@@ -5,7 +5,7 @@ import re
 
 from fill_assets.advice import Command, Option, Text, Wording, in_the_shell, worded
 from fill_assets.assets.graph import Graph
-from fill_assets.lake.reporter import printable
+from fill_assets.reporter import printable
 
 _JOBS = {
     "plan": "plan",

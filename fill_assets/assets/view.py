@@ -10,16 +10,16 @@ from fill_assets.assets.partitions import batch_keys, on_disk
 from fill_assets.assets.step import Checked, Made, Results, Step
 from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.comments.review import status
-from fill_assets.engine.journal.audits import audited
-from fill_assets.engine.journal.build import COPIED, IN_STORE
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.recovery import batches_now
-from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.options import BATCH_BYTES
-from fill_assets.engine.prepare import fills
-from fill_assets.engine.review.status import Judge, Judgement
+from fill_assets.engine.reconcile.recovery import batches_now
+from fill_assets.engine.report.status import Judge, Judgement
 from fill_assets.engine.verdict import Verdict
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state import fills
+from fill_assets.state.audits import audited
+from fill_assets.state.build import COPIED, IN_STORE
+from fill_assets.state.journal import Journal
+from fill_assets.state.states import Batch
 
 FILL, COMMITS = "fill", "batch_commits"
 CURRENT, FILLABLE, AUDIT = "current", "fillable", "audit"

@@ -14,18 +14,18 @@ from fill_assets.assets.partitions import batch_keys, parse_batch_key
 from fill_assets.assets.step import Checked, Made, Results, Step, made_or_checked
 from fill_assets.assets.view import COMMITS
 from fill_assets.engine import filling
-from fill_assets.engine.commit import previewing
-from fill_assets.engine.commit.writing import MoreBatches, Options, write
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.recovery import Verdicts, batches_now, check_again
-from fill_assets.engine.journal.sharing import kept_in
-from fill_assets.engine.prepare import fills
-from fill_assets.engine.prepare.receipt import remembered, require_current
-from fill_assets.engine.undo import undoing
-from fill_assets.engine.undo.whole_fill import undo_fill
+from fill_assets.engine.commit import previewer
+from fill_assets.engine.commit.fill_writer import MoreBatches, Options, write
+from fill_assets.engine.reconcile.recovery import Verdicts, batches_now, check_again
+from fill_assets.engine.undo import batch_undo
+from fill_assets.engine.undo.fill_undo import undo_fill
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Refused, UsageError
-from fill_assets.lake.catalog.client import Catalog
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state import fills
+from fill_assets.state.journal import Journal
+from fill_assets.state.journal_sync import kept_in
+from fill_assets.state.receipt import remembered, require_current
 
 CHECKS = {
     "snapshot": "The commit is the one child of the checked snapshot, with exactly the batch's files.",
@@ -131,9 +131,9 @@ def _audited(step: Step) -> Results:
 def previewed(step: Step) -> Results:
     catalog, branch = step.catalog(), step.config["branch"]
     if step.config["drop"]:
-        previewing.drop(step.work, catalog, step.policy(catalog), branch, step.reporter)
+        previewer.drop(step.work, catalog, step.policy(catalog), branch, step.reporter)
         return
-    made = previewing.preview(step.work, catalog, step.policy(catalog), branch, options_of(step), step.reporter)
+    made = previewer.preview(step.work, catalog, step.policy(catalog), branch, options_of(step), step.reporter)
     facts = {name: dg.MetadataValue.text(text) for name, text in {"branch": branch, **made.queries}.items()}
     yield Made(view.FILL, require_current(step.work).receipt.scope, facts, whole=False)
     yield from view.refresh(step, catalog.load(), options_of(step).batch_bytes)
@@ -156,17 +156,19 @@ def undone(step: Step) -> Results:
         )
     if (expected is None and name is None) or (expected is not None and not expected.strip().isdecimal()):
         raise UsageError(Advice("Give the table's current snapshot id as {}.", Option("expected-snapshot")), SEE_STATUS)
-    catalog, how = step.catalog(), undoing.How(step.config["skip_changed"], step.config.get("mode"))
+    catalog, how = step.catalog(), batch_undo.How(step.config["skip_changed"], step.config.get("mode"))
     common, count = (step.work, catalog, step.policy(catalog)), 0
     try:
         for journal, batch in (
             undo_fill(*common, name, expected and int(expected), step.reporter, how)
             if name
             else [
-                undoing.undo(*common, number or 0, int(expected or 0), step.config.get("prepare"), step.reporter, how)
+                batch_undo.undo(
+                    *common, number or 0, int(expected or 0), step.config.get("prepare"), step.reporter, how
+                )
             ]
         ):
-            step.reporter.say(undoing.describe(journal, batch))
+            step.reporter.say(batch_undo.describe(journal, batch))
             count += 1
     finally:
         with suppress(FillError):

@@ -7,7 +7,7 @@ from typer import Option, Typer
 from fill_assets.cli import flags
 from fill_assets.comments import defaults
 from fill_assets.engine import options
-from fill_assets.lake.settings import Settings
+from fill_assets.settings import Settings
 
 app = Typer()
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fill_assets.lake.files import write_bytes
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import write_bytes
 
 _QUIET = b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
 _ONE_COMMIT_AT_A_TIME = b"concurrency:\n  pools:\n    default_limit: 1\n    granularity: run\n"

@@ -11,9 +11,9 @@ from fill_assets.comments.record.profile import Profile
 from fill_assets.comments.review import is_of_comments
 from fill_assets.comments.source import fill_spec
 from fill_assets.engine import options
-from fill_assets.engine.spec import Request
 from fill_assets.errors import FillError, Refused, plain_os_errors
-from fill_assets.lake.settings import ARCHIVE_ROOT, R2, Settings, variable
+from fill_assets.settings import ARCHIVE_ROOT, R2, Settings, variable
+from fill_assets.state.spec import Request
 
 
 @dataclass(frozen=True)

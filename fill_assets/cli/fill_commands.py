@@ -6,8 +6,8 @@ from typer import Option, Typer
 
 from fill_assets.cli import flags
 from fill_assets.engine import options
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.settings import Settings
+from fill_assets.reporter import Reporter
+from fill_assets.settings import Settings
 
 app = Typer()
 
@@ -83,8 +83,8 @@ def forget(
 ) -> None:
     """Delete every cell value that the work directory holds of a fill. It can then not be undone."""
     from fill_assets.app.site import catalog_of
-    from fill_assets.engine.forgetting import forget
-    from fill_assets.engine.prepare.fills import settings_of
+    from fill_assets.engine.retention import forget
+    from fill_assets.state.fills import settings_of
 
     settings = Settings(workdir)
     forget(settings.work(), fill, lambda: catalog_of(settings_of(settings, fill)), Reporter())

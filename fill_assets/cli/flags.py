@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
+from fill_assets.budget import size_of
 from fill_assets.cli.startup import importing
 from fill_assets.engine import options
-from fill_assets.lake.budget import size_of
-from fill_assets.lake.settings import Settings
+from fill_assets.settings import Settings
 
 if TYPE_CHECKING:
     from fill_assets.cli.launch import Launcher

@@ -25,10 +25,10 @@ from fill_assets.comments.record.shapes import require_known
 from fill_assets.comments.review import uses_the_archive
 from fill_assets.comments.stage.copies import PARTS
 from fill_assets.definitions import build_definitions
-from fill_assets.engine.spec import as_segment
 from fill_assets.errors import Refused, first_line
-from fill_assets.lake.settings import Settings
 from fill_assets.secrecy import require_none
+from fill_assets.settings import Settings
+from fill_assets.state.spec import as_segment
 
 _GRAPH = Graph()
 _OF_THE_ARCHIVE = ("plan", "read", "stage", "attributes")

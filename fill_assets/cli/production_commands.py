@@ -9,8 +9,8 @@ from typer import Option, Typer
 
 from fill_assets.cli import flags
 from fill_assets.errors import UsageError
-from fill_assets.lake.reporter import Reporter, printable
-from fill_assets.lake.settings import HOLDER_VARIABLE, Settings
+from fill_assets.reporter import Reporter, printable
+from fill_assets.settings import HOLDER_VARIABLE, Settings
 
 app = Typer()
 
@@ -53,9 +53,11 @@ def journals(
     """Pull every journal and pre-image from the data bucket, or push them."""
     from fill_assets.assets.resources import data_bucket
     from fill_assets.comments.stage.transfer import prefix_of
-    from fill_assets.engine.journal import sharing
+    from fill_assets.state import journal_sync
 
-    grown = (sharing.push if push else sharing.pull)(data_bucket(), Settings(workdir).work(), prefix_of(prefix))
+    grown = (journal_sync.push if push else journal_sync.pull)(
+        data_bucket(), Settings(workdir).work(), prefix_of(prefix)
+    )
     Reporter().say(f"{'Pushed' if push else 'Pulled'} {grown} journals with new lines.")
 
 

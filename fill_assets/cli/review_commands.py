@@ -12,11 +12,11 @@ from fill_assets.cli import flags
 from fill_assets.comments import defaults
 from fill_assets.engine import options
 from fill_assets.errors import FillError, Refused
-from fill_assets.lake.reporter import Reporter, printable
-from fill_assets.lake.settings import Settings
+from fill_assets.reporter import Reporter, printable
+from fill_assets.settings import Settings
 
 if TYPE_CHECKING:
-    from fill_assets.lake.catalog.state import TableState
+    from fill_assets.iceberg.table_state import TableState
 
 app = Typer()
 
@@ -34,7 +34,7 @@ def status(
 ) -> None:
     """Say where the fill stands, and the next command to run."""
     from fill_assets.comments.review import is_of_comments, status
-    from fill_assets.engine.prepare.fills import settings_of
+    from fill_assets.state.fills import settings_of
 
     settings = settings_of(Settings(workdir, None, catalog, table), fill)
     if not settings.work().root.is_dir():
@@ -46,9 +46,9 @@ def status(
 @app.command()
 def history(workdir: flags.Workdir = None, as_json: AsJson = False, catalog: flags.Catalog = None) -> None:
     """List the fills, newest first."""
-    from fill_assets.engine.prepare.fills import settings_of
-    from fill_assets.engine.review.history import as_section, history
+    from fill_assets.engine.report.history import as_section, history
     from fill_assets.engine.sections import as_lines
+    from fill_assets.state.fills import settings_of
 
     settings = settings_of(Settings(workdir, None, catalog))
     lines = history(settings.work(), _load_if_possible(settings))
@@ -59,7 +59,7 @@ def history(workdir: flags.Workdir = None, as_json: AsJson = False, catalog: fla
 
 
 def _load_if_possible(settings: Settings) -> "TableState | None":
-    from fill_assets.engine.journal.journal import journals
+    from fill_assets.state.journal import journals
 
     try:
         return _load(settings) if journals(settings.work()) else None
@@ -81,8 +81,8 @@ def diff(
 ) -> None:
     """List every planned change, one line a cell."""
     from fill_assets.app.stated import Stated
-    from fill_assets.engine.prepare import fills
-    from fill_assets.engine.review import diff
+    from fill_assets.engine.report import diff
+    from fill_assets.state import fills
 
     settings = Settings(workdir)
     request = Stated.of(
@@ -112,7 +112,7 @@ def explain(
 
 def _load(settings: Settings, fill: str | None = None) -> "TableState":
     from fill_assets.app.site import catalog_of
-    from fill_assets.engine.prepare.fills import settings_of
+    from fill_assets.state.fills import settings_of
 
     return catalog_of(settings_of(settings, fill)).load()
 
@@ -145,7 +145,7 @@ def sweep(
     """List, or delete, the files that a crash orphaned."""
     from fill_assets.app.site import catalog_of
     from fill_assets.engine.commit.sweep import sweep
-    from fill_assets.engine.prepare.fills import settings_of, with_last_table
+    from fill_assets.state.fills import settings_of, with_last_table
 
     settings = Settings(workdir, None, catalog, table)
     settings = with_last_table(settings, from_archive=False) if catalog or table else settings_of(settings)
@@ -181,7 +181,7 @@ def doctor(
     from fill_assets.app.stated import Stated
     from fill_assets.cli.doctor import examine
     from fill_assets.comments.record.profile import load_profile
-    from fill_assets.engine.prepare.fills import with_last_table
+    from fill_assets.state.fills import with_last_table
 
     request = Stated.of({"columns": columns}).request()
     settings, to_fix = with_last_table(Settings(workdir, archive, catalog, table), from_archive=True), []

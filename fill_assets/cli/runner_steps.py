@@ -12,14 +12,14 @@ from fill_assets.comments.runner.inputs import is_undo, read_inputs, staging_pre
 from fill_assets.comments.runner.job_summary import add_to_summary
 from fill_assets.comments.stage import transfer
 from fill_assets.engine.build.staleness import Stale
-from fill_assets.engine.commit.writing import MoreBatches
-from fill_assets.engine.journal import sharing
-from fill_assets.engine.journal.journal import Journal, all_batches
-from fill_assets.engine.prepare import receipt, summary
+from fill_assets.engine.commit.fill_writer import MoreBatches
+from fill_assets.engine.prepare import summary
 from fill_assets.engine.sections import Section
 from fill_assets.errors import FillError
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.settings import Settings, required
+from fill_assets.reporter import Reporter
+from fill_assets.settings import Settings, required
+from fill_assets.state import receipt
+from fill_assets.state.journal import Journal, all_batches
 from resources.github import GitHub, require_writers
 
 _THIS_WORKFLOW = "fill-comment-fields.yml"

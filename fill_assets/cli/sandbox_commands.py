@@ -14,12 +14,12 @@ from fill_assets.cli import flags
 from fill_assets.comments import defaults
 from fill_assets.comments.record.columns import FILL_COLUMNS
 from fill_assets.errors import UsageError
-from fill_assets.lake.files import write_bytes
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.settings import Settings
+from fill_assets.reporter import Reporter
+from fill_assets.settings import Settings
+from fill_assets.storage.files import write_bytes
 
 if TYPE_CHECKING:
-    from fill_assets.lake.catalog.client import Catalog
+    from fill_assets.iceberg.catalog import Catalog
 
 app = Typer()
 
@@ -42,8 +42,8 @@ def demo(
 ) -> None:
     """Build a sandbox, fill it, and show the NULLs before and after."""
     from fill_assets.app.site import catalog_of
-    from fill_assets.engine.review.coverage import nulls
-    from fill_assets.engine.review.status import standing
+    from fill_assets.engine.report.coverage import nulls
+    from fill_assets.engine.report.status import standing
     from fill_assets.engine.sections import Section, as_text
     from fill_assets.examples import orders
 

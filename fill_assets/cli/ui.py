@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.comments.review import uses_the_archive
-from fill_assets.engine.prepare.fills import with_last_table
 from fill_assets.errors import Refused
-from fill_assets.lake.settings import Settings, variable
+from fill_assets.settings import Settings, variable
+from fill_assets.state.fills import with_last_table
 
 _HOST = "127.0.0.1"
 

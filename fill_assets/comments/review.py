@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape, plan_files
-from fill_assets.engine.prepare import fills, receipt
-from fill_assets.engine.review.status import Standing, command, prepare_again, standing
+from fill_assets.engine.report.status import Standing, command, prepare_again, standing
 from fill_assets.engine.sections import Section
-from fill_assets.lake.settings import Settings
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.settings import Settings
+from fill_assets.state import fills, receipt
+from fill_assets.state.workdir import WorkDir
 
 if TYPE_CHECKING:
-    from fill_assets.lake.catalog.state import TableState
+    from fill_assets.iceberg.table_state import TableState
 
 
 @dataclass(frozen=True, kw_only=True)

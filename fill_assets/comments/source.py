@@ -21,11 +21,11 @@ from fill_assets.engine.cells import single
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.lossless import Typed, one_by_one
 from fill_assets.engine.sources.values import Rule, Values
-from fill_assets.engine.spec import FillSpec, Request, matching_name, nearest
 from fill_assets.engine.targets import resolve
 from fill_assets.errors import Refused, UsageError
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import FillSpec, Request, matching_name, nearest
+from fill_assets.state.workdir import WorkDir
 
 
 def _shape_hint(held: str) -> str | None:

@@ -9,8 +9,8 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.lake.catalog.positions import Indices
-from fill_assets.lake.catalog.projection import parts, plain
+from fill_assets.iceberg.positions import Indices
+from fill_assets.iceberg.projection import parts, plain
 
 Mask = npt.NDArray[np.bool_]
 
@@ -26,7 +26,7 @@ def decoded(values: pa.Array) -> pa.Array:
     return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
 
 
-def is_stated(values: pa.Array) -> Mask:
+def not_null(values: pa.Array) -> Mask:
     if pa.types.is_dictionary(values.type) or 0 < values.null_count < len(values):
         return np.asarray(values.is_valid())
     return np.full(len(values), values.null_count == 0)
@@ -41,7 +41,7 @@ def pick(values: pa.Array, indices: Indices, wanted: Mask) -> pa.Array:
 
 def only(values: pa.Array, wanted: Mask) -> pa.Array:
     """The same values, with NULL wherever they are not wanted."""
-    return pick(values, np.arange(len(values)), wanted) if (is_stated(values) & ~wanted).any() else values
+    return pick(values, np.arange(len(values)), wanted) if (not_null(values) & ~wanted).any() else values
 
 
 def merged(held: pa.Array, at: Indices, new: pa.Array, changed: Mask) -> pa.Array:
@@ -66,7 +66,7 @@ def completed(new: pa.Array, held: pa.Array) -> pa.Array:
     if not pa.types.is_struct(new.type):
         return new
     fields = [
-        merged(kept.cast(stated.type), np.arange(len(new)), completed(stated, kept), is_stated(stated))
+        merged(kept.cast(stated.type), np.arange(len(new)), completed(stated, kept), not_null(stated))
         for stated, kept in zip(new.flatten(), held.flatten(), strict=True)
     ]
     return pa.StructArray.from_arrays(fields, fields=list(new.type), mask=new.is_null())
@@ -75,7 +75,7 @@ def completed(new: pa.Array, held: pa.Array) -> pa.Array:
 def same(left: pa.Array, right: pa.Array) -> Mask:
     """Where two columns of one type hold the same value. Two NULLs are the same; 0.0 and -0.0 are not."""
     left, right = plain(decoded(left)), plain(decoded(right))
-    has_left, has_right = is_stated(left), is_stated(right)
+    has_left, has_right = not_null(left), not_null(right)
     if not (both := has_left & has_right).any():
         return np.asarray(has_left == has_right)
     if pa.types.is_struct(left.type):

@@ -15,7 +15,7 @@ import polars as pl
 import polars_hash
 import pyarrow as pa
 
-from fill_assets.lake.catalog.projection import children, field_id, parts, plain
+from fill_assets.iceberg.projection import children, field_id, parts, plain
 
 Digests = npt.NDArray[np.uint64]
 MODULUS = 2**64

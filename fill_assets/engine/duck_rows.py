@@ -18,8 +18,8 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.schema import index_by_id
 from pyiceberg.transforms import IdentityTransform
 
-from fill_assets.lake import duck
-from fill_assets.lake.catalog.state import TableState
+from fill_assets import duck
+from fill_assets.iceberg.table_state import TableState
 
 _PRIMITIVES: dict[type, str] = {
     types.BooleanType: "{}::BOOLEAN",

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from fill_assets.engine.build.staleness import Stale
-from fill_assets.engine.journal import recovery
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.prepare import fills
-from fill_assets.engine.prepare.receipt import require_current
-from fill_assets.engine.sources import checkpoint
+from fill_assets.engine.reconcile import recovery
+from fill_assets.engine.sources.function import checkpoint
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.reporter import Reporter
+from fill_assets.state import fills
+from fill_assets.state.journal import Journal
+from fill_assets.state.receipt import require_current
+from fill_assets.state.workdir import WorkDir
 
 _MOST_PREPARES = 3
 
@@ -47,4 +47,4 @@ def finish(work: WorkDir, reporter: Reporter) -> None:
 def settle(work: WorkDir, catalog: Catalog, reporter: Reporter, clear: recovery.Clear | None) -> recovery.Verdicts:
     """Journal what the table's history shows of every open batch. Nothing is committed."""
     with work.exclusive(work.fill):
-        return recovery.settle_all(work, catalog.load(), reporter, clear=clear)
+        return recovery.reconcile_all(work, catalog.load(), reporter, clear=clear)

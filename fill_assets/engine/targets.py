@@ -6,9 +6,12 @@ import pyarrow as pa
 from pyiceberg import types as iceberg
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.spec import (
+from fill_assets.errors import Refused
+from fill_assets.iceberg.new_columns import FieldPath, column_type, is_mapped, with_columns
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import (
+    EXISTING,
     FILE,
-    HELD,
     MOST_COLUMNS,
     POSITION,
     FillSpec,
@@ -19,9 +22,6 @@ from fill_assets.engine.spec import (
     require_unambiguous,
     where_of,
 )
-from fill_assets.errors import Refused
-from fill_assets.lake.catalog.new_columns import FieldPath, column_type, is_mapped, with_columns
-from fill_assets.lake.catalog.state import TableState
 
 
 def locate(state: TableState, name: str) -> tuple[FieldPath, bool]:
@@ -100,7 +100,7 @@ def _require_fillable(paths: Mapping[str, FieldPath], identity: Sequence[str], o
             Advice("{} names {}, which is not being filled ({} are).", Option("overwrite"), idle[0], ", ".join(paths)),
             "Correct it.",
         )
-    if taken := [name for name in (*identity, *paths) if name in (FILE, POSITION) or name.startswith(HELD)]:
+    if taken := [name for name in (*identity, *paths) if name in (FILE, POSITION) or name.startswith(EXISTING)]:
         raise Refused(f"The name {taken[0]} is one that fill.parquet needs for itself. Rename that column first.")
     for name, path in paths.items():
         if outer := [other for other, start in paths.items() if len(start) < len(path) and path[: len(start)] == start]:

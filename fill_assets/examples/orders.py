@@ -9,9 +9,9 @@ import pyarrow as pa
 from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import StringType
 
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.files import write_record
-from fill_assets.lake.workdir import Sandbox, WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state.workdir import Sandbox, WorkDir
+from fill_assets.storage.files import write_record
 
 TABLE, CHANNELS = "shop.orders", "channels.csv"
 _ORDERS = 1_000

@@ -10,8 +10,8 @@ import pytest
 
 from fill_assets.app.site import catalog_of
 from fill_assets.comments.record.columns import FILL_COLUMNS
-from fill_assets.engine.review.coverage import nulls
-from fill_assets.lake.settings import Settings
+from fill_assets.engine.report.coverage import nulls
+from fill_assets.settings import Settings
 from tests.support.comments import key
 
 
@@ -129,7 +129,7 @@ def test_help_and_status_import_neither_dagster_nor_an_engine(world, arguments):
 
 
 def test_progress_off_a_terminal_is_plain_lines_with_a_rate_and_an_eta(capsys):
-    from fill_assets.lake.reporter import Reporter
+    from fill_assets.reporter import Reporter
 
     with Reporter().progress("read", 4000, "keys") as advance:
         bar = advance.__self__

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state.workdir import WorkDir
 from tests.support import faults, readers
 from tests.support.comments import in_order, standard_row
 from tests.support.world import TABLE, World

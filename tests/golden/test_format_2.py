@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state.workdir import WorkDir
 from tests.support import readers
 from tests.support.world import World
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from fill_assets import FillError, backfill, history, open_fill
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.workdir import WorkDir
-from tests.any_table import test_bucket_workdir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state.workdir import WorkDir
+from tests.state import test_bucket_workdir
 from tests.support import readers
 from tests.support.world import World
 

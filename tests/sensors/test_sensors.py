@@ -12,7 +12,7 @@ from fill_assets.assets.instance import process_tags
 from fill_assets.assets.resources import data_bucket
 from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.definitions import Settings, build_resources
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.state.workdir import WorkDir
 from sensors.definitions import defs
 from tests.support import faults, shown
 from tests.support.comments import key, row, source

@@ -14,23 +14,23 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets.app.site import Site
-from fill_assets.engine.build import apply, building, copying, verify
+from fill_assets.engine.build import apply, batch_builder, chunk_copier, verify
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import entries, proposal
-from fill_assets.engine.commit.writing import Options, write
-from fill_assets.engine.journal import recovery
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.undo.undoing import undo as undo_batch
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.catalog.store import Store
-from fill_assets.lake.parquet.compact import NotUnderstood
-from fill_assets.lake.reporter import Reporter
+from fill_assets.engine.commit.fill_writer import Options, write
+from fill_assets.engine.reconcile import recovery
+from fill_assets.engine.undo.batch_undo import undo as undo_batch
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.store import Store
+from fill_assets.parquet.compact import NotUnderstood
+from fill_assets.reporter import Reporter
+from fill_assets.state.journal import Journal
 
 STEPS = [
     (Store, "upload"),
     (Sink, "put"),
     (verify, "require_rows"),
-    (building, "write_record"),
+    (batch_builder, "write_record"),
     (proposal, "write_snapshot"),
     (Journal, "append"),
     (Catalog, "commit"),
@@ -99,7 +99,7 @@ def start(world, command, boundary=None, signal_number=signal.SIGKILL, **options
     """Run `write` or `undo` in a process of its own, which signals itself at a boundary."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["fill_assets.engine.commit.writing", "fill_assets.engine.undo.undoing", "pyiceberg.catalog.sql"]
+        ["fill_assets.engine.commit.fill_writer", "fill_assets.engine.undo.batch_undo", "pyiceberg.catalog.sql"]
     )
     arguments = (dict(os.environ), world.work, world.catalog, command, boundary, signal_number, options)
     process = context.Process(target=_child, args=arguments)
@@ -142,7 +142,7 @@ def sabotaged(name):
 
 def row_writer():
     stack = ExitStack()
-    stack.enter_context(patch.object(copying, "copy_file", side_effect=NotUnderstood("a test says so")))
+    stack.enter_context(patch.object(chunk_copier, "copy_file", side_effect=NotUnderstood("a test says so")))
     return stack
 
 
@@ -158,6 +158,6 @@ def unverified():
     """Switch off every check before the commit."""
     stack = ExitStack()
     stack.enter_context(patch.object(verify, "require_rows"))
-    stack.enter_context(patch.object(copying, "Verdict"))
+    stack.enter_context(patch.object(chunk_copier, "Verdict"))
     stack.enter_context(patch.object(proposal, "Verdict"))
     return stack

@@ -21,20 +21,20 @@ from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
 from fill_assets.comments.record.scope import Scope
-from fill_assets.engine.commit.previewing import preview
+from fill_assets.engine.audit.auditor import audit
+from fill_assets.engine.commit.fill_writer import Options, write
+from fill_assets.engine.commit.previewer import preview
 from fill_assets.engine.commit.sweep import sweep
-from fill_assets.engine.commit.writing import Options, write
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, UNDO_NOTE, note
-from fill_assets.engine.prepare import receipt
-from fill_assets.engine.prepare.preparing import prepare
-from fill_assets.engine.review.audit import audit
-from fill_assets.engine.undo.undoing import How, undo
+from fill_assets.engine.prepare.preparer import prepare
+from fill_assets.engine.undo.batch_undo import How, undo
 from fill_assets.examples.comments.aged_table import SCHEMA
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.settings import Settings
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.reporter import Reporter
+from fill_assets.settings import Settings
+from fill_assets.state import receipt
+from fill_assets.state.journal import Journal
+from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY, UNDO_PROPERTY, summary_property
+from fill_assets.state.workdir import WorkDir
 from resources.archive import Archive
 from tests.support import comments, etl, other_writer
 from tests.support.minio import REPOSITORY
@@ -192,8 +192,19 @@ class World:
 
     def commits(self):
         """The fill's commits in the table's history, oldest first: (prepare, batch, whether it is an undo)."""
-        ours = [s for s in sorted(self.table.snapshots(), key=lambda s: s.sequence_number) if note(s, PREPARE_NOTE)]
-        return [(note(s, PREPARE_NOTE), int(note(s, BATCH_NOTE)), bool(note(s, UNDO_NOTE))) for s in ours]
+        ours = [
+            s
+            for s in sorted(self.table.snapshots(), key=lambda s: s.sequence_number)
+            if summary_property(s, PREPARE_PROPERTY)
+        ]
+        return [
+            (
+                summary_property(s, PREPARE_PROPERTY),
+                int(summary_property(s, BATCH_PROPERTY)),
+                bool(summary_property(s, UNDO_PROPERTY)),
+            )
+            for s in ours
+        ]
 
     def stored(self):
         """Every file in the table's storage."""

@@ -10,7 +10,7 @@ import msgspec
 
 from fill_assets.comments.record.values import compact_json
 from fill_assets.errors import Refused
-from fill_assets.lake.files import read_typed_text
+from fill_assets.storage.files import read_typed_text
 
 if TYPE_CHECKING:
     from resources.archive import Archive

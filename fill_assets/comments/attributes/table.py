@@ -11,18 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 
+from fill_assets import duck, executor
 from fill_assets.advice import Advice, Command
 from fill_assets.comments.attributes.exclusions import require_unchanged
 from fill_assets.comments.attributes.part import Refusal, convert_part
 from fill_assets.comments.attributes.row import SCHEMA
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, read_chunks
 from fill_assets.engine.verdict import Verdict
-from fill_assets.lake import duck, workers
-from fill_assets.lake.files import read_record, whole_file, write_record
-from fill_assets.lake.formats import Format
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.parquet import stored
+from fill_assets.reporter import Reporter
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import read_record, whole_file, write_record
+from fill_assets.storage.formats import Format
 
 if TYPE_CHECKING:
     from resources.archive import Archive
@@ -111,11 +111,11 @@ def _convert(chunks: list[Chunk], skipped: pa.Table, target: Path, copies: int, 
     refused: list[Refusal] = []
     held = SCHEMA.empty_table()
     with (
-        workers.processes() if copies > CHUNK_KEYS else nullcontext() as pool,
+        executor.processes() if copies > CHUNK_KEYS else nullcontext() as pool,
         stored.writer(target, SCHEMA, _FORMAT) as out,
         reporter.progress("attributes", copies - skipped.num_rows, "comments") as advance,
     ):
-        for rows, refusals in workers.in_order(convert_part, tasks, pool):
+        for rows, refusals in executor.in_order(convert_part, tasks, pool):
             held, refused = pa.concat_tables([held, rows]), refused + refusals
             if held.num_rows >= _ROW_GROUP_ROWS:
                 out.write_table(held)

@@ -12,15 +12,15 @@ import pyarrow as pa
 from fill_assets.advice import Advice, Command
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
-from fill_assets.engine.spec import as_segment
 from fill_assets.errors import Refused
-from fill_assets.lake.files import decode_record, encode_record, read_record, write_bytes, write_record
-from fill_assets.lake.formats import Damaged, Format
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.parquet import stored
+from fill_assets.state.spec import as_segment
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import decode_record, encode_record, read_record, write_bytes, write_record
+from fill_assets.storage.formats import Damaged, Format
 
 CHUNK_KEYS = 20_000
-SCOPES_NOTE = "scopes"
+SCOPES_PROPERTY = "scopes"
 PLAN = Format(1, Advice("Delete it and run {} again.", Command("plan")))
 PART = Format(1, Advice("Run {}, which reads its chunk again.", Command("read")))
 
@@ -130,7 +130,7 @@ def chunks_of(work: WorkDir, shape: str = "*") -> list[Chunk]:
 def noted_scopes(path: Path, kind: Format) -> frozenset[Scope]:
     """What a plan or a staged read covers. One that does not say is taken to cover everything."""
     with stored.opened(path, kind) as file:
-        note = stored.note(file, SCOPES_NOTE)
+        note = stored.note(file, SCOPES_PROPERTY)
     try:
         return msgspec.json.decode(note, type=frozenset[Scope]) if note else frozenset([Scope()])
     except msgspec.DecodeError as error:
@@ -138,7 +138,7 @@ def noted_scopes(path: Path, kind: Format) -> frozenset[Scope]:
 
 
 def scopes_note(scopes: Iterable[Scope]) -> dict[str, str]:
-    return {SCOPES_NOTE: msgspec.json.encode(sorted(scopes)).decode()}
+    return {SCOPES_PROPERTY: msgspec.json.encode(sorted(scopes)).decode()}
 
 
 def planned_scopes(work: WorkDir, shape: str) -> frozenset[Scope]:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from fill_assets.comments.read.chunks import PART, Chunk, DamagedPart, UnreadableKey, read_part
 from fill_assets.comments.record.columns import ATTACHMENTS
 from fill_assets.comments.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, shaped, to_copy, to_table
-from fill_assets.lake.parquet import stored
+from fill_assets.parquet import stored
 
 if TYPE_CHECKING:
     from resources.archive import Archive

@@ -11,18 +11,18 @@ import pyarrow.compute as pc
 from duckdb import DuckDBPyConnection
 from duckdb import Error as DuckDBError
 
+from fill_assets import duck
 from fill_assets.advice import Advice, Option
 from fill_assets.comments.read import chunks
 from fill_assets.comments.record.scope import Scope
-from fill_assets.engine.sources.text_files import read_column
+from fill_assets.engine.sources.files.text_files import read_column
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused, first_line
-from fill_assets.lake import duck
-from fill_assets.lake.files import sha256_of, whole_file
-from fill_assets.lake.formats import Format
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.settings import ARCHIVE_ROOT
-from fill_assets.lake.workdir import WorkDir, scratch_folder
+from fill_assets.parquet import stored
+from fill_assets.settings import ARCHIVE_ROOT
+from fill_assets.state.workdir import WorkDir, scratch_folder
+from fill_assets.storage.files import sha256_of, whole_file
+from fill_assets.storage.formats import Format
 
 if TYPE_CHECKING:
     from resources.archive import Archive

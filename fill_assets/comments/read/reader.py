@@ -8,14 +8,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fill_assets import cluster, executor
 from fill_assets.advice import Advice, Command, Option, Text
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
 from fill_assets.comments.read.part import Made, make_part, order_for
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import TransportError, Unfinished, UsageError
-from fill_assets.lake import cluster, workers
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.reporter import Reporter
+from fill_assets.state.workdir import WorkDir
 
 if TYPE_CHECKING:
     from resources.archive import Archive
@@ -30,7 +30,7 @@ class Limits:
     min_free_gb: float
 
     def reached(self, work: WorkDir) -> Advice | None:
-        if (rss := workers.largest_rss() >> 20) > self.max_rss_mb:
+        if (rss := executor.largest_rss() >> 20) > self.max_rss_mb:
             return Advice("A process holds {} MB of memory, past {}", rss, Option("max-rss-mb", self.max_rss_mb))
         if (free := work.free_bytes() / 2**30) < self.min_free_gb:
             return Advice(
@@ -102,7 +102,7 @@ def keys_accounted(chunks: list[Chunk]) -> Verdict:
     )
 
 
-def _pool(keys: int, scheduler: str | None) -> AbstractContextManager[workers.Pool]:
+def _pool(keys: int, scheduler: str | None) -> AbstractContextManager[executor.Pool]:
     if scheduler:
         return cluster.connect(scheduler)
-    return workers.processes() if keys > CHUNK_KEYS else workers.threads(2)
+    return executor.processes() if keys > CHUNK_KEYS else executor.threads(2)

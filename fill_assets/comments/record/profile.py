@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fill_assets.comments.record import columns as c
-from fill_assets.engine.spec import MOST_COLUMNS
 from fill_assets.errors import Refused
-from fill_assets.lake.files import read_typed_text
+from fill_assets.state.spec import MOST_COLUMNS
+from fill_assets.storage.files import read_typed_text
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 

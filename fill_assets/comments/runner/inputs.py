@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fill_assets.comments import defaults
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.stage.transfer import digest_of, prefix_of
-from fill_assets.engine.journal.recovery import Clear
+from fill_assets.engine.reconcile.recovery import Clear
 from fill_assets.errors import UsageError
-from fill_assets.lake.settings import required
+from fill_assets.settings import required
 
 _NEEDED = {
     "prepare": ["reads_sha256"],

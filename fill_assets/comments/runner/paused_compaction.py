@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fill_assets.lake.files import decode_record, encode_record
+from fill_assets.storage.files import decode_record, encode_record
 from resources.bucket import Bucket
 from resources.compaction import Compaction, Setting
 

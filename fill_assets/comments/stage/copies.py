@@ -19,22 +19,22 @@ from fill_assets.engine.cells import single
 from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
-from fill_assets.lake.files import sha256_of
-from fill_assets.lake.formats import Format
-from fill_assets.lake.parquet import stored
+from fill_assets.parquet import stored
+from fill_assets.storage.files import sha256_of
+from fill_assets.storage.formats import Format
 
 IDENTITY = ("key", c.ID, c.DATE)
 PARTS = "parts"
 """In place of a staged read's path: the parts themselves."""
-PROFILE_NOTE = "profile"
-SHAPE_NOTE = "shape"
+PROFILE_PROPERTY = "profile"
+SHAPE_PROPERTY = "shape"
 _PARTS_IN_A_UNIT = 8
 _RESTAGE = Advice("Run {} or {} again.", Command("stage"), Command("fetch"))
 STAGED = Format(1, _RESTAGE)
 
 
 @dataclass(frozen=True)
-class Copies:
+class SourceRows:
     source: str
     sha256: str | None
     count: int
@@ -57,7 +57,7 @@ def part_column(attribute: str) -> str:
     return next((column for column, name in c.MAPPED.items() if name == attribute), OTHER_ATTRIBUTES)
 
 
-def from_parts(chunks: list[Chunk], profile: Profile) -> Copies:
+def from_parts(chunks: list[Chunk], profile: Profile) -> SourceRows:
     def load(group: list[Chunk], columns: Sequence[str]) -> pa.Table:
         return pa.concat_tables(_project(chunk, profile, columns) for chunk in group)
 
@@ -70,12 +70,12 @@ def from_parts(chunks: list[Chunk], profile: Profile) -> Copies:
     groups = [chunks[start : start + _PARTS_IN_A_UNIT] for start in range(0, len(chunks), _PARTS_IN_A_UNIT)]
     units = [_unit(sum(chunk.rows() for chunk in group), partial(load, group)) for group in groups]
     work, shape = chunks[0].work, chunks[0].shape
-    return Copies(PARTS, None, sum(unit.rows for unit in units), units, shape, planned_scopes(work, shape))
+    return SourceRows(PARTS, None, sum(unit.rows for unit in units), units, shape, planned_scopes(work, shape))
 
 
-def from_staged(path: Path, profile: Profile) -> Copies:
+def from_staged(path: Path, profile: Profile) -> SourceRows:
     with stored.opened(path, STAGED) as file:
-        footer, names, shape = file.metadata, file.schema_arrow.names, stored.note(file, SHAPE_NOTE)
+        footer, names, shape = file.metadata, file.schema_arrow.names, stored.note(file, SHAPE_PROPERTY)
     staged = staged_profile(path)
     if staged and not staged.same_columns(profile):
         raise Refused(
@@ -97,7 +97,7 @@ def from_staged(path: Path, profile: Profile) -> Copies:
         _unit(footer.row_group(group).num_rows, partial(load, group), stored.bounds(footer, [group], c.ID))
         for group in range(footer.num_row_groups)
     ]
-    return Copies(str(path), sha256, footer.num_rows, units, shape, noted_scopes(path, STAGED))
+    return SourceRows(str(path), sha256, footer.num_rows, units, shape, noted_scopes(path, STAGED))
 
 
 def _unit(rows: int, load: Callable[[Sequence[str]], pa.Table], bounds: tuple[str, str] | None = None) -> Unit:
@@ -106,7 +106,7 @@ def _unit(rows: int, load: Callable[[Sequence[str]], pa.Table], bounds: tuple[st
 
 def staged_profile(path: Path) -> Profile | None:
     with stored.opened(path, STAGED) as file:
-        stated = stored.note(file, PROFILE_NOTE)
+        stated = stored.note(file, PROFILE_PROPERTY)
     try:
         return msgspec.json.decode(stated, type=Profile) if stated else None
     except msgspec.DecodeError as error:

@@ -8,6 +8,7 @@ from typing import ClassVar
 import msgspec
 import pyarrow as pa
 
+from fill_assets import duck
 from fill_assets.advice import Advice, Command
 from fill_assets.comments.read.chunks import (
     Chunk,
@@ -25,13 +26,12 @@ from fill_assets.comments.stage import copies
 from fill_assets.engine.digest import MODULUS, digest_cells, fingerprint
 from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
-from fill_assets.lake import duck
-from fill_assets.lake.files import now, read_record, sha256_of, whole_file, write_bytes, write_record
-from fill_assets.lake.formats import Format
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workdir import WorkDir
-from fill_assets.lake.workers import in_order
+from fill_assets.executor import in_order
+from fill_assets.parquet import stored
+from fill_assets.reporter import Reporter
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import now, read_record, sha256_of, whole_file, write_bytes, write_record
+from fill_assets.storage.formats import Format
 
 READS, _RECORD = "reads.parquet", "staging.json"
 _NO_FILE_KEPT = "No new file was kept. Stage again; if this recurs, delete the parts and read them again."
@@ -63,7 +63,7 @@ def stage(
     keys_accounted(chunks).require()
     schema = copies.staged_schema(profile)
     with whole_file(path) as scratch:
-        notes = {copies.PROFILE_NOTE: msgspec.json.encode(profile).decode(), copies.SHAPE_NOTE: chunks[0].shape}
+        notes = {copies.PROFILE_PROPERTY: msgspec.json.encode(profile).decode(), copies.SHAPE_PROPERTY: chunks[0].shape}
         with stored.writer(scratch, schema, copies.STAGED, notes | scopes_note(source.scopes)) as writer:
             by_arrow = _tally(source, schema.names, reporter, "stage", writer.write_table)
         verdicts = [_nothing_private(scratch, profile)]
@@ -106,7 +106,7 @@ def check_staged(work: WorkDir, path: Path, reporter: Reporter, opener: duck.Ope
 def _agreement(
     work: WorkDir,
     path: Path,
-    staged: copies.Copies,
+    staged: copies.SourceRows,
     profile: Profile,
     of_parts: tuple[int, int],
     reporter: Reporter,
@@ -149,7 +149,11 @@ def _nothing_private(path: Path, profile: Profile) -> Verdict:
 
 
 def _tally(
-    source: copies.Copies, columns: list[str], reporter: Reporter, step: str, keep: Callable[[pa.Table], object] = len
+    source: copies.SourceRows,
+    columns: list[str],
+    reporter: Reporter,
+    step: str,
+    keep: Callable[[pa.Table], object] = len,
 ) -> tuple[int, int]:
     """Count and fingerprint the copies, handing each run of them to `keep`."""
 

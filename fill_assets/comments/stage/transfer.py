@@ -10,9 +10,9 @@ from fill_assets.advice import Advice, Command
 from fill_assets.comments.stage.copies import digest_file, digest_matches
 from fill_assets.comments.stage.staging import READS, require_public
 from fill_assets.errors import Refused, UsageError
-from fill_assets.lake.files import read_record, sha256_of, whole_file, write_record
-from fill_assets.lake.formats import Format
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import read_record, sha256_of, whole_file, write_record
+from fill_assets.storage.formats import Format
 
 if TYPE_CHECKING:
     from resources.bucket import Bucket

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from fill_assets.engine.cells import merged, single
 from fill_assets.engine.prepare.fill_file import is_changed
-from fill_assets.engine.spec import POSITION
-from fill_assets.lake.catalog.positions import Indices
-from fill_assets.lake.catalog.rows import SLICE_BYTES, Rows
+from fill_assets.iceberg.positions import Indices
+from fill_assets.iceberg.rows import SLICE_BYTES, Rows
+from fill_assets.state.spec import POSITION
 
 
 class Aligned(NamedTuple):

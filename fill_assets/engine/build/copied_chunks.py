@@ -4,10 +4,10 @@ import random
 from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 
-from fill_assets.engine.journal.chunks import Place, chunks_of
-from fill_assets.lake.catalog.rows import StoredFile
-from fill_assets.lake.parquet.footer import MAGIC
-from fill_assets.lake.workers import in_order, threads
+from fill_assets.engine.reconcile.chunks import Place, chunks_of
+from fill_assets.executor import in_order, threads
+from fill_assets.iceberg.rows import StoredFile
+from fill_assets.parquet.footer import MAGIC
 
 _PROBE_BYTES, _COMPARED_AT_ONCE = 1 << 10, 4 << 20
 _READERS = 8

@@ -9,8 +9,8 @@ from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.spec import FillSpec
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import FillSpec
 
 
 @dataclass(frozen=True)

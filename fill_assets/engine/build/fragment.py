@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fill_assets.errors import Refused, first_line
-from fill_assets.lake.catalog.metrics import count_nans
-from fill_assets.lake.catalog.mirror import local_disk
+from fill_assets.iceberg.metrics import count_nans
+from fill_assets.iceberg.range_cache import local_disk
 
 _DICTIONARY_SAMPLE = 2_000
 _FOOTER_BYTES_PER_CHUNK = 200

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fill_assets.engine.build.fragment import write_group, writer_options
-from fill_assets.lake.catalog.projection import every_id
-from fill_assets.lake.catalog.rows import StoredFile
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.parquet.compact import NotUnderstood
-from fill_assets.lake.parquet.field_ids import identified, numbered_schema
-from fill_assets.lake.parquet.footer import Column, Element, Footer
+from fill_assets.iceberg.projection import every_id
+from fill_assets.iceberg.rows import StoredFile
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet.compact import NotUnderstood
+from fill_assets.parquet.field_ids import identified, numbered_schema
+from fill_assets.parquet.footer import Column, Element, Footer
 
 
 @dataclass(frozen=True)

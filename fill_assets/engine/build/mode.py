@@ -1,8 +1,8 @@
 """Whether a commit may write delete files. No I/O."""
 
 from fill_assets.engine.options import Mode
-from fill_assets.engine.prepare.receipt import Receipt
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.receipt import Receipt
 
 _PROPERTIES = ("write.update.mode", "write.merge.mode")
 

@@ -15,15 +15,15 @@ import pyarrow as pa
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
+from fill_assets import duck
 from fill_assets.engine import duck_rows
 from fill_assets.engine.digest import Digests, digest_together, joined
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
 from fill_assets.errors import Refused, first_line
-from fill_assets.lake import duck
-from fill_assets.lake.catalog.new_file import NewFile
-from fill_assets.lake.catalog.positions import to_indices
-from fill_assets.lake.catalog.rows import opened
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.new_file import NewFile
+from fill_assets.iceberg.positions import to_indices
+from fill_assets.iceberg.rows import opened
+from fill_assets.iceberg.table_state import TableState
 
 _REMEDY = f"{NOTHING_COMMITTED} Compact that file with the engine that wrote it, then prepare again."
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from fill_assets.engine.journal.outcome import BATCH_NOTE, PREPARE_NOTE, note, noted_in_history
 from fill_assets.engine.prepare.batches import Original
 from fill_assets.errors import Unfinished
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY, ancestors_with, summary_property
 
 
 class Stale(Unfinished):
@@ -23,6 +23,6 @@ def require_present(state: TableState, originals: Iterable[Original]) -> None:
 
 def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:
     """A copy of the prepare may have built the batch itself. Only that copy has the pre-image to check or undo it."""
-    for snapshot in noted_in_history(state, BATCH_NOTE, str(number)):
-        if note(snapshot, PREPARE_NOTE) == prepare_id:
+    for snapshot in ancestors_with(state, BATCH_PROPERTY, str(number)):
+        if summary_property(snapshot, PREPARE_PROPERTY) == prepare_id:
             raise Stale(f"another copy of this prepare built it too, and committed snapshot {snapshot.snapshot_id}")

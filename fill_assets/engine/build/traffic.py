@@ -7,9 +7,9 @@ from pyiceberg.schema import Schema, index_by_id
 from fill_assets.advice import Advice, Option, Text
 from fill_assets.engine.prepare.batches import BatchPlan, is_replaced_whole
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import FILL, Prepared
-from fill_assets.lake.catalog import multipart
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg import multipart
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.receipt import FILL, Prepared
 
 
 def bytes_moved(

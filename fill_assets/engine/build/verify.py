@@ -9,17 +9,17 @@ import pyarrow as pa
 from fill_assets.advice import Advice
 from fill_assets.engine.build.apply import Aligned
 from fill_assets.engine.build.sink import Sink
-from fill_assets.engine.cells import Mask, is_stated, same
+from fill_assets.engine.cells import Mask, not_null, same
 from fill_assets.engine.digest import DEFINITION, Digests, digest_cells, digest_rows, joined
-from fill_assets.engine.journal.older.digests import digest_rows_by
-from fill_assets.engine.prepare.fill_file import held_values, is_changed
-from fill_assets.engine.prepare.receipt import PREPARE_AGAIN
-from fill_assets.engine.spec import HELD
+from fill_assets.engine.prepare.fill_file import existing_values, is_changed
+from fill_assets.engine.reconcile.older.digests import digest_rows_by
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
-from fill_assets.lake.catalog.new_file import NewFile
-from fill_assets.lake.catalog.projection import field_id
-from fill_assets.lake.catalog.rows import read_rows
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.new_file import NewFile
+from fill_assets.iceberg.projection import field_id
+from fill_assets.iceberg.rows import read_rows
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.receipt import PREPARE_AGAIN
+from fill_assets.state.spec import EXISTING
 
 
 class Expectation:
@@ -40,8 +40,8 @@ class Expectation:
         batch, at, changes = aligned.rows.batch, aligned.at, aligned.changes
         self.nulls.update(_nulls(batch))
         for name in self._columns:
-            held = held_values(changes, name)
-            as_seen = same(batch[name].take(at), held) if held.null_count < len(at) else ~is_stated(batch[name])[at]
+            held = existing_values(changes, name)
+            as_seen = same(batch[name].take(at), held) if held.null_count < len(at) else ~not_null(batch[name])[at]
             _require_as_prepared(aligned, name, as_seen | ~is_changed(changes, name))
             self.nulls[name] += changes[name].null_count - held.null_count
         digests = digest_rows(batch)
@@ -54,7 +54,7 @@ def gains(changes: pa.RecordBatch, columns: Sequence[str], schema: pa.Schema) ->
     """What each change adds to its row's digest."""
     new, held = (
         [(field_id(schema.field(n)) or 0, changes[prefix + n]) for n in columns if prefix + n in changes.column_names]
-        for prefix in ("", HELD)
+        for prefix in ("", EXISTING)
     )
     return digest_cells(new, changes.num_rows) - digest_cells(held, changes.num_rows)
 

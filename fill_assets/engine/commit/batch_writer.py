@@ -6,32 +6,33 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine.build import building, staleness
+from fill_assets.engine.build import batch_builder, staleness
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import branches, rebase
 from fill_assets.engine.commit.committer import Committer, delete_unreferenced, files_intact
-from fill_assets.engine.commit.newcomers import Newcomers
+from fill_assets.engine.commit.concurrent_inserts import ConcurrentInserts
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.commit.recheck import checked_build
 from fill_assets.engine.commit.write_options import Options
-from fill_assets.engine.journal import applied, recovery
-from fill_assets.engine.journal.build import Build, PreimageAbsent, build_folder
-from fill_assets.engine.journal.journal import Journal, following
-from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, FILL_NOTE, PREPARE_NOTE, landed
-from fill_assets.engine.journal.states import Line
 from fill_assets.engine.options import Mode
 from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import FILES, FILES_FORMAT, FILL, Prepared
+from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Unfinished, as_fill_error
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.files import now
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet import stored
+from fill_assets.reporter import Reporter
+from fill_assets.state import applied
+from fill_assets.state.build import Build, PreimageAbsent, build_folder
+from fill_assets.state.journal import Journal, following
+from fill_assets.state.outcome import BATCH_PROPERTY, COLUMNS_PROPERTY, FILL_PROPERTY, PREPARE_PROPERTY, landed
+from fill_assets.state.receipt import FILES, FILES_FORMAT, FILL, Prepared
+from fill_assets.state.states import Line
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import now
 
 _MOST_LOST_RACES = 10
 
@@ -65,10 +66,10 @@ class BatchWriter:
         return state
 
     @cached_property
-    def _newcomers(self) -> Newcomers:
+    def _inserts(self) -> ConcurrentInserts:
         seen = stored.read(self.prepared.file(FILES), FILES_FORMAT)["path"]
         own = (path for batch in self.journal.batches().values() for path in batch.last.new_files)
-        return Newcomers(self.receipt.spec, {*seen.to_pylist(), *own})
+        return ConcurrentInserts(self.receipt.spec, {*seen.to_pylist(), *own})
 
     @cached_property
     def fill(self) -> FillFile:
@@ -96,20 +97,20 @@ class BatchWriter:
             if snapshot := landed(state, line.build):
                 verdicts = recovery.record_landed(self.journal, line, state, snapshot)
                 break
-            attempt, notes = None, {PREPARE_NOTE: self.receipt.prepare_id, BATCH_NOTE: str(plan.number)}
-            notes[FILL_NOTE] = self.receipt.fill_name
+            attempt, notes = None, {PREPARE_PROPERTY: self.receipt.prepare_id, BATCH_PROPERTY: str(plan.number)}
+            notes[FILL_PROPERTY] = self.receipt.fill_name
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
                 staleness.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 staleness.require_present(state, plan.files)
                 build = checked_build(state, self.journal, line.build, self.options.kept_elsewhere)
-                notes[COLUMNS_NOTE] = ",".join(map(str, build.field_ids))
+                notes[COLUMNS_PROPERTY] = ",".join(map(str, build.field_ids))
                 change = rebase.rebased(state, build.edits)
                 mode = self.options.mode or build.mode
                 if not (unfit := self._why_unfit(state, line, change, mode)):
-                    self._newcomers.take_in(state)
-                    self._newcomers.known.update(line.new_files)
-                    sharing = self._newcomers.sharing(state, build.edits)
-                    left = self._newcomers.left(state, build.edits)
+                    self._inserts.take_in(state)
+                    self._inserts.known.update(line.new_files)
+                    sharing = self._inserts.sharing(state, build.edits)
+                    left = self._inserts.left(state, build.edits)
                     notes |= self._record(state, plan, leaves_rows=bool(left))
                     attempt = propose(sink, state, change, build.token, notes)
                     (intact := files_intact(state, attempt)).require()
@@ -151,11 +152,11 @@ class BatchWriter:
 
     def _build_again(self, state: TableState, plan: BatchPlan, line: Line, mode: Mode | None, why: str) -> None:
         copy_on_write = is_copy_on_write(state, mode, self.receipt)
-        job = building.Job(self.catalog, self.receipt, plan, copy_on_write, mode, self.options.copy_in_store)
+        job = batch_builder.Job(self.catalog, self.receipt, plan, copy_on_write, mode, self.options.copy_in_store)
         self.reporter.say(f"Batch {plan.number} {why}, so it is built again.")
         self.journal.append(following(line, "abandoned", reason=f"it {why}"))
         self._discard_if_built_here(line)
-        self.build(plan, lambda: building.build(job, self.fill, self.preimages, self.options.writers))
+        self.build(plan, lambda: batch_builder.build(job, self.fill, self.preimages, self.options.writers))
 
     @contextmanager
     def _before_the_commit(self, line: Line) -> Iterator[None]:

@@ -7,12 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine.journal.outcome import PREVIEW_NOTE, note
-from fill_assets.engine.prepare.receipt import LastAsked, Prepared, Receipt, all_prepared
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.outcome import PREVIEW_PROPERTY, summary_property
+from fill_assets.state.receipt import LastAsked, Prepared, Receipt, all_prepared
+from fill_assets.state.workdir import WorkDir
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def previews(state: TableState, prepare_id: str | None = None) -> list[Preview]:
     found = [
         Preview(state.name, name, head.snapshot_id, of)
         for name, head in heads.items()
-        if head and (of := note(head, PREVIEW_NOTE))
+        if head and (of := summary_property(head, PREVIEW_PROPERTY))
     ]
     return [preview for preview in found if prepare_id in (None, preview.prepare_id)]
 
@@ -62,13 +62,13 @@ def drop(catalog: Catalog, preview: Preview) -> None:
 
 def is_in_a_preview(state: TableState, prepare_id: str, paths: Collection[str]) -> bool:
     """A preview's snapshot outlives its branch under another ref, or if someone else has dropped the branch."""
-    kept = (replace(state, snapshot=snapshot) for snapshot in state.noted(PREVIEW_NOTE, prepare_id))
+    kept = (replace(state, snapshot=snapshot) for snapshot in state.with_property(PREVIEW_PROPERTY, prepare_id))
     return any(path in preview.data_files for preview in kept for path in paths)
 
 
 def require_unpublished(state: TableState, receipt: Receipt) -> None:
     """Another engine can move main to a preview. The fill is then in the table, and no journal says so."""
-    for snapshot in state.noted(PREVIEW_NOTE, receipt.prepare_id):
+    for snapshot in state.with_property(PREVIEW_PROPERTY, receipt.prepare_id):
         if snapshot.snapshot_id in state.ancestors:
             raise Refused(
                 f"This fill is already in the table, since main was moved to its preview ({snapshot.snapshot_id}).",

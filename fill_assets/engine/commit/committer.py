@@ -10,21 +10,22 @@ from pyiceberg.table.snapshots import Snapshot
 from fill_assets.advice import Advice, Command
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
-from fill_assets.engine.journal import applied, recovery
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.older.builds import fault_by_size
-from fill_assets.engine.journal.outcome import NotLanded, outcome, recalled
-from fill_assets.engine.journal.states import Attempt, Line
+from fill_assets.engine.reconcile import recovery
+from fill_assets.engine.reconcile.older.builds import fault_by_size
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.errors import Refused, Unfinished
-from fill_assets.lake.catalog.answer import Answer, Kind
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.catalog.history import why_hidden
-from fill_assets.lake.catalog.new_file import other_than
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.http import retries
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workers import in_order, threads
+from fill_assets.executor import in_order, threads
+from fill_assets.iceberg.answer import Answer, Kind
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.history import why_hidden
+from fill_assets.iceberg.new_file import other_than
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import Reporter
+from fill_assets.state import applied
+from fill_assets.state.journal import Journal
+from fill_assets.state.outcome import NotLanded, outcome, recalled
+from fill_assets.state.states import Attempt, Line
+from fill_assets.storage.http import retries
 
 _FIRST_PAUSE = 0.25
 

@@ -14,14 +14,14 @@ from pyiceberg import types
 from pyiceberg.manifest import DataFile, DataFileContent, ManifestEntry
 from pyiceberg.table.snapshots import Snapshot
 
-from fill_assets.lake.catalog import claims
-from fill_assets.lake.catalog.near import near_the_data
-from fill_assets.lake.catalog.ordered import decimal_ends, ordered
-from fill_assets.lake.catalog.projection import children, field_id
-from fill_assets.lake.catalog.rows import StoredFile, opened
-from fill_assets.lake.catalog.state import TableState, read_deletes
-from fill_assets.lake.catalog.store import DamagedFile, MissingFile
-from fill_assets.lake.workers import in_order, threads
+from fill_assets.executor import in_order, threads
+from fill_assets.iceberg import manifest_validation
+from fill_assets.iceberg.near import near_the_data
+from fill_assets.iceberg.ordered import decimal_ends, ordered
+from fill_assets.iceberg.projection import children, field_id
+from fill_assets.iceberg.rows import StoredFile, opened
+from fill_assets.iceberg.store import DamagedFile, MissingFile
+from fill_assets.iceberg.table_state import TableState, read_deletes
 
 _READERS = 8
 _NEVER_CUT = 12
@@ -36,7 +36,7 @@ def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[
     if stray := [p for p in paths if (p in has) != (p in added or (p in had and p not in removed))]:
         return [f"that {path} is wrongly listed or left out" for path in stray]
     found = [f"that the entry of {p} has changed" for p in paths if p in had and p in has and _differ(had[p], has[p])]
-    found += map(_false, claims.of_manifest_list(after))
+    found += map(_false, manifest_validation.of_manifest_list(after))
     return found + _of_new_files(after, sorted(added))
 
 
@@ -67,17 +67,19 @@ def _of_new_file(state: TableState, file: DataFile) -> list[str]:
     try:
         if file.content != DataFileContent.DATA:
             named = read_deletes(state.store, file.file_path, file.file_size_in_bytes)
-            return list(map(_false, claims.of_delete_file(state, file, sum(map(len, named.values())), named)))
+            return list(
+                map(_false, manifest_validation.of_delete_file(state, file, sum(map(len, named.values())), named))
+            )
         with opened(state, file, counted=False) as stored:
             rows, seen = sum(group.num_rows for group in stored.groups), dict(_seen(state, stored))
     except MissingFile:
         return [f"that {file.file_path} is gone"]
     except DamagedFile:
         return [f"that {file.file_path} has changed"]
-    return list(map(_false, claims.of_data_file(state, file, rows, seen)))
+    return list(map(_false, manifest_validation.of_data_file(state, file, rows, seen)))
 
 
-def _seen(state: TableState, stored: StoredFile) -> Iterator[tuple[int, claims.Seen]]:
+def _seen(state: TableState, stored: StoredFile) -> Iterator[tuple[int, manifest_validation.Seen]]:
     known = set(state.schema.field_ids)
     for number, field in enumerate(leaf for column in stored.schema for leaf in _leaves(column)):
         key, column = field_id(field), stored.footer.schema.column(number)
@@ -89,7 +91,7 @@ def _seen(state: TableState, stored: StoredFile) -> Iterator[tuple[int, claims.S
         ranges = [ends for s in statistics_with_values if (ends := _ends(s, field.type, state.schema.find_type(key)))]
         yield (
             key,
-            claims.Seen(
+            manifest_validation.Seen(
                 nulls=sum(s.null_count for s in statistics) if counted else None,
                 least=min((least for least, _ in ranges), default=None),
                 most=max((most for _, most in ranges), default=None),

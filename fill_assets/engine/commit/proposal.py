@@ -10,14 +10,14 @@ from pyroaring import BitMap
 
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import entries
-from fill_assets.engine.journal.outcome import TOKEN_NOTE
-from fill_assets.engine.journal.states import Attempt
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
-from fill_assets.lake.catalog.entry_format import referring_to
-from fill_assets.lake.catalog.manifests import write_snapshot
-from fill_assets.lake.catalog.new_file import DELETE_SCHEMA
-from fill_assets.lake.catalog.positions import to_indices
-from fill_assets.lake.catalog.state import TableState, read_deletes
+from fill_assets.iceberg.entry_format import referring_to
+from fill_assets.iceberg.manifests import write_snapshot
+from fill_assets.iceberg.new_file import DELETE_SCHEMA
+from fill_assets.iceberg.positions import to_indices
+from fill_assets.iceberg.table_state import TableState, read_deletes
+from fill_assets.state.outcome import TOKEN_PROPERTY
+from fill_assets.state.states import Attempt
 
 _DELETES_AT_A_TIME = 1 << 15
 
@@ -53,7 +53,7 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
         sizes[location] = -1
         return location
 
-    snapshot = write_snapshot(state, added, removed, {**notes, TOKEN_NOTE: token}, manifest_location, change.erases)
+    snapshot = write_snapshot(state, added, removed, {**notes, TOKEN_PROPERTY: token}, manifest_location, change.erases)
     faults = entries.faults(state, snapshot, {file.file_path for file in added}, removed)
     expected = "manifests that are true of their files"
     Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED).require()

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.proposal import Change
-from fill_assets.engine.journal.build import Edit
-from fill_assets.engine.journal.outcome import PREPARE_NOTE
-from fill_assets.engine.prepare.receipt import Receipt
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import ranks
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.positions import ranks
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.build import Edit
+from fill_assets.state.outcome import PREPARE_PROPERTY
+from fill_assets.state.receipt import Receipt
 
 
 class ForeignCommit(Refused):
@@ -39,7 +39,10 @@ def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
 
 
 def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
-    current, ours = state.snapshot_id, {s.snapshot_id for s in state.noted(PREPARE_NOTE, receipt.prepare_id)}
+    current, ours = (
+        state.snapshot_id,
+        {s.snapshot_id for s in state.with_property(PREPARE_PROPERTY, receipt.prepare_id)},
+    )
     for snapshot in state.history():
         if current == receipt.snapshot or current not in ours:
             break

@@ -1,13 +1,13 @@
 """Loads a build for its commit, making sure that it is still whole."""
 
 from fill_assets.engine.build.second_reader import require_carried
-from fill_assets.engine.journal.build import Build, KeptElsewhere, PreimageAbsent, load_build, require_preimages
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.older.builds import fit_to_commit
+from fill_assets.engine.reconcile.older.builds import fit_to_commit
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.catalog.store import UNREADABLE
-from fill_assets.lake.formats import Damaged
+from fill_assets.iceberg.store import UNREADABLE
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent, load_build, require_preimages
+from fill_assets.state.journal import Journal
+from fill_assets.storage.formats import Damaged
 
 
 def checked_build(

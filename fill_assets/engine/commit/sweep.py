@@ -3,13 +3,13 @@
 from datetime import UTC, datetime, timedelta
 
 from fill_assets.engine.commit.committer import delete_unreferenced
-from fill_assets.engine.journal.journal import all_batches
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog import multipart
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.catalog.history import why_hidden
-from fill_assets.lake.catalog.new_file import is_ours, other_than
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg import multipart
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.history import why_hidden
+from fill_assets.iceberg.new_file import is_ours, other_than
+from fill_assets.state.journal import all_batches
+from fill_assets.state.workdir import WorkDir
 
 
 def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool) -> dict[str, int]:

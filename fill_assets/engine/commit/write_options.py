@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from fill_assets.engine.journal import recovery
-from fill_assets.engine.journal.build import KeptElsewhere
 from fill_assets.engine.options import BATCH_BYTES, WRITERS, Mode
+from fill_assets.engine.reconcile import recovery
+from fill_assets.state.build import KeptElsewhere
 
 
 @dataclass(frozen=True)

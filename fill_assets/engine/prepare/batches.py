@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING
 
-from fill_assets.engine.journal.older import records
-from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import FILES, FILES_FORMAT, FILL, PREPARE_AGAIN, Prepared
 from fill_assets.errors import Refused
-from fill_assets.lake.parquet import stored
+from fill_assets.parquet import stored
+from fill_assets.state import migrations
+from fill_assets.state.receipt import FILES, FILES_FORMAT, FILL, PREPARE_AGAIN, Prepared
+from fill_assets.state.states import Batch
 
 if TYPE_CHECKING:
-    from fill_assets.lake.catalog.state import TableState
+    from fill_assets.iceberg.table_state import TableState
 
 _REPLACE_FROM = 0.25
 
@@ -66,7 +66,7 @@ class BatchPlan:
 def originals_of(prepared: Prepared, state: "TableState | None" = None) -> list[Original]:
     """The data files to rewrite: any that only hide a blanked value, then those with a change, in table order."""
     listed = stored.read(prepared.file(FILES), FILES_FORMAT).to_pylist()
-    listed = records.files(
+    listed = migrations.files(
         listed, lambda: FillFile(prepared.file(FILL)).rows_by_file(), state, prepared.receipt.snapshot
     )
     files = (Original(**row) for row in listed if row["changes"] or row.get("hides_blanked"))

@@ -10,11 +10,11 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from fill_assets.engine.cells import Mask, is_stated, only, spelled
+from fill_assets.engine.cells import Mask, not_null, only, spelled
 from fill_assets.engine.sources.lossless import Typed, typed
 from fill_assets.engine.sources.values import Typing, Values
-from fill_assets.lake.catalog.positions import Indices
-from fill_assets.lake.catalog.rows import Rows
+from fill_assets.iceberg.positions import Indices
+from fill_assets.iceberg.rows import Rows
 
 Bits = npt.NDArray[np.uint64]
 
@@ -24,7 +24,7 @@ UNFIT, REASON = "\x1funfit ", "\x1freason "
 
 SAMPLED = np.uint64(1 << 63)
 """In `BITS`, above one bit for each NULL column: the row's held values are to be compared with the source's."""
-SEVERAL_COPIES = np.uint64(1 << 62)
+SEVERAL_SOURCE_ROWS = np.uint64(1 << 62)
 MAY_DIFFER = np.uint64(1 << 61)
 """The row holds a value that could be replaced, and the source may state another."""
 _SAMPLED_PER_FILE, _SAMPLED_WITHIN = 1_000, 1 << 14
@@ -35,19 +35,19 @@ def column_bit(index: int) -> np.uint64:
     return np.uint64(1 << index)
 
 
-def stated_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
+def not_null_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
     """Bit n is set where the nth column has a value. A column that `rows` lacks is taken to have one."""
     bits, always = np.zeros(rows.num_rows, np.uint64), np.uint64(0)
     for index, name in enumerate(columns):
         if name not in rows.column_names or rows[name].null_count == 0:
             always |= column_bit(index)
         elif rows[name].null_count < rows.num_rows:
-            bits |= is_stated(rows[name]) * column_bit(index)
+            bits |= not_null(rows[name]) * column_bit(index)
     return bits | always
 
 
 def null_bits(rows: pa.Table, columns: Sequence[str]) -> Bits:
-    return stated_bits(rows, columns) ^ (column_bit(len(columns)) - np.uint64(1))
+    return not_null_bits(rows, columns) ^ (column_bit(len(columns)) - np.uint64(1))
 
 
 def row_bits(rows: Rows, columns: Sequence[str], in_scope: Indices) -> Bits:
@@ -60,7 +60,7 @@ def row_bits(rows: Rows, columns: Sequence[str], in_scope: Indices) -> Bits:
 
 def looked_at(values: Values, name: str, bits: Bits) -> Mask:
     """Where a rule will look at the source's value for a column."""
-    reasons = column_bit(values.spec.columns.index(name)) | SAMPLED | SEVERAL_COPIES
+    reasons = column_bit(values.spec.columns.index(name)) | SAMPLED | SEVERAL_SOURCE_ROWS
     return np.asarray(bits & (reasons | MAY_DIFFER if name in values.replaceable else reasons) != 0)
 
 

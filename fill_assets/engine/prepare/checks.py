@@ -3,17 +3,17 @@
 from typing import TYPE_CHECKING
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.journal.states import Batch
 from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.receipt import DRIFT, DRIFT_FORMAT, FILL, Prepared, Receipt
 from fill_assets.engine.sections import differing_parts
 from fill_assets.engine.verdict import Verdict
-from fill_assets.lake.files import sha256_of
-from fill_assets.lake.parquet import stored
+from fill_assets.parquet import stored
+from fill_assets.state.receipt import DRIFT, DRIFT_FORMAT, FILL, Prepared, Receipt
+from fill_assets.state.states import Batch
+from fill_assets.storage.files import sha256_of
 
 if TYPE_CHECKING:
-    from fill_assets.lake.catalog.state import TableState
+    from fill_assets.iceberg.table_state import TableState
 
 _FEWEST_COMPARED = 20
 
@@ -86,7 +86,7 @@ def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "Tab
     """Positions stay valid for as long as their files are in the table, whatever else is committed."""
     if not (verdict := same_table(prepared.receipt, state)).passed:
         return verdict
-    sent = {path for batch in journaled.values() if batch.commit or batch.unsettled for path in batch.last.files}
+    sent = {path for batch in journaled.values() if batch.commit or batch.pending for path in batch.last.files}
     files_left = {file.path for file in originals_of(prepared)} - sent
     present = sum(path in state.data_files for path in files_left)
     return Verdict.compare(

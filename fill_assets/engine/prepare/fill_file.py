@@ -16,31 +16,31 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import Mask, is_stated, single
-from fill_assets.engine.prepare.receipt import FILL_FORMAT
-from fill_assets.engine.spec import FILE, HELD, POSITION
-from fill_assets.lake.catalog.positions import from_indices
-from fill_assets.lake.catalog.projection import conform
-from fill_assets.lake.formats import Format
-from fill_assets.lake.parquet import splice, stored
-from fill_assets.lake.parquet.footer import Footer
+from fill_assets.engine.cells import Mask, not_null, single
+from fill_assets.iceberg.positions import from_indices
+from fill_assets.iceberg.projection import conform
+from fill_assets.parquet import splice, stored
+from fill_assets.parquet.footer import Footer
+from fill_assets.state.receipt import FILL_FORMAT
+from fill_assets.state.spec import EXISTING, FILE, POSITION
+from fill_assets.storage.formats import Format
 
 
 def is_changed(changes: pa.RecordBatch | pa.Table, name: str) -> Mask:
-    new = is_stated(changes[name])
-    return new | is_stated(changes[HELD + name]) if HELD + name in changes.column_names else new
+    new = not_null(changes[name])
+    return new | not_null(changes[EXISTING + name]) if EXISTING + name in changes.column_names else new
 
 
 def is_blanked(new: pa.Array, held: pa.Array) -> Mask:
     """Where a value becomes NULL, or a struct loses the value of a field."""
     fields = map(is_blanked, new.flatten(), held.flatten()) if pa.types.is_struct(new.type) else ()
-    return np.asarray(np.logical_or.reduce([is_stated(held) & ~is_stated(new), *fields]))
+    return np.asarray(np.logical_or.reduce([not_null(held) & ~not_null(new), *fields]))
 
 
-def held_values(changes: pa.RecordBatch | pa.Table, name: str) -> pa.Array:
+def existing_values(changes: pa.RecordBatch | pa.Table, name: str) -> pa.Array:
     """What prepare saw in the cells that it changes."""
-    stated = HELD + name in changes.column_names
-    return single(changes[HELD + name]) if stated else pa.nulls(changes.num_rows, changes[name].type)
+    stated = EXISTING + name in changes.column_names
+    return single(changes[EXISTING + name]) if stated else pa.nulls(changes.num_rows, changes[name].type)
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class FillFile:
         return sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts))
 
     def changed_columns(self, data_file: str, columns: Sequence[str]) -> list[str]:
-        return [name for name in columns if any(any(self._counts(side + name, data_file)) for side in ("", HELD))]
+        return [name for name in columns if any(any(self._counts(side + name, data_file)) for side in ("", EXISTING))]
 
     def row_groups(self, data_file: str) -> list[int]:
         return list(self._groups.get(data_file, ()))
@@ -132,7 +132,7 @@ class FillFile:
         return self.changes_in(self.row_groups(data_file), types)
 
     def changes_in(self, row_groups: Sequence[int], types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
-        wanted = {**types, **{HELD + name: kind for name, kind in types.items() if HELD + name in self.names}}
+        wanted = {**types, **{EXISTING + name: kind for name, kind in types.items() if EXISTING + name in self.names}}
         with self._opened() as file:
             for index in row_groups:
                 read = file.read_row_group(index, [POSITION, *wanted], use_threads=False)

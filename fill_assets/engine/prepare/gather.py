@@ -10,22 +10,22 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap64
 
-from fill_assets.engine.cells import is_stated, pick, single
+from fill_assets.engine.cells import not_null, pick, single
 from fill_assets.engine.digest import Digests, digest_together
 from fill_assets.engine.prepare import candidates as c
-from fill_assets.engine.prepare.computing import Computing, Piece, may_feed_on_itself
-from fill_assets.engine.prepare.matching import identities, repeated
+from fill_assets.engine.prepare.evaluator import Computing, Piece, may_feed_on_itself
+from fill_assets.engine.prepare.matcher import identities, repeated
 from fill_assets.engine.prepare.spill import Scratch, Spill
 from fill_assets.engine.prepare.statements import ForFormulas, OfValues
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.prepare.unmatched import checked_match
 from fill_assets.engine.sources.values import Unit, Values
-from fill_assets.lake.catalog.near import readers
-from fill_assets.lake.catalog.positions import Indices
-from fill_assets.lake.catalog.projection import is_list
-from fill_assets.lake.catalog.rows import Rows, StoredFile
-from fill_assets.lake.reporter import Reporter
-from fill_assets.lake.workers import in_order, threads
+from fill_assets.executor import in_order, threads
+from fill_assets.iceberg.near import readers
+from fill_assets.iceberg.positions import Indices
+from fill_assets.iceberg.projection import is_list
+from fill_assets.iceberg.rows import Rows, StoredFile
+from fill_assets.reporter import Reporter
 
 BUCKET_ROWS = 1 << 18
 _BUCKET_BYTES = 64 << 20
@@ -103,7 +103,7 @@ def _carry(table: TableRows, values: Values, units: Sequence[Unit], scratch: Scr
     spec, schema, spill = values.spec, table.state.arrow_schema, Spill(scratch, "lz4")
     matches = checked_match(table, values, units, scratch, reporter)
     chosen = matches.pairs.finish()
-    carried = list(values.copy_types) if values.formulas else list(spec.columns)
+    carried = list(values.source_types) if values.formulas else list(spec.columns)
     sampled = (units[i].load([*spec.key, *carried]).nbytes // units[i].rows for i in chosen[:: 1 + len(chosen) // 3])
     range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // max(1, max(sampled, default=1))))
 
@@ -116,11 +116,11 @@ def _carry(table: TableRows, values: Values, units: Sequence[Unit], scratch: Scr
             at, row, bits = (paired[name].to_numpy() for name in ("at", "row", "bits"))
             if values.replaceable:
                 bits = bits | statement.may_differ(at, paired["held"].to_numpy()) * c.MAY_DIFFER
-            useful = np.flatnonzero(bits & (statement.stated[at] | c.SAMPLED | c.SEVERAL_COPIES | c.MAY_DIFFER))
+            useful = np.flatnonzero(bits & (statement.stated[at] | c.SAMPLED | c.SEVERAL_SOURCE_ROWS | c.MAY_DIFFER))
             useful = useful[np.argsort(row[useful])]
             at, row, bits = at[useful].astype(np.int64), row[useful].astype(np.int64), bits[useful]
             columns = {name: key.take(at) for name, key in keys.items()} | statement.columns(at, bits)
-            if (several := bits & c.SEVERAL_COPIES != 0).any():
+            if (several := bits & c.SEVERAL_SOURCE_ROWS != 0).any():
                 columns[c.ORIGIN] = pick(unit.origins(at[several]), np.cumsum(several) - 1, several)
             spill.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), row // range_rows)
 
@@ -197,6 +197,6 @@ def _computed(computing: Computing, start: int, slices: Iterable[tuple[Rows, c.B
         useful = bits != 0
         kept = batch if useful.all() else batch.filter(useful)
         yield from computing.pieces(positions[useful] + start, kept, bits[useful])
-        keyed = np.logical_and.reduce([np.full(batch.num_rows, bool(key)), *map(is_stated, key)])
+        keyed = np.logical_and.reduce([np.full(batch.num_rows, bool(key)), *map(not_null, key)])
         digests = digest_together(key, batch.num_rows)[keyed]
         yield _Keys(digests, positions[keyed] + start, batch.num_rows, batch.num_rows - kept.num_rows)

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.engine.cells import is_stated, single
+from fill_assets.engine.cells import not_null, single
 from fill_assets.engine.digest import Digests, digest_together, joined
-from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_blanked
-from fill_assets.lake.catalog.near import near_the_data
-from fill_assets.lake.catalog.positions import every
-from fill_assets.lake.catalog.rows import read_rows
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.workers import in_order
+from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_blanked
+from fill_assets.executor import in_order
+from fill_assets.iceberg.near import near_the_data
+from fill_assets.iceberg.positions import every
+from fill_assets.iceberg.rows import read_rows
+from fill_assets.iceberg.table_state import TableState
 
 
 def files_hiding(state: TableState, fill: FillFile, key: Sequence[str], column: str) -> set[str]:
@@ -35,7 +35,7 @@ def _blanked_rows(state: TableState, fill: FillFile, key: Sequence[str], column:
     types = {name: state.arrow_schema.field(name).type for name in (*key, column)}
     for path in fill.rows_by_file():
         for changes in fill.changes(path, types):
-            held = held_values(changes, column)
+            held = existing_values(changes, column)
             yield _digests(changes, key, held)[is_blanked(single(changes[column]), held)]
 
 
@@ -43,7 +43,7 @@ def _blanked_rows(state: TableState, fill: FillFile, key: Sequence[str], column:
 def _deleted_rows(state: TableState, path: str, key: Sequence[str], column: str) -> Digests:
     file = state.data_files[path]
     deleted = read_rows(state, file, every(file.record_count) - state.live(path), [*key, column])
-    return joined(_digests(batch, key, batch[column])[is_stated(batch[column])] for _, batch in deleted)
+    return joined(_digests(batch, key, batch[column])[not_null(batch[column])] for _, batch in deleted)
 
 
 def _digests(rows: pa.Table | pa.RecordBatch, key: Sequence[str], values: pa.Array) -> Digests:

@@ -15,17 +15,17 @@ from pyroaring import BitMap, BitMap64
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import single
 from fill_assets.engine.digest import digest_together
-from fill_assets.engine.prepare import receipt
 from fill_assets.engine.prepare.candidates import ROW
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.hidden_rows import files_hiding
 from fill_assets.engine.prepare.rules import Decision
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Values
-from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import from_indices, from_numbers, to_text
-from fill_assets.lake.parquet import stored
+from fill_assets.iceberg.positions import from_indices, from_numbers, to_text
+from fill_assets.parquet import stored
+from fill_assets.state import receipt
+from fill_assets.state.spec import EXISTING, FILE, POSITION, FillSpec
 
 ROW_GROUP_ROWS = 1 << 17
 _TEXT = pa.large_string()
@@ -44,7 +44,7 @@ def fill_schema(table: pa.Schema, spec: FillSpec, replaceable: Sequence[str]) ->
     """Values have the type of their column in the table."""
     structs = dict.fromkeys(path[0] for path in spec.fields)
     new = [pa.field(name, table.field(name).type) for name in (*spec.columns, *structs)]
-    held = [pa.field(HELD + name, table.field(name).type) for name in (*replaceable, *structs)]
+    held = [pa.field(EXISTING + name, table.field(name).type) for name in (*replaceable, *structs)]
     return pa.schema(
         [*_identity(table, spec), (FILE, pa.dictionary(pa.int32(), _TEXT)), (POSITION, pa.int64()), *new, *held]
     )

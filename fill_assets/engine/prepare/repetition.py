@@ -6,18 +6,17 @@ The guard is the column, so it holds however a request is spelled.
 from collections.abc import Sequence
 
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.engine.journal import applied
-from fill_assets.engine.journal.applied import Applied
-from fill_assets.engine.journal.outcome import PREVIEW_NOTE
-from fill_assets.engine.prepare import fills
-from fill_assets.engine.prepare.fills import AlreadyDone, Fill
-from fill_assets.engine.prepare.receipt import Receipt, all_prepared
 from fill_assets.engine.sources.values import Values
-from fill_assets.engine.spec import FillSpec, Request
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.projection import field_id
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.workdir import WorkDir
+from fill_assets.iceberg.projection import field_id
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state import applied, fills
+from fill_assets.state.applied import Applied
+from fill_assets.state.fills import AlreadyDone, Fill
+from fill_assets.state.outcome import PREVIEW_PROPERTY
+from fill_assets.state.receipt import Receipt, all_prepared
+from fill_assets.state.spec import FillSpec, Request
+from fill_assets.state.workdir import WorkDir
 
 
 def field_ids(state: TableState, spec: FillSpec) -> list[int]:
@@ -55,7 +54,9 @@ def _unrecorded(work: WorkDir, state: TableState) -> list[Applied]:
             continue
         batches = fills.batches_of(work, state, receipt)
         count = sum(fills.leaves_cells(batch) or batch.state == "pending" for batch in batches)
-        count += any(preview.snapshot_id in state.ancestors for preview in state.noted(PREVIEW_NOTE, prepare_id))
+        count += any(
+            preview.snapshot_id in state.ancestors for preview in state.with_property(PREVIEW_PROPERTY, prepare_id)
+        )
         if count:
             found.append(entry_of(state, receipt, count, not fills.rows_left(receipt, batches)))
     return found

@@ -12,19 +12,20 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import decoded, is_stated, merged, row_names, same
-from fill_assets.engine.journal.states import Batch
+from fill_assets.engine.cells import decoded, merged, not_null, row_names, same
 from fill_assets.engine.options import OnNull
-from fill_assets.engine.prepare import checks, fills
+from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.batches import batches_left, originals_of
-from fill_assets.engine.prepare.fill_file import FillFile, held_values
-from fill_assets.engine.prepare.receipt import FILL, START_ANEW, Prepared
+from fill_assets.engine.prepare.fill_file import FillFile, existing_values
 from fill_assets.engine.sources.lossless import Typed
-from fill_assets.engine.sources.values import COPY, Unit, Values
-from fill_assets.engine.spec import HELD, POSITION, FillSpec
+from fill_assets.engine.sources.values import SOURCE_PREFIX, Unit, Values
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import Indices, every, from_indices, from_text, to_indices
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.positions import Indices, every, from_indices, from_text, to_indices
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state import fills
+from fill_assets.state.receipt import FILL, START_ANEW, Prepared
+from fill_assets.state.spec import EXISTING, POSITION, FillSpec
+from fill_assets.state.states import Batch
 
 _CHANGED = "another writer has changed this cell since the fill was planned"
 
@@ -32,7 +33,7 @@ _CHANGED = "another writer has changed this cell since the fill was planned"
 def can_be_written(prepared: Prepared, state: TableState) -> bool:
     """A write of this prepare would get further, or has nothing left to do but finish."""
     batches = {batch.number: batch for batch in fills.batches_of(prepared.work, state, prepared.receipt)}
-    if any(batch.unsettled for batch in batches.values()) or not fills.rows_left(prepared.receipt, batches.values()):
+    if any(batch.pending for batch in batches.values()) or not fills.rows_left(prepared.receipt, batches.values()):
         return True
     if any(batch.rolled_back for batch in batches.values()):
         return False
@@ -87,7 +88,7 @@ def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
         receipt.reads,
         receipt.reads_sha256,
         formulas={name: _Planned(name) for name in spec.columns},
-        copy_types={side + name: types[name] for name in spec.columns for side in ("", HELD)},
+        source_types={side + name: types[name] for name in spec.columns for side in ("", EXISTING)},
         on_null=OnNull.BLANK,
         snapshot=receipt.reads_snapshot,
     )
@@ -107,10 +108,12 @@ def _units(fill: FillFile, path: str, left: BitMap, types: dict[str, pa.DataType
 def _load(
     fill: FillFile, group: int, positions: BitMap, types: dict[str, pa.DataType], names: Sequence[str]
 ) -> pa.Table:
-    columns = {name: name.removeprefix(HELD) for name in names}
+    columns = {name: name.removeprefix(EXISTING) for name in names}
     [planned] = fill.changes_in([group], {column: types[column] for column in columns.values()})
     changes = _at(planned, positions)
-    return pa.table({n: changes[n] if n == column else held_values(changes, column) for n, column in columns.items()})
+    return pa.table(
+        {n: changes[n] if n == column else existing_values(changes, column) for n, column in columns.items()}
+    )
 
 
 def _origins(indices: Indices) -> pa.Array:
@@ -129,8 +132,8 @@ class _Planned:
         return [self.column]
 
     @property
-    def copy_reads(self) -> Sequence[str]:
-        return [self.column, HELD + self.column]
+    def source_reads(self) -> Sequence[str]:
+        return [self.column, EXISTING + self.column]
 
     @property
     def canonical(self) -> str:
@@ -140,8 +143,10 @@ class _Planned:
         raise AssertionError("The fill has added its columns already.")
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
-        now, planned, before = (decoded(rows[side + self.column]) for side in ("", COPY, COPY + HELD))
-        has_change = is_stated(planned) | is_stated(before)
+        now, planned, before = (
+            decoded(rows[side + self.column]) for side in ("", SOURCE_PREFIX, SOURCE_PREFIX + EXISTING)
+        )
+        has_change = not_null(planned) | not_null(before)
         as_planned = has_change & same(now, before)
         overtaken = has_change & ~as_planned & ~same(now, planned)
         results = merged(now, np.arange(len(now)), planned, as_planned)

@@ -1,6 +1,6 @@
 """The rules of a fill, applied to the candidates of one range of rows. No I/O but through `held`.
 
-A cell is filled if `same_version`, `wants_value` and `copies_agree` all hold. Every mask and array here has one
+A cell is filled if `same_version`, `wants_value` and `source_rows_agree` all hold. Every mask and array here has one
 element for each row of `Matched.rows`.
 """
 
@@ -11,14 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import Mask, completed, decoded, is_stated, only, pick, row_names, same, single, spelled
+from fill_assets.engine.cells import Mask, completed, decoded, not_null, only, pick, row_names, same, single, spelled
 from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.fill_file import is_blanked
-from fill_assets.engine.prepare.struct_fields import Held, cannot_be_made, whole_structs
+from fill_assets.engine.prepare.struct_fields import ReadExisting, cannot_be_made, whole_structs
 from fill_assets.engine.sources.lossless import Typed, optional_fields, refusing, typed
 from fill_assets.engine.sources.values import Values
-from fill_assets.engine.spec import HELD
+from fill_assets.state.spec import EXISTING
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Decision:
 def same_version(candidates: pa.Table, schema: pa.Schema) -> Matched:
     """A copy's version equals the row's. The join has seen to that, and this brings each row's copies together."""
     numbers = candidates[c.ROW].to_numpy()
-    rivals = candidates.filter(candidates[c.BITS].to_numpy() & c.SEVERAL_COPIES != 0)
+    rivals = candidates.filter(candidates[c.BITS].to_numpy() & c.SEVERAL_SOURCE_ROWS != 0)
     if rivals.num_rows:
         rivals = rivals.sort_by([(c.ROW, "ascending"), (c.ORIGIN, "ascending")])
     if not (np.diff(numbers) > 0).all():
@@ -67,11 +67,11 @@ def same_version(candidates: pa.Table, schema: pa.Schema) -> Matched:
 
 def wants_value(matched: Matched, name: str, index: int) -> Mask:
     """The cell is NULL, and the copies state a value."""
-    stated = is_stated(matched.column(name)) | is_stated(matched.column(c.UNFIT + name))
+    stated = not_null(matched.column(name)) | not_null(matched.column(c.UNFIT + name))
     return matched.flagged(c.column_bit(index)) & stated
 
 
-def copies_agree(matched: Matched, name: str) -> Mask:
+def source_rows_agree(matched: Matched, name: str) -> Mask:
     """All copies of the version agree on the column, NULL counting as a value."""
     agree, rivals = np.ones(matched.rows.num_rows, bool), matched.rivals
     if rivals.num_rows:
@@ -81,13 +81,13 @@ def copies_agree(matched: Matched, name: str) -> Mask:
     return agree
 
 
-def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: Held) -> Decision:
+def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: ReadExisting) -> Decision:
     matched = same_version(candidates, schema)
     judge, numbers = _Judge(matched, values, held), matched.rows[c.ROW].to_numpy()
     changes = {c.ROW: pa.array(numbers), **{name: matched.column(name) for name in values.spec.identity}}
     changed = np.zeros(len(numbers), bool)
     for index, name in enumerate(values.spec.columns):
-        agree = copies_agree(matched, name)
+        agree = source_rows_agree(matched, name)
         judge.list_conflicts(name, ~agree)
         judge.keep_unstated_fields(name)
         judge.require_its_struct(name)
@@ -95,7 +95,7 @@ def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: Held) 
         replaced, old = judge.replacements(name, agree)
         judge.compare_sample(name, agree & ~replaced)
         judge.count("cells_by_column", name, filled)
-        changes |= {name: only(judge.matched.column(name), filled | replaced), HELD + name: old}
+        changes |= {name: only(judge.matched.column(name), filled | replaced), EXISTING + name: old}
         changed |= filled | replaced
     kept = {name: cells for name, cells in changes.items() if cells is not None and cells.null_count < len(cells)}
     judge.decision.changes = kept if changed.all() else {name: cells.filter(changed) for name, cells in kept.items()}
@@ -108,7 +108,7 @@ def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: Held) 
 class _Judge:
     """What becomes of the cells that are not simply filled: replaced, refused, in conflict, or compared for drift."""
 
-    def __init__(self, matched: Matched, values: Values, held: Held) -> None:
+    def __init__(self, matched: Matched, values: Values, held: ReadExisting) -> None:
         self.matched, self.values, self.spec, self.decision = matched, values, values.spec, Decision()
         self.sampled, self.may_differ = matched.flagged(c.SAMPLED), matched.flagged(c.MAY_DIFFER)
         self.held, numbers = held, matched.rows[c.ROW].to_numpy()
@@ -130,7 +130,7 @@ class _Judge:
     def require_its_struct(self, name: str) -> None:
         for path in (path for path in self.spec.fields if ".".join(path) == name):
             new, numbers = self.matched.column(name), self.matched.rows[c.ROW].to_numpy()
-            stuck = is_stated(new) & cannot_be_made(path, numbers, self.matched.schema, self.held)
+            stuck = not_null(new) & cannot_be_made(path, numbers, self.matched.schema, self.held)
             reason = "its struct is NULL, and has another field that is required"
             self._restate(name, c.columns_of(name, new, refusing(Typed(new, {}), stuck, reason)))
 
@@ -142,7 +142,7 @@ class _Judge:
 
     def fitting(self, name: str, wanted: Mask) -> Mask:
         """The wanted cells, less those whose value cannot take the column's type, which are refused."""
-        unfit = wanted & is_stated(text := self.matched.column(c.UNFIT + name))
+        unfit = wanted & not_null(text := self.matched.column(c.UNFIT + name))
         self._refuse("refused_wrong_type_by_column", name, unfit, text, self.matched.column(c.REASON + name))
         return wanted & ~unfit
 
@@ -151,10 +151,10 @@ class _Judge:
         if name not in self.values.replaceable:
             return np.zeros(len(agree), bool), None
         held, new = self._held(name), self.matched.column(name)
-        differs = self.fitting(name, agree & is_stated(held) & ~same(held, new))
+        differs = self.fitting(name, agree & not_null(held) & ~same(held, new))
         if name in self.spec.overwrite:
-            blanks = differs & ~is_stated(new) & (self.values.null_rule(name) != OnNull.KEEP)
-            replaced, reason = differs & is_stated(new), "the column is required, so it cannot be blanked"
+            blanks = differs & ~not_null(new) & (self.values.null_rule(name) != OnNull.KEEP)
+            replaced, reason = differs & not_null(new), "the column is required, so it cannot be blanked"
             self.count("partly_blanked_by_column", name, replaced & is_blanked(new, held))
             if self.matched.schema.field(name).nullable:
                 self.count("blanked_by_column", name, blanks)
@@ -162,7 +162,7 @@ class _Judge:
             else:
                 self._refuse("refused_wrong_type_by_column", name, blanks, new, pa.repeat(reason, len(new)))
         else:
-            rule, differs = self.values.rules[name], differs & is_stated(new)
+            rule, differs = self.values.rules[name], differs & not_null(new)
             replaced = differs.copy()
             replaced[differs] = list(map(rule.may_replace, *(side.filter(differs).to_pylist() for side in (new, held))))
             self._refuse(
@@ -188,7 +188,7 @@ class _Judge:
             return
         held, new = single(self.sample[name]), decoded(self.matched.column(name).filter(self.sampled))
         complete = self.values.complete and name not in self.values.renames
-        compared = comparable[self.sampled] & is_stated(held) & (is_stated(new) | complete)
+        compared = comparable[self.sampled] & not_null(held) & (not_null(new) | complete)
         differing = compared & ~same(held, new)
         self.count("held_compared_by_column", name, compared)
         self.count("held_mismatches_by_column", name, differing)

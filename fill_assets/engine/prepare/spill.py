@@ -13,8 +13,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from fill_assets.lake import budget
-from fill_assets.lake.workers import cores, in_order
+from fill_assets import budget
+from fill_assets.executor import cores, in_order
 
 GROUP = 32
 """So many neighbouring buckets wait together, where each would get too small a piece."""

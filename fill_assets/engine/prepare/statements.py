@@ -6,18 +6,18 @@ import pyarrow as pa
 from fill_assets.engine.cells import Mask, decoded, pick
 from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import candidates as c
-from fill_assets.engine.prepare.computing import DOUBT, RENAMED
-from fill_assets.engine.prepare.matching import replaceable_digests
+from fill_assets.engine.prepare.evaluator import DOUBT, RENAMED
+from fill_assets.engine.prepare.matcher import replaceable_digests
 from fill_assets.engine.sources.lossless import typed
-from fill_assets.engine.sources.values import COPY, Unit, Values
+from fill_assets.engine.sources.values import SOURCE_PREFIX, Unit, Values
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import Indices
+from fill_assets.iceberg.positions import Indices
 
 
 class OfValues:
     def __init__(self, values: Values, unit: Unit, cells: pa.Table, schema: pa.Schema) -> None:
         self._values, self._unit, self._cells, self._schema = values, unit, cells, schema
-        self.stated = c.stated_bits(cells, values.spec.columns)
+        self.stated = c.not_null_bits(cells, values.spec.columns)
         replacing = [values.typed(n, cells[n], schema.field(n).type, unit.typing) for n in values.replaceable]
         self._digests = replaceable_digests([result.values for result in replacing], unit.rows)
         self._digests[[at for result in replacing for at in result.reasons]] = 1
@@ -40,9 +40,9 @@ class ForFormulas:
         renamed = {name: decoded(cells[own]) for name, own in values.renames.items()}
         self._cells = {RENAMED + n: found for n, found in c.typed_columns(values, renamed, schema, unit.typing).items()}
         computed = (formula for name, formula in values.formulas.items() if name not in values.renames)
-        for name in {name for formula in computed for name in formula.copy_reads}:
-            kind = values.copy_types[name]
-            self._cells[COPY + name] = stated = _as_type(name, decoded(cells[name]), kind)
+        for name in {name for formula in computed for name in formula.source_reads}:
+            kind = values.source_types[name]
+            self._cells[SOURCE_PREFIX + name] = stated = _as_type(name, decoded(cells[name]), kind)
             if pa.types.is_large_string(kind) and (doubts := unit.typing(stated, kind)).reasons:
                 self._cells[DOUBT + name] = c.columns_of(name, stated, doubts)[c.REASON + name]
 

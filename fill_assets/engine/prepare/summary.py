@@ -10,17 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import is_stated, row_names, single, spelled
-from fill_assets.engine.prepare import receipt as files
+from fill_assets.engine.cells import not_null, row_names, single, spelled
 from fill_assets.engine.prepare.batches import BatchPlan
-from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_blanked, is_changed
-from fill_assets.engine.prepare.receipt import Prepared, Receipt
+from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_blanked, is_changed
 from fill_assets.engine.sections import SAMPLE_ROWS, Section, visibly_different
-from fill_assets.engine.spec import POSITION
-from fill_assets.lake.catalog.rows import read_rows
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.formats import Format
-from fill_assets.lake.parquet import stored
+from fill_assets.iceberg.rows import read_rows
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet import stored
+from fill_assets.state import receipt as files
+from fill_assets.state.receipt import Prepared, Receipt
+from fill_assets.state.spec import POSITION
+from fill_assets.storage.formats import Format
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def changes(prepared: Prepared, state: TableState | None = None) -> Section:
         found: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for path in _spread(paths, _FILES_LOOKED_AT):
             rows = next(t for t in fill.changes(path, wanted) if is_changed(t, name).any())
-            held, new = is_stated(held_values(rows, name)), is_stated(rows[name])
+            held, new = not_null(existing_values(rows, name)), not_null(rows[name])
             for kind, chosen in {"fills": ~held & new, "replaces": held & new, "blanks": held & ~new}.items():
                 found[kind] += (
                     _lines(rows.take(_spread(np.flatnonzero(chosen).tolist(), most)), path, name, receipt.key)
@@ -102,7 +102,7 @@ def _spread(items: list[T], most: int) -> list[T]:
 
 def _lines(rows: pa.Table, path: str, name: str, key: Sequence[str]) -> list[dict[str, Any]]:
     """A row with no key is named by where it is stored."""
-    positions, held, new = rows[POSITION].to_pylist(), held_values(rows, name), single(rows[name])
+    positions, held, new = rows[POSITION].to_pylist(), existing_values(rows, name), single(rows[name])
     sides = pc.if_else(is_blanked(new, held), _HIDDEN, spelled(held)), spelled(new)
     names = (
         row_names(rows, key)

@@ -13,15 +13,15 @@ from pyroaring import BitMap
 
 from fill_assets.engine.cells import decoded
 from fill_assets.engine.sources.lossless import typed
-from fill_assets.engine.sources.predicate import Predicate
-from fill_assets.engine.spec import Conditions
+from fill_assets.engine.sources.sql.predicate import Predicate
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.near import near_the_data
-from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
-from fill_assets.lake.catalog.projection import plain
-from fill_assets.lake.catalog.pruning import may_hold
-from fill_assets.lake.catalog.rows import StoredFile, cells_at, opened
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.near import near_the_data
+from fill_assets.iceberg.positions import Indices, from_indices, to_indices
+from fill_assets.iceberg.projection import plain
+from fill_assets.iceberg.pruning import may_hold
+from fill_assets.iceberg.rows import StoredFile, cells_at, opened
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import Conditions
 
 T = TypeVar("T")
 Reader = Callable[[StoredFile, Indices], Iterator[T]]

@@ -10,15 +10,15 @@ from pyroaring import BitMap64
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import decoded, row_names
-from fill_assets.engine.prepare import receipt
-from fill_assets.engine.prepare.matching import Matches, Unmatched, identities, match
+from fill_assets.engine.prepare.matcher import Matches, Unmatched, identities, match
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, unmatched_schema
 from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.errors import Refused
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.reporter import Reporter
+from fill_assets.parquet import stored
+from fill_assets.reporter import Reporter
+from fill_assets.state import receipt
 
 
 def checked_match(

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.spec import Request, identity_of, matching_name, nearest, require_unambiguous, table_names
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.projection import children
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.projection import children
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import Request, identity_of, matching_name, nearest, require_unambiguous, table_names
 
 
 def header_for(name: str, headers: Collection[str]) -> str | None:

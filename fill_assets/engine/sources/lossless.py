@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import Mask, decoded, is_stated, merged, only, pick, single, spelled
+from fill_assets.engine.cells import Mask, decoded, merged, not_null, only, pick, single, spelled
 from fill_assets.engine.sources import spelling
-from fill_assets.engine.spec import matching_name
-from fill_assets.lake.catalog.arrow_types import UnknownType, known_values
-from fill_assets.lake.catalog.projection import assemble, children, conform, is_list, parts, plain
+from fill_assets.iceberg.arrow_types import UnknownType, known_values
+from fill_assets.iceberg.projection import assemble, children, conform, is_list, parts, plain
+from fill_assets.state.spec import matching_name
 
 _WRAPPED_STRING = re.compile(rb'\{\s*"\$(?:oid|date|uuid|number(?:Int|Long|Double|Decimal))"\s*:\s*("[^"\\]*")\s*\}')
 """How MongoDB exports a value for which JSON has no type."""
@@ -36,7 +36,7 @@ def typed(values: pa.Array, kind: pa.DataType) -> Typed:
     try:
         values = decoded(known_values(single(values)))
     except UnknownType as error:
-        return refusing(Typed(pa.nulls(len(values), kind), {}), is_stated(single(values)), str(error))
+        return refusing(Typed(pa.nulls(len(values), kind), {}), not_null(single(values)), str(error))
     if values.null_count == len(values):
         return Typed(pa.nulls(len(values), kind), {})
     if not pa.types.is_nested(kind):
@@ -88,7 +88,7 @@ def _is_bytes(kind: pa.DataType) -> bool:
 
 def _refuse_all(values: pa.Array, kind: pa.DataType) -> Typed:
     reason = f"a value of the type {values.type} does not fit the column"
-    return Typed(pa.nulls(len(values), kind), dict.fromkeys(np.flatnonzero(is_stated(values)).tolist(), reason))
+    return Typed(pa.nulls(len(values), kind), dict.fromkeys(np.flatnonzero(not_null(values)).tolist(), reason))
 
 
 def _flat(values: pa.Array, kind: pa.DataType) -> Typed:
@@ -163,7 +163,7 @@ def _from_text(text: pa.Array, kind: pa.DataType) -> Typed:
         with suppress(pa.ArrowInvalid):  # Such as the 30th of February.
             fitting = np.asarray(pc.match_substring_regex(text, f"^(?:{pattern})$").fill_null(False))
             quick, usual = only(text, fitting).cast(kind), fitting
-    if not len(rest := np.flatnonzero(is_stated(text) & ~usual)):
+    if not len(rest := np.flatnonzero(not_null(text) & ~usual)):
         return Typed(quick, {})
     read = spelling.reader(kind)
     slow = one_by_one(text.take(rest), kind, lambda value: read(value.strip()))
@@ -189,7 +189,7 @@ def _texts(raws: Iterable[msgspec.Raw | None]) -> pa.Array:
 
 def _field(values: pa.Array, field: pa.Field, present: Any = True) -> Typed:
     result = typed(values, field.type)
-    lacking = [] if field.nullable else np.flatnonzero(present & ~is_stated(values)).tolist()
+    lacking = [] if field.nullable else np.flatnonzero(present & ~not_null(values)).tolist()
     reasons = result.reasons | dict.fromkeys(lacking, "it is required")
     return Typed(result.values, {index: f"{field.name}: {reason}" for index, reason in reasons.items()})
 
@@ -202,7 +202,7 @@ def _struct(values: pa.Array, kind: pa.DataType) -> Typed:
         stated = {name: _texts((cell or {}).get(name) for cell in cells) for name in names}
         present = np.array([cell is not None for cell in cells])
     elif pa.types.is_struct(values.type):
-        stated, present = dict(zip(values.type.names, values.flatten(), strict=True)), is_stated(values)
+        stated, present = dict(zip(values.type.names, values.flatten(), strict=True)), not_null(values)
     else:
         return _refuse_all(values, kind)
     fields = []
@@ -211,7 +211,7 @@ def _struct(values: pa.Array, kind: pa.DataType) -> Typed:
         fields.append(_field(pa.nulls(len(values)) if match is None else stated.pop(match), field, present))
         reasons |= fields[-1].reasons
     for name, extra in stated.items():
-        reasons |= dict.fromkeys(np.flatnonzero(is_stated(extra)).tolist(), f"the column has no field {name}")
+        reasons |= dict.fromkeys(np.flatnonzero(not_null(extra)).tolist(), f"the column has no field {name}")
     present[list(reasons)] = False
     built = pa.StructArray.from_arrays([f.values for f in fields], fields=list(kind), mask=pa.array(~present))
     return Typed(built, reasons)
@@ -226,7 +226,7 @@ def _as_floats(doubles: pa.Array) -> pa.Array:
 def _members(values: pa.Array, kind: pa.DataType) -> Typed:
     """A list or a map. A map may also come as a list of pairs, which is how polars holds it."""
     reasons: dict[int, str] = {}
-    present, is_map = is_stated(values), pa.types.is_map(kind)
+    present, is_map = not_null(values), pa.types.is_map(kind)
     if _is_text(values.type):
         cells = _parsed(values, dict[str, msgspec.Raw] if is_map else list[msgspec.Raw], reasons)
         present, offsets = np.array([c is not None for c in cells]), np.cumsum([0, *(len(c or ()) for c in cells)])

@@ -14,16 +14,16 @@ from pyroaring import BitMap
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.headers import Naming
-from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, Copies, Unit
-from fill_assets.engine.spec import Request
+from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows, Unit
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.catalog.near import near_the_data
-from fill_assets.lake.catalog.positions import Indices, to_indices
-from fill_assets.lake.catalog.rows import cells_at, opened
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.parquet import stored
-from fill_assets.lake.workers import in_order, threads
+from fill_assets.executor import in_order, threads
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.near import near_the_data
+from fill_assets.iceberg.positions import Indices, to_indices
+from fill_assets.iceberg.rows import cells_at, opened
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet import stored
+from fill_assets.state.spec import Request
 
 _FOOTER_READERS = 8
 
@@ -45,7 +45,7 @@ class TableSource:
     snapshot: int | None = None
     """By default the current one."""
 
-    def open(self, state: TableState, request: Request, scratch: Path) -> Copies:
+    def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
         source, naming = self._state(state), Naming.of(state, request)
         source.require_readable()
         offered = naming.offered(source.name, source.arrow_schema.names)
@@ -57,7 +57,7 @@ class TableSource:
         with threads(_FOOTER_READERS) as pool:
             of_files = in_order(partial(_spans, source, first_key), source.data_files, pool)
             units = [_unit(source, run, headers) for run in _runs(span for spans in of_files for span in spans)]
-        return Copies(
+        return SourceRows(
             source.name,
             units,
             {name: source.arrow_schema.field(header).type for name, header in offered.items()},

@@ -9,16 +9,16 @@ import pyarrow as pa
 
 from fill_assets.engine.options import OnNull
 from fill_assets.engine.sources.lossless import Typed, optional_fields, typed
-from fill_assets.engine.spec import FillSpec, Request
-from fill_assets.lake.catalog.positions import Indices
-from fill_assets.lake.catalog.state import TableState
+from fill_assets.iceberg.positions import Indices
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import FillSpec, Request
 
 Typing = Callable[[pa.Array, pa.DataType], Typed]
 
 UNIT_ROWS, UNIT_BYTES = 1 << 18, 64 << 20
 """About the size of a unit."""
 
-COPY = "\x1fcopy "
+SOURCE_PREFIX = "\x1fcopy "
 """Before a name: that column of the row's copy, among the cells that a formula is given."""
 NOT_EVALUATED = "\x1fnot evaluated"
 """In place of a reason: a dry run has spared this row, which is neither filled nor refused."""
@@ -40,7 +40,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Copies:
+class SourceRows:
     """What a file or a table offers, before it is known which of its columns are wanted."""
 
     name: str
@@ -61,7 +61,7 @@ class Copies:
 
 
 class Supply(Protocol):
-    def open(self, state: TableState, request: Request, scratch: Path) -> Copies:
+    def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
         """They must have the request's key and version. `scratch` lasts for as long as they are used."""
         ...
 
@@ -74,7 +74,7 @@ class Formula(Protocol):
         """The row's columns that it is given."""
 
     @property
-    def copy_reads(self) -> Sequence[str]: ...
+    def source_reads(self) -> Sequence[str]: ...
 
     @property
     def canonical(self) -> str:
@@ -114,7 +114,7 @@ class Values:
     sha256: str | None = None
     formulas: Mapping[str, Formula] = field(default_factory=dict)
     """One for each column, or none: the copies then state the values themselves."""
-    copy_types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    source_types: Mapping[str, pa.DataType] = field(default_factory=dict)
     """Of the copies' columns that the formulas read."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """For each column whose formula is a bare source.NAME, that name. The rules for a file hold for it."""

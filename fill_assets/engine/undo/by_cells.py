@@ -13,23 +13,30 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from fill_assets.engine.build.verify import gains
-from fill_assets.engine.cells import is_stated, single
+from fill_assets.engine.cells import not_null, single
 from fill_assets.engine.digest import MODULUS, plain_sum
-from fill_assets.engine.journal.build import PREIMAGE, Build, Edit, preimage_path
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.older.builds import perhaps_sharing
-from fill_assets.engine.journal.outcome import BATCH_NOTE, COLUMNS_NOTE, PREPARE_NOTE, SKIPPED_NOTE, UNDO_NOTE, note
-from fill_assets.engine.journal.states import Line
-from fill_assets.engine.prepare.fill_file import FillFile, held_values, is_changed
+from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_changed
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_file
-from fill_assets.engine.prepare.receipt import FILL_FORMAT, all_prepared
-from fill_assets.engine.spec import FILE, HELD, POSITION, FillSpec
+from fill_assets.engine.reconcile.older.builds import perhaps_sharing
 from fill_assets.engine.undo.moved import UNIQUE, Refilled, Search, by_position, not_found
 from fill_assets.engine.undo.on_disk import on_disk, taken
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import from_text, to_indices
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.parquet import stored
+from fill_assets.iceberg.positions import from_text, to_indices
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet import stored
+from fill_assets.state.build import PREIMAGE, Build, Edit, preimage_path
+from fill_assets.state.journal import Journal
+from fill_assets.state.outcome import (
+    BATCH_PROPERTY,
+    COLUMNS_PROPERTY,
+    PREPARE_PROPERTY,
+    SKIPPED_PROPERTY,
+    UNDO_PROPERTY,
+    summary_property,
+)
+from fill_assets.state.receipt import FILL_FORMAT, all_prepared
+from fill_assets.state.spec import EXISTING, FILE, POSITION, FillSpec
+from fill_assets.state.states import Line
 
 _TAKEN_BYTES = 64 << 20
 
@@ -96,7 +103,7 @@ def unfill(state: TableState, journal: Journal, commit: Line, build: Build, path
 
 def _require_optional(state: TableState, rows: pa.Table, spec: FillSpec) -> None:
     for name in spec.columns:
-        if not state.arrow_schema.field(name).nullable and (is_changed(rows, name) & ~is_stated(rows[name])).any():
+        if not state.arrow_schema.field(name).nullable and (is_changed(rows, name) & ~not_null(rows[name])).any():
             raise now_required(name)
 
 
@@ -115,15 +122,15 @@ def _refilled(state: TableState, journal: Journal, commit: Line, sought: pa.Tabl
     for snapshot in state.history():
         if (snapshot.sequence_number or 0) <= (commit.sequence_after or 0):
             break
-        if (prepare_id := note(snapshot, PREPARE_NOTE)) is None:
+        if (prepare_id := summary_property(snapshot, PREPARE_PROPERTY)) is None:
             continue
-        if (ids := note(snapshot, COLUMNS_NOTE)) is not None:
+        if (ids := summary_property(snapshot, COLUMNS_PROPERTY)) is not None:
             names = {field.name for field in state.schema.fields if str(field.field_id) in ids.split(",")}
         else:  # Earlier releases named them only in the receipt.
             names = set(prepares[prepare_id].receipt.columns if prepare_id in prepares else ())
         anywhere |= names
-        batch = prepare_id, note(snapshot, BATCH_NOTE)
-        if note(snapshot, UNDO_NOTE) and not note(snapshot, SKIPPED_NOTE):
+        batch = prepare_id, summary_property(snapshot, BATCH_PROPERTY)
+        if summary_property(snapshot, UNDO_PROPERTY) and not summary_property(snapshot, SKIPPED_PROPERTY):
             whole_undos[batch] = names
         elif whole_undos.pop(batch, None) is None:
             standing |= names
@@ -156,7 +163,7 @@ def _turned(
         cells = {name: single(changes[old_names[name]]) for name in spec.identity}
         changed = np.zeros(changes.num_rows, bool)
         for name in spec.columns:
-            cells |= {name: held_values(changes, old_names[name]), HELD + name: changes[old_names[name]]}
+            cells |= {name: existing_values(changes, old_names[name]), EXISTING + name: changes[old_names[name]]}
             changed |= is_changed(changes, old_names[name])
         cells[UNIQUE] = pa.array(~np.isin(changes[POSITION].to_numpy(), sharing, kind="table"))
         yield pa.table({POSITION: changes[POSITION], **cells}).filter(changed)

@@ -19,21 +19,21 @@ from fill_assets.advice import Advice, Command
 from fill_assets.engine.build.second_reader import row_hashes
 from fill_assets.engine.cells import Mask
 from fill_assets.engine.digest import DEFINITION, MODULUS, Digests, fingerprint, joined, partners
-from fill_assets.engine.journal.audits import is_condemned
-from fill_assets.engine.journal.difference import digests_at, file_digests, only_in
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.journal.older.preimages import FilledRows
-from fill_assets.engine.journal.states import Line
-from fill_assets.engine.spec import FILE, POSITION, FillSpec
+from fill_assets.engine.reconcile.difference import digests_at, file_digests, only_in
+from fill_assets.engine.reconcile.older.preimages import FilledRows
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.by_cells import now_required
 from fill_assets.engine.undo.moved import UNIQUE, Search, not_found
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
-from fill_assets.lake.catalog.rows import read_rows
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.catalog.store import UNREADABLE
-from fill_assets.lake.workers import in_order
+from fill_assets.executor import in_order
+from fill_assets.iceberg.positions import Indices, from_indices, to_indices
+from fill_assets.iceberg.rows import read_rows
+from fill_assets.iceberg.store import UNREADABLE
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.audits import is_condemned
+from fill_assets.state.journal import Journal
+from fill_assets.state.spec import FILE, POSITION, FillSpec
+from fill_assets.state.states import Line
 
 
 @dataclass(frozen=True)

@@ -13,18 +13,18 @@ import polars as pl
 import pyarrow as pa
 from pyroaring import BitMap
 
-from fill_assets.engine.cells import Mask, is_stated, single
+from fill_assets.engine.cells import Mask, not_null, single
 from fill_assets.engine.digest import Digests, digest_cells, digest_rows, digest_together
-from fill_assets.engine.journal.difference import only_in
-from fill_assets.engine.journal.states import Line
-from fill_assets.engine.prepare.fill_file import held_values, is_changed
+from fill_assets.engine.prepare.fill_file import existing_values, is_changed
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.engine.spec import FILE, POSITION, FillSpec
+from fill_assets.engine.reconcile.difference import only_in
 from fill_assets.engine.undo.siblings import sibling_spans
-from fill_assets.lake.catalog.positions import Indices, from_indices, to_indices
-from fill_assets.lake.catalog.rows import read_rows
-from fill_assets.lake.catalog.state import TableState
-from fill_assets.lake.workers import in_order
+from fill_assets.executor import in_order
+from fill_assets.iceberg.positions import Indices, from_indices, to_indices
+from fill_assets.iceberg.rows import read_rows
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import FILE, POSITION, FillSpec
+from fill_assets.state.states import Line
 
 Places = Mapping[str, BitMap]
 """Rows of one snapshot, by data file."""
@@ -176,12 +176,14 @@ class Search:
 
     def _described(self, rows: pa.RecordBatch) -> pl.DataFrame:
         spec, count = self.spec, rows.num_rows
-        cells = {name: single(rows[name]) for name in spec.identity} | {n: held_values(rows, n) for n in spec.columns}
+        cells = {name: single(rows[name]) for name in spec.identity} | {
+            n: existing_values(rows, n) for n in spec.columns
+        }
         return pl.DataFrame(
             {
                 "file": pl.Series(rows[FILE]).cast(pl.String),
                 "pos": rows[POSITION].to_numpy(),
-                "has_key": np.logical_and.reduce([np.ones(count, bool), *(is_stated(rows[n]) for n in spec.key)]),
+                "has_key": np.logical_and.reduce([np.ones(count, bool), *(not_null(rows[n]) for n in spec.key)]),
                 "unique": np.asarray(rows[UNIQUE]),
                 "restored": digest_cells(enumerate(single(rows[name]) for name in spec.columns), count),
                 **self._digests(cells, count),

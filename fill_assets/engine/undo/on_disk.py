@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.lake.catalog.positions import Indices
+from fill_assets.iceberg.positions import Indices
 
 
 def on_disk(pieces: Iterator[pa.Table], path: Path) -> pa.Table | None:

@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from fill_assets.advice import Advice, Option, Text
 from fill_assets.engine.cells import row_names
-from fill_assets.engine.journal.journal import Journal
-from fill_assets.engine.spec import FILE, POSITION
 from fill_assets.engine.undo.moved import UNIQUE
 from fill_assets.errors import Refused
-from fill_assets.lake.files import whole_file
-from fill_assets.lake.formats import Format
-from fill_assets.lake.parquet import stored
+from fill_assets.parquet import stored
+from fill_assets.state.journal import Journal
+from fill_assets.state.spec import FILE, POSITION
+from fill_assets.storage.files import whole_file
+from fill_assets.storage.formats import Format
 
 SKIPPED = Format(1, "It only lists rows, and nothing reads it.")
 SKIP_THEM = Advice("To undo the other rows and have these listed in a file, add {}.", Option("skip-changed"))

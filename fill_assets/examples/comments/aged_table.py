@@ -17,8 +17,8 @@ from fill_assets.comments.record.shapes import CURRENT_SHAPE, attachments_json
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.errors import Refused
-from fill_assets.lake.catalog.answer import Kind
-from fill_assets.lake.catalog.client import Catalog
+from fill_assets.iceberg.answer import Kind
+from fill_assets.iceberg.catalog import Catalog
 
 if TYPE_CHECKING:
     from resources.archive import Archive

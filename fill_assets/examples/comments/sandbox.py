@@ -7,9 +7,9 @@ from fill_assets.comments.record.scope import Scope
 from fill_assets.errors import Refused
 from fill_assets.examples.comments.aged_table import build_table
 from fill_assets.examples.comments.synthetic import write_archive
-from fill_assets.lake.catalog.client import Catalog
-from fill_assets.lake.files import write_record
-from fill_assets.lake.workdir import Sandbox, WorkDir
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state.workdir import Sandbox, WorkDir
+from fill_assets.storage.files import write_record
 from resources.archive import Archive
 
 MOST_COMMENTS = 200_000

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fill_assets.comments.record.columns import UNMAPPED_TYPES
-from fill_assets.lake.settings import ARCHIVE_ROOT
+from fill_assets.settings import ARCHIVE_ROOT
 
 _AGENCIES = {"EPA": 8, "FDA": 4, "CMS": 3, "FWS": 3, "DOT": 1, "OSHA": 1}
 _WORDS = "the rule would affect water air cost small business health we urge agency to review support oppose".split()  # noqa: SIM905

@@ -1,0 +1,1 @@
+"""The Python interface. `fill_assets` exports its public names."""

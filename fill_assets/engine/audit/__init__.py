@@ -1,0 +1,1 @@
+"""Internal: the second engine, which proves each commit and shares no reading code with the rest."""

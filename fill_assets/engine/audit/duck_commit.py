@@ -1,0 +1,198 @@
+"""Has DuckDB compare a table before and after one commit with the changes that were planned.
+
+It decodes every column, and uses neither the writer's code for rows, deletes and digests nor the pre-images.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+from pyiceberg.manifest import DataFile
+from pyiceberg.types import NestedField
+
+from fill_assets import duck
+from fill_assets.engine import duck_rows
+from fill_assets.engine.audit.duck_entries import Measures
+from fill_assets.executor import in_order
+from fill_assets.iceberg import manifest_validation
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import EXISTING, FILE, POSITION
+
+_TOTALS = {
+    "changed": "count(*) FILTER (touched AND planned)",
+    "unchanged": "count(*) FILTER (touched AND was AND still)",
+    "overwritten": "count(*) FILTER (touched AND held)",
+    "net_rows": "coalesce(sum(if(was, -1, 1)) FILTER (was <> still), 0)",
+    "net_digest": """coalesce(sum(digest) FILTER (still AND NOT was), 0)
+                     - coalesce(sum(digest) FILTER (was AND NOT still), 0)""",
+}
+
+
+@dataclass(frozen=True)
+class Commit:
+    """All that its proof needs but the changes themselves; it can be sent to a worker."""
+
+    before: TableState
+    after: TableState
+    originals: list[str]
+    columns: tuple[str, ...]
+    deletes: dict[str, list[str]]
+    """For each data file that the commit may have touched, the delete files that name it."""
+
+
+class DeleteFiles:
+    """Which delete files name which data files. Each is read once, however many commits are audited."""
+
+    def __init__(self) -> None:
+        self._manifests: set[str] = set()
+        self._named: dict[str, list[str]] = {}
+        self._naming = defaultdict[str, list[str]](list)
+
+    def of(
+        self, db: DuckDBPyConnection, before: TableState, after: TableState, originals: list[str]
+    ) -> dict[str, list[str]]:
+        for state in (before, after):
+            self._learn(db, state)
+        differing = (p for p in after.relisted(before) if (p in before.entries) != (p in after.entries))
+        paths = {*originals, *(target for path in differing for target in self._named.get(path, [path]))}
+        return {
+            path: [file for file in self._naming.get(path, ()) if file in before.entries or file in after.entries]
+            for path in sorted(paths)
+            if path in before.data_files or path in after.data_files
+        }
+
+    def _learn(self, db: DuckDBPyConnection, state: TableState) -> None:
+        for manifest, listing in zip(state.manifests, state.listings, strict=True):
+            if manifest.manifest_path not in self._manifests:
+                for path in listing.deletes.keys() - self._named.keys():
+                    self._named[path] = list(_rows_named(db, state, listing.deletes[path]))
+                    for target in self._named[path]:
+                        self._naming[target].append(path)
+                self._manifests.add(manifest.manifest_path)
+
+
+def _rows_named(db: DuckDBPyConnection, state: TableState, file: DataFile) -> dict[str, int]:
+    with state.store.local(file.file_path, file.file_size_in_bytes) as local:
+        query = f"SELECT file_path, count(*) FROM {duck.parquet('?')} GROUP BY ALL"
+        return dict(db.execute(query, [duck.literally([local])]).fetchall())
+
+
+class Comparison:
+    """The rows that went, as the fill would leave them, must be the rows that came."""
+
+    def __init__(self, db: DuckDBPyConnection, commit: Commit, changes: Path) -> None:
+        self.db, self.commit, self.before, self.after, self.changes = db, commit, commit.before, commit.after, changes
+        self.in_fill = {column.name: f"s{n}" for n, column in enumerate(duck_rows.stored_columns(db, changes))}
+
+    def run(self) -> tuple[int, list[str]]:
+        """The number of rows changed, and the faults."""
+        untrue, totals = (
+            [*manifest_validation.of_manifest_list(self.after), *self._take_in_deletes()],
+            dict.fromkeys(_TOTALS, 0),
+        )
+        for of_file, false in in_order(self._measured, self.commit.deletes):
+            totals = {name: totals[name] + count for name, count in zip(_TOTALS, of_file, strict=True)}
+            untrue += false
+        lost, stray = self._unmatched() if totals["net_rows"] or totals["net_digest"] else (0, 0)
+        faults = {
+            "planned rows left unchanged": totals["unchanged"],
+            "rows whose held value the plan overwrites": totals["overwritten"],
+            "rows lost or altered": lost,
+            "rows that no plan accounts for": stray,
+            f"false statements in the manifests, such as {min(untrue, default='')}": len(untrue),
+        }
+        return totals["changed"], [f"{count:,} {fault}" for fault, count in faults.items() if count]
+
+    def _file(self, path: str) -> DataFile:
+        return (self.after.entries.get(path) or self.before.entries[path]).data_file
+
+    def _take_in_deletes(self) -> Iterator[str]:
+        """Yield the false claims of the new ones."""
+        self.db.execute("CREATE TABLE deleted (path VARCHAR, pos BIGINT, before BOOLEAN, after BOOLEAN)")
+        for path in {path for paths in self.commit.deletes.values() for path in paths}:
+            with self.after.store.local(path, self._file(path).file_size_in_bytes) as local:
+                self.db.execute(
+                    f"INSERT INTO deleted SELECT file_path, pos, ?, ? FROM {duck.parquet('?')} WHERE file_path IN ?",
+                    [
+                        path in self.before.entries,
+                        path in self.after.entries,
+                        duck.literally([local]),
+                        [*self.commit.deletes],
+                    ],
+                )
+        for path in self.after.relisted(self.before):
+            if path not in self.before.entries and path not in self.after.data_files:
+                named = _rows_named(self.db, self.after, file := self._file(path))
+                yield from manifest_validation.of_delete_file(self.after, file, sum(named.values()), named)
+
+    def _measured(self, path: str) -> tuple[list[int], list[str]]:
+        """In one pass: a file's share of the totals and, if it is new, the false claims of its entry."""
+        measures = None if path in self.before.entries else Measures(self.after, self._file(path))
+        listed = [*_TOTALS.values(), *(measures.sql if measures else ())]
+        with self._rows(path) as (db, rows, parameters):
+            [found] = db.execute(f"SELECT {', '.join(listed)} FROM ({rows})", parameters).fetchall()
+        return list(found[: len(_TOTALS)]), measures.false_claims(found[len(_TOTALS) :]) if measures else []
+
+    def _unmatched(self) -> tuple[int, int]:
+        """Only once the sums differ are the digests kept, to count the rows that went and came without a partner."""
+        self.db.execute("CREATE TABLE moved (digest UBIGINT, net INTEGER)")
+        for path in self.commit.deletes:
+            with self._rows(path) as (db, rows, parameters):
+                db.execute(
+                    f"INSERT INTO moved SELECT digest, if(was, -1, 1) FROM ({rows}) WHERE was <> still", parameters
+                )
+        [(lost, stray)] = self.db.execute(
+            """SELECT coalesce(sum(-net) FILTER (net < 0), 0), coalesce(sum(net) FILTER (net > 0), 0)
+               FROM (SELECT sum(net) AS net FROM moved GROUP BY digest)"""
+        ).fetchall()
+        return lost, stray
+
+    @contextmanager
+    def _rows(self, path: str) -> Iterator[tuple[DuckDBPyConnection, str, dict[str, Any]]]:
+        """SQL for all rows of a file, each with the digest that it has once the plan is applied."""
+        file, fields = self._file(path), self.after.schema.fields
+        stored = ", ".join(f"{duck_rows.hashed(f'c{f.field_id}', f)} AS h{f.field_id}" for f in fields)
+        hashes, overwrites, planned = {f.field_id: f"h{f.field_id}" for f in fields}, ["false"], []
+        for field in (f for f in fields if f.name in self.commit.columns and path in self.commit.originals):
+            key, (new, held) = (
+                field.field_id,
+                (self._planned(name, field) for name in (field.name, EXISTING + field.name)),
+            )
+            changes = f"{new} IS NOT NULL OR {held} IS NOT NULL"
+            planned.append(f"if({changes}, {duck_rows.hashed(new, field)}, NULL) AS new{key}")
+            if EXISTING + field.name in self.in_fill:
+                planned.append(f"{held} AS held{key}")
+                held = f"held{key}"
+            overwrites.append(f"(new{key} IS NOT NULL AND c{key} IS DISTINCT FROM {held})")
+            hashes[key] = f"coalesce(new{key}, h{key})"
+
+        with self.after.store.local(path, file.file_size_in_bytes) as local, self.db.cursor() as db:
+            scan = duck_rows.scan(db, self.after, file, local)
+            parameters, plan = dict(scan.parameters), ""
+            if planned:
+                parameters |= {"path": path, "fill": duck.literally([self.changes])}
+                plan = f"""LEFT JOIN (
+                    SELECT {self.in_fill[POSITION]} AS _pos, {", ".join(planned)}
+                    FROM {duck_rows.by_place("$fill", len(self.in_fill))} WHERE {self.in_fill[FILE]} = $path
+                ) ON _pos = pos"""
+            live = {"before": str(path in self.before.entries), "after": str(path in self.after.entries)}
+            if self.commit.deletes[path]:
+                parameters["path"] = path
+                gone = "{} AND pos NOT IN (SELECT pos FROM deleted WHERE path = $path AND {})"
+                live = {side: gone.format(listed, side) for side, listed in live.items()}
+            # DuckDB combines the hashes of columns too simply for a sum, so the result is hashed again.
+            rows = f"""
+                SELECT *, was <> still OR (was AND planned) AS touched FROM (
+                    SELECT *, hash(hash({", ".join(hashes.values())})) AS digest, {" OR ".join(overwrites)} AS held,
+                           {"_pos IS NOT NULL" if planned else "false"} AS planned
+                    FROM (SELECT *, {stored}, {live["before"]} AS was, {live["after"]} AS still FROM ({scan.sql}))
+                    {plan}
+                )"""
+            yield db, rows, parameters
+
+    def _planned(self, name: str, field: NestedField) -> str:
+        return duck_rows.comparable(self.in_fill[name], field) if name in self.in_fill else "NULL"

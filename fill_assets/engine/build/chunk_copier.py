@@ -1,0 +1,155 @@
+"""Replaces a file by one with the same row groups, in which only the chunks with a changed cell are encoded."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from fill_assets.engine.build import apply, layout, second_reader, verify
+from fill_assets.engine.build.copied_chunks import differing_in_store
+from fill_assets.engine.build.file_changes import FileChanges
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.digest import fingerprint, placed
+from fill_assets.engine.prepare.fill_file import is_changed
+from fill_assets.engine.reconcile.chunks import Place, chunks_of, copied_hash
+from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.iceberg import multipart
+from fill_assets.iceberg.metrics import count_nans, keep_what_is_borne_out, leaves
+from fill_assets.iceberg.new_file import NewFile
+from fill_assets.iceberg.positions import every, to_text
+from fill_assets.iceberg.projection import field_id
+from fill_assets.iceberg.range_cache import local_disk
+from fill_assets.iceberg.rows import StoredFile, opened
+from fill_assets.parquet import splice
+from fill_assets.parquet.compact import NotUnderstood
+from fill_assets.parquet.footer import Footer
+from fill_assets.parquet.segments import Reader, Segments, reader_of
+from fill_assets.state.build import COPIED, IN_STORE, Edit
+
+MOST_ENCODED_BYTES = 192 << 20
+"""The changed columns of one row group are held in memory at once."""
+_TOO_LARGE = "the changed columns of a row group are too large to hold"
+
+
+def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
+    """Raise NotUnderstood, leaving nothing stored, where the rows must be written instead."""
+    state, expectation = changes.state, verify.Expectation(changes.columns)
+    with opened(state, changes.file) as original, original.mirror.path.open("rb") as content:
+        if changes.fill.decoded_bytes(changes.path, changes.columns) > MOST_ENCODED_BYTES * len(original.groups):
+            raise NotUnderstood(_TOO_LARGE)
+        footer = Footer.read(content)
+        slots = layout.slots(state, original, footer, changes.columns)
+        original_tag = (
+            state.store.tag(changes.path) if changes.copy_in_store and not state.store.on_disk(changes.path) else None
+        )
+        original.mirror.fetch([] if changes.copy_in_store else [range(original.mirror.size)])
+        nans, groups = Counter[int](), [group.num_rows for group in original.groups]
+        with tempfile.TemporaryFile() as fresh:
+            writer = splice.Writer(fresh, footer, [slot.column for slot in slots], keeps=True)
+            stream, copied = sink.watched(_applied(original, changes, expectation, nans)), list[Place]()
+            with sink.decoding, local_disk():
+                for group, rows in enumerate(groups):
+                    parts = _encoded(stream, rows, slots, changes)
+                    for slot in slots:
+                        if slot.name not in parts and slot.original:
+                            parts[slot.name] = splice.Part(content, footer, group, slot.original)
+                            copied.append((slot.field_id, group))
+                    writer.add_group([parts.pop(slot.name) for slot in slots])
+                next(stream, None)  # Lets go of the last slice.
+                writer.close()
+            path, trusted, why_not = _stored(sink, changes, original, writer.segments, reader_of(fresh))
+
+        tag, size, chunks = state.store.tag(path), writer.segments.size, None
+        with opened(state, NewFile(path, sum(groups), size, []).entry(beside=changes.file), counted=False) as new:
+            _require_same(groups, [group.num_rows for group in new.groups], "count", "row groups of {} rows")
+            if trusted:
+                altered = differing_in_store(original, new, copied, trusted)
+                _require_same(original_tag, state.store.tag(changes.path), "digest", "an original with the tag {}")
+            else:
+                chunks, found = chunks_of(original, copied), chunks_of(new, copied)
+                altered = [place for place in copied if place not in found or found[place] != chunks.get(place)]
+            _require_same([], altered[:1], "digest", "copied chunks that differ, by field id and row group: {}")
+            known_nans = {**(changes.file.nan_value_counts or {}), **nans}
+            output = NewFile.describe(state, path, size, tag, new.footer, known_nans, state.schema)
+            carried = leaves(field for field in state.arrow_schema if field.name not in changes.columns)
+            keep_what_is_borne_out(output, changes.file, (field_id(leaf) or 0 for leaf in carried), state.schema)
+            with sink.decoding:
+                read = verify.holding_nan_counts(output, sink.watched(_read_back(new, changes)))
+                verify.require_rows(read, expectation.digests, expectation.nulls)
+
+    positions, ids = every(output.rows), [slot.field_id for slot in slots if slot.name in changes.columns]
+    changed = dict.fromkeys(changes.columns, changes.positions)
+    second_reader.require_carried(state, changes.file, positions, [output], changed, changes.columns)
+    edit = Edit(
+        changes.path,
+        True,
+        to_text(positions),
+        to_text(changes.positions),
+        [output],
+        fingerprint(placed(expectation.digests)),
+        way=IN_STORE if trusted else COPIED,
+        not_in_store=why_not,
+        encoded=ids,
+        copied_hash=None if chunks is None else copied_hash(chunks, ids),
+    )
+    return edit, expectation.changed
+
+
+def _stored(
+    sink: Sink, changes: FileChanges, original: StoredFile, segments: Segments, fresh: Reader
+) -> tuple[str, list[range], str | None]:
+    """The new file's path, the ranges of it that the store copied, and why it could not if it was asked to."""
+    why_not, mirror = None, original.mirror
+    if changes.copy_in_store and not (why_not := multipart.why_not(changes.state.store, changes.path)):
+        try:
+            if any(map(segments.kept_range, segments.parts(multipart.part_size(segments.size)))):
+                return *sink.assemble(changes.file, segments, mirror.read, fresh), None
+        except multipart.CannotCopy as refusal:
+            why_not = str(refusal)
+    mirror.fetch([range(mirror.size)])
+    return sink.put(lambda out: segments.write(out, mirror.read, fresh), changes.file)[0], [], why_not
+
+
+def _applied(
+    original: StoredFile, changes: FileChanges, expectation: verify.Expectation, nans: Counter[int]
+) -> Iterator[tuple[pa.RecordBatch, set[str]]]:
+    """The changed columns of every row, deleted or not, and which of them change in each slice."""
+    rows = original.rows(np.arange(changes.file.record_count), changes.columns)
+    for aligned in apply.align(rows, changes.tables(changes.columns)):
+        expectation.add(aligned)
+        touched = {name for name in changes.columns if is_changed(aligned.changes, name).any()}
+        batch = apply.apply(aligned, changes.columns)
+        nans.update(count_nans(batch.schema, batch.columns))
+        yield batch, touched
+
+
+def _encoded(
+    stream: Iterator[tuple[pa.RecordBatch, set[str]]], rows: int, slots: list[layout.Slot], changes: FileChanges
+) -> dict[str, splice.Part]:
+    """The next row group's columns that cannot be copied."""
+    names, batches, size = {slot.name for slot in slots if slot.original is None}, [], 0
+    while rows > 0:
+        batch, touched = next(stream)
+        batches.append(batch)
+        names, rows, size = names | touched, rows - batch.num_rows, size + batch.nbytes
+        if size > MOST_ENCODED_BYTES:
+            raise NotUnderstood(_TOO_LARGE)
+    if not (ordered := [name for name in changes.columns if name in names]):
+        return {}
+    content, footer = layout.encode(pa.Table.from_batches(batches).select(ordered), changes.state.table.properties)
+    return {name: splice.Part(content, footer, 0, column) for name, column in zip(ordered, footer.columns, strict=True)}
+
+
+def _read_back(new: StoredFile, changes: FileChanges) -> Iterator[pa.RecordBatch]:
+    """The changed columns as they were stored, holding the key of each changed row against prepare's on the way."""
+    identity = changes.spec.identity
+    rows = new.rows(np.arange(changes.file.record_count), [*identity, *changes.columns])
+    for aligned in apply.align(rows, changes.tables(identity)):
+        verify.require_identity(aligned, identity)
+        yield aligned.rows.batch.select(changes.columns)
+
+
+def _require_same(expected: object, found: object, check: str, words: str) -> None:
+    Verdict.compare(check, words.format(expected), words.format(found), NOTHING_COMMITTED).require()

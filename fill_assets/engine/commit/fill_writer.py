@@ -1,0 +1,220 @@
+"""Write, start to end: settle what earlier runs left, then build and commit batch after batch."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from fill_assets.advice import Advice, Command, Option
+from fill_assets.engine.build import batch_builder, build_queue, staleness
+from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.commit import branches
+from fill_assets.engine.commit.batch_writer import BatchWriter
+from fill_assets.engine.commit.committer import Committer
+from fill_assets.engine.commit.recheck import is_whole
+from fill_assets.engine.commit.schema_evolution import add_planned_columns
+from fill_assets.engine.commit.write_options import Options as Options
+from fill_assets.engine.policy import Policy
+from fill_assets.engine.prepare import checks
+from fill_assets.engine.prepare.batches import batches_left, originals_of
+from fill_assets.engine.reconcile import recovery
+from fill_assets.errors import Refused, Unfinished
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import Reporter
+from fill_assets.state import fills
+from fill_assets.state.journal import Journal, all_batches
+from fill_assets.state.outcome import as_of
+from fill_assets.state.receipt import (
+    Prepared,
+    Receipt,
+    require_current,
+    whole_current,
+)
+from fill_assets.state.states import Batch
+from fill_assets.state.workdir import WorkDir
+
+
+class MoreBatches(Unfinished):
+    """The run did all that it was asked to, and batches remain."""
+
+
+def write(
+    work: WorkDir,
+    catalog: Catalog,
+    policy: Policy,
+    options: Options,
+    reporter: Reporter,
+    verdicts: recovery.Verdicts | None = None,
+    only: Collection[int] | None = None,
+) -> None:
+    """Write the current prepare's batches, or `only` those named. Raise Unfinished if any of them is left.
+
+    `verdicts` is filled in as the run goes, so that it tells what was checked even if the run then stops.
+    """
+    verdicts = {} if verdicts is None else verdicts
+    known = whole_current(work)
+    require_lock = partial(policy.require_lock, bool(known and known.receipt.needs_lock))
+    if not options.build_only:
+        require_lock()
+    with work.exclusive(work.fill), catalog.on_cluster(options.scheduler):
+        verdicts |= recovery.reconcile_all(work, state := catalog.load(), reporter, clear=options.clear)
+        recovery.require_no_committed_failure(work, state)
+        prepared = require_current(work)
+        require_meant(work, state, prepared, options)
+        catalog.require_fillable()
+        policy.require_allowed(prepared.receipt.needs_lock)
+        writer = BatchWriter(work, Committer(catalog, require_lock, reporter), prepared, options, reporter, verdicts)
+        _Run(writer, work, catalog, writer.journal, prepared.receipt, options, reporter).run(only)
+
+
+def require_meant(work: WorkDir, state: TableState, prepared: Prepared, options: Options) -> None:
+    """Refuse to write the current prepare wherever its user may have meant another."""
+    name = prepared.receipt.fill_name
+    if options.request not in (None, prepared.receipt.request):
+        raise Refused(
+            f"Another command has prepared {name} in {work.location} meanwhile, "
+            "so nothing was written. Wait for it to end, then rerun."
+        )
+    if options.fill not in (None, name):
+        raise Refused(f"The current prepare is of the fill {name}, not of {options.fill}.", "Prepare that one again.")
+    is_repaired = options.clear_failure and bool(Journal(work, prepared.receipt.prepare_id).batches())
+    is_named = options.request is not None or options.fill is not None
+    if not (is_named or is_repaired) and (doubt := branches.doubt_about(work, state, prepared)):
+        raise Refused(doubt, Advice("To go on with {} all the same, give {}.", name, Option("fill", name)))
+
+
+@dataclass(frozen=True)
+class _Run:
+    writer: BatchWriter
+    work: WorkDir
+    catalog: Catalog
+    journal: Journal
+    receipt: Receipt
+    options: Options
+    reporter: Reporter
+
+    def run(self, only: Collection[int] | None) -> None:
+        state = self.writer.table()
+        self._require_open(state)
+        branches.require_unpublished(state, self.receipt)
+        if not self.options.accept_drift:
+            checks.no_drift(self.writer.prepared).require()
+        add_planned_columns(self.catalog, self.receipt, self.writer.committer.require_lock, self.reporter)
+        previewed = [] if self.options.build_only else self._drop_previews(state)
+        resent = 0 if self.options.build_only else self._resend_pending()
+        journaled = self.journal.batches()
+        left = batches_left(originals_of(self.writer.prepared, state), journaled, self.options.batch_bytes)
+        left = [plan for plan in left if only is None or plan.number in only]
+        built = {number for number, batch in journaled.items() if batch.state in ("built", "pending")}
+        if self.options.build_only:
+            left = [plan for plan in left if plan.number not in built]
+        plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
+        copy_on_write = is_copy_on_write(state, self.options.mode, self.receipt)
+        jobs = [
+            batch_builder.Job(
+                self.catalog, self.receipt, plan, copy_on_write, self.options.mode, self.options.copy_in_store
+            )
+            for plan in plans
+            if plan.number not in built
+        ]
+        with self._builders(jobs) as coming:
+            for plan in plans:
+                if plan.number in coming:
+                    self.writer.build(plan, coming[plan.number])
+                if not self.options.build_only and self.journal.batch(plan.number).state == "built":
+                    self.writer.commit(plan)
+                self.reporter.say(describe(self.journal.batch(plan.number)))
+
+        if len(left) > len(plans):
+            raise MoreBatches(
+                Advice("{} is reached, and {} batches are left.", Option("max-batches"), len(left) - len(plans)),
+                "Run it again.",
+            )
+        self._require_nothing_left(only, previewed)
+
+    def _require_nothing_left(self, only: Collection[int] | None, previewed: list[str]) -> None:
+        batches = [batch for batch in self.journal.batches().values() if only is None or batch.number in only]
+        stale, moved = sum(batch.state == "stale" for batch in batches), sum(batch.rows_moved for batch in batches)
+        if stale or moved:
+            raise staleness.Stale(
+                f"{stale} batches are stale: other writers got to their files first." if stale else "",
+                f"{moved:,} rows are left, since other writers have moved them." if moved else "",
+                f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
+                self.receipt.way_past_rivals,
+            )
+        if not self.receipt.is_idempotent or self.options.build_only:
+            return
+        if other := fills.taken_back_since(self.work, self.catalog.recent(), self.writer.prepared):
+            raise staleness.Stale(f"The fill {other} was taken back after this prepare.", self.receipt.way_on)
+
+    def _drop_previews(self, state: TableState) -> list[str]:
+        """Before the first commit: a branch that expired later could take files with it that main then has."""
+        own = fills.named(self.work, None).prepare_ids
+        found = [preview for preview in branches.previews(state) if preview.prepare_id in own]
+        for preview in found:
+            branches.drop(self.catalog, preview)
+            self.reporter.say(f"Dropped the branch {preview.branch}, since its fill now goes to main.")
+        return [preview.branch for preview in found]
+
+    def _require_open(self, state: TableState) -> None:
+        for batch in (as_of(state, batch) for batch in self.journal.batches().values()):
+            if batch.rolled_back:
+                what = "The undo of batch" if batch.rolled_back == "undo" else "Batch"
+                raise Refused(f"{what} {batch.number} was rolled back out of the table's history.", self.receipt.way_on)
+            if batch.state == "undone":
+                raise Refused(f"Batch {batch.number} was undone, which spends this prepare.", self.receipt.way_on)
+            if batch.state == "failed":
+                raise Refused(
+                    f"Batch {batch.number} failed before its commit.",
+                    Advice(
+                        "{} Once the cause is fixed, run {}.",
+                        batch.last.reason,
+                        Command.of("write", clear_failure=True),
+                    ),
+                )
+
+    def _resend_pending(self) -> int:
+        """Return how many batches of this prepare that committed."""
+        landed_here = 0
+        for journal, batch in all_batches(self.work, self.receipt.table_uuid):
+            if batch.pending_undo:
+                raise Refused(
+                    f"The undo of batch {batch.number} of prepare {journal.prepare_id} is pending.",
+                    Advice("Run the same {} again first.", Command("undo")),
+                )
+            if batch.pending:
+                state = self.catalog.load()
+                whole = is_whole(state, journal, batch.last.build, self.options.kept_elsewhere)
+                verdicts = self.writer.committer.resend(journal, batch.pending, state, whole)
+                self.reporter.say(describe(journal.batch(batch.number)))
+                self.writer.verdicts[journal.prepare_id, batch.number] = verdicts or []
+                landed_here += verdicts is not None and journal == self.journal
+                recovery.require_no_committed_failure(self.work, self.catalog.load())
+        return landed_here
+
+    @contextmanager
+    def _builders(self, jobs: list[batch_builder.Job]) -> Iterator[build_queue.Builders]:
+        if not jobs:
+            yield {}
+            return
+        fill, cluster = self.writer.fill, self.catalog.cluster
+        with self.reporter.progress("build", sum(job.plan.changes for job in jobs), "rows") as advance:
+            common = (jobs, fill, self.writer.preimages, self.options.writers, advance)
+            with (
+                build_queue.on_cluster(*common, cluster)
+                if cluster
+                else build_queue.here(*common, self.writer.unwanted) as found
+            ):
+                yield found
+
+
+def describe(batch: Batch) -> str:
+    line = batch.last
+    if batch.state == "verified":
+        left = f" {line.superseded:,} more had been deleted or replaced by another writer." if line.superseded else ""
+        return (
+            f"Batch {batch.number}: {line.rows_changed:,} rows changed, "
+            f"verified as snapshot {line.snapshot_after}.{left}"
+        )
+    return f"Batch {batch.number}: {batch.state}" + (f" ({line.reason})." if line.reason else ".")

@@ -1,0 +1,274 @@
+"""Prepare, start to end: read one snapshot and the copies, and put the result in `fill/`."""
+
+import os
+import secrets
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from fill_assets.advice import Advice, Option
+from fill_assets.engine.options import Results
+from fill_assets.engine.policy import Policy
+from fill_assets.engine.prepare import checks, repetition, rows_left, rules
+from fill_assets.engine.prepare.gather import Gathered, gather
+from fill_assets.engine.prepare.outputs import write_outputs
+from fill_assets.engine.prepare.spill import Scratch
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.reconcile.recovery import abandon_built, reconcile_all, require_no_committed_failure
+from fill_assets.engine.sources.function import checkpoint
+from fill_assets.engine.sources.values import Source, Values
+from fill_assets.errors import Refused
+from fill_assets.executor import in_order
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import Reporter
+from fill_assets.state import fills, receipt
+from fill_assets.state.fills import Fill
+from fill_assets.state.journal import Journal
+from fill_assets.state.receipt import START_ANEW, LastAsked, Prepared, Receipt
+from fill_assets.state.spec import Request
+from fill_assets.state.workdir import WorkDir, scratch_folder
+from fill_assets.storage.files import encode_record, now, sha256_of, sync, write_bytes, write_record
+
+_MOST_ROWS_OF_A_FILE = 2**32 - 1
+
+
+def prepare(
+    work: WorkDir,
+    catalog: Catalog,
+    policy: Policy,
+    source: Source,
+    request: Request,
+    reporter: Reporter,
+    *,
+    again: bool = False,
+    scheduler: str | None = None,
+) -> Prepared:
+    """Work out every change of a request, and make that the current prepare.
+
+    A fill that is not idempotent and has begun is never worked out again. It is resumed from its own plan.
+    """
+    with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch, catalog.on_cluster(scheduler):
+        LastAsked(ended=False).save(work)
+        state = catalog.load()
+        state.require_writable()
+        reconcile_all(work, state, reporter)
+        require_no_committed_failure(work, state)
+        values = source.open(state, request, scratch)
+        catalog.require_fillable()
+        policy.require_allowed(values.needs_lock)
+        asked = fills.Asked.of(state, values, request, again)
+        prepared = _Preparer(work, state, catalog.label, request, asked, scratch, reporter).prepare(values)
+        LastAsked(ended=True).save(work)
+        return prepared
+
+
+@dataclass(frozen=True)
+class _Preparer:
+    work: WorkDir
+    state: TableState
+    catalog: str | None
+    request: Request
+    asked: fills.Asked
+    scratch: Path
+    reporter: Reporter
+
+    def prepare(self, values: Values) -> Prepared:
+        work, state, asked = self.work, self.state, self.asked
+        standing = repetition.standing_in(work, state, values.spec)
+        if begun := repetition.resumable(work, state, standing, asked):
+            return self._resume(begun, values)
+        repetition.require_not_done(standing, asked)
+        fills.require_free(work, state, asked)
+        fill = fills.fill_for(work, state, asked, values.profile or values.spec.columns[0])
+        is_own_input = repetition.is_surely_not_idempotent(values, self.request)
+        if is_own_input and not asked.again:
+            repetition.require_first(work, standing, values.spec)
+        table = self._rows_in_scope(values)
+        is_begun = fill.is_being_written(work) or self._is_overtaken(fill, values)
+        owner = checkpoint.Owner(state.uuid, asked.request, fill.name, is_begun)
+        with checkpoint.used(work, values, owner, self.request.results):
+            gathered = gather(table, values, Scratch(self.scratch), self.reporter)
+            if not (gathered.repeatable or asked.again):
+                repetition.require_first(work, standing, values.spec)
+            if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
+                raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
+            result = self._decide(fill, table, values, gathered)
+            return self._publish(replace(result, repeatable=gathered.repeatable and not is_own_input))
+
+    def _is_overtaken(self, fill: Fill, values: Values) -> bool:
+        """Other writers replaced files of a function's last prepare before any of it could be written."""
+        calls_a_function = any(formula.is_costly for formula in values.formulas.values())
+        if not (calls_a_function and fill.prepares and fill.last.has(receipt.FILES)):
+            return False
+        try:
+            return not checks.snapshot_usable(fill.last, {}, self.state).passed
+        except Refused:  # Its files are damaged, which this prepare mends.
+            return False
+
+    def _resume(self, fill: Fill, values: Values) -> Prepared:
+        """Go on with its last prepare while that can be written, and then with the rows that other writers moved."""
+        last = fill.last
+        if not all(last.has(name) for name in (receipt.FILL, receipt.FILES)):
+            raise Refused(f"The plan of the fill {fill.name} is no longer in {self.work.location}.", START_ANEW)
+        self._require_same_functions(fill, values)
+        if rows_left.can_be_written(last, self.state):
+            self.reporter.say(f"Resuming {fill.name}: a new prepare would change its cells a second time.")
+            return _reopened(self.work, self.state.uuid, self.scratch, last)
+        self.reporter.say(f"Resuming {fill.name}, for the rows that other writers have moved.")
+        planned = rows_left.as_source(last, self.state, values.spec)
+        table = self._rows_in_scope(planned)
+        result = self._decide(fill, table, planned, gather(table, planned, Scratch(self.scratch), self.reporter))
+        if any(rows_left.shared_keys(Prepared(result, self.scratch, self.work)).values()):
+            raise rows_left.without_a_unique_key(fill.name)
+        earlier = last.receipt
+        return self._publish(replace(result, repeatable=False, again=earlier.again, continues=earlier.prepare_id))
+
+    def _require_same_functions(self, fill: Fill, values: Values) -> None:
+        """The plan holds the results of a function as it was when the fill began."""
+        if self.request.results == Results.DISCARD:
+            raise Refused(f"The fill {fill.name} has already written some of its results.", START_ANEW)
+        owner = checkpoint.Owner(self.state.uuid, self.asked.request, fill.name, write_begun=True)
+        with checkpoint.used(self.work, values, owner, self.request.results):
+            pass
+
+    def _rows_in_scope(self, values: Values) -> TableRows:
+        spec, state = values.spec, self.state
+        table = TableRows(spec.view(state), spec.where, spec.filter)
+        if state.snapshot_id is None or not table.starts[-1]:
+            raise Refused(f"{state.name} has 0 rows.", Advice("Check {}.", Option("table")))
+        largest = max(table.files, key=lambda file: file.record_count)
+        if largest.record_count > _MOST_ROWS_OF_A_FILE:
+            raise Refused(f"{largest.file_path} has more than {_MOST_ROWS_OF_A_FILE:,} rows. Split it by a compaction.")
+        return table
+
+    def _decide(self, fill: Fill, table: TableRows, values: Values, gathered: Gathered) -> Receipt:
+        """Apply the rules to the candidates, and write the prepare's files in the scratch folder."""
+        state, spec = self.state, values.spec
+
+        def decisions() -> Iterator[rules.Decision]:
+            with self.reporter.progress("decide", len(gathered.ranges), "ranges of rows") as advance:
+                for decision in in_order(
+                    lambda load: rules.decide(load(), values, table.state.arrow_schema, table.held), gathered.ranges
+                ):
+                    yield decision
+                    advance(1)
+
+        counts = write_outputs(decisions(), table, values, gathered.sharing, self.scratch)
+        sha256 = sha256_of(self.scratch / receipt.FILL)
+        return Receipt(
+            prepare_id=f"{state.snapshot_id}-{sha256[:12]}-{secrets.token_hex(4)}",
+            fill_sha256=sha256,
+            table=state.name,
+            table_uuid=state.uuid,
+            schema_id=state.schema.schema_id,
+            snapshot=state.snapshot_id or 0,
+            scope=self.request.scope.key,
+            reads=values.name,
+            reads_sha256=values.sha256,
+            profile=values.profile,
+            columns=list(spec.columns),
+            table_rows=state.row_count,
+            files=len(table.files),
+            prepared_at=now(),
+            shape=values.shape,
+            key=spec.key,
+            version=spec.version,
+            overwrite=spec.overwrite,
+            where=spec.where,
+            filter=spec.filter,
+            fields=spec.fields,
+            added=spec.added,
+            planned_schema=spec.planned_schema,
+            formula_reads={name: list(f.reads) for name, f in values.formulas.items() if f.reads},
+            reads_snapshot=values.snapshot,
+            flags=self.request.flags,
+            catalog=self.catalog,
+            needs_lock=values.needs_lock,
+            fill=fill.name,
+            started_at=fill.started_at,
+            request=self.asked.request,
+            reading=self.asked.reading,
+            again=self.asked.again,
+            **_counts(gathered.counts, counts, spec.columns),
+        )
+
+    def _publish(self, result: Receipt) -> Prepared:
+        if result.rows_to_fill and (limit := result.limit_of_undo):
+            self.reporter.say(limit)
+        abandon_built(self.work, self.state.uuid)
+        return _publish(self.work, self.scratch, result)
+
+
+def _counts(of_rows: Counter[str], of_cells: Counter[tuple[str, str]], columns: tuple[str, ...]) -> dict[str, Any]:
+    totals = ("catalog_rows", "unread", "other_version_only", "duplicate_ids", "null_keys", "values_unmatched")
+    by_column = [field.name for field in fields(Receipt) if field.name.endswith("_by_column")]
+    return (
+        {name: of_rows[name] for name in totals}
+        | {name: of_cells[name, ""] for name in ("rows_to_fill", "held_rows_sampled")}
+        | {name: {column: of_cells[name, column] for column in columns if of_cells[name, column]} for name in by_column}
+    )
+
+
+def _reopened(work: WorkDir, table_uuid: str, scratch: Path, prepared: Prepared) -> Prepared:
+    """Make a prepare the current one, if another has taken its place."""
+    if prepared == receipt.whole_current(work):
+        return prepared
+    abandon_built(work, table_uuid)
+    if work.cache:
+        return _made_current(work, prepared)
+    for name in filter(prepared.has, receipt.ALL_OUTPUTS):
+        shutil.copyfile(prepared.folder / name, scratch / name)
+    return _publish(work, scratch, prepared.receipt)
+
+
+def _publish(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
+    """prepare.json goes first and comes back last, so a crash never pairs it with another prepare's files."""
+    if work.cache:
+        return _made_current(work, _stored(work, scratch, result))
+    if earlier := receipt.whole_current(work):
+        kept = receipt.kept_folder(work) / earlier.receipt.prepare_id
+        write_bytes(kept / receipt.RECEIPT, (work.fill / receipt.RECEIPT).read_bytes())
+        built = _was_built(earlier)
+        for name in receipt.ALL_OUTPUTS:
+            if built and (work.fill / name).exists():
+                os.replace(work.fill / name, kept / name)
+    (work.fill / receipt.RECEIPT).unlink(missing_ok=True)
+    (work.fill / receipt.UNMATCHED).unlink(missing_ok=True)
+    for name in _made(scratch):
+        sync(scratch / name)
+        os.replace(scratch / name, work.fill / name)
+    Journal(work, result.prepare_id).path.touch()
+    write_record(work.fill / receipt.RECEIPT, result)
+    return Prepared(result, work.fill, work)
+
+
+def _stored(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
+    """The receipt goes to the bucket first, so that a crash leaves no values there that belong to no fill."""
+    kept = receipt.kept_folder(work) / result.prepare_id
+    work.write(kept / receipt.RECEIPT, encode_record(result))
+    for name in _made(scratch):
+        sync(scratch / name)
+        work.keep((scratch / name).replace(kept / name))
+    work.write(Journal(work, result.prepare_id).path, b"")
+    return Prepared(result, kept, work)
+
+
+def _made(scratch: Path) -> list[str]:
+    return [name for name in receipt.ALL_OUTPUTS if (scratch / name).exists()]
+
+
+def _made_current(work: WorkDir, stored: Prepared) -> Prepared:
+    earlier = receipt.whole_current(work)
+    work.write(work.fill / receipt.RECEIPT, (stored.folder / receipt.RECEIPT).read_bytes())
+    if earlier and not _was_built(earlier):
+        work.remove(*(earlier.folder / name for name in receipt.ALL_OUTPUTS))
+    return stored
+
+
+def _was_built(prepared: Prepared) -> bool:
+    """Only then are its files worth keeping once another prepare has taken its place."""
+    return any(line.state == "built" for line in Journal(prepared.work, prepared.receipt.prepare_id).lines())

@@ -1,0 +1,1 @@
+"""Internal: what the builds and pre-images of earlier releases need."""

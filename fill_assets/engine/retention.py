@@ -1,0 +1,113 @@
+"""Deletes every cell value that a work directory holds of a fill, and keeps its line of history."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from fill_assets.advice import Advice, Command
+from fill_assets.engine.commit import branches
+from fill_assets.engine.report.history import line_of
+from fill_assets.engine.sources.function import checkpoint
+from fill_assets.engine.undo import unproven
+from fill_assets.errors import Refused
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.reporter import Reporter
+from fill_assets.state import fills, receipt
+from fill_assets.state.fills import Fill, Forgotten
+from fill_assets.state.journal import Journal
+from fill_assets.state.spec import EVERYTHING
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import encode_record
+
+
+def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog], reporter: Reporter) -> None:
+    """The receipts go last, so a `forget` that is cut short can be run again.
+
+    Even a journal holds values, in its reasons and in the folders of its files. So do an expression and a scope.
+    """
+    with work.exclusive(work.fill):
+        begun = any(forgotten.name == name for forgotten in fills.all_forgotten(work))
+        if begun and not any(fill.name == name for fill in fills.all_fills(work)):
+            return
+        fill = fills.named(work, name)
+        _require_over(work, fill)
+        _drop_previews(work, fill, open_catalog, reporter)
+        if not begun:
+            work.write((kept := _outline(work, fill)).path(work), encode_record(kept))
+        views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
+        if work.cache:  # What other machines have in these folders cannot be listed from here.
+            views = [work.dagster_home, work.saved_values]
+        work.remove(*views, work.report, work.fill / "work", work.root / "audit")
+        for prepared in fill.prepares:
+            last = prepared.receipt
+            own = [path for _, value in last.stated_flags if (path := Path(value)).parent == work.saved_values]
+            named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
+            named_after |= {unproven.list_path(journal, batch.number) for journal, batch in fill.batches(work, None)}
+            work.remove(Journal(work, last.prepare_id).path)  # Without its marker, the fill would look half written.
+            checkpoint.discard(work, last.table_uuid, last.request, last.columns)
+            work.remove(*own, work.preimages / last.prepare_id, *named_after)
+            if prepared.is_current:
+                work.remove(*(work.fill / file for file in (*receipt.ALL_OUTPUTS, receipt.RECEIPT)))
+            work.remove(receipt.kept_folder(work) / last.prepare_id)
+        _name_other_holders(work, fill, reporter)
+
+
+def _drop_previews(work: WorkDir, fill: Fill, open_catalog: Callable[[], Catalog], reporter: Reporter) -> None:
+    """A preview shows batches that are built and not committed, so without any the catalog is not needed."""
+    if all(batch.commit for _, batch in fill.batches(work, None)):
+        return
+    catalog = open_catalog()
+    for preview in branches.previews(catalog.load()):
+        if preview.prepare_id in fill.prepare_ids:
+            branches.drop(catalog, preview)
+            reporter.say(f"Dropped the branch {preview.branch}.")
+
+
+def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> None:
+    """A fill keeps its key and the columns that it fills. Of a struct, it keeps every field."""
+    last = forgotten.last.receipt
+    for fill in fills.all_fills(work):
+        specs = [
+            p.receipt.spec.whole
+            for p in fill.prepares
+            if p.receipt.table_uuid == last.table_uuid and p.has(receipt.FILL)
+        ]
+        kept = {name for spec in specs for name in (*spec.identity, *spec.columns)}
+        if shared := [name for name in last.spec.whole.columns if name in kept]:
+            reporter.warn(
+                Advice(
+                    "The fill {} keeps values of {} too. To delete those, run {}.",
+                    fill.name,
+                    ", ".join(shared),
+                    Command.of("forget", fill=fill.name),
+                )
+            )
+
+
+def _require_over(work: WorkDir, fill: Fill) -> None:
+    """A repeatable fill that another has followed can be left where it stands."""
+    batches = [batch for _, batch in fill.batches(work, None)]
+    open_ended = fill.last.is_current or not fill.last.receipt.repeatable
+    half_done = not fill.finished and open_ended and any(batch.can_be_undone for batch in batches)
+    if half_done or any(batch.pending or batch.blocks_everything for batch in batches):
+        raise Refused(
+            f"The fill {fill.name} has not finished, and could then be neither resumed nor undone.",
+            Advice("Finish it with {}, or take it back with {}.", Command("write"), Command.of("undo", fill=fill.name)),
+        )
+
+
+def _outline(work: WorkDir, fill: Fill) -> Forgotten:
+    line, last = line_of(work, fill, None), fill.last.receipt
+    flags, narrowed = dict(last.stated_flags), ", ".join(dict(last.spec.where))
+    return Forgotten(
+        name=fill.name,
+        started_at=fill.started_at,
+        table=last.table,
+        catalog=last.catalog,
+        columns=last.columns,
+        source=flags.get("from", "an expression") if "set" in flags else last.reads,
+        scope=last.extent if last.scope == EVERYTHING else f"some rows{narrowed and ', by '}{narrowed}",
+        rows_changed=line.rows_changed,
+        outcome=line.outcome,
+        request=fill.request,
+        prepare_ids=fill.prepare_ids,
+    )

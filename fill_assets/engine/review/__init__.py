@@ -1,1 +1,0 @@
-"""Internal: status, audit, report and doctor. Nothing here changes the table."""

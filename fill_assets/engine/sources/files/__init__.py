@@ -1,0 +1,1 @@
+"""Internal: source rows from files and folders."""

@@ -1,0 +1,208 @@
+"""Values from a Parquet, text or .xlsx file, or from a folder of one kind, here or in a bucket. Each row is a copy."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from fill_assets.advice import Advice, Option
+from fill_assets.engine.sources.files.listing import CSV, JSON_LINES, PARQUET, WORKBOOK, SourceFile, files_at
+from fill_assets.engine.sources.files.parquet_types import ParquetTypes
+from fill_assets.engine.sources.files.text_files import PLAIN, Batch, TextOptions, is_json_array, read_csv, read_json
+from fill_assets.engine.sources.files.workbook import read_workbook
+from fill_assets.engine.sources.headers import Naming, header_for
+from fill_assets.engine.sources.lossless import typed
+from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows, Typing, Unit
+from fill_assets.errors import Refused, UsageError
+from fill_assets.iceberg.positions import Indices
+from fill_assets.iceberg.projection import constant
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet import stored
+from fill_assets.state.spec import Request, alike
+from fill_assets.storage.files import sha256_of
+from fill_assets.storage.formats import Format
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A unit, still under the file's own column names."""
+
+    file: SourceFile
+    schema: pa.Schema
+    numbers: Sequence[int]
+    read: Callable[[list[str]], pa.Table]
+    bounds: tuple[object, object] | None = None
+    typing: Typing = typed
+
+
+@dataclass(frozen=True)
+class FileSource:
+    place: str
+    """A path, or the URL of a bucket."""
+    options: TextOptions = PLAIN
+
+    def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
+        naming = Naming.of(state, request)
+        kind, files = files_at(self.place, scratch)
+        if kind == PARQUET and self.options != PLAIN:
+            raise UsageError(
+                Advice(
+                    "{} and {} are for text files, and {} is Parquet.", Option("null"), Option("encoding"), self.place
+                ),
+                "Leave them out.",
+            )
+        with closing(files):
+            return self._copies(kind, files, naming, scratch)
+
+    def _copies(self, kind: str, files: Iterable[SourceFile], naming: Naming, scratch: Path) -> SourceRows:
+        units, types, seen, incidental = list[Unit](), dict[str, pa.DataType](), dict[str, str](), set[str]()
+        read = []
+        for file in files:
+            read.append(file)
+            word = self._word_for_a_row(kind, file)
+            for piece in map(_with_partitions, self._pieces(kind, file, naming, scratch)):
+                offered = naming.offered(file, piece.schema.names)
+                headers = naming.paired(offered)
+                naming.require(file, headers, naming.key)
+                seen |= headers
+                types |= {name: _plain(piece.schema.field(header).type) for name, header in offered.items()}
+                incidental |= {name for name, header in offered.items() if _is_pandas_index(header, piece.schema)}
+                incidental |= naming.incidental(offered)
+                units.append(_unit(piece, headers, word))
+        if not units:
+            raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
+        naming.require(self.place, seen, naming.version)
+        untyped = list(types) if kind in (CSV, WORKBOOK) else [n for n in types if alike(n, read[0].partitions)]
+        return SourceRows(self.place, units, types, _checksum(read), sorted(incidental), untyped=untyped)
+
+    def _word_for_a_row(self, kind: str, file: SourceFile) -> str:
+        if kind == JSON_LINES and is_json_array(file, self.options):
+            return "item"
+        return "row" if kind in (PARQUET, WORKBOOK) else "line"
+
+    def _pieces(self, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
+        if kind == PARQUET:
+            return _parquet_pieces(file, naming, scratch)
+        if kind == JSON_LINES:
+            return _spooled(file, read_json(file, naming.own, self.options), scratch)
+        key = [name for name in naming.key_headers if header_for(name, file.partitions) is None]
+        return _spooled(file, (read_csv if kind == CSV else read_workbook)(file, key, self.options), scratch)
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
+def _checksum(files: list[SourceFile]) -> str:
+    """The SHA-256 of a file, or of those of a folder's files and their partitions."""
+    each = [sha256_of(file.path) + (json.dumps(file.partitions) if file.partitions else "") for file in files]
+    return each[0] if len(each) == 1 and not files[0].partitions else hashlib.sha256("".join(each).encode()).hexdigest()
+
+
+def _with_partitions(piece: _Piece) -> _Piece:
+    """A folder's name gives a column of text, unless the file has that column itself."""
+    added = {name: value for name, value in piece.file.partitions.items() if not alike(name, piece.schema.names)}
+
+    def read(names: list[str]) -> pa.Table:
+        cells = piece.read([name for name in names if name not in added])
+        rows = len(piece.numbers)
+        return pa.table({n: constant(added[n], pa.large_string(), rows) if n in added else cells[n] for n in names})
+
+    schema = pa.schema([*piece.schema, *((name, pa.large_string()) for name in added)], piece.schema.metadata)
+    return replace(piece, schema=schema, read=read) if added else piece
+
+
+def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
+    """Other programs pass an unnamed index on without the metadata that pandas wrote."""
+    listed = (schema.pandas_metadata or {}).get("index_columns", ())
+    return header in listed or re.fullmatch(r"__index_level_\d+__", header) is not None
+
+
+def _parquet_pieces(source: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
+    with _opened(source) as file:
+        headers = naming.paired(naming.offered(source, file.schema_arrow.names))
+        types = ParquetTypes.of(source.place, file, [headers[name] for name in naming.zoned if name in headers])
+        footer = file.metadata
+        groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+
+    def conformed(read: Callable[[list[str]], pa.Table], names: list[str]) -> pa.Table:
+        return types.conform(read(names))
+
+    def read(run: list[int], names: list[str]) -> pa.Table:
+        with _opened(source, metadata=footer) as file:
+            return file.read_row_groups(run, names, use_threads=False)
+
+    if any(group.num_rows > 4 * UNIT_ROWS or group.total_byte_size > 2 * UNIT_BYTES for group in groups):
+        for piece in _spooled(source, _cut_up(source, footer), scratch):
+            yield replace(piece, schema=types.schema, read=partial(conformed, piece.read))
+        return
+    start = 0
+    for run in _runs(groups):
+        rows = sum(groups[index].num_rows for index in run)
+        numbers = range(start + 1, start + rows + 1)
+        bounds = stored.bounds(footer, run, headers.get(naming.key[0]))
+        yield _Piece(source, types.schema, numbers, partial(conformed, partial(read, run)), bounds)
+        start += rows
+
+
+def _opened(source: SourceFile, **options: object) -> AbstractContextManager[pq.ParquetFile]:
+    remedy = Advice("Check {}.", Option("from", None if source.place == str(source.path) else source.place))
+    return stored.opened(
+        source.path, Format(1, remedy), coerce_int96_timestamp_unit="us", binary_type=pa.large_binary(), **options
+    )
+
+
+def _runs(groups: list[pq.RowGroupMetaData]) -> Iterator[list[int]]:
+    run, rows, size = [], 0, 0
+    for index, group in enumerate(groups):
+        run.append(index)
+        rows, size = rows + group.num_rows, size + group.total_byte_size
+        if rows and (2 * rows >= UNIT_ROWS or 2 * size >= UNIT_BYTES or index == len(groups) - 1):
+            yield run
+            run, rows, size = [], 0, 0
+
+
+def _cut_up(source: SourceFile, footer: pq.FileMetaData) -> Iterator[Batch]:
+    """A file whose row groups are too large to hold, a slice at a time."""
+    size = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
+    start, rows = 1, max(1, min(UNIT_ROWS, UNIT_BYTES * footer.num_rows // max(1, size)))
+    with _opened(source, metadata=footer, buffer_size=1 << 20) as file:
+        for batch in file.iter_batches(rows, use_threads=False):
+            yield Batch(pa.table(batch), range(start, start + batch.num_rows))
+            start += batch.num_rows
+
+
+def _spooled(source: SourceFile, batches: Iterable[Batch], scratch: Path) -> Iterator[_Piece]:
+    def read(spool: Path, names: list[str]) -> pa.Table:
+        with pa.OSFile(str(spool)) as file:
+            return pa.ipc.open_file(file).read_all().select(names)
+
+    for index, (cells, numbers, typing) in enumerate(batches):
+        spool = scratch / f"values-{hashlib.sha256(bytes(source.path)).hexdigest()[:16]}-{index}"
+        with pa.ipc.new_file(str(spool), cells.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as out:
+            out.write_table(cells)
+        gapless = numbers[-1] - numbers[0] == len(numbers) - 1
+        kept = range(numbers[0], numbers[-1] + 1) if gapless else np.array(numbers, np.uint32).data
+        yield _Piece(source, cells.schema, kept, partial(read, spool), typing=typing)
+
+
+def _unit(piece: _Piece, headers: dict[str, str], word: str) -> Unit:
+    def load(names: Sequence[str]) -> pa.Table:
+        own = {name: headers.get(name) for name in names}
+        cells = piece.read([name for name in dict.fromkeys(own.values()) if name is not None])
+        return pa.table(
+            {name: pa.nulls(len(piece.numbers)) if its is None else cells[its] for name, its in own.items()}
+        )
+
+    def origins(indices: Indices) -> pa.Array:
+        return pa.array([f"{piece.file.name}, {word} {piece.numbers[index]}" for index in indices], pa.large_string())
+
+    return Unit(len(piece.numbers), load, origins, piece.bounds, piece.typing)

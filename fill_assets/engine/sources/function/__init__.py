@@ -1,0 +1,1 @@
+"""Internal: values from a Python function."""

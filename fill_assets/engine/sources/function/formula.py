@@ -1,0 +1,207 @@
+"""A Python function as the formula of a column."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from fill_assets.advice import Advice, Option
+from fill_assets.cluster import Cluster
+from fill_assets.engine.cells import decoded, same
+from fill_assets.engine.digest import wide_digests
+from fill_assets.engine.sources.function.answers import Answers
+from fill_assets.engine.sources.function.calls import Caller
+from fill_assets.engine.sources.function.forecast import Forecaster
+from fill_assets.engine.sources.function.kept_results import KeptResults, Sample
+from fill_assets.engine.sources.function.module_text import imported
+from fill_assets.engine.sources.function.parameters import Parameters
+from fill_assets.engine.sources.function.runner import Run, Spare
+from fill_assets.engine.sources.function.settings import AnyFunction, settings_of
+from fill_assets.engine.sources.function.types import common_type, declared_by, declared_type
+from fill_assets.engine.sources.lossless import Typed
+from fill_assets.engine.sources.sql.expression import split
+from fill_assets.engine.sources.sql.references import SourceTypes
+from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
+from fill_assets.engine.targets import fill_name, locate
+from fill_assets.errors import Refused, UsageError
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import Reporter
+from fill_assets.state.spec import FillSpec
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What a function would cost, from a dry run's sample."""
+
+    column: str
+    rows: int
+    """Those whose cell could change."""
+    calls: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.column}: {self.calls:,} calls for {self.rows:,} rows, in about {self.seconds:,.0f} seconds."
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """Each function is called for a sample, keeps nothing, and adds its forecast."""
+
+    forecasts: list[Forecast] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Functions:
+    """How a source comes by its functions, and what it may do with them."""
+
+    given: Mapping[str, AnyFunction] = field(default_factory=dict)
+    """By their assignments. Any other is imported."""
+    dry_run: DryRun | None = None
+    unused: bool = False
+    """None is imported, so the source can show its copies but not be prepared."""
+
+    def bind(
+        self, assignments: Sequence[str], state: TableState, source_types: SourceTypes
+    ) -> list[tuple[str, Formula]]:
+        bound: list[tuple[str, Formula]] = []
+        for assignment, (column, name) in zip(assignments, split(assignments, "call", "MODULE:FUNCTION"), strict=True):
+            if self.unused:
+                bound.append((column, _Unused(name)))
+                continue
+            _require_one_column(state, column)
+            called = self.given[assignment] if assignment in self.given else imported(name)
+            _require_supported(name, called)
+            parameters = Parameters.of(name, called, state.arrow_schema, source_types or {})
+            caller = Caller(name, called, settings_of(called), list(parameters.columns), parameters.positional)
+            cluster = None if self.dry_run else state.cluster
+            bound.append((column, Function(fill_name(state, column), caller, parameters, self.dry_run, cluster)))
+        return bound
+
+
+def _require_one_column(state: TableState, column: str) -> None:
+    _, is_present = locate(state, column)
+    if "," in column and not is_present:
+        raise UsageError(
+            f"{state.name} has no column {column!r}, and a function fills one column.",
+            Advice("Give {} for each, or return a dict for a struct.", Option("call")),
+        )
+
+
+def _require_supported(name: str, called: AnyFunction) -> None:
+    returns = settings_of(called).returns
+    if returns is not None and declared_type(returns) is None:
+        raise UsageError(f"{name} has returns={returns!r}. Give a pyarrow type, or one like list[float].")
+    if inspect.iscoroutinefunction(inspect.unwrap(called)):
+        raise UsageError(f"{name} is async. Give a plain function, and set its concurrency to run several at once.")
+
+
+@dataclass
+class Function:
+    column: str
+    caller: Caller
+    parameters: Parameters
+    dry_run: DryRun | None
+    cluster: Cluster | None
+    is_costly: bool = True
+    key: Sequence[str] = ()
+    kept: KeptResults | None = None
+    _is_inferred: bool = False
+    _spares: Sequence[Spare] = ()
+    _run: Run | None = None
+
+    @property
+    def inputs(self) -> pa.Schema:
+        return pa.schema(self.parameters.columns.values())
+
+    @property
+    def reads(self) -> Sequence[str]:
+        return list(dict.fromkeys(name for name in self.inputs.names if not name.startswith(SOURCE_PREFIX)))
+
+    @property
+    def source_reads(self) -> Sequence[str]:
+        return [name.removeprefix(SOURCE_PREFIX) for name in self.inputs.names if name.startswith(SOURCE_PREFIX)]
+
+    @property
+    def canonical(self) -> str:
+        return json.dumps([self.caller.name, str(self.caller.settings.version), self.inputs.names])
+
+    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+        if (kind := declared_by(self.caller.called, self.caller.settings)) is not None:
+            return kind
+        rows, answers = sample(), Answers(None)
+        with closing(Run(self.caller, self.cluster)) as run:
+            if rows.num_rows:
+                run.answer(answers, self._cells(rows))
+        if run.tally.first_failure and not answers.pieces:
+            raise Refused(f"{self.caller.name} failed for each row of a sample:{run.tally.first_failure}Correct it.")
+        run.tally.require_some_fit()
+        if (kind := common_type(results.type for _, results in answers.pieces)) is None:
+            raise Refused(
+                f"No sample of {self.caller.name} tells the type of the new column {self.column}. "
+                "Annotate its result, or decorate it with fill_assets.function(returns=...)."
+            )
+        digests = wide_digests(self._cells(rows))
+        self._is_inferred = True
+        self._spares = [
+            Spare(digests[row], results.slice(place, 1))
+            for at, results in answers.pieces
+            for place, row in enumerate(at)
+        ]
+        return kind
+
+    def attach(self, spec: FillSpec) -> None:
+        """Take the fill's key, once it is known with the columns that are to be added."""
+        self.parameters.require_unambiguous(self.caller.name, spec)
+        self.key = spec.key
+
+    def repeats(self, sample: Sample) -> bool:
+        """Call the function for a checkpoint's sample, and tell whether it gives the same results."""
+        answers = Answers(sample.results.type)
+        with closing(Run(self.caller, self.cluster)) as run:
+            results, reasons = answers.spread(run.answer(answers, sample.inputs))
+        return not reasons and bool(same(results, sample.results).all())
+
+    @contextmanager
+    def running(self, reporter: Reporter) -> Iterator[None]:
+        forecaster = Forecaster(self.caller.settings) if self.dry_run else None
+        spares = () if self.dry_run else self._spares
+        with closing(Run(self.caller, self.cluster, self.kept, forecaster, spares)) as run:
+            self._run = run
+            yield
+        run.tally.require_some_fit()
+        counts, name = run.tally.counts, self.caller.name
+        if self.dry_run and forecaster:
+            self.dry_run.forecasts.append(Forecast(self.column, counts["asked"], forecaster.calls, forecaster.seconds))
+        if counts["found"]:
+            reporter.say(f"{counts['found']:,} results of {name} came from its checkpoint.")
+        if failure := run.tally.first_failure:
+            reporter.warn(
+                f"{name} failed for {counts['failed']:,} inputs, whose rows are skipped. "
+                f"For {failure.inputs}:{failure}The next fill tries them again."
+            )
+
+    def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
+        assert self._run is not None
+        answers = Answers(kind, self._is_inferred)
+        key = [decoded(rows[name]) for name in self.key]
+        return answers.spread(self._run.answer(answers, self._cells(rows), key))
+
+    def _cells(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        return [decoded(rows[name]) for name in self.inputs.names]
+
+
+@dataclass(frozen=True)
+class _Unused:
+    canonical: str
+    reads: Sequence[str] = ()
+    source_reads: Sequence[str] = ()
+    is_costly: bool = True
+
+    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+        return pa.string()
+
+    def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
+        raise AssertionError("Only a prepare calls a function.")

@@ -1,0 +1,1 @@
+"""Internal: expressions and predicates in DuckDB's SQL."""

@@ -1,0 +1,262 @@
+"""Undo: restores one batch as a new commit, through the same sink and commit as the fill."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from fill_assets.advice import Advice, Command, Option
+from fill_assets.engine.build.file_changes import FileChanges
+from fill_assets.engine.build.file_editor import edit_file
+from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.commit.committer import Committer, files_intact
+from fill_assets.engine.commit.proposal import Change, propose
+from fill_assets.engine.commit.rebase import rebased
+from fill_assets.engine.options import Mode
+from fill_assets.engine.policy import Policy
+from fill_assets.engine.reconcile import recovery
+from fill_assets.engine.reconcile.confirm import rows_as_built
+from fill_assets.engine.sources.function import checkpoint
+from fill_assets.engine.undo import unproven
+from fill_assets.engine.undo.by_cells import Unfill, names_now, unfill
+from fill_assets.engine.undo.by_rows import reverse
+from fill_assets.engine.undo.restorer import restore
+from fill_assets.engine.verdict import Verdict
+from fill_assets.errors import Refused
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.store import UNREADABLE
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import Reporter
+from fill_assets.state import applied
+from fill_assets.state.audits import is_condemned
+from fill_assets.state.build import Build, load_build
+from fill_assets.state.fills import name_of
+from fill_assets.state.journal import Journal
+from fill_assets.state.migrations import FIRST_KEY
+from fill_assets.state.outcome import (
+    BATCH_PROPERTY,
+    CELLS_PROPERTY,
+    COLUMNS_PROPERTY,
+    FILL_PROPERTY,
+    NET_PROPERTY,
+    PREPARE_PROPERTY,
+    SKIPPED_PROPERTY,
+    TAKEN_BACK_PROPERTY,
+    UNDO_PROPERTY,
+    UNREAD_PROPERTY,
+)
+from fill_assets.state.receipt import FILL, all_prepared
+from fill_assets.state.states import Batch, Line
+from fill_assets.state.workdir import WorkDir, scratch_folder
+from fill_assets.storage.files import now
+from fill_assets.storage.formats import Damaged
+
+
+class Overtaken(Refused):
+    """The table is not at the snapshot that the undo was meant for."""
+
+
+@dataclass(frozen=True)
+class How:
+    skip_changed: bool = False
+    mode: Mode | None = None
+    """By default that which was asked of the batch, if one was."""
+
+
+def undo(
+    work: WorkDir,
+    catalog: Catalog,
+    policy: Policy,
+    number: int,
+    expected: int,
+    prepare_id: str | None,
+    reporter: Reporter,
+    how: How | None = None,
+) -> tuple[Journal, Batch]:
+    """The table's ref is never moved back: DuckDB would then fail its next write."""
+    with work.exclusive(work.fill):
+        state = catalog.load()
+        recovery.reconcile_all(work, state, reporter)
+        journal, batch = _find(work, state, number, expected, prepare_id)
+        return journal, take_back(catalog, policy, state, journal, batch, expected, reporter, how)
+
+
+def take_back(
+    catalog: Catalog,
+    policy: Policy,
+    state: TableState,
+    journal: Journal,
+    batch: Batch,
+    expected: int,
+    reporter: Reporter,
+    how: How | None,
+) -> Batch:
+    """Within the work directory's mutex, with the journals settled as of `state`."""
+    committer = Committer(catalog, partial(policy.require_lock, _is_from_archive(journal, batch)), reporter)
+    committer.require_lock()
+    if batch.state == "undone":
+        return batch
+    require_at(state, expected)
+    if prepared := all_prepared(journal.work).get(journal.prepare_id):
+        checkpoint.discard(journal.work, state.uuid, prepared.receipt.request, prepared.receipt.columns)
+    if batch.pending_undo:
+        verdicts = committer.resend(journal, batch.pending_undo, state)
+    else:
+        pending, intact = _pending(state, journal, batch, how or How())
+        verdicts = committer.commit(journal, pending, state, intact)
+    if verdicts is None:
+        require_at(catalog.load(), expected)
+        raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
+    for verdict in verdicts:
+        verdict.require()
+    return journal.batch(batch.number)
+
+
+def _find(
+    work: WorkDir, state: TableState, number: int, expected: int, prepare_id: str | None
+) -> tuple[Journal, Batch]:
+    named = [
+        (journal, batch)
+        for journal, batch in recovery.batches_now(work, state)
+        if batch.number == number and batch.commit and prepare_id in (None, journal.prepare_id)
+    ]
+    this_very_undo = [
+        pair for pair in named if pair[1].standing == "undone" and pair[1].last.snapshot_before == expected
+    ]
+    found = this_very_undo or [pair for pair in named if pair[1].can_be_undone]
+    if len(found) > 1:
+        ids = ", ".join(journal.prepare_id for journal, _ in found)
+        raise Refused(
+            f"Several prepares have committed a batch {number}: {ids}.", Advice("Name one with {}.", Option("prepare"))
+        )
+    if not found:
+        why = "is already undone" if named else "is not committed in any journal here"
+        if any(batch.rolled_back for _, batch in named):
+            why = "was rolled back out of the table's history, so there is nothing to undo"
+        of = f" of prepare {prepare_id}" if prepare_id else ""
+        raise Refused(f"Batch {number}{of} {why}.", Advice("See {}, or pull the journals.", Command("status")))
+    return found[0]
+
+
+def _is_from_archive(journal: Journal, batch: Batch) -> bool:
+    """Journals may have been pulled without their receipts. The batch's key and version then tell."""
+    if prepared := all_prepared(journal.work).get(journal.prepare_id):
+        return prepared.receipt.needs_lock
+    with suppress(Damaged):
+        spec = load_build(journal, batch.last.build).spec
+        return spec is None or spec.key == FIRST_KEY
+    return True
+
+
+def require_at(state: TableState, expected: int) -> None:
+    if state.snapshot_id != expected:
+        raise Overtaken(
+            f"{state.name} is at snapshot {state.snapshot_id}, expected {expected}. Nothing was undone. "
+            "Review what was committed since, then give the current snapshot."
+        )
+
+
+def _pending(state: TableState, journal: Journal, batch: Batch, how: How) -> tuple[Line, Verdict]:
+    assert batch.commit is not None
+    state.require_writable()
+    notes = {
+        PREPARE_PROPERTY: journal.prepare_id,
+        BATCH_PROPERTY: str(batch.number),
+        UNDO_PROPERTY: str(batch.commit.build),
+    }
+    with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
+        change, noted = _taken_back(sink, state, journal, batch.commit, how, scratch)
+        if prepared := all_prepared(journal.work).get(journal.prepare_id):
+            notes[FILL_PROPERTY] = prepared.receipt.fill_name
+        notes |= applied.after_undo(state, journal.prepare_id, skips_rows=SKIPPED_PROPERTY in noted)
+        attempt = propose(sink, state, change, secrets.token_hex(8), notes | noted)
+        (intact := files_intact(state, attempt)).require()
+    return Line(
+        batch.number,
+        "pending",
+        batch.last.files,
+        state.snapshot_id,
+        state.uuid,
+        now(),
+        undo=True,
+        build=batch.commit.build,
+        attempt=attempt,
+    ), intact
+
+
+def _taken_back(
+    sink: Sink, state: TableState, journal: Journal, commit: Line, how: How, scratch: Path
+) -> tuple[Change, dict[str, str]]:
+    """A sound batch is undone by its cells, and any other by whole rows. Return the change and its notes."""
+    key: Sequence[str] = ()
+    try:
+        build = load_build(journal, commit.build)
+        how = replace(how, mode=how.mode or build.mode)
+        key = names_now(state, build)[0].key if build.spec else FIRST_KEY
+        if build.spec and not is_condemned(journal, commit) and _is_sound(state, commit, build):
+            back = unfill(state, journal, commit, build, scratch / FILL)
+            return _by_cells(sink, state, journal, commit, back, how)
+    except Damaged:
+        if not (state.at(commit.snapshot_before) and state.at(commit.snapshot_after)):
+            raise
+    copy_on_write = _is_copy_on_write(state, journal, how)
+    reversal = reverse(state, journal, commit, [n for n in key if n in state.arrow_schema.names], copy_on_write)
+    notes = {
+        NET_PROPERTY: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.definition}",
+        TAKEN_BACK_PROPERTY: str(commit.rows_changed or len(reversal.returning_digests)),
+    }
+    if reversal.unread:
+        notes[UNREAD_PROPERTY] = json.dumps(reversal.unread)
+    return restore(sink, state, reversal, copy_on_write), notes
+
+
+def _by_cells(
+    sink: Sink, state: TableState, journal: Journal, commit: Line, back: Unfill, how: How
+) -> tuple[Change, dict[str, str]]:
+    rows, copy_on_write = back.fill.rows_by_file(), _is_copy_on_write(state, journal, how)
+    notes = {
+        CELLS_PROPERTY: str(back.gain),
+        COLUMNS_PROPERTY: ",".join(
+            str(field.field_id) for field in state.schema.fields if field.name in back.spec.columns
+        ),
+        TAKEN_BACK_PROPERTY: str(sum(rows.values())),
+    }
+    unproven.list_path(journal, commit.batch).unlink(missing_ok=True)
+    if back.unproven is not None:
+        if not how.skip_changed:
+            raise unproven.refusal(commit.batch, back.unproven, back.spec.key, unproven.SKIP_THEM)
+        unproven.save(journal, commit.batch, back.unproven)
+        notes[SKIPPED_PROPERTY] = str(back.unproven.num_rows)
+    made = sink.each(lambda path: edit_file(sink, FileChanges(state, back.spec, back.fill, path, copy_on_write)), rows)
+    return rebased(state, [edit for edit, _ in made]), notes
+
+
+def _is_copy_on_write(state: TableState, journal: Journal, how: How) -> bool:
+    prepared = all_prepared(journal.work).get(journal.prepare_id)
+    return is_copy_on_write(state, how.mode, prepared.receipt if prepared else None)
+
+
+def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
+    """While its snapshots are kept, the commit is checked again, whatever the journal says of it."""
+    snapshot = state.table.snapshot_by_id(commit.snapshot_after or 0)
+    as_it_was = state.in_schema(snapshot.schema_id if snapshot else None)
+    before, after = as_it_was.at(commit.snapshot_before), as_it_was.at(commit.snapshot_after)
+    if not (before and after):
+        return commit.state == "verified"
+    try:
+        return rows_as_built(before, after, build).passed
+    except UNREADABLE:
+        return False
+
+
+def describe(journal: Journal, batch: Batch) -> str:
+    line = batch.last
+    taken = "" if line.rows_changed is None else f" {line.rows_changed:,} rows were taken back."
+    text = f"Batch {batch.number} of {name_of(journal)} is undone, as snapshot {line.snapshot_after}.{taken}"
+    if line.skipped:
+        text += f" {line.skipped:,} were skipped, and are listed in {unproven.list_path(journal, batch.number)}."
+    return text

@@ -1,0 +1,75 @@
+"""Takes back every batch of a fill, newest first. Each is an undo of its own, so the same command resumes."""
+
+from collections.abc import Iterator
+
+from fill_assets.advice import Advice, Command, Option
+from fill_assets.engine.policy import Policy
+from fill_assets.engine.reconcile import recovery
+from fill_assets.engine.undo.batch_undo import How, Overtaken, require_at, take_back
+from fill_assets.errors import Refused, UsageError
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import Reporter
+from fill_assets.state import fills
+from fill_assets.state.fills import Fill
+from fill_assets.state.journal import Journal
+from fill_assets.state.outcome import PREPARE_PROPERTY, UNDO_PROPERTY, summary_property
+from fill_assets.state.states import Batch
+from fill_assets.state.workdir import WorkDir
+
+_MOST_LOST_RACES = 3
+
+
+def undo_fill(
+    work: WorkDir, catalog: Catalog, policy: Policy, name: str, expected: int | None, reporter: Reporter, how: How
+) -> Iterator[tuple[Journal, Batch]]:
+    """Yield each batch once it is undone. With `expected`, no commit but these undos may follow that snapshot."""
+    fill, lost = fills.named(work, name), 0
+    if expected is None and policy.needs_lock(fill.last.receipt.needs_lock):
+        raise UsageError(
+            "This table has other writers that share a lock, so an undo must name the snapshot that was reviewed.",
+            Advice("Give {}, which {} shows.", Option("expected-snapshot"), Command("status")),
+        )
+    while True:
+        with work.exclusive(work.fill):
+            recovery.reconcile_all(work, state := catalog.load(), reporter)
+        if state.uuid != fill.last.receipt.table_uuid:
+            raise Refused(f"{state.name} has been rebuilt since the fill {name}, so none of its rows can be found.")
+        batches = fill.batches(work, state)
+        if not (standing := [pair for pair in batches if pair[1].can_be_undone]):
+            break
+        if expected is not None:
+            require_at(_before_the_undos(state, fill, expected), expected)
+        standing.sort(key=lambda pair: (bool(pair[1].pending_undo), pair[1].sequence))
+        try:
+            at = state.snapshot_id
+            for journal, batch in reversed(standing):
+                with work.exclusive(work.fill):
+                    state, now = catalog.recent(), journal.batch(batch.number)
+                    if state.snapshot_id != at or now.last != batch.last or now.pending_undo != batch.pending_undo:
+                        break  # Someone else was at work, so all is settled and judged again.
+                    undone = take_back(catalog, policy, state, journal, batch, at or 0, reporter, how)
+                at = undone.last.snapshot_after
+                yield journal, undone
+                if batch.pending_undo:
+                    break  # Any other pending undo has just lost its place, and must be settled.
+        except Overtaken:
+            if expected is not None or (lost := lost + 1) > _MOST_LOST_RACES:
+                raise
+    if any(batch.pending for _, batch in batches):
+        raise Refused(
+            f"A batch of {name} is pending, and may yet land.", Advice("Run {}, then undo.", Command("write"))
+        )
+
+
+def _before_the_undos(state: TableState, fill: Fill, expected: int) -> TableState:
+    """The table at `expected`, if all that followed it are undos of this fill. Otherwise as it is."""
+    for snapshot in state.history():
+        if snapshot.snapshot_id == expected:
+            return state.at(expected) or state
+        if not (
+            summary_property(snapshot, UNDO_PROPERTY)
+            and summary_property(snapshot, PREPARE_PROPERTY) in fill.prepare_ids
+        ):
+            break
+    return state

@@ -1,0 +1,1 @@
+"""Internal: the catalog, snapshots, manifests, delete files and the rows of data files."""

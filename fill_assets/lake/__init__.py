@@ -1,1 +1,0 @@
-"""Internal: the catalog, storage, Parquet and the work directory. Nothing here knows what a fill is."""

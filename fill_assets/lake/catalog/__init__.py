@@ -1,1 +1,0 @@
-"""Internal: an Iceberg table as snapshots, files, deletes and one conditional commit."""

@@ -1,1 +1,0 @@
-"""Internal: Parquet files, with no knowledge of Iceberg."""

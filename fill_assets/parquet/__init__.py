@@ -1,0 +1,1 @@
+"""Internal: Parquet footers, and the splice that copies column chunks."""

@@ -1,0 +1,1 @@
+"""Internal: what the work directory and the table record of each fill."""

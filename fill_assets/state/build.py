@@ -1,0 +1,144 @@
+"""The record of a built batch, kept in `fill/preimage/<prepare>/<build>/` beside its pre-images."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from pyroaring import BitMap
+
+from fill_assets.advice import Advice, Command
+from fill_assets.engine.digest import DEFINITION
+from fill_assets.engine.options import Mode
+from fill_assets.iceberg.new_file import NewFile
+from fill_assets.iceberg.positions import from_text
+from fill_assets.iceberg.store import hash_of
+from fill_assets.parquet import stored
+from fill_assets.state import migrations
+from fill_assets.state.journal import Journal
+from fill_assets.state.spec import FillSpec
+from fill_assets.storage.files import read_record
+from fill_assets.storage.formats import Damaged, Format
+
+RECORD = "build.json"
+COPIED, IN_STORE = "copied", "copied in the store"
+"""The two ways of copying chunks, which have different proofs."""
+_FETCH = Advice("Pull it with {}, or copy fill/preimage/ from the run's artifact.", Command("journals"))
+PREIMAGE = Format(2, _FETCH)
+
+
+KeptElsewhere = Callable[[Path, str], bool]
+"""Says whether a pre-image that is not on this machine is stored elsewhere, with this hash."""
+
+
+class PreimageAbsent(Damaged):
+    """A build's files have not been brought to this work directory."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """What a build does to one data file."""
+
+    original: str
+    whole: bool
+    """The file is replaced. Otherwise only its changed rows are deleted and written anew."""
+    written: str
+    """The original positions of the rows in `outputs`, which keep their order."""
+    planned: str
+    outputs: list[NewFile]
+    fingerprint: int
+    """Of the rows that `outputs` must hold, worked out from the original and the changes. Only of their `encoded`
+    columns, where the others are copied."""
+    preimage: str = ""
+    preimage_hash: str | None = None
+    """XXH3-128 of that file. Format 1 has none."""
+    way: str = ""
+    encoded: list[int] = field(default_factory=list)
+    """The field ids of the columns that were not copied whole."""
+    copied_hash: str | None = None
+    """Of the original's chunks of all other columns."""
+    not_in_store: str | None = None
+    """Why the store did not copy, though it was asked to."""
+    sharing: str | None = None
+    """The planned positions whose key another row in scope had too, where the prepare tells."""
+    erases: bool = False
+    """Its fill blanks values, which no manifest of the commit may then hold."""
+
+    def written_positions(self) -> BitMap:
+        return from_text(self.written)
+
+    def planned_positions(self) -> BitMap:
+        return from_text(self.planned)
+
+    def outputs_with_positions(self) -> Iterator[tuple[NewFile, BitMap]]:
+        """Each new file, with the original positions of its rows."""
+        written, start = self.written_positions(), 0
+        for output in self.outputs:
+            yield output, written[start : start + output.rows]
+            start += output.rows
+
+
+@dataclass(frozen=True)
+class Build:
+    FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True, upgrade=migrations.build)
+
+    token: str
+    snapshot: int
+    field_ids: list[int]
+    """Of the columns to fill."""
+    edits: list[Edit]
+    spec: FillSpec | None = None
+    """The names that its pre-images use. Format 1 has none."""
+    identity_ids: list[int] = field(default_factory=list)
+    replaced_field_id: int | None = None
+    """Only in format 1: the column that a pre-image's `replaced` is of."""
+    version: int = DEFINITION
+    """The stored name of `definition`."""
+    schema_id: int | None = None
+    mode: Mode | None = None
+    """The mode that was asked for, if one was."""
+
+    @property
+    def definition(self) -> int:
+        """Of its digests."""
+        return self.version
+
+    @property
+    def new_files(self) -> list[NewFile]:
+        return [output for edit in self.edits for output in edit.outputs]
+
+
+def build_folder(journal: Journal, token: str) -> Path:
+    return journal.build_folder(token)
+
+
+def load_build(journal: Journal, token: str | None) -> Build:
+    path = journal.work.fetch(build_folder(journal, str(token)) / RECORD)
+    if not path.exists():
+        raise PreimageAbsent(f"The batch's pre-image {path.parent} is not here.", _FETCH)
+    return read_record(path, Build)
+
+
+def preimage_path(journal: Journal, build: Build, edit: Edit) -> Path:
+    """A pre-image that is here, and whole."""
+    path = journal.work.fetch(build_folder(journal, build.token) / edit.preimage)
+    if not path.exists():
+        raise PreimageAbsent(f"The batch's pre-image {path} is not here.", _FETCH)
+    if edit.preimage_hash is None:
+        stored.read(path, PREIMAGE)
+    elif preimage_hash(path) != edit.preimage_hash:
+        raise PREIMAGE.damaged(path, "it does not match its checksum")
+    return path
+
+
+def preimage_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hash_of(file)
+
+
+def require_preimages(journal: Journal, build: Build, kept_elsewhere: KeptElsewhere | None = None) -> None:
+    """Without its pre-images whole, a batch could not be undone."""
+    for edit in build.edits:
+        path = build_folder(journal, build.token) / edit.preimage
+        if path.exists() or not (kept_elsewhere and kept_elsewhere(path, str(edit.preimage_hash))):
+            preimage_path(journal, build, edit)

@@ -1,0 +1,120 @@
+"""The local disk as a cache of a work directory that is a URL. Every change reaches the bucket first.
+
+No machine holds a lock, so one that dies blocks nobody. Each change begins by replacing the object `turn`, on the
+condition that it is as this machine last saw it. Of two machines at work, the one that has missed a change stops.
+"""
+
+import hashlib
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+from platformdirs import user_cache_path
+
+from fill_assets.advice import SEE_STATUS
+from fill_assets.errors import Refused, UsageError
+from fill_assets.executor import in_order, threads
+from fill_assets.state.remote import Remote, is_plain
+from fill_assets.storage.buckets import CloudBucket
+from fill_assets.storage.files import decode_record, delete, encode_record, write_bytes
+from fill_assets.storage.formats import Format
+
+_URL = re.compile(r"(s3|gs|az)://([a-z0-9][\w.-]*)((?:/[\w=+-][\w.=+-]*)*)/*", re.ASCII)
+
+
+class Overtaken(Refused):
+    """Another machine has changed the work directory since this one read it."""
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Tells each cache, once, to drop these files and folders."""
+
+    FORMAT: ClassVar[Format] = Format(1, "Delete it from the bucket.")
+
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class Cache:
+    url: str
+    remote: Remote
+
+    @classmethod
+    def of(cls, stated: str) -> "Cache":
+        if not (parts := _URL.fullmatch(stated)):
+            raise UsageError(
+                f"{stated.partition('?')[0]} cannot be a work directory. Give a folder, or s3://, gs:// or az:// with "
+                "a bucket and a prefix of letters, digits and the signs . _ = + - /."
+            )
+        scheme, bucket, path = parts.groups()
+        url = f"{scheme}://{bucket}{path}"
+        root = user_cache_path("fill-comment-fields").resolve() / hashlib.sha256(url.encode()).hexdigest()[:24]
+        return cls(url, Remote(CloudBucket(scheme, bucket), path.lstrip("/"), root))
+
+    @property
+    def _fill(self) -> Path:
+        return self.remote.root / "fill"
+
+    @property
+    def _removals(self) -> Path:
+        return self._fill / "removed"
+
+    @property
+    def _turn(self) -> Path:
+        return self.remote.root / "turn"
+
+    def refresh(self) -> None:
+        """Make fill/ what the bucket has. A prepare's tables and the builds are fetched only when they are needed."""
+        turn, index = self.remote.read(self._turn), self.remote.root / ".fetched.json"
+        listed = self.remote.listing(self._fill) | self.remote.journals()
+        known: dict[str, str] = {}
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            known = msgspec.json.decode(index.read_bytes(), type=dict[str, str])
+
+        def stamp(path: Path) -> str:
+            return f"{listed[path]} {path.stat().st_size} {path.stat().st_mtime_ns}" if path.exists() else ""
+
+        small = [path for path in listed if not path.match("prepares/*/*.parquet")]
+        changed = [path for path in small if not path.exists() or known.get(str(path)) != stamp(path)]
+        with threads(16) as pool:
+            fetched = dict(zip(changed, in_order(self.remote.read, changed, pool), strict=True))
+        for path, content in fetched.items():
+            if content and path.parent == self._removals and not path.exists():
+                for name in filter(is_plain, decode_record(content, Removal, f"{self.url}/{path.name}").paths):
+                    delete(self.remote.root / name)
+        for path, content in fetched.items():
+            if content is not None:
+                write_bytes(path, content)
+        for top in self._fill.glob("*"):
+            for path in () if top.name == "preimage" else (top, *top.rglob("*")):
+                if path.is_file() and path not in listed:
+                    path.unlink(missing_ok=True)
+        if changed:
+            write_bytes(index, msgspec.json.encode({str(path): stamp(path) for path in small}))
+        write_bytes(self._turn, turn or b"")
+
+    def take_turn(self) -> None:
+        self.replace(self._turn, secrets.token_hex(16).encode())
+
+    def replace(self, path: Path, content: bytes) -> None:
+        """Write a small file, if the bucket's is still the one that is here."""
+        seen = path.read_bytes() if path.exists() else b""
+        if self.remote.update(path, lambda stored: content if stored == seen else None) is None:
+            raise Overtaken(
+                f"Another machine is at work in {self.url}, so this one has stopped. Nothing is lost.", SEE_STATUS
+            )
+        write_bytes(path, content)
+
+    def remove(self, paths: tuple[Path, ...]) -> None:
+        record = self._removals / f"{secrets.token_hex(8)}.json"
+        content = encode_record(Removal([path.relative_to(self.remote.root).as_posix() for path in paths]))
+        self.remote.update(record, lambda _: content)
+        for path in paths:
+            self.remote.delete(path)
+            delete(path)
+        write_bytes(record, content)

@@ -1,0 +1,273 @@
+"""prepare.json, and where the files of the current and of earlier prepares are."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar
+
+from fill_assets.advice import Advice, Command, Option
+from fill_assets.errors import Refused
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.settings import Settings
+from fill_assets.state import migrations
+from fill_assets.state.spec import Conditions, FillSpec, Scope
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import encode_record, read_record
+from fill_assets.storage.formats import Damaged, Format
+
+RECEIPT, _LAST_ASKED = "prepare.json", "last-asked.json"
+OUTPUTS = ("fill.parquet", "files.parquet", "conflicts.parquet", "refusals.parquet", "drift.parquet")
+FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
+UNMATCHED = "unmatched.parquet"
+"""Only a prepare that warned of unmatched keys has it."""
+ALL_OUTPUTS = (*OUTPUTS, UNMATCHED)
+PREPARE_AGAIN = Advice("Run {} again.", Command("prepare"))
+START_ANEW = Advice(
+    "This fill would change its own results again, so take it back with {}, and start it anew.", Command("undo")
+)
+FILL_FORMAT, FILES_FORMAT = Format(2, PREPARE_AGAIN), Format(4, PREPARE_AGAIN)
+CONFLICTS_FORMAT, REFUSALS_FORMAT = Format(1, PREPARE_AGAIN), Format(2, PREPARE_AGAIN)
+DRIFT_FORMAT = UNMATCHED_FORMAT = Format(1, PREPARE_AGAIN)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What was asked, and counts. A column whose count is 0 is left out."""
+
+    FORMAT: ClassVar[Format] = Format(4, PREPARE_AGAIN, sealed=True, upgrade=migrations.receipt)
+
+    prepare_id: str
+    fill_sha256: str
+    table: str
+    table_uuid: str
+    schema_id: int
+    snapshot: int
+    scope: str
+    reads: str
+    reads_sha256: str | None
+    profile: str
+    columns: list[str]
+    table_rows: int
+    catalog_rows: int
+    unread: int
+    other_version_only: int
+    duplicate_ids: int
+    rows_to_fill: int
+    cells_by_column: dict[str, int]
+    replaced_by_column: dict[str, int]
+    refused_not_additive_by_column: dict[str, int]
+    refused_wrong_type_by_column: dict[str, int]
+    conflicted_versions_by_column: dict[str, int]
+    held_mismatches_by_column: dict[str, int]
+    held_rows_sampled: int
+    files: int
+    prepared_at: str
+    shape: str | None = None
+    held_compared_by_column: dict[str, int] = field(default_factory=dict)
+    blanked_by_column: dict[str, int] = field(default_factory=dict)
+    """Those of the replaced cells that become NULL."""
+    partly_blanked_by_column: dict[str, int] = field(default_factory=dict)
+    """Those of the replaced structs that lose the value of a field."""
+    null_keys: int = 0
+    values_unmatched: int | None = None
+    key: tuple[str, ...] = ()
+    version: tuple[str, ...] = ()
+    overwrite: tuple[str, ...] = ()
+    where: Conditions = ()
+    flags: Conditions = ()
+    catalog: str | None = None
+    """`Catalog.label`."""
+    needs_lock: bool = True
+    fill: str | None = None
+    """The name of its fill. This and the next three are None before format 3."""
+    started_at: str | None = None
+    request: str | None = None
+    """`fills.request_digest`."""
+    reading: str = ""
+    """`fills.reading_digest`."""
+    repeatable: bool | None = None
+    again: bool = False
+    continues: str | None = None
+    """The earlier prepare whose changes this one brings to rows that have moved."""
+    filter: str | None = None
+    fields: tuple[tuple[str, ...], ...] = ()
+    added: tuple[tuple[str, ...], ...] = ()
+    planned_schema: str | None = None
+    formula_reads: dict[str, list[str]] = field(default_factory=dict)
+    """For each column with a formula that reads the row, the columns that it reads."""
+    reads_snapshot: int | None = None
+    """Of a source that is a table."""
+
+    @property
+    def fill_name(self) -> str:
+        return self.fill or self.prepare_id
+
+    @property
+    def conflicts(self) -> int:
+        return sum(self.conflicted_versions_by_column.values())
+
+    @property
+    def refusals(self) -> int:
+        return sum(self.refused_not_additive_by_column.values()) + sum(self.refused_wrong_type_by_column.values())
+
+    @property
+    def replaced(self) -> int:
+        return sum(self.replaced_by_column.values())
+
+    @property
+    def fingerprint(self) -> str | None:
+        """The digests of the request and of its source."""
+        return self.request and self.request + self.reading
+
+    @property
+    def is_idempotent(self) -> bool:
+        """Up to format 2 nobody found out, so an expression that overwrites is taken not to be."""
+        if self.repeatable is None:
+            return not (self.overwrite and "set" in dict(self.flags))
+        return self.repeatable
+
+    @property
+    def erased(self) -> set[str]:
+        """The columns in which the fill blanks values."""
+        return {*self.blanked_by_column, *self.partly_blanked_by_column}
+
+    @property
+    def way_on(self) -> Advice:
+        """What to do when this prepare can be written no further."""
+        return PREPARE_AGAIN if self.is_idempotent else START_ANEW
+
+    @property
+    def way_past_rivals(self) -> Advice:
+        """What to do when other writers have moved its rows."""
+        return PREPARE_AGAIN if self.key else self.way_on
+
+    @property
+    def spec(self) -> FillSpec:
+        return FillSpec(
+            self.key,
+            self.version,
+            tuple(self.columns),
+            self.overwrite,
+            self.where,
+            self.filter,
+            self.fields,
+            self.added,
+            self.planned_schema,
+        )
+
+    def view(self, state: TableState) -> TableState:
+        """The table in the columns that this prepare saw and planned."""
+        return self.spec.view(state.in_schema(self.schema_id))
+
+    @property
+    def stated_flags(self) -> Conditions:
+        """The flags of `prepare` that would make this prepare again."""
+        return self.flags
+
+    @property
+    def limit_of_undo(self) -> str | None:
+        if self.key and not (self.duplicate_ids or self.null_keys):
+            return None
+        rows = "rows whose key is repeated or NULL" if self.key else "rows, since the fill has no key"
+        return (
+            "Once another writer has changed them, or has moved them and the fill's snapshots have expired, "
+            f"an undo cannot find the {rows}."
+        )
+
+    @property
+    def extent(self) -> str:
+        return self.shown(Scope.from_key(self.scope))
+
+    def shown(self, scope: Scope) -> str:
+        """A scope that names an erased column may quote the very values that are blanked."""
+        roots = sorted(set(map(self.spec.root_of, self.erased)))
+        named = [name for name in roots if name.casefold() in str(scope).casefold() and scope.is_narrowed]
+        return f"some rows, by {', '.join(named)}" if named else str(scope)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A receipt and the folder that holds its files."""
+
+    receipt: Receipt
+    folder: Path
+    work: WorkDir
+
+    def file(self, name: str) -> Path:
+        """One of OUTPUTS, to be read. It is fetched if it is only in the bucket."""
+        return self.work.fetch(self.folder / name)
+
+    @property
+    def is_current(self) -> bool:
+        latest = whole_current(self.work)
+        return latest is not None and latest.receipt.prepare_id == self.receipt.prepare_id
+
+    def has(self, name: str) -> bool:
+        return self.work.holds(self.folder / name)
+
+
+@dataclass(frozen=True)
+class LastAsked:
+    """Whether the prepare that was asked for last has ended. If not, the current one is not what its user meant."""
+
+    FORMAT: ClassVar[Format] = Format(1, PREPARE_AGAIN)
+
+    ended: bool
+
+    def save(self, work: WorkDir) -> None:
+        work.write(work.fill / _LAST_ASKED, encode_record(self))
+
+    @classmethod
+    def load(cls, work: WorkDir) -> "LastAsked":
+        return read_record(path, cls) if (path := work.fill / _LAST_ASKED).exists() else cls(ended=True)
+
+
+def kept_folder(work: WorkDir) -> Path:
+    return work.fill / "prepares"
+
+
+def current(work: WorkDir) -> Prepared | None:
+    return _prepared(work, path) if (path := work.fill / RECEIPT).exists() else None
+
+
+def _prepared(work: WorkDir, path: Path) -> Prepared:
+    """A bucket cannot move files, so there even the current prepare's are in its kept folder."""
+    receipt = read_record(path, Receipt)
+    return Prepared(receipt, kept_folder(work) / receipt.prepare_id if work.cache else path.parent, work)
+
+
+def whole_current(work: WorkDir) -> Prepared | None:
+    """For a step that can do without the receipt, and must not be stopped by damage to it."""
+    with suppress(Damaged):
+        return current(work)
+    return None
+
+
+def require_current(work: WorkDir) -> Prepared:
+    if (prepared := current(work)) is None:
+        raise Refused(f"Nothing is prepared in {work.location}.", Advice("Run {} first.", Command("prepare")))
+    return prepared
+
+
+def all_prepared(work: WorkDir) -> dict[str, Prepared]:
+    """Every prepare whose receipt is here and whole, oldest first."""
+    found = []
+    for path in (*kept_folder(work).glob(f"*/{RECEIPT}"), *work.fill.glob(RECEIPT)):
+        with suppress(Damaged):
+            found.append(_prepared(work, path))
+    return {p.receipt.prepare_id: p for p in sorted(found, key=lambda p: p.receipt.prepared_at)}
+
+
+def remembered(settings: Settings, prepare_id: str | None = None) -> Settings:
+    """The settings of a command that follows a prepare, which takes its catalog and table from the receipt."""
+    work = settings.work()
+    if (prepared := all_prepared(work).get(prepare_id) if prepare_id else whole_current(work)) is None:
+        return settings
+    last = prepared.receipt
+    for flag, stated, kept in (("table", settings.table, last.table), ("catalog", settings.catalog, last.catalog)):
+        if stated and kept and stated != kept:
+            raise Refused(
+                Advice("{} is {}, but the fill {} was made for {}.", Option(flag), stated, last.fill_name, kept),
+                "Leave it out, or use another work directory.",
+            )
+    return replace(settings, table=last.table, catalog=last.catalog or settings.catalog)

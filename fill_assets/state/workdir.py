@@ -1,0 +1,246 @@
+"""The work directory: the place of every stored file, and the mutex over `fill/`."""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from fill_assets.errors import Refused
+from fill_assets.storage.files import delete, read_record, write_bytes
+from fill_assets.storage.formats import Format
+
+if TYPE_CHECKING:
+    from fill_assets.state.cache import Cache
+
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+:/")
+"""With one slash, since that is what a Path makes of a URL."""
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    """A local catalog and archive. The paths are absolute, as are those in an Iceberg table."""
+
+    FORMAT: ClassVar[Format] = Format(2, "Build a new sandbox in another work directory.")
+
+    root: str
+    archive: str
+    table: str = "default.comments"
+
+
+@dataclass(frozen=True)
+class WorkDir:
+    root: Path
+    cache: "Cache | None" = None
+    """Set when the work directory is a URL. `root` is then only its cache."""
+
+    @classmethod
+    def at(cls, location: str | Path) -> "WorkDir":
+        """The work directory in a folder or at a URL, as it is now."""
+        work = cls.named(location)
+        if work.root.is_file():
+            raise Refused(f"{work.root} is a file. Name a folder as the work directory.")
+        if work.cache:
+            # While a command on this machine is at work, the cache is as new as that command's view.
+            with work._refreshing(), suppress(Timeout), work._mutex(work.fill):
+                work.cache.refresh()
+        return work
+
+    @classmethod
+    def named(cls, location: str | Path) -> "WorkDir":
+        """As `at`, but no bucket is asked, so fill/ may be out of date."""
+        if not _SCHEME.match(stated := str(location).strip()):
+            return cls(Path(location).expanduser().resolve())
+        from fill_assets.state.cache import Cache  # A folder's commands need not wait for the clouds' libraries.
+
+        cache = Cache.of(stated)
+        return cls(cache.remote.root, cache)
+
+    @property
+    def plans(self) -> Path:
+        return self.root / "plan"
+
+    @property
+    def parts(self) -> Path:
+        return self.root / "parts"
+
+    @property
+    def unreadable(self) -> Path:
+        return self.root / "read" / "unreadable"
+
+    @property
+    def profiles(self) -> Path:
+        return self.root / "profiles"
+
+    @property
+    def fetched_reads(self) -> Path:
+        return self.root / "reads.parquet"
+
+    @property
+    def fetched_record(self) -> Path:
+        return self.root / "fetched.json"
+
+    @property
+    def lock_record(self) -> Path:
+        return self.root / "lock" / "lock.json"
+
+    @property
+    def fill(self) -> Path:
+        return self.root / "fill"
+
+    @property
+    def preimages(self) -> Path:
+        return self.fill / "preimage"
+
+    @property
+    def results(self) -> Path:
+        """A function's results. Store each with `keep`, and bring them back with `fetch_folder`."""
+        return self.root / "results"
+
+    @property
+    def saved_values(self) -> Path:
+        return self.root / "values"
+
+    @property
+    def report(self) -> Path:
+        return self.root / "report.html"
+
+    @property
+    def dagster_home(self) -> Path:
+        return self.root / "dagster"
+
+    @property
+    def sandbox_record(self) -> Path:
+        return self.root / "sandbox" / "sandbox.json"
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / "manifest.parquet"
+
+    @property
+    def location(self) -> str:
+        """What names it in a command."""
+        return self.cache.url if self.cache else str(self.root)
+
+    def create(self) -> None:
+        """It will hold cell values, so a new one is for its owner alone."""
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+
+    def keep(self, path: Path) -> None:
+        """Store a file that will never change. It is in the bucket when this returns."""
+        if self.cache:
+            self.cache.remote.keep(path)
+
+    def take_turn(self) -> None:
+        """Stop if another machine has written since this one entered `exclusive`. Otherwise stop any other."""
+        if self.cache:
+            self.cache.take_turn()
+
+    def write(self, path: Path, content: bytes) -> None:
+        """Write a small file of fill/ whole, within `exclusive`."""
+        if self.cache:
+            self.cache.take_turn()
+            self.cache.replace(path, content)
+        else:
+            write_bytes(path, content)
+
+    def update(self, path: Path, change: Callable[[bytes], bytes]) -> None:
+        """Change a small file of fill/ without stopping another machine. One that is absent counts as empty."""
+        if self.cache:
+            write_bytes(path, self.cache.remote.update(path, change) or b"")
+        else:
+            write_bytes(path, change(path.read_bytes() if path.exists() else b""))
+
+    def holds(self, path: Path) -> bool:
+        return path.exists() or bool(self.cache and self.cache.remote.holds(path))
+
+    def fetch(self, path: Path) -> Path:
+        """Bring a kept file to this machine, if there is such a file."""
+        if self.cache and not path.exists() and self.cache.remote.holds(path):
+            self.cache.remote.fetch(path)
+        return path
+
+    def fetch_folder(self, folder: Path) -> list[Path]:
+        """Bring every kept file of a folder to this machine, and list the folder's files."""
+        if self.cache:
+            for path in self.cache.remote.listing(folder):
+                if not path.exists():
+                    self.cache.remote.fetch(path)
+        return sorted(path for path in folder.rglob("[!.]*") if path.is_file())
+
+    def remove(self, *paths: Path) -> None:
+        """Delete these files or folders for good: here, in the bucket, and in each other cache on its next use."""
+        if self.cache and paths:
+            self.cache.remove(paths)
+        for path in paths:
+            delete(path)
+
+    def staged(self, profile: str) -> Path:
+        return self.root / "staged" / profile
+
+    def sandbox(self) -> Sandbox | None:
+        return read_record(self.sandbox_record, Sandbox) if self.sandbox_record.is_file() else None
+
+    @contextmanager
+    def new_sandbox(self) -> Iterator[Path]:
+        """The folder of a sandbox that the block builds. It is removed if the block fails."""
+        root = self.sandbox_record.parent
+        if self.cache:
+            raise Refused(f"A sandbox is local, and {self.location} is not. Name a folder as the work directory.")
+        if self.sandbox():
+            raise Refused(f"{self.root} already holds a sandbox. Use it as it is, or name another work directory.")
+        if taken := [path for path in (self.plans, self.fill, self.manifest, root) if path.exists()]:
+            raise Refused(f"{taken[0]} exists, and a sandbox would take over its work. Name another work directory.")
+        if "#" in str(root) or "?" in str(root):
+            raise Refused(
+                f"A local Iceberg table cannot have # or ? in its path ({root}). Name another work directory."
+            )
+        self.create()
+        root.mkdir()
+        try:
+            yield root
+        except BaseException:
+            shutil.rmtree(root, ignore_errors=True)
+            self.manifest.unlink(missing_ok=True)
+            raise
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(next(path for path in (self.root, *self.root.parents) if path.exists())).free
+
+    @contextmanager
+    def exclusive(self, folder: Path) -> Iterator[None]:
+        """Keep other processes out of `folder`. The kernel lets go when the holder dies."""
+        self.create()
+        folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as held:
+            with self._refreshing() if self.cache else nullcontext():
+                try:
+                    held.enter_context(self._mutex(folder))
+                except Timeout:
+                    raise Refused(f"Another command is at work in {folder}. Wait for it to end, then rerun.") from None
+                if self.cache and folder == self.fill:
+                    self.cache.refresh()
+            yield
+
+    def _mutex(self, folder: Path) -> BaseFileLock:
+        return FileLock(self.root / f".{folder.name}.lock", blocking=False)
+
+    def _refreshing(self) -> BaseFileLock:
+        """Whoever takes a mutex of a cache waits for this first, and so is never refused because of a mere reader."""
+        self.create()
+        return FileLock(self.root / ".refresh.lock")
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """An empty folder for the length of the block. What a killed run left in it is cleared first."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.mkdir(parents=True)
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)

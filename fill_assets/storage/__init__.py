@@ -1,0 +1,1 @@
+"""Internal: local files, buckets and HTTP."""

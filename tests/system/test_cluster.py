@@ -1,0 +1,112 @@
+"""`--scheduler`, on a Dask cluster of separate processes, one of which is killed in mid-task."""
+
+import os
+import signal
+from pathlib import Path
+from unittest.mock import patch
+
+import dask.config
+import pyarrow as pa
+import pytest
+from distributed import Client, LocalCluster
+
+from fill_assets.comments.read import chunks
+from fill_assets.engine.audit.duck_commit import Comparison
+from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.sources.function.calls import Caller
+from fill_assets.iceberg.store import Store
+from fill_assets.state.receipt import require_current
+from resources.archive import Archive
+from tests.support import comments
+
+
+def process_of(order_id) -> int:
+    return os.getpid()
+
+
+def only_deletes(store, path, size, honest=Store.mirror):
+    assert "delete" in path.rpartition("/")[2], f"{path} was read by the command itself"
+    return honest(store, path, size)
+
+
+@pytest.fixture
+def cluster(lake, tmp_path):
+    """The first task to reach `step` in any worker kills that worker; the marker says that it happened."""
+    marker = tmp_path / "a-worker-died"
+    options = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": str(tmp_path / "dask")}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with (
+        # By default the cluster gives a killed worker 15 seconds to be back, which a busy machine can miss.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
+        Client(local, set_as_default=False) as client,
+    ):
+
+        def arm(owner, step):
+            def install():
+                honest = getattr(owner, step)
+
+                def fatal(*arguments):
+                    result = honest(*arguments)
+                    try:
+                        Path(marker).touch(exist_ok=False)
+                    except FileExistsError:
+                        return result
+                    return os.kill(os.getpid(), signal.SIGKILL)
+
+                setattr(owner, step, fatal)
+
+            marker.unlink(missing_ok=True)
+            client.wait_for_workers(2, timeout=300)
+            client.run(install)
+            return marker
+
+        yield local.scheduler_address, arm
+
+
+def test_a_whole_fill_and_its_audit_survive_killed_workers_and_read_no_data_file_here(lake, cluster, cli, monkeypatch):
+    (address, arm), world = cluster, lake
+    monkeypatch.setattr(chunks, "CHUNK_KEYS", 10)
+    for chunk in chunks.chunks_of(world.standard().work):
+        chunk.part.unlink()
+
+    died = arm(Archive, "fetch")
+    code, output = cli("read", "--workdir", world.work.root, "--scheduler", address)
+    assert (code, died.exists()) == (0, True), output
+
+    def far(step, *command):
+        died = step and arm(*step)
+        with patch.object(Store, "mirror", only_deletes):
+            code, output = cli(*command, "--workdir", world.work.root, "--scheduler", address)
+        assert (code, not step or died.exists()) == (0, True), output
+
+    stored = world.stored()
+    far((TableRows, "_scanned_at_once"), "prepare")
+    far((Sink, "put"), "write", "--batch-bytes", 1)
+    far((Comparison, "run"), "audit")
+    assert (world.rows(), len(world.commits())) == (world.after(), 3)
+    assert len(set(world.sweep()) - stored) == 1, "the dead worker's file is left for sweep"
+
+    world.expire()
+    world.undo(1)
+    assert comments.standard_row(1, 0) in world.rows(), "the pre-images came back from the workers"
+
+    world.orders([(1, "DE"), (2, "FR"), (3, "DE")], [(4, "IT"), (5, "DE")]).delete(3, key="order_id")
+    names = world.owner.create_table("default.names", pa.schema({"country": pa.string(), "name": pa.string()}))
+    names.append(pa.table({"country": ["DE", "FR"], "name": ["Germany", "France"]}))
+    common = ("run", "--table", world.name, "--add-columns")
+    far(None, *common, "--from-table", "default.names", "--key", "country", "--set", "name = upper(source.name)")
+    far(None, *common, "--set", "n = order_id * 2", "--filter", "order_id > 1", "--key", "order_id")
+    far((Caller, "for_a_while"), *common, "--call", f"pid = {__name__}:process_of")
+    far(None, "audit")
+    assert (world.column("name"), world.column("n")) == (["GERMANY", "FRANCE", None, "GERMANY"], [None, 4, 8, 10])
+    assert not {None, os.getpid()} & set(world.column("pid"))
+
+    far(None, "prepare", "--set", "n = n + 1", "--overwrite", "n")
+    assert require_current(world.work).receipt.repeatable is False, "what the workers found out came back"
+    for flags in (("--set", "channel = now()::text"), ("--set", "channel = 'a'", "--filter", "year(current_date) > n")):
+        assert (
+            "would differ from worker to worker"
+            in cli("run", "--workdir", world.work.root, "--scheduler", address, *flags)[1]
+        )
