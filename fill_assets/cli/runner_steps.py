@@ -18,7 +18,7 @@ from fill_assets.engine.sections import Section
 from fill_assets.errors import FillError
 from fill_assets.reporter import Reporter
 from fill_assets.settings import Settings, required
-from fill_assets.state import receipt
+from fill_assets.state import journal_sync, receipt
 from fill_assets.state.journal import Journal, all_batches
 from resources.github import GitHub, require_writers
 
@@ -35,11 +35,11 @@ def fetch() -> None:
 
 
 def pull() -> None:
-    _say(f"Pulled {sharing.pull(data_bucket(), _settings.work(), staging_prefix(), is_undo())} journals.")
+    _say(f"Pulled {journal_sync.pull(data_bucket(), _settings.work(), staging_prefix(), is_undo())} journals.")
 
 
 def push() -> None:
-    _say(f"Pushed {sharing.push(data_bucket(), _settings.work(), staging_prefix())} journals.")
+    _say(f"Pushed {journal_sync.push(data_bucket(), _settings.work(), staging_prefix())} journals.")
 
 
 def pause_compaction() -> None:

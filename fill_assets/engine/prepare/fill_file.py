@@ -128,11 +128,16 @@ class FillFile:
         return list(self._groups.get(data_file, ()))
 
     def changes(self, data_file: str, types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
-        """The changes to one data file by ascending position: these columns in these types, and what they hold."""
+        """The changes to one data file by ascending position: these columns in these types, and what they hold.
+
+        A file without changes gives one empty table.
+        """
         return self.changes_in(self.row_groups(data_file), types)
 
     def changes_in(self, row_groups: Sequence[int], types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
         wanted = {**types, **{EXISTING + name: kind for name, kind in types.items() if EXISTING + name in self.names}}
+        if not row_groups:
+            yield pa.schema({POSITION: pa.int64(), **wanted}).empty_table()
         with self._opened() as file:
             for index in row_groups:
                 read = file.read_row_group(index, [POSITION, *wanted], use_threads=False)
