@@ -11,8 +11,8 @@ from duckdb import DuckDBPyConnection
 
 from fill_assets.comments.record.columns import ATTACHMENTS, FILL_COLUMNS
 from fill_assets.comments.record.shapes import may_replace
-from fill_assets.engine.options import BATCH_BYTES
 from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.request import BATCH_BYTES
 from tests.support import etl
 
 _SAME_VERSION = "t.comment_id = f.comment_id AND t.modify_date IS NOT DISTINCT FROM f.modify_date"

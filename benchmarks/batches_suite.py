@@ -14,14 +14,13 @@ from pyiceberg.table.snapshots import Snapshot
 
 from benchmarks.measure import Bench
 from fill_assets.api.in_python import Logged
-from fill_assets.app.site import Site
-from fill_assets.app.stated import Stated
 from fill_assets.engine.audit.auditor import audit
-from fill_assets.engine.commit.fill_writer import Options, write
-from fill_assets.engine.prepare.preparer import prepare
 from fill_assets.engine.report.history import history
 from fill_assets.engine.report.status import standing
 from fill_assets.iceberg.catalog import Catalog
+from fill_assets.request import PrepareOptions, Request, WriteOptions
+from fill_assets.service import Service
+from fill_assets.settings import Settings
 from fill_assets.state.workdir import WorkDir
 
 FEW, MANY = "few batches", "many batches"
@@ -36,10 +35,10 @@ def run(bench: Bench, root: Path, fewest: int) -> None:
 
 def measure(bench: Bench, root: Path, label: str, count: int) -> None:
     work, catalog, quiet = WorkDir(root / "work"), _table(root, count), Logged()
-    site, stated = Site(work, catalog), Stated.of({"key": "id", "set": "lower_name = lower(name)"})
-    prepare(work, catalog, site, stated.source(work), stated.request(), quiet)
+    service = Service(Settings(work.root), quiet, catalog)
+    service.prepare(Request.of({"key": "id", "set": "lower_name = lower(name)"}), PrepareOptions())
     with bench.here(f"{label}: write"):
-        write(work, catalog, site, Options(batch_bytes=1), quiet)
+        service.write(WriteOptions(batch_bytes=1))
     snapshots = catalog.load().table.snapshots()
     with bench.here(f"{label}: floor"):
         _commit_again(catalog, snapshots)

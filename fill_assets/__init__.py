@@ -7,9 +7,10 @@ from fill_assets.errors import FillError, FillWarning
 
 if TYPE_CHECKING:
     from fill_assets.api.library import backfill, history, open_fill
-    from fill_assets.api.results import Audit, Commit, Result, Undo
+    from fill_assets.api.results import Result
     from fill_assets.engine.commit.branches import Preview
     from fill_assets.engine.report.history import PastFill
+    from fill_assets.engine.report.result import Audit, Commit, Undo
     from fill_assets.engine.sources.function.formula import Forecast
     from fill_assets.engine.sources.function.settings import function
 
@@ -31,7 +32,8 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("backfill", "history", "open_fill"), "api.library"),
-    **dict.fromkeys(("Audit", "Commit", "Result", "Undo"), "api.results"),
+    **dict.fromkeys(("Audit", "Commit", "Undo"), "engine.report.result"),
+    "Result": "api.results",
     "PastFill": "engine.report.history",
     "Preview": "engine.commit.branches",
     "Forecast": "engine.sources.function.formula",

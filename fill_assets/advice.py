@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 PROGRAM = "fill-comment-fields"
-SWITCHES = ("add-columns",)
 
 
 @dataclass(frozen=True)
@@ -14,11 +13,6 @@ class Option:
     """As its flag, without the dashes in front."""
     value: object = None
     """None names the option alone, and True turns a switch on."""
-
-    @classmethod
-    def stored(cls, name: str, value: str) -> "Option":
-        """As a receipt keeps it."""
-        return cls(name, True if name in SWITCHES else value)
 
     @property
     def identifier(self) -> str:

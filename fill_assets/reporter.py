@@ -1,10 +1,12 @@
 """What a running step tells the operator: results on stdout, progress on stderr."""
 
 import io
+import json
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tqdm import tqdm
 
@@ -33,13 +35,25 @@ def printable(text: str) -> str:
     return redact(text).translate(_CONTROLS)
 
 
+@dataclass(frozen=True, kw_only=True)
 class Reporter:
+    as_json: bool = False
+    """Stdout then has only a command's result, as data."""
+
     def say(self, text: Text) -> None:
-        tqdm.write(printable(str(text)), file=sys.stdout)
-        sys.stdout.flush()
+        stream = sys.stderr if self.as_json else sys.stdout
+        tqdm.write(printable(str(text)), file=stream)
+        stream.flush()
 
     def warn(self, text: Text) -> None:
         self.say(text)
+
+    def result(self, data: Callable[[], object], text: str = "") -> None:
+        """What a command has found or done."""
+        if self.as_json:
+            print(redact(json.dumps(data(), indent=2)), flush=True)
+        elif text:
+            self.say(text)
 
     def stop_if_asked(self) -> None:
         """Raise if the operator has asked for a stop in some way other than a signal. It precedes each commit."""

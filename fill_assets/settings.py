@@ -65,6 +65,10 @@ def number(name: str, default: float) -> float:
         raise UsageError(f"{name} is {value!r}, expected a number. Correct or unset it.") from None
 
 
+def default_table() -> str:
+    return f"{variable('R2_CATALOG_NAMESPACE') or 'default'}.comments"
+
+
 @dataclass(frozen=True)
 class Settings:
     """What the caller stated. Whatever is None falls to the sandbox, the environment or the default, when used."""
@@ -105,4 +109,4 @@ class Settings:
     def table_name(self) -> str:
         if sandbox := self.sandbox():
             return self.table or sandbox.table
-        return self.table or variable("FILL_TABLE") or f"{variable('R2_CATALOG_NAMESPACE') or 'default'}.comments"
+        return self.table or variable("FILL_TABLE") or default_table()

@@ -13,7 +13,7 @@ from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import now, read_record, write_record
 from resources.compaction import Compaction, Setting
 from resources.github import GitHub, Workflow, require_writers
-from resources.lock import WORKSTATION, Taken
+from resources.policy import WORKSTATION, Taken
 
 Say = Callable[[str], None]
 

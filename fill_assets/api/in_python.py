@@ -3,14 +3,20 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
+from pyiceberg.table import Table
 from tqdm import tqdm
 
 from fill_assets.advice import Command, Option, Text, in_the_shell, worded
+from fill_assets.engine.sources.function.settings import AnyFunction
 from fill_assets.errors import FillError, FillWarning, plain_os_errors
+from fill_assets.iceberg.catalog import Catalog
 from fill_assets.reporter import Advance, Reporter, printable
+from fill_assets.service import Service
+from fill_assets.settings import Settings
 
 _LOG = logging.getLogger("fill_assets")
 _ARGUMENTS = {"from": "values", "from-table": "values", "call": "set", "branch": "preview"}
@@ -53,3 +59,7 @@ class Logged(Reporter):
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         with tqdm(desc=step, total=total, unit=f" {unit}", unit_scale=True, delay=1, disable=not watched) as bar:
             yield bar.update
+
+
+def service_of(table: Table | None, workdir: str | Path, functions: Mapping[str, AnyFunction] | None = None) -> Service:
+    return Service(Settings(workdir), Logged(), Catalog.of(table) if table else None, functions or {})

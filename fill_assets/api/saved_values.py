@@ -21,7 +21,7 @@ from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.iceberg.arrow_types import UnknownType, known_field, known_values
 from fill_assets.iceberg.projection import children
 from fill_assets.iceberg.scans import scanned
-from fill_assets.state.receipt import all_prepared
+from fill_assets.state.receipt import all_prepared, saved_source
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import whole_file
 
@@ -114,5 +114,5 @@ def remove_unused(work: WorkDir, path: str | Path | None) -> None:
     """Values that no receipt names are those of a call that was refused, and `forget` would not find them."""
     if not (isinstance(path, Path) and path.parent == work.saved_values):
         return
-    if all(("from", str(path)) not in prepared.receipt.stated_flags for prepared in all_prepared(work).values()):
+    if all(saved_source(work, prepared.receipt.request) != path for prepared in all_prepared(work).values()):
         path.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ from fill_assets.comments.read.chunks import require_shape
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import Refused
+from fill_assets.request import AttributesOptions
 
 ATTRIBUTES = "comment_attributes"
 
@@ -31,7 +32,7 @@ def attributes_asset(graph: Graph) -> dg.AssetsDefinition:
             one_row_per_comment="Each comment that is neither excluded nor refused has exactly one row.",
             no_refusals="No comment was left out for an attribute of the wrong type.",
         ),
-        config_schema=config.ATTRIBUTES,
+        config_schema=config.schema_of(AttributesOptions),
         required_resource_keys=graph.resources,
         can_subset=True,
     )

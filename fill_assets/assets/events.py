@@ -1,5 +1,6 @@
 """The reporter of a step: what it says reaches the run's events too, in the UI's terms."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -30,6 +31,10 @@ class RunEvents(Reporter):
         if self.terminal:
             self.terminal.warn(text)
         self.context.log.warning(sentences(text, self.graph))
+
+    def result(self, data: Callable[[], object], text: str = "") -> None:
+        if self.terminal:
+            self.terminal.result(data, text)
 
     def flag(self, warning: str) -> None:
         """A run either succeeds or fails, so in the list of runs only a tag can show a warning."""

@@ -8,13 +8,13 @@ from fill_assets.assets.graph import BATCHES, CHUNKS, PROFILES, SCOPES
 from fill_assets.assets.step import Step
 from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.record.profile import BUILT_IN
-from fill_assets.engine.options import BATCH_BYTES
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.errors import UsageError
 from fill_assets.reporter import printable
+from fill_assets.request import BATCH_BYTES
+from fill_assets.scope import EVERYTHING, as_segment
 from fill_assets.state import receipt
 from fill_assets.state.journal import Journal, all_batches
-from fill_assets.state.spec import EVERYTHING, as_segment
 from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
 

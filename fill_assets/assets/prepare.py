@@ -5,7 +5,6 @@ from typing import Any
 import dagster as dg
 import pyarrow.parquet as pq
 
-from fill_assets.app.stated import Stated
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import SCOPES, Graph
 from fill_assets.assets.layout import shortened
@@ -23,19 +22,17 @@ from fill_assets.assets.step import (
     with_totals,
 )
 from fill_assets.assets.view import FILL
-from fill_assets.engine import options
-from fill_assets.engine.build import traffic
-from fill_assets.engine.build.mode import is_copy_on_write
-from fill_assets.engine.prepare import checks, summary
-from fill_assets.engine.prepare.batches import batches_left, originals_of
+from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.outputs import FILES_SCHEMA
-from fill_assets.engine.prepare.preparer import prepare
-from fill_assets.engine.sections import as_text
+from fill_assets.engine.report import review
+from fill_assets.engine.report.result import as_data
 from fill_assets.engine.verdict import Verdict
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.request import BuildOptions, FromArchive, PrepareOptions, Request
+from fill_assets.scope import Scope
 from fill_assets.state import fills, receipt
 from fill_assets.state.journal import Journal
-from fill_assets.state.spec import FILE, POSITION, Scope
+from fill_assets.state.spec import FILE, POSITION
 
 _KEY = {"(the key and the version)": "as in the table"}
 _OUTPUTS = {
@@ -64,7 +61,7 @@ def fill_asset(graph: Graph) -> dg.AssetsDefinition:
     @dg.multi_asset(
         name=graph.named(FILL),
         specs=[graph.spec(key, about, "fill", graph.by(SCOPES), columns) for key, (about, columns) in _OUTPUTS.items()],
-        config_schema=config.PREPARE,
+        config_schema=config.TABLE | config.schema_of(Request, PrepareOptions),
         required_resource_keys=graph.resources,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
@@ -96,44 +93,26 @@ def fill_checks(graph: Graph) -> dg.AssetsDefinition:
 
 
 def _materialized(step: Step) -> Results:
-    stated = Stated.of(step.config).within(Scope.from_key(step.partitions[0]))
-    if stated.is_archive and "reads" not in step.config:
-        stated = stated.but(**staged_for(step, stated.one("profile")))
-    yield from prepared(step, stated)
+    request = step.request.within(Scope.from_key(step.partitions[0]))
+    if isinstance(source := request.source, FromArchive) and source.reads is None:
+        staged = source.model_copy(update=staged_for(step, source.profile))
+        request = request.model_copy(update={"source": staged})
+    result = step.service.prepare(request, step.options(PrepareOptions))
+    step.reporter.result(lambda: as_data(result))
+    if result.counts:
+        yield from recorded(step)
 
 
-def prepared(step: Step, stated: Stated) -> Results:
-    catalog = step.catalog_to_prepare(stated)
-    source, scheduler = stated.source(step.work), step.config.get("scheduler")
-    made = prepare(
-        step.work,
-        catalog,
-        step.policy(catalog),
-        source,
-        stated.request(),
-        step.reporter,
-        again=step.config["again"],
-        scheduler=scheduler,
-    )
-    result, state = made.receipt, catalog.load()
-    step.config["request"] = result.request  # For the write that may follow in this step.
-    copy_on_write = is_copy_on_write(state, step.config.get("mode"), result)
-    plans = batches_left(originals_of(made), {}, budget_of(step))
+def recorded(step: Step) -> Results:
+    """The current prepare, as its four assets."""
+    made, state = receipt.require_current(step.work), step.service.table()
+    result, shown = made.receipt, review.of_prepare(made, state, step.options(BuildOptions))
     sections = {
-        FILL: [
-            summary.rows(result),
-            summary.cells(result),
-            summary.changes(made, None if scheduler else state),
-            summary.unmatched(made),
-        ],
-        "fill_conflicts": [summary.conflicts(made)],
-        "fill_refusals": [summary.refusals(made)],
-        "fill_files": [summary.batches(made, plans, copy_on_write)],
+        FILL: shown.changes,
+        "fill_conflicts": [shown.conflicts],
+        "fill_refusals": [shown.refusals],
+        "fill_files": [shown.batches],
     }
-    step.reporter.say(f"Prepared {result.fill_name}: {result.rows_to_fill:,} rows to fill in {result.table}.")
-    step.reporter.say(as_text(section for of_asset in sections.values() for section in of_asset))
-    if moved := traffic.forecast(state, made, plans, copy_on_write, step.config.get("copy_in_store", False)):
-        step.reporter.say(moved)
     step.graph.add_partitions(step.instance, SCOPES, [result.scope])
     outcome = {"when prepared": dg.MetadataValue.text(view.judged(step, fills.named(step.work, None), state).summary)}
     for key, of_asset in sections.items():
@@ -158,21 +137,14 @@ def prepared(step: Step, stated: Stated) -> Results:
     view.say_outcome(step, state)
 
 
-def budget_of(step: Step) -> int | None:
-    """That of the write which follows in this step, or else the default."""
-    return step.config.get("batch_bytes", options.BATCH_BYTES) if step.config.get("by_file", True) else None
-
-
 def checked(step: Step) -> Results:
     """The files of an earlier prepare may be gone, so its scope has only the check `current`."""
-    made, state = receipt.require_current(step.work), step.catalog().load()
+    made, state = receipt.require_current(step.work), step.service.table()
     scope = made.receipt.scope
     yield from (c for c in view.of_fills(step, state) if c.partition in (step.partitions or [scope]))
     if scope in (step.partitions or [scope]):
         yield from checked_or_refused(FILL, scope, soundness(step, made, state))
-        if not (drift := checks.no_drift(made)).passed:
-            step.reporter.warn(drift.advice)
-        yield Checked(FILL, scope, drift)
+        yield Checked(FILL, scope, checks.no_drift(made))
         now = view.judged(step, fills.named(step.work, None), state)
         yield Checked(FILL, scope, view.fillable(now), dg.AssetCheckSeverity.WARN)
 

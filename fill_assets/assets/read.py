@@ -1,7 +1,6 @@
 """`manifest_chunks` and `read_parts`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import dagster as dg
@@ -20,16 +19,16 @@ from fill_assets.assets.step import (
     columns_of,
     made_or_checked,
 )
-from fill_assets.comments import defaults
 from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import Chunk, chunks_of, last_shape, plan_files, planned_shapes, set_last_shape
-from fill_assets.comments.read.plan import PLAN_SCHEMA, never_planned_twice, plan
+from fill_assets.comments.read.plan import PLAN_SCHEMA, never_planned_twice
 from fill_assets.comments.record.copy import PART_SCHEMA
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
-from fill_assets.engine import options
+from fill_assets.comments.steps import Steps
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.errors import Refused
+from fill_assets.request import PlanOptions, ReadOptions
 
 PLAN, PARTS = "manifest_chunks", "read_parts"
 _BACKFILL_TAG = "dagster/backfill"
@@ -44,7 +43,7 @@ def plan_asset(graph: Graph) -> dg.AssetsDefinition:
         check_specs=graph.checks(
             PLAN, BY_SHAPE, planned_once="Each comment key of the manifest is in exactly one chunk."
         ),
-        config_schema=config.PLAN,
+        config_schema=config.schema_of(PlanOptions),
         required_resource_keys=graph.resources,
         can_subset=True,
     )
@@ -64,7 +63,7 @@ def read_asset(graph: Graph) -> dg.AssetsDefinition:
             PARTS, None, keys_accounted="In every part, rows + unreadable objects = planned keys."
         ),
         backfill_policy=dg.BackfillPolicy.single_run(),
-        config_schema=config.READ,
+        config_schema=config.schema_of(ReadOptions),
         required_resource_keys=graph.resources,
         can_subset=True,
     )
@@ -86,7 +85,7 @@ def _parts_checked(step: Step) -> Results:
 
 def _materialized(step: Step) -> Results:
     for shape in step.partitions:
-        yield from planned(step, shape, alone=True)
+        yield from planned(step, shape)
 
 
 def _shape_to_go_on_in(step: Step, shape: str) -> str | None:
@@ -99,19 +98,14 @@ def _shape_to_go_on_in(step: Step, shape: str) -> str | None:
     return shape if is_asked_for or shape == chosen or planned_shapes(step.work) == [shape] else None
 
 
-def planned(step: Step, shape: str, alone: bool = False) -> Results:
-    """`alone` is for the asset. A job that goes on to read and prepare has chosen its shape."""
-    manifest = Path(step.config["manifest"]).expanduser() if "manifest" in step.config else None
-    scope = Scope.of(step.config.get("docket"), step.config.get("agency"))
-    made = plan(step.work, step.archive, manifest, shape, scope, choose=not alone)
-    if alone:
-        set_last_shape(step.work, _shape_to_go_on_in(step, shape))
+def planned(step: Step, shape: str) -> Results:
+    options = step.options(PlanOptions)
+    scope = Scope.of(options.docket, options.agency)
+    made = Steps(step.work, step.reporter).plan(step.archive, options.manifest, shape, scope, choose=False)
+    set_last_shape(step.work, _shape_to_go_on_in(step, shape))
     chunks = len(chunks_of(step.work, shape))
     for partitions, keys in on_disk(step).items():
         step.graph.add_partitions(step.instance, partitions, keys)
-    step.reporter.say(f"Planned {made.new_keys:,} new keys; shape {shape} has {chunks:,} chunks.")
-    if made.markers:
-        step.reporter.say(f"{made.markers:,} _UNAVAILABLE markers stand for comments that the archive does not have.")
     facts = {
         "plan": dg.MetadataValue.path(made.path),
         "comment keys in the manifest": made.manifest_keys,
@@ -119,34 +113,24 @@ def planned(step: Step, shape: str, alone: bool = False) -> Results:
         "newly planned": made.new_keys,
         "chunks": chunks,
     }
-    yield Made(PLAN, shape, facts | ({"what is left": view.say_what_is_left(step)} if alone else {}))
+    yield Made(PLAN, shape, facts | {"what is left": view.say_what_is_left(step)})
     yield from checked_or_refused(PLAN, shape, [made.planned_once])
 
 
 def read(step: Step, keys: Sequence[str]) -> Results:
-    work, stated = step.work, step.config
+    work, options = step.work, step.options(ReadOptions)
     known = {chunk.name: chunk for chunk in chunks_of(work)}
     if not (chosen := [known[key] for key in keys if key in known]):
         raise Refused(f"No plan in {work.root} has these chunks.", Advice("Run {} first.", Command("plan")))
-    shapes = {stated["shape"]} if "shape" in stated else {chunk.shape for chunk in chosen}
-    chunks = reader.shard_of([c for c in chosen if c.shape in shapes], stated.get("shard", 0), stated.get("shards", 1))
+    shapes = {options.shape.value} if options.shape else {chunk.shape for chunk in chosen}
+    chunks = reader.shard_of([c for c in chosen if c.shape in shapes], options.shard, options.shards)
     recorded = step.instance.get_materialized_partitions(step.graph.key(PARTS))
     yield from (_made(chunk, 0) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
 
-    limits = reader.Limits(
-        stated.get("max_rss_mb", defaults.MAX_RSS_MB), stated.get("min_free_gb", options.MIN_FREE_GB)
-    )
-    fetched = 0
-    for chunk, made in reader.read_missing(work, step.archive, chunks, limits, stated.get("scheduler"), step.reporter):
-        fetched += made.fetched
-        yield _made(chunk, made.fetched)
-
+    limits = reader.Limits(options.max_rss_mb, options.min_free_gb)
+    for chunk, fetched in Steps(work, step.reporter).read(step.archive, chunks, limits, options.scheduler):
+        yield _made(chunk, fetched)
     of_shapes = [chunk for chunk in known.values() if chunk.shape in shapes]
-    unreadable = sum(len(chunk.unreadable()) for chunk in of_shapes)
-    step.reporter.say(
-        f"Fetched {fetched:,} objects; {sum(chunk.part.exists() for chunk in of_shapes):,} of {len(of_shapes):,} "
-        "chunks are read." + (f" {unreadable:,} objects are unreadable: see {work.unreadable}." if unreadable else "")
-    )
     yield from checked_or_refused(PARTS, None, [reader.keys_accounted(of_shapes)])
 
 

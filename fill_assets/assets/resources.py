@@ -4,7 +4,6 @@ A field that is left empty takes its environment variable when a run starts.
 """
 
 import os
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import dagster as dg
@@ -12,15 +11,12 @@ from dagster_duckdb import DuckDBResource
 from pydantic import Field
 
 from fill_assets import duck
-from fill_assets.app.site import Site, catalog_of, importing_the_site
-from fill_assets.iceberg.catalog import Catalog
+from fill_assets.plugin import importing_the_site
 from fill_assets.reporter import Reporter
 from fill_assets.settings import HOLDER_VARIABLE, Settings, required, variable
-from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.http import retries
 
 if TYPE_CHECKING:
-    from resources.archive import Archive
     from resources.bucket import Bucket
 
 
@@ -39,11 +35,6 @@ class SourceArchive(dg.ConfigurableResource[None]):
 
     location: str | None = _setting("A folder or s3://bucket. Default: the sandbox's, FILL_ARCHIVE or the public one.")
 
-    def get(self, settings: Settings) -> "Archive":
-        with importing_the_site():
-            from resources.archive import Archive
-        return Archive.from_settings(replace(settings, archive=self.location))
-
 
 class IcebergCatalog(dg.ConfigurableResource[None]):
     """The catalog and the table. Every step after a prepare takes both from its receipt."""
@@ -54,18 +45,19 @@ class IcebergCatalog(dg.ConfigurableResource[None]):
     r2_warehouse: str | None = _setting("R2_CATALOG_WAREHOUSE")
     r2_token: str | None = _setting("R2_CATALOG_TOKEN")
 
-    def get(self, settings: Settings, from_archive: bool = False) -> Catalog:
-        r2 = {"URI": self.r2_uri, "WAREHOUSE": self.r2_warehouse, "TOKEN": self.r2_token}
-        return catalog_of(settings, {f"R2_CATALOG_{name}": value for name, value in r2.items()}, from_archive)
+    @property
+    def variables(self) -> dict[str, str | None]:
+        return {
+            "R2_CATALOG_URI": self.r2_uri,
+            "R2_CATALOG_WAREHOUSE": self.r2_warehouse,
+            "R2_CATALOG_TOKEN": self.r2_token,
+        }
 
 
 class WritersLock(dg.ConfigurableResource[None]):
     """The lock that keeps the comments table's other writers out. Only fills from the archive or through R2 need it."""
 
     holder: str | None = _setting(HOLDER_VARIABLE)
-
-    def get(self, work: WorkDir, catalog: Catalog) -> Site:
-        return Site(work, catalog, self.holder)
 
 
 class DataBucket(dg.ConfigurableResource[None]):
@@ -102,8 +94,10 @@ class DataBucket(dg.ConfigurableResource[None]):
 class Terminal(dg.ConfigurableResource[None]):
     """Results on stdout, and progress on stderr."""
 
+    as_json: bool = Field(default=False, description="Print only the result on stdout, as JSON.")
+
     def get(self) -> Reporter:
-        return Reporter()
+        return Reporter(as_json=self.as_json)
 
 
 def data_bucket() -> "Bucket":

@@ -47,7 +47,7 @@ def table_snapshots(graph: Graph) -> dg.SensorDefinition:
         """
         step = Step(graph, context.instance, context.resources)
         try:
-            state = step.catalog().load()
+            state = step.service.table()
             now = standing(step.work, state) if receipt.whole_current(step.work) else None
         except FillError as error:
             return dg.SkipReason(str(error))

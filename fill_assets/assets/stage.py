@@ -19,12 +19,13 @@ from fill_assets.assets.step import (
     columns_of,
     made_or_checked,
 )
-from fill_assets.comments import defaults
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
-from fill_assets.comments.stage.staging import READS, check_staged, is_up_to_date, stage
+from fill_assets.comments.stage.staging import READS, check_staged, is_up_to_date
+from fill_assets.comments.steps import Steps
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.state.spec import as_segment
+from fill_assets.request import DEFAULT_PROFILE, StageOptions
+from fill_assets.scope import as_segment
 
 STAGED = "staged_reads"
 _CHECKS = {
@@ -41,7 +42,7 @@ def stage_asset(graph: Graph) -> dg.AssetsDefinition:
         name=graph.named(STAGED),
         specs=[graph.spec(STAGED, about, "archive", graph.by(PROFILES), columns_of(staged_schema(BUILT_IN["all"])))],
         check_specs=graph.checks(STAGED, graph.by(PROFILES), **_CHECKS),
-        config_schema=config.STAGE,
+        config_schema=config.schema_of(StageOptions),
         required_resource_keys=graph.resources,
         can_subset=True,
     )
@@ -56,12 +57,11 @@ def staged(step: Step, partition: str) -> Results:
     profile = load_profile(named, step.work.profiles)
     out = Path(step.config["out"]).expanduser() if "out" in step.config else step.work.staged(partition)
     try:
-        staging, verdicts = stage(step.work, out, profile, step.reporter, step.second_engine)
+        staging, verdicts = Steps(step.work, step.reporter, step.service.second_engine).stage(out, profile)
     except CheckFailed as error:
         if error.verdict.name in _CHECKS:
             yield Checked(STAGED, partition, error.verdict)
         raise
-    step.reporter.say(f"Staged {staging.rows:,} copies in {out / READS}, sha256 {staging.sha256}.")
     facts = {**asdict(staging), "columns": ", ".join(staging.columns), "profile": named}
     facts["path"] = dg.MetadataValue.path((out / READS).resolve())
     yield Made(STAGED, partition, facts | column_schema(staged_schema(profile)), version=staging.sha256)
@@ -74,12 +74,12 @@ def _checked(step: Step) -> Results:
         for record in step.instance.fetch_materializations(dg.AssetRecordsFilter(key, [partition]), 1).records:
             assert record.asset_materialization is not None
             path = Path(str(record.asset_materialization.metadata["path"].value))
-            verdicts = check_staged(step.work, path, step.reporter, step.second_engine)
+            verdicts = check_staged(step.work, path, step.reporter, step.service.second_engine)
             yield from (Checked(STAGED, partition, verdict) for verdict in verdicts)
 
 
 def staged_for(step: Step, named: str | None) -> dict[str, str]:
     """The flag for the work directory's staged read of a profile. With none that is up to date, the parts serve."""
-    profile = load_profile(named or defaults.PROFILE, step.work.profiles)
+    profile = load_profile(named or DEFAULT_PROFILE, step.work.profiles)
     path = step.work.staged(as_segment(profile.name)) / READS
     return {"reads": str(path)} if is_up_to_date(step.work, path, profile) else {}

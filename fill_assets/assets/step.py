@@ -13,23 +13,19 @@ import pyarrow as pa
 from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
-from fill_assets import budget, duck
-from fill_assets.app.site import Site
-from fill_assets.app.stated import Stated
-from fill_assets.assets.config import require_in_range
 from fill_assets.assets.events import RunEvents
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.instance import process_tags
 from fill_assets.assets.layout import fitted
 from fill_assets.assets.ui_terms import sentences
-from fill_assets.comments.review import is_of_comments
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
 from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
-from fill_assets.iceberg.catalog import Catalog
+from fill_assets.plugin import importing_the_site
 from fill_assets.reporter import Reporter
-from fill_assets.settings import Settings
-from fill_assets.state import fills
+from fill_assets.request import M, Request, only_of
+from fill_assets.service import Service
+from fill_assets.settings import HOLDER_VARIABLE, Settings
 from fill_assets.state.workdir import WorkDir
 
 if TYPE_CHECKING:
@@ -84,7 +80,7 @@ class Step:
         """The step's own config goes before the resource's."""
         catalog = self.resource("catalog")
         stated = (self.config.get("catalog") or catalog.name, self.config.get("table") or catalog.table)
-        return Settings((self.resource("work").path or "").strip() or None, None, *stated)
+        return Settings((self.resource("work").path or "").strip() or None, self.resource("archive").location, *stated)
 
     @cached_property
     def work(self) -> WorkDir:
@@ -102,28 +98,26 @@ class Step:
 
     @property
     def archive(self) -> "Archive":
-        archive: Archive = self.resource("archive").get(self.settings)
-        return archive
+        with importing_the_site():
+            from resources.archive import Archive
 
-    def policy(self, catalog: Catalog) -> Site:
-        site: Site = self.resource("lock").get(self.work, catalog)
-        return site
+        return Archive.from_settings(self.settings)
+
+    @cached_property
+    def service(self) -> Service:
+        return Service(
+            self.settings,
+            self.reporter if self.context else Reporter(),
+            variables=self.resource("catalog").variables | {HOLDER_VARIABLE: self.resource("lock").holder},
+            second_engine=self.resource("second_engine").get_connection,
+        )
+
+    def options(self, model: type[M]) -> M:
+        return model.of(only_of(model, self.config))
 
     @property
-    def second_engine(self) -> duck.Opener:
-        opener: duck.Opener = self.resource("second_engine").get_connection
-        return opener
-
-    def catalog(self) -> Catalog:
-        """That of the fill or the prepare which the config names, or else of the current one."""
-        settings = fills.settings_of(self.settings, self.config.get("fill"), self.config.get("prepare"))
-        catalog: Catalog = self.resource("catalog").get(settings)
-        return catalog
-
-    def catalog_to_prepare(self, stated: Stated) -> Catalog:
-        settings = fills.with_last_table(self.settings, stated.is_archive)
-        catalog: Catalog = self.resource("catalog").get(settings, stated.is_archive and is_of_comments(settings))
-        return catalog
+    def request(self) -> Request:
+        return self.options(Request)
 
 
 def run(graph: Graph, context: Any, body: Callable[[Step], Results]) -> Iterator[Any]:
@@ -135,12 +129,7 @@ def run(graph: Graph, context: Any, body: Callable[[Step], Results]) -> Iterator
     if graph.name is None:  # Its steps all run in the run's own process.
         op.instance.add_run_tags(op.run.run_id, process_tags(op.run.run_id))
     try:
-        require_in_range(config)
-        with budget.within(config.get("memory")):
-            yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
-        return
-    except fills.AlreadyDone as done:
-        step.reporter.say(done.advice)
+        yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
         return
     except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
         stop: FillError = Unfinished(INTERRUPTED)

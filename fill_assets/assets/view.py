@@ -9,12 +9,11 @@ from fill_assets.assets.graph import BATCHES
 from fill_assets.assets.partitions import batch_keys, on_disk
 from fill_assets.assets.step import Checked, Made, Results, Step
 from fill_assets.assets.ui_terms import in_the_ui
-from fill_assets.comments.review import status
-from fill_assets.engine.options import BATCH_BYTES
 from fill_assets.engine.reconcile.recovery import batches_now
 from fill_assets.engine.report.status import Judge, Judgement
 from fill_assets.engine.verdict import Verdict
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.request import BATCH_BYTES
 from fill_assets.state import fills
 from fill_assets.state.audits import audited
 from fill_assets.state.build import COPIED, IN_STORE
@@ -105,7 +104,7 @@ def say_outcome(step: Step, state: TableState) -> None:
 
 def say_what_is_left(step: Step) -> str:
     """For a run that ends well with the table not yet filled."""
-    found = status(step.work)
+    found = step.service.status()
     if not found.step:
         return found.summary
     launch = in_the_ui(step.graph)(Command("prepare") if found.step.name in ("plan", "read") else found.step)

@@ -9,12 +9,12 @@ from typer.core import TyperCommand
 from fill_assets.cli import (
     archive_commands,
     fill_commands,
-    flags,
     production_commands,
     review_commands,
     sandbox_commands,
 )
 from fill_assets.errors import UsageError
+from fill_assets.request import ARCHIVE
 
 
 class _Command(TyperCommand):
@@ -39,8 +39,8 @@ for panel, commands in (
     ("Fill any table", fill_commands),
     ("Review", review_commands),
     ("Try it out", sandbox_commands),
-    (flags.ARCHIVE, archive_commands),
-    (flags.ARCHIVE, production_commands),
+    (ARCHIVE, archive_commands),
+    (ARCHIVE, production_commands),
 ):
     for command in commands.app.registered_commands:
         command.rich_help_panel, command.cls = panel, _Command

@@ -5,54 +5,45 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from fill_assets.cli import flags
-from fill_assets.comments import defaults
-from fill_assets.engine import options
-from fill_assets.settings import Settings
+from fill_assets.cli.flags import InWorkdir, OfArchive
+from fill_assets.request import AttributesOptions, PlanOptions, ReadOptions, StageOptions
 
 app = Typer()
 
 
 @app.command()
-@flags.taking({"workdir": (flags.Workdir, None)}, flags.OF_A_PLAN, flags.OF_A_DOCKET)
-def plan(**stated: Any) -> None:
+@flags.taking(InWorkdir, PlanOptions, OfArchive)
+def plan(
+    shape: Annotated[str | None, Option(help="The record shape. Default: the chosen one, or s3.")] = None, **given: Any
+) -> None:
     """Cut the manifest's comment keys into chunks."""
-    settings, config = flags.split(stated)
+    settings, options = flags.split(given)
     with flags.launcher(settings) as launch:
-        launch.plan(**config)
+        launch.of_the_archive().plan(shape, PlanOptions.of(options))
 
 
 @app.command()
-def read(
-    workdir: flags.Workdir = None,
-    shard: Annotated[int, Option(help="Read only this shard, from 0.")] = 0,
-    shards: Annotated[int, Option(min=1, help="How many shards share the chunks.")] = 1,
-    max_rss_mb: Annotated[int, Option(min=0, help="Stop when a process holds more memory.")] = defaults.MAX_RSS_MB,
-    min_free_gb: Annotated[float, Option(min=0, help="Stop when the disk has less free.")] = options.MIN_FREE_GB,
-    scheduler: flags.Scheduler = None,
-    archive: flags.Archive = None,
-) -> None:
+@flags.taking(InWorkdir, ReadOptions, OfArchive)
+def read(**given: Any) -> None:
     """Read every planned chunk that has no part yet."""
-    with flags.launcher(Settings(workdir, archive)) as launch:
-        launch.read(shard, shards, max_rss_mb=max_rss_mb, min_free_gb=min_free_gb, scheduler=scheduler)
+    settings, options = flags.split(given)
+    with flags.launcher(settings) as launch:
+        launch.of_the_archive().read(ReadOptions.of(options))
 
 
 @app.command()
-def stage(
-    out: Annotated[str, Option(metavar="D", help="The folder for reads.parquet.")],
-    workdir: flags.Workdir = None,
-    profile: flags.Profile = None,
-) -> None:
+@flags.taking(InWorkdir, StageOptions)
+def stage(**given: Any) -> None:
     """Write the one file that a runner needs of the read."""
-    with flags.launcher(Settings(workdir)) as launch:
-        launch.stage(out, profile or defaults.PROFILE)
+    settings, options = flags.split(given)
+    with flags.launcher(settings) as launch:
+        launch.of_the_archive().stage(StageOptions.of(options))
 
 
 @app.command()
-def attributes(
-    workdir: flags.Workdir = None,
-    exclusions: Annotated[str | None, Option(metavar="F", help="Reviewed exclusions. Default: the ETL's two.")] = None,
-    archive: flags.Archive = None,
-) -> None:
+@flags.taking(InWorkdir, AttributesOptions, OfArchive)
+def attributes(**given: Any) -> None:
     """Write W/comment_attributes.parquet from the parts."""
-    with flags.launcher(Settings(workdir, archive)) as launch:
-        launch.attributes(exclusions)
+    settings, options = flags.split(given)
+    with flags.launcher(settings) as launch:
+        launch.of_the_archive().attributes(AttributesOptions.of(options))

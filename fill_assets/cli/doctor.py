@@ -1,19 +1,16 @@
 """Checks all that a real run needs, changing nothing. Each check calls the code that the run itself would."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
-from fill_assets.app.site import Site, catalog_of
+from fill_assets import plugin
 from fill_assets.assets.resources import data_bucket
-from fill_assets.comments.record.columns import ID
-from fill_assets.comments.record.profile import Profile
-from fill_assets.comments.review import is_of_comments
-from fill_assets.comments.source import fill_spec
-from fill_assets.engine import options
 from fill_assets.errors import FillError, Refused, plain_os_errors
-from fill_assets.settings import ARCHIVE_ROOT, R2, Settings, variable
-from fill_assets.state.spec import Request
+from fill_assets.request import DEFAULT_PROFILE, MIN_FREE_GB, Request
+from fill_assets.service import Service
+from fill_assets.settings import ARCHIVE_ROOT, R2, Settings, default_table, variable
 
 
 @dataclass(frozen=True)
@@ -23,9 +20,13 @@ class Finding:
     detail: str
 
 
-def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[Finding]:
+def examine(settings: Settings, profile: str | None, chosen: Sequence[str]) -> Iterator[Finding]:
+    """With no work directory, the disk that is checked is that of the current folder."""
+    if not (settings.workdir or variable("FILL_WORKDIR")):
+        settings = replace(settings, workdir=Path.cwd() / "fill-work")
+    settings = Service(settings).settings_to_prepare(of_the_archive=True)
     work = settings.work()
-    table = cache(lambda: catalog_of(settings, from_archive=is_of_comments(settings)))
+    table = cache(lambda: plugin.catalog_of(settings, {}))
     load = cache(lambda: table().load())
 
     def archive() -> str:
@@ -42,12 +43,16 @@ def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[
     def table_format() -> str:
         load().require_writable()
         table().require_fillable()
-        Site(work, table()).require_allowed(of_comments)
+        plugin.policy_of(work, table(), of_comments, {}).require_allowed()
         return f"Iceberg v2, {load().row_count:,} rows in {len(load().data_files)} Parquet files."
 
     def columns() -> str:
-        spec = fill_spec(load(), request, profile)
-        return f"The table has the {len(spec.columns)} columns to fill from the profile {profile.name}."
+        from fill_assets.comments.record.profile import load_profile
+        from fill_assets.comments.source import fill_spec
+
+        loaded = load_profile(profile or DEFAULT_PROFILE, work.profiles)
+        spec = fill_spec(load(), Request.of({"columns": chosen}), loaded)
+        return f"The table has the {len(spec.columns)} columns to fill from the profile {loaded.name}."
 
     def bucket() -> str:
         return (
@@ -61,13 +66,13 @@ def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[
         return f"Compaction is {Compaction(settings.table_name()).setting().state}."
 
     def disk() -> str:
-        if (free := work.free_bytes() / 2**30) < options.MIN_FREE_GB:
-            raise Refused(f"{work.root} has {free:.1f} GB free, expected {options.MIN_FREE_GB:g} or more. Free some.")
+        if (free := work.free_bytes() / 2**30) < MIN_FREE_GB:
+            raise Refused(f"{work.root} has {free:.1f} GB free, expected {MIN_FREE_GB:g} or more. Free some.")
         return f"{free:.0f} GB are free in {work.root}."
 
     def lock() -> str:
         from resources.github import GitHub, require_writers
-        from resources.lock import holder
+        from resources.policy import holder
 
         try:
             return f"Held by {holder(work)}."
@@ -79,8 +84,9 @@ def examine(settings: Settings, profile: Profile, request: Request) -> Iterator[
         return f"Not held; `lock acquire` would stop {len(writers)} workflows of {github.repository}."
 
     reached = _finding(catalog)
-    of_comments = ID in load().arrow_schema.names if reached.sound else is_of_comments(settings)
-    through_r2 = not (work.sandbox() or settings.catalog_name()) and bool(variable(R2))
+    of_comments = plugin.comments().is_its_table(load()) if reached.sound else settings.table_name() == default_table()
+    is_named = bool(work.sandbox() or settings.catalog_name())
+    through_r2 = plugin.is_the_sites(table(), {}) if reached.sound else bool(variable(R2)) and not is_named
     yield from [_finding(archive)] if of_comments else []
     yield reached
     for check in (table_format, columns) if of_comments else (table_format,):

@@ -5,87 +5,71 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from fill_assets.cli import flags
-from fill_assets.engine import options
-from fill_assets.reporter import Reporter
-from fill_assets.settings import Settings
+from fill_assets.cli.flags import InWorkdir, Json, OfArchive, OfTable
+from fill_assets.request import (
+    AuditOptions,
+    PrepareOptions,
+    PreviewOptions,
+    Request,
+    RunOptions,
+    UndoOptions,
+    WriteOptions,
+)
 
 app = Typer()
 
 
+def _launch(command: str, given: dict[str, Any]) -> None:
+    settings, options = flags.split(given)
+    with flags.launcher(settings, options.pop("json", False)) as launch:
+        launch.command(command, options)
+
+
 @app.command()
-@flags.taking(
-    flags.OF_THE_TABLE, flags.OF_A_PREPARE, flags.OF_A_WRITE, flags.OF_A_READ, flags.OF_A_DOCKET, flags.OF_A_PLAN
-)
-def run(**stated: Any) -> None:
+@flags.taking(OfTable, Request, RunOptions, OfArchive, Json)
+def run(**given: Any) -> None:
     """Prepare and write. For the comments table with no source given, first plan, read and stage the archive."""
-    settings, config = flags.split(stated)
-    with flags.launcher(settings) as launch:
-        launch.run(**config)
+    _launch("run", given)
 
 
 @app.command()
-@flags.taking(flags.OF_THE_TABLE, flags.OF_A_PREPARE, flags.OF_THE_MACHINES, flags.OF_A_READ, flags.OF_A_DOCKET)
-def prepare(**stated: Any) -> None:
+@flags.taking(OfTable, Request, PrepareOptions, Json)
+def prepare(**given: Any) -> None:
     """Work out which cells to fill. The table is only read."""
-    settings, config = flags.split(stated)
-    with flags.launcher(settings) as launch:
-        launch.prepare(**config)
+    _launch("prepare", given)
 
 
 @app.command()
-@flags.taking(flags.OF_THE_TABLE, flags.OF_THE_FILL, flags.OF_A_WRITE)
-def write(**stated: Any) -> None:
+@flags.taking(OfTable, WriteOptions, Json)
+def write(**given: Any) -> None:
     """Apply the prepare, one verified commit per batch."""
-    settings, config = flags.split(stated)
-    with flags.launcher(settings) as launch:
-        launch.write(**config)
+    _launch("write", given)
 
 
 @app.command()
-@flags.taking(
-    flags.OF_A_PREVIEW,
-    flags.OF_THE_TABLE,
-    flags.OF_THE_FILL,
-    {name: flags.OF_A_WRITE[name] for name in options.OF_A_BUILD},
-)
-def preview(**stated: Any) -> None:
+@flags.taking(OfTable, PreviewOptions, Json)
+def preview(**given: Any) -> None:
     """Commit the whole fill to a branch, to query it before it goes live. Main does not move."""
-    settings, config = flags.split(stated)
-    with flags.launcher(settings) as launch:
-        launch.preview(**config)
+    _launch("preview", given)
 
 
 @app.command()
-def undo(
-    fill: Annotated[str | None, Option(metavar="NAME", help="The fill to take back, newest batch first.")] = None,
-    batch: Annotated[int | None, Option(min=0, help="In place of a fill: the one batch to take back.")] = None,
-    expected_snapshot: Annotated[
-        int | None, Option(help="The snapshot that the table must be at. A batch needs it.")
-    ] = None,
-    prepare: Annotated[str | None, Option(metavar="ID", help="The batch's prepare, if several have it.")] = None,
-    skip_changed: Annotated[
-        bool, Option("--skip-changed", help="Undo the rows that are known and unchanged, and list the others.")
-    ] = False,
-    workdir: flags.Workdir = None,
-    catalog: flags.Catalog = None,
-    table: flags.Table = None,
-    mode: flags.Mode = None,
-    memory: flags.Memory = None,
-) -> None:
+@flags.taking(OfTable, AuditOptions, Json)
+def audit(**given: Any) -> None:
+    """Prove from the table's history that each batch changed only its planned cells."""
+    _launch("audit", given)
+
+
+@app.command()
+@flags.taking(OfTable, UndoOptions, Json)
+def undo(**given: Any) -> None:
     """Take a fill back, or one batch, as new commits."""
-    with flags.launcher(Settings(workdir, None, catalog, table)) as launch:
-        launch.undo(batch, expected_snapshot, prepare, fill=fill, skip_changed=skip_changed, mode=mode, memory=memory)
+    _launch("undo", given)
 
 
 @app.command()
-def forget(
-    fill: Annotated[str, Option(metavar="NAME", help="The fill to forget.")], workdir: flags.Workdir = None
-) -> None:
+@flags.taking(InWorkdir)
+def forget(fill: Annotated[str, Option(metavar="NAME", help="The fill to forget.")], **given: Any) -> None:
     """Delete every cell value that the work directory holds of a fill. It can then not be undone."""
-    from fill_assets.app.site import catalog_of
-    from fill_assets.engine.retention import forget
-    from fill_assets.state.fills import settings_of
-
-    settings = Settings(workdir)
-    forget(settings.work(), fill, lambda: catalog_of(settings_of(settings, fill)), Reporter())
-    Reporter().say(f"Forgot {fill}. The table's old snapshots still hold what it replaced, until they are expired.")
+    settings, _ = flags.split(given)
+    flags.service(settings).forget(fill)

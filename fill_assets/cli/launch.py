@@ -5,33 +5,50 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dagster as dg
-import msgspec
 from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
 
-from fill_assets.app.stated import Stated
-from fill_assets.assets.graph import CHUNKS, PROFILES, SCOPES, Graph
+from fill_assets import plugin
+from fill_assets.assets.graph import SCOPES, Graph
 from fill_assets.assets.instance import fail_dead_runs, process_tags
 from fill_assets.assets.step import Stopped
 from fill_assets.cli.dagster_home import dagster_home
-from fill_assets.comments.read.chunks import chunks_of, require_shape, shape_to_plan
-from fill_assets.comments.read.reader import shard_of
-from fill_assets.comments.record.profile import load_profile
-from fill_assets.comments.record.shapes import require_known
-from fill_assets.comments.review import uses_the_archive
-from fill_assets.comments.stage.copies import PARTS
 from fill_assets.definitions import build_definitions
 from fill_assets.errors import Refused, first_line
+from fill_assets.request import (
+    PARTS,
+    AuditOptions,
+    CommitOptions,
+    Options,
+    PrepareOptions,
+    PreviewOptions,
+    RepairOptions,
+    RunOptions,
+    UndoOptions,
+    WriteOptions,
+    request_and,
+)
 from fill_assets.secrecy import require_none
 from fill_assets.settings import Settings
-from fill_assets.state.spec import as_segment
+
+if TYPE_CHECKING:
+    from fill_assets.cli.archive_launch import ArchiveLauncher
 
 _GRAPH = Graph()
-_OF_THE_ARCHIVE = ("plan", "read", "stage", "attributes")
+_JOBS: dict[str, tuple[str, str, type[Options]]] = {
+    "prepare": ("prepare", "fill", PrepareOptions),
+    "write": ("commit_every_batch", "commit_batches", WriteOptions),
+    "run": ("prepare_and_commit", "fill_table", RunOptions),
+    "preview": ("preview", "preview_fill", PreviewOptions),
+    "settle": ("settle", "settle_batches", RepairOptions),
+    "undo": ("undo", "undo_batch", UndoOptions),
+    "audit": ("audit", "audit_batches", AuditOptions),
+}
+"""For each command: its job, the op that takes its config, and its options."""
 _NOT_PASSED = {dg.AssetCheckSeverity.WARN: "warning", dg.AssetCheckSeverity.ERROR: "FAILED"}
 _DATABASE_ERRORS = (sqlite3.DatabaseError, DatabaseError)
 _OUTPUT_STAYS_ON_THE_TERMINAL = {
@@ -40,17 +57,17 @@ _OUTPUT_STAYS_ON_THE_TERMINAL = {
 
 
 class Launcher:
-    """One method per command. Each raises the operator's error that its job ended with."""
+    """A launch raises the operator's error that its job ended with."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, as_json: bool = False) -> None:
         self.work = settings.work()
-        self._settings = settings
+        self._settings, self._as_json = settings, as_json
         home = dagster_home(self.work)
         with (
             self._history(),
             FileLock(home / ".setup.lock"),
         ):  # Shards may start together, and SQLite's tables are made once.
-            self._instance = dg.DagsterInstance.from_ref(
+            self.instance = dg.DagsterInstance.from_ref(
                 InstanceRef.from_dir(str(home), overrides=_OUTPUT_STAYS_ON_THE_TERMINAL)
             )
 
@@ -58,7 +75,7 @@ class Launcher:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        self._instance.dispose()
+        self.instance.dispose()
         if isinstance(error, _DATABASE_ERRORS):
             with self._history():
                 raise error
@@ -73,61 +90,32 @@ class Launcher:
                 f"{self.work.dagster_home} to start a new one: it is only a view, and the fill loses nothing."
             ) from None
 
-    def plan(self, shape: str | None, **config: Any) -> None:
-        shape = shape_to_plan(self.work) if shape is None else shape
-        self._launch("plan", "manifest_chunks", config, {"dagster/partition": require_known(shape)})
+    def command(self, name: str, given: dict[str, Any], **more_config: Any) -> None:
+        """The options are checked here too, since Dagster stores a run's config before any step sees it."""
+        job, op, model = _JOBS[name]
+        request, options = request_and(model, given) if issubclass(model, PrepareOptions) else (None, model.of(given))
+        config, tags = options.as_config() | more_config, {}
+        if isinstance(options, CommitOptions):
+            config["audit"] = options.audit  # In the UI it is on by default.
+        if isinstance(options, UndoOptions) and options.expected_snapshot is not None:
+            config["expected_snapshot"] = str(options.expected_snapshot)
+        if request:
+            config |= request.as_config()
+        if request and name == "prepare":
+            tags = _GRAPH.covering(self.instance, SCOPES, [request.scope.key])
+            config |= {"reads": config.get("reads", PARTS)} if plugin.is_for(request) else {}
+        archive = bool(request and plugin.is_for(request)) or plugin.is_used_in(self._settings)
+        self.launch(job, op, config, tags, archive)
 
-    def read(self, shard: int = 0, shards: int = 1, **config: Any) -> None:
-        shape = require_shape(self.work)
-        chunks = chunks_of(self.work, shape)
-        _GRAPH.add_partitions(self._instance, CHUNKS, (chunk.name for chunk in chunks))
-        own = shard_of(chunks, shard, shards)
-        keys = [chunk.name for chunk in [chunk for chunk in own if not chunk.part.exists()] or own or chunks]
-        config |= {"shard": shard, "shards": shards, "shape": shape}
-        self._launch("read", "read_parts", config, _GRAPH.covering(self._instance, CHUNKS, keys))
+    def of_the_archive(self) -> "ArchiveLauncher":
+        from fill_assets.cli.archive_launch import ArchiveLauncher
 
-    def stage(self, out: str | None, profile: str) -> None:
-        key = as_segment(load_profile(profile, self.work.profiles).name)
-        self._launch(
-            "stage", "staged_reads", {"out": out, "profile": profile}, _GRAPH.covering(self._instance, PROFILES, [key])
-        )
-
-    def prepare(self, **config: Any) -> None:
-        tags = _GRAPH.covering(self._instance, SCOPES, [Stated.of(config).scope.key])
-        self._launch("prepare", "fill", config | {"reads": config.get("reads") or PARTS}, tags)
-
-    def write(self, **config: Any) -> None:
-        self._launch("commit_every_batch", "commit_batches", config | {"audit": False})
-
-    def run(self, shape: str | None = None, **config: Any) -> None:
-        shape = None if shape is None else require_known(shape)
-        self._launch("prepare_and_commit", "fill_table", config | {"shape": shape, "audit": False})
-
-    def preview(self, **config: Any) -> None:
-        self._launch("preview", "preview_fill", config)
-
-    def settle(self, **config: Any) -> None:
-        self._launch("settle", "settle_batches", config)
-
-    def undo(self, batch: int | None, expected_snapshot: int | None, prepare: str | None, **how: Any) -> None:
-        expected = None if expected_snapshot is None else str(expected_snapshot)
-        self._launch("undo", "undo_batch", {"batch": batch, "expected_snapshot": expected, "prepare": prepare, **how})
-
-    def audit(self, prepare: str | None, fill: str | None = None, **config: Any) -> None:
-        self._launch("audit", "audit_batches", {"prepare": prepare, "fill": fill, **config})
-
-    def attributes(self, exclusions: str | None) -> None:
-        self._launch(
-            "attributes",
-            "comment_attributes",
-            {"exclusions": exclusions},
-            {"dagster/partition": require_shape(self.work)},
-        )
+        return ArchiveLauncher(self)
 
     def check_results(self) -> Iterator[dict[str, object]]:
         """Every check result in the instance, oldest first."""
-        for run in reversed(self._instance.get_runs()):
-            for entry in self._instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION):
+        for run in reversed(self.instance.get_runs()):
+            for entry in self.instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION):
                 check = entry.get_dagster_event().asset_check_evaluation_data
                 yield {
                     "asset": check.asset_key.to_user_string(),
@@ -137,21 +125,20 @@ class Launcher:
                     "found": check.metadata["found"].value,
                 }
 
-    def _launch(self, job: str, op: str, config: dict[str, Any], tags: dict[str, str] | None = None) -> None:
-        stated = msgspec.to_builtins({name: value for name, value in config.items() if value is not None})
-        for value in stated.values():  # Dagster stores the config before any step sees it.
-            require_none(map(str, value if isinstance(value, list | tuple) else [value]))
+    def launch(self, job: str, op: str, config: dict[str, Any], tags: dict[str, str], archive: bool) -> None:
+        """With `archive`, the run is recorded in the graph of the comments fill, as `ui` will show it."""
+        require_none(str(value) for value in config.values() if isinstance(value, str))
         run_config = {
-            "ops": {op: {"config": stated}} if stated else {},
+            "ops": {op: {"config": config}} if config else {},
+            "resources": {"reporter": {"config": {"as_json": self._as_json}}},
             "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
         }
-        fail_dead_runs(self._instance)
+        fail_dead_runs(self.instance)
         run_id = str(uuid.uuid4())
-        tags = (tags or {}) | process_tags(run_id)
-        archive = job in _OF_THE_ARCHIVE or uses_the_archive(self._settings)  # As `ui` will show it.
+        tags = tags | process_tags(run_id)
         try:
             job_def = build_definitions(self._settings, archive=archive).resolve_job_def(job)
-            job_def.execute_in_process(run_config, self._instance, tags=tags, run_id=run_id)
+            job_def.execute_in_process(run_config, self.instance, tags=tags, run_id=run_id)
         except Stopped as stopped:
             raise stopped.error from None
         except dg.DagsterExecutionInterruptedError:

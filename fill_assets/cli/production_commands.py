@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from fill_assets.cli import flags
+from fill_assets.cli.flags import Workdir
 from fill_assets.errors import UsageError
 from fill_assets.reporter import Reporter, printable
 from fill_assets.settings import HOLDER_VARIABLE, Settings
@@ -35,7 +35,7 @@ def upload_staged(out: Annotated[str, Option(metavar="D", help="The folder that 
 def fetch(
     key: Annotated[str, Option(metavar="K", help="The staged read's key in the data bucket.")],
     sha256: Annotated[str, Option(metavar="H", help="The digest that it must have.")],
-    workdir: flags.Workdir = None,
+    workdir: Workdir = None,
 ) -> None:
     """Download a staged read to W/reads.parquet."""
     from fill_assets.assets.resources import data_bucket
@@ -47,7 +47,7 @@ def fetch(
 @app.command()
 def journals(
     prefix: Annotated[str, Option(metavar="P", help="The staging prefix.")],
-    workdir: flags.Workdir = None,
+    workdir: Workdir = None,
     push: Annotated[bool, Option("--push", help="Push instead of pulling.")] = False,
 ) -> None:
     """Pull every journal and pre-image from the data bucket, or push them."""
@@ -62,7 +62,11 @@ def journals(
 
 
 @app.command()
-def lock(action: LockAction, workdir: flags.Workdir = None, table: flags.Table = None) -> None:
+def lock(
+    action: LockAction,
+    workdir: Workdir = None,
+    table: Annotated[str | None, Option(help="As namespace.name. Default: FILL_TABLE.")] = None,
+) -> None:
     """Keep the other writers out while a workstation writes. Only the `export` line goes to stdout."""
     from resources import workstation
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from fill_assets.app.explaining import write_report
-from fill_assets.app.site import catalog_of
 from fill_assets.assets.resources import data_bucket
 from fill_assets.cli.launch import Launcher
 from fill_assets.comments.runner import paused_compaction
@@ -17,6 +15,7 @@ from fill_assets.engine.prepare import summary
 from fill_assets.engine.sections import Section
 from fill_assets.errors import FillError
 from fill_assets.reporter import Reporter
+from fill_assets.service import Service
 from fill_assets.settings import Settings, required
 from fill_assets.state import journal_sync, receipt
 from fill_assets.state.journal import Journal, all_batches
@@ -56,18 +55,15 @@ def build() -> None:
         return
     with _summarized("Prepare and build") as launch:
         if inputs.clear_failure:
-            launch.settle(clear_failure=True, batch=inputs.clear_failure.batch)
-        launch.prepare(
-            docket=inputs.scope.value or None,
-            reads=str(work.fetched_reads),
-            profile=inputs.profile,
-            columns=inputs.columns,
-        )
+            launch.command("settle", {"clear_failure": True, "batch": inputs.clear_failure.batch})
+        source = {"reads": work.fetched_reads, "profile": inputs.profile, "columns": inputs.columns}
+        launch.command("prepare", source | {"docket": inputs.scope.value or None})
         prepared = receipt.require_current(work)
         add_to_summary("Counts", [summary.rows(prepared.receipt), summary.cells(prepared.receipt)])
         if inputs.operation != "prepare":
             with suppress(MoreBatches, Stale):  # The other batches are still committed, and that step tells of these.
-                launch.write(build_only=True, max_batches=inputs.max_batches, accept_drift=inputs.accept_drift)
+                options = {"max_batches": inputs.max_batches, "accept_drift": inputs.accept_drift}
+                launch.command("write", options | {"build_only": True})
 
 
 def wait() -> None:
@@ -84,11 +80,13 @@ def commit() -> None:
     prepare_id = prepared.receipt.prepare_id if prepared else None
     with _summarized("Commit") as launch:
         if inputs.operation == "undo":
-            launch.undo(inputs.undo_batch, inputs.expected_snapshot, prepare_id)
+            named = {"batch": inputs.undo_batch, "prepare": prepare_id}
+            launch.command("undo", named | {"expected_snapshot": inputs.expected_snapshot})
             return
         built = sum(batch.has_work for batch in Journal(work, str(prepare_id)).batches().values())
         try:
-            launch.write(max_batches=built or None, accept_drift=inputs.accept_drift, staging_prefix=inputs.prefix)
+            options = {"max_batches": built or None, "accept_drift": inputs.accept_drift}
+            launch.command("write", options, staging_prefix=inputs.prefix)
         except MoreBatches as more:
             add_to_summary("Work left", [Section.of("Dispatch `fill` again", [{"note": more}])])
 
@@ -109,9 +107,9 @@ def review() -> None:
         try:
             if any(batch.can_be_undone for batch in Journal(work, prepared.receipt.prepare_id).batches().values()):
                 with _summarized("Audit") as launch:
-                    launch.audit(prepared.receipt.prepare_id)
+                    launch.command("audit", {"prepare": prepared.receipt.prepare_id})
         finally:
-            _say(f"Wrote {write_report(work, catalog_of(_settings).load())}")
+            _say(f"Wrote {Service(_settings).report()}")
 
 
 @contextmanager

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option, Typer
 
 from fill_assets.cli import flags
-from fill_assets.comments import defaults
-from fill_assets.comments.record.columns import FILL_COLUMNS
 from fill_assets.errors import UsageError
 from fill_assets.reporter import Reporter
 from fill_assets.settings import Settings
@@ -22,6 +20,7 @@ if TYPE_CHECKING:
     from fill_assets.iceberg.catalog import Catalog
 
 app = Typer()
+_SANDBOX_COMMENTS = 3_000
 
 RealObjects = Annotated[str | None, Option(metavar="DIR", help="Build from the objects under DIR/raw-data/.")]
 
@@ -41,31 +40,34 @@ def demo(
     example: Which = Example.comments,
 ) -> None:
     """Build a sandbox, fill it, and show the NULLs before and after."""
-    from fill_assets.app.site import catalog_of
     from fill_assets.engine.report.coverage import nulls
     from fill_assets.engine.report.status import standing
     from fill_assets.engine.sections import Section, as_text
     from fill_assets.examples import orders
+    from fill_assets.plugin import catalog_of
 
     settings = Settings(workdir or tempfile.mkdtemp(prefix="fill-demo-"))
     held, root = settings.work().sandbox(), settings.work().root
     if archive or not held or (held.table == orders.TABLE) != (example is Example.orders):
         with redirect_stdout(sys.stderr):
             sandbox(str(root), archive, example=example)
-    columns: tuple[str, ...] = FILL_COLUMNS
     runs: list[dict[str, Any]] = [{}]
-    if example is Example.orders:
+    if example is Example.comments:
+        from fill_assets.comments.record.columns import FILL_COLUMNS
+
+        columns: tuple[str, ...] = FILL_COLUMNS
+    else:
         columns = ("channel", "email_lower")
         runs = [
             {"key": "order_id", **source}
             for source in ({"from": str(root / orders.CHANNELS)}, {"set": "email_lower = lower(email)"})
         ]
-    catalog = catalog_of(settings)
+    catalog = catalog_of(settings, {})
     before = nulls(catalog.load(), columns)
     print(f"Filling the sandbox in {root} ...", file=sys.stderr)
     with flags.launcher(settings) as launch, redirect_stdout(steps := io.StringIO()):
         for config in runs:
-            launch.run(**config)
+            launch.command("run", config)
     after = nulls(catalog.load(), columns)
     rows = ({"column": name, "before": before[name], "after": after[name]} for name in columns)
     write_bytes(root / "demo.log", steps.getvalue().encode())
@@ -79,9 +81,7 @@ def demo(
 def sandbox(
     workdir: flags.Workdir = None,
     archive: RealObjects = None,
-    comments: Annotated[
-        int | None, Option(min=1, help=f"Invent this many. Default: {defaults.SANDBOX_COMMENTS}.")
-    ] = None,
+    comments: Annotated[int | None, Option(min=1, help=f"Invent this many. Default: {_SANDBOX_COMMENTS}.")] = None,
     example: Which = Example.comments,
 ) -> None:
     """Build a local table to practise on, with values for it. It needs no account and no server."""
@@ -92,11 +92,7 @@ def sandbox(
         raise UsageError(f"Both {both[0]} and {both[1]} are given. Give one.")
     settings = Settings(workdir, archive)
     work = settings.work()
-    catalog = (
-        build_orders(work)
-        if example is Example.orders
-        else _of_comments(settings, comments or defaults.SANDBOX_COMMENTS)
-    )
+    catalog = build_orders(work) if example is Example.orders else _of_comments(settings, comments or _SANDBOX_COMMENTS)
     state = catalog.load()
     Reporter().say(
         f"Built a sandbox in {work.root}: {state.name} has {state.row_count:,} rows in {len(state.data_files)} files."
@@ -104,7 +100,8 @@ def sandbox(
 
 
 def _of_comments(settings: Settings, invented: int) -> "Catalog":
-    from fill_assets.app.site import importing_the_site
+
+    from fill_assets.plugin import importing_the_site
 
     with importing_the_site():
         from fill_assets.examples.comments.sandbox import build_sandbox

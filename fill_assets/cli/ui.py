@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from fill_assets import plugin
 from fill_assets.cli.dagster_home import dagster_home
-from fill_assets.comments.review import uses_the_archive
 from fill_assets.errors import Refused
+from fill_assets.service import Service
 from fill_assets.settings import Settings, variable
-from fill_assets.state.fills import with_last_table
 
 _HOST = "127.0.0.1"
 
@@ -24,8 +24,8 @@ def open_ui(settings: Settings, port: int) -> NoReturn:
         socket.create_server((_HOST, port)).close()
     except OSError as error:
         raise Refused(f"Cannot listen on port {port} ({error.strerror}). Choose another with --port.") from None
-    home, of_archive = dagster_home(work), uses_the_archive(settings)
-    settings = with_last_table(settings, of_archive)
+    home, of_archive = dagster_home(work), plugin.is_used_in(settings)
+    settings = Service(settings).settings_to_prepare(of_archive)
     stated = {
         "DAGSTER_HOME": home,
         "FILL_WORKDIR": work.location,

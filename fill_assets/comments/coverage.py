@@ -7,10 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.comments.record.scope import SCOPE_COLUMNS, Scope
+from fill_assets.comments.record.scope import Scope
 from fill_assets.engine.cells import decoded
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.errors import Refused
+from fill_assets.request import SCOPE_COLUMNS
 
 _SCOPES_NAMED = 5
 

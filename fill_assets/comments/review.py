@@ -6,15 +6,14 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape, plan_files
-from fill_assets.engine.report.status import Standing, command, prepare_again, standing
+from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape
+from fill_assets.engine.report.status import Standing, command, prepare_again
 from fill_assets.engine.sections import Section
-from fill_assets.settings import Settings
-from fill_assets.state import fills, receipt
+from fill_assets.state import receipt
 from fill_assets.state.workdir import WorkDir
 
 if TYPE_CHECKING:
-    from fill_assets.iceberg.table_state import TableState
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,22 +28,9 @@ class Status(Standing):
         return [read, *super().progress()] if self.shape else super().progress()
 
 
-def is_of_comments(settings: Settings) -> bool:
-    """All that can be told without loading the table."""
-    return settings.table_name().endswith(".comments")
-
-
-def uses_the_archive(settings: Settings) -> bool:
-    """The work directory is that of the comments table, or has been filled from the archive."""
-    work = settings.work()
-    from_archive = plan_files(work) or any(p.receipt.profile for p in receipt.all_prepared(work).values())
-    return bool(from_archive) or is_of_comments(fills.with_last_table(settings, from_archive=False))
-
-
-def status(
-    work: WorkDir, state: "TableState | None" = None, fill: str | None = None, of_comments: bool = True
-) -> Status:
-    found, shape, prepared = standing(work, state, fill), last_shape(work), receipt.current(work)
+def status(work: WorkDir, found: Standing, fill: str | None = None) -> Status:
+    """Add how far the read is, and the step of the archive that comes next, if one does."""
+    shape, prepared = last_shape(work), receipt.current(work)
     chunks = chunks_of(work, shape) if shape else []
     parts, step = [chunk.part for chunk in chunks if chunk.part.exists()], found.step
     if (prepared is None or prepared.receipt.profile) and not (found.needs_repair or fill):
@@ -53,11 +39,7 @@ def status(
         elif prepared is None and (chunks or work.fetched_reads.exists()):
             step = command(work, "prepare") if chunks else command(work, "prepare", reads=str(work.fetched_reads))
         elif prepared is None:
-            step = (
-                command(work, "plan")
-                if of_comments and ((sandbox := work.sandbox()) is None or sandbox.archive)
-                else step
-            )
+            step = command(work, "plan") if (sandbox := work.sandbox()) is None or sandbox.archive else step
         elif step is None and any(p.stat().st_mtime > (work.fill / receipt.RECEIPT).stat().st_mtime for p in parts):
             step = prepare_again(work, prepared.receipt, without="reads")
     counts = {"keys": sum(chunk.size for chunk in chunks), "chunks": len(chunks), "chunks_read": len(parts)}

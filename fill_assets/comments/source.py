@@ -1,7 +1,7 @@
 """The archive as a source of values: the copies of a read, with the rule for the attachments list."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.comments.coverage import require_read
 from fill_assets.comments.read.chunks import read_chunks
 from fill_assets.comments.record.columns import ATTACHMENTS, ATTRIBUTE_TYPES, DATE, DUPLICATES, ID
-from fill_assets.comments.record.profile import Profile
+from fill_assets.comments.record.profile import Profile, load_profile
 from fill_assets.comments.record.shapes import may_replace, shape_of
 from fill_assets.comments.record.values import compact_json, fitting, to_instant
 from fill_assets.comments.stage.copies import from_parts, from_staged
@@ -24,7 +24,9 @@ from fill_assets.engine.sources.values import Rule, Values
 from fill_assets.engine.targets import resolve
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import FillSpec, Request, matching_name, nearest
+from fill_assets.names import matching_name, nearest
+from fill_assets.request import DEFAULT_PROFILE, PARTS, FromArchive, Mode, Request
+from fill_assets.state.spec import FillSpec
 from fill_assets.state.workdir import WorkDir
 
 
@@ -38,13 +40,16 @@ _LISTS = Rule(may_replace, "the held list is not this one in an earlier shape", 
 @dataclass(frozen=True)
 class ArchiveSource:
     work: WorkDir
-    reads: Path | None
-    """A staged read; None means the parts."""
-    profile: Profile
 
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
-        spec, profile = fill_spec(state, request, self.profile), self.profile
-        copies = from_staged(self.reads, profile) if self.reads else from_parts(read_chunks(self.work), profile)
+        assert isinstance(request.source, FromArchive)
+        reads, profile = (
+            request.source.reads,
+            load_profile(request.source.profile or DEFAULT_PROFILE, self.work.profiles),
+        )
+        spec = fill_spec(state, request, profile)
+        is_staged = reads is not None and reads != PARTS
+        copies = from_staged(Path(str(reads)), profile) if is_staged else from_parts(read_chunks(self.work), profile)
         require_read(TableRows(spec.view(state), spec.where, spec.filter), copies.scopes)
         return Values(
             spec,
@@ -56,7 +61,7 @@ class ArchiveSource:
             profile=profile.name,
             shape=copies.shape,
             on_null=request.on_null,
-            needs_lock=True,
+            default_mode=Mode.MERGE_ON_READ,
         )
 
 
@@ -81,7 +86,7 @@ def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec
     chosen = [name for name in profile.columns if not request.columns or matching_name(name, request.columns)]
     spec = resolve(
         state,
-        replace(request, key=[ID], version=[DATE]),
+        request.model_copy(update={"key": (ID,), "version": (DATE,)}),
         chosen,
         {name: pa.int32 if name == DUPLICATES else pa.string for name in chosen if name not in profile.attributes},
     )

@@ -1,25 +1,25 @@
 """Deletes every cell value that a work directory holds of a fill, and keeps its line of history."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine.commit import branches
+from fill_assets.engine.commit import branches, previewer
+from fill_assets.engine.context import Context
 from fill_assets.engine.report.history import line_of
 from fill_assets.engine.sources.function import checkpoint
 from fill_assets.engine.undo import unproven
 from fill_assets.errors import Refused
-from fill_assets.iceberg.catalog import Catalog
 from fill_assets.reporter import Reporter
+from fill_assets.request import FromFile
+from fill_assets.scope import EVERYTHING
 from fill_assets.state import fills, receipt
 from fill_assets.state.fills import Fill, Forgotten
 from fill_assets.state.journal import Journal
-from fill_assets.state.spec import EVERYTHING
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import encode_record
 
 
-def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog], reporter: Reporter) -> None:
+def forget(work: WorkDir, name: str, open_table: Callable[[], Context], reporter: Reporter) -> None:
     """The receipts go last, so a `forget` that is cut short can be run again.
 
     Even a journal holds values, in its reasons and in the folders of its files. So do an expression and a scope.
@@ -30,7 +30,7 @@ def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog], report
             return
         fill = fills.named(work, name)
         _require_over(work, fill)
-        _drop_previews(work, fill, open_catalog, reporter)
+        _drop_previews(work, fill, open_table)
         if not begun:
             work.write((kept := _outline(work, fill)).path(work), encode_record(kept))
         views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]
@@ -39,11 +39,11 @@ def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog], report
         work.remove(*views, work.report, work.fill / "work", work.root / "audit")
         for prepared in fill.prepares:
             last = prepared.receipt
-            own = [path for _, value in last.stated_flags if (path := Path(value)).parent == work.saved_values]
+            own = filter(None, [receipt.saved_source(work, last.request)])
             named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
             named_after |= {unproven.list_path(journal, batch.number) for journal, batch in fill.batches(work, None)}
             work.remove(Journal(work, last.prepare_id).path)  # Without its marker, the fill would look half written.
-            checkpoint.discard(work, last.table_uuid, last.request, last.columns)
+            checkpoint.discard(work, last.table_uuid, last.request_digest, last.columns)
             work.remove(*own, work.preimages / last.prepare_id, *named_after)
             if prepared.is_current:
                 work.remove(*(work.fill / file for file in (*receipt.ALL_OUTPUTS, receipt.RECEIPT)))
@@ -51,36 +51,34 @@ def forget(work: WorkDir, name: str, open_catalog: Callable[[], Catalog], report
         _name_other_holders(work, fill, reporter)
 
 
-def _drop_previews(work: WorkDir, fill: Fill, open_catalog: Callable[[], Catalog], reporter: Reporter) -> None:
+def _drop_previews(work: WorkDir, fill: Fill, open_table: Callable[[], Context]) -> None:
     """A preview shows batches that are built and not committed, so without any the catalog is not needed."""
     if all(batch.commit for _, batch in fill.batches(work, None)):
         return
-    catalog = open_catalog()
-    for preview in branches.previews(catalog.load()):
+    context = open_table()
+    for preview in branches.previews(context.catalog.load()):
         if preview.prepare_id in fill.prepare_ids:
-            branches.drop(catalog, preview)
-            reporter.say(f"Dropped the branch {preview.branch}.")
+            previewer.drop(context, preview.branch)
 
 
 def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> None:
-    """A fill keeps its key and the columns that it fills. Of a struct, it keeps every field."""
+    """A fill keeps its key and the columns that it fills, and of a struct every field.
+
+    An erased value may be anywhere else too: in a saved source, a scope, a refusal or a function's input.
+    """
     last = forgotten.last.receipt
+    is_erasure = any(prepared.receipt.erased for prepared in forgotten.prepares)
     for fill in fills.all_fills(work):
-        specs = [
-            p.receipt.spec.whole
-            for p in fill.prepares
-            if p.receipt.table_uuid == last.table_uuid and p.has(receipt.FILL)
-        ]
+        of_the_table = [prepared for prepared in fill.prepares if prepared.receipt.table_uuid == last.table_uuid]
+        specs = [prepared.receipt.spec.whole for prepared in of_the_table if prepared.has(receipt.FILL)]
         kept = {name for spec in specs for name in (*spec.identity, *spec.columns)}
-        if shared := [name for name in last.spec.whole.columns if name in kept]:
-            reporter.warn(
-                Advice(
-                    "The fill {} keeps values of {} too. To delete those, run {}.",
-                    fill.name,
-                    ", ".join(shared),
-                    Command.of("forget", fill=fill.name),
-                )
-            )
+        shared = ", ".join(name for name in last.spec.whole.columns if name in kept)
+        if shared or (is_erasure and of_the_table):
+            what = f"keeps values of {shared} too" if shared else "may keep the erased values too"
+            to_forget = Command.of("forget", fill=fill.name)
+            reporter.warn(Advice("The fill {} {}. To delete those, run {}.", fill.name, what, to_forget))
+    if is_erasure and work.fetch_folder(work.results):
+        reporter.warn(f"A function's checkpoint may keep the erased values too. Delete {work.location}/results.")
 
 
 def _require_over(work: WorkDir, fill: Fill) -> None:
@@ -97,14 +95,16 @@ def _require_over(work: WorkDir, fill: Fill) -> None:
 
 def _outline(work: WorkDir, fill: Fill) -> Forgotten:
     line, last = line_of(work, fill, None), fill.last.receipt
-    flags, narrowed = dict(last.stated_flags), ", ".join(dict(last.spec.where))
+    narrowed, source = ", ".join(dict(last.spec.where)), last.reads
+    if last.request.set:
+        source = last.request.source.path if isinstance(last.request.source, FromFile) else "an expression"
     return Forgotten(
         name=fill.name,
         started_at=fill.started_at,
         table=last.table,
         catalog=last.catalog,
         columns=last.columns,
-        source=flags.get("from", "an expression") if "set" in flags else last.reads,
+        source=source,
         scope=last.extent if last.scope == EVERYTHING else f"some rows{narrowed and ', by '}{narrowed}",
         rows_changed=line.rows_changed,
         outcome=line.outcome,

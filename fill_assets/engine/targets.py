@@ -9,19 +9,9 @@ from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused
 from fill_assets.iceberg.new_columns import FieldPath, column_type, is_mapped, with_columns
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import (
-    EXISTING,
-    FILE,
-    MOST_COLUMNS,
-    POSITION,
-    FillSpec,
-    Request,
-    identity_of,
-    matching_name,
-    nearest,
-    require_unambiguous,
-    where_of,
-)
+from fill_assets.names import matching_name, nearest, require_unambiguous
+from fill_assets.request import Request
+from fill_assets.state.spec import EXISTING, FILE, MOST_COLUMNS, POSITION, FillSpec, identity_of, where_of
 
 
 def locate(state: TableState, name: str) -> tuple[FieldPath, bool]:

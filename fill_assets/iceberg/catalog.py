@@ -97,9 +97,10 @@ class Catalog:
         return name if configured and configured.items() <= self.client().properties.items() else None
 
     @property
-    def given_uri(self) -> str | None:
-        """The address of a catalog that a program has handed over."""
-        return str(self.client().properties.get("uri")).rstrip("/") if self.name == _GIVEN else None
+    def uris(self) -> set[str]:
+        """Its address as it is configured, and as its server gives it."""
+        configured = {} if self.name == _GIVEN else self.configuration()[1]
+        return {str(properties.get("uri")) for properties in (configured, self.client().properties)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.name == _GIVEN and self.label is None:

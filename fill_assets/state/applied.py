@@ -32,6 +32,8 @@ class Applied(msgspec.Struct, frozen=True):
     finished: bool
     sequence: int
     """Of its first commit."""
+    formulas: list[str] = []
+    """A digest of each expression and function."""
 
 
 def read(state: TableState) -> list[Applied]:

@@ -9,11 +9,11 @@ from pyroaring import BitMap
 
 from fill_assets.advice import Advice, Command
 from fill_assets.engine.digest import DEFINITION
-from fill_assets.engine.options import Mode
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.positions import from_text
 from fill_assets.iceberg.store import hash_of
 from fill_assets.parquet import stored
+from fill_assets.request import Mode
 from fill_assets.state import migrations
 from fill_assets.state.journal import Journal
 from fill_assets.state.spec import FillSpec

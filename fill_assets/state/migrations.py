@@ -6,27 +6,58 @@ Whatever is in format 1 is of the comments table, filled from its archive.
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from fill_assets.state.spec import Scope
+from fill_assets.request import SCOPE_COLUMNS, FromArchive, FromFile, FromTable, Mode, Request, only_of
+from fill_assets.scope import Scope
 
 if TYPE_CHECKING:
     from fill_assets.iceberg.table_state import TableState
 
 Fields = dict[str, Any]
 FIRST_KEY = ("comment_id",)
-_SCOPE_COLUMNS = {"docket": "docket_id", "agency": "agency_code"}
 
 
 def receipt(fields: Fields, number: int) -> Fields:
-    if number > 1 or not all(isinstance(fields.get(name), str) for name in ("scope", "reads", "profile")):
+    """Up to format 3, a receipt had flags in place of the request, and called the request's digest `request`."""
+    if not all(isinstance(fields.get(name), str) for name in ("scope", "reads", "profile")):
         return fields
+    if number == 1:
+        fields = _receipt_of_the_comments(fields)
+    request = _request(fields.get("flags", []))
+    # Up to format 2, nobody found out whether a fill is idempotent.
+    may_add_up = bool(fields.get("overwrite") and request.get("set"))
+    return fields | {
+        "request": request,
+        "request_digest": fields.get("request"),
+        "repeatable": not may_add_up if fields.get("repeatable") is None else fields["repeatable"],
+        "default_mode": Mode.MERGE_ON_READ if fields.get("needs_lock", True) else None,
+    }
+
+
+def _receipt_of_the_comments(fields: Fields) -> Fields:
     conditions = Scope.from_key(fields["scope"]).conditions
     staged = [] if fields["reads"] == "parts" else [("reads", fields["reads"])]
     return fields | {
         "key": FIRST_KEY,
         "version": ("modify_date",),
-        "where": [(_SCOPE_COLUMNS.get(name, name), value) for name, value in conditions],
+        "where": [(SCOPE_COLUMNS.get(name, name), value) for name, value in conditions],
         "flags": [*staged, ("profile", fields["profile"]), *conditions],
     }
+
+
+def _request(flags: list[tuple[str, str]]) -> Fields:
+    options: Fields = {}
+    for flag, value in flags:
+        name = flag.replace("-", "_")
+        is_list = name in ("set", "call", "null", "key", "version", "columns", "overwrite", "where")
+        options[name] = [*options.get(name, ()), value] if is_list else value
+    source = None
+    if "from" in options:
+        source = {"kind": "file", **only_of(FromFile, options)}
+    elif "from_table" in options:
+        source = {"kind": "table", **only_of(FromTable, options)}
+    elif not options.keys() & {"set", "call"}:
+        source = {"kind": "archive", **only_of(FromArchive, options)}
+    return {name: value for name, value in options.items() if name in Request.model_fields} | {"source": source}
 
 
 def line(fields: Fields, number: int) -> Fields:

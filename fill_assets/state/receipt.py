@@ -1,16 +1,17 @@
 """prepare.json, and where the files of the current and of earlier prepares are."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-from fill_assets.advice import Advice, Command, Option
+from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.settings import Settings
+from fill_assets.request import FromFile, Mode, Request
+from fill_assets.scope import Conditions, Scope
 from fill_assets.state import migrations
-from fill_assets.state.spec import Conditions, FillSpec, Scope
+from fill_assets.state.spec import FillSpec
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import encode_record, read_record
 from fill_assets.storage.formats import Damaged, Format
@@ -37,6 +38,7 @@ class Receipt:
     FORMAT: ClassVar[Format] = Format(4, PREPARE_AGAIN, sealed=True, upgrade=migrations.receipt)
 
     prepare_id: str
+    request: Request
     fill_sha256: str
     table: str
     table_uuid: str
@@ -74,18 +76,19 @@ class Receipt:
     version: tuple[str, ...] = ()
     overwrite: tuple[str, ...] = ()
     where: Conditions = ()
-    flags: Conditions = ()
     catalog: str | None = None
     """`Catalog.label`."""
-    needs_lock: bool = True
+    default_mode: Mode | None = None
+    """The mode that its source asks for, if it does."""
     fill: str | None = None
-    """The name of its fill. This and the next three are None before format 3."""
+    """The name of its fill. This and the next two are None before format 3."""
     started_at: str | None = None
-    request: str | None = None
-    """`fills.request_digest`."""
+    request_digest: str | None = None
     reading: str = ""
-    """`fills.reading_digest`."""
-    repeatable: bool | None = None
+    """The digest of the source rows, and of how they are read."""
+    repeatable: bool = True
+    """It is idempotent: applied to its own results, it would change nothing more."""
+    formula_digests: list[str] = field(default_factory=list)
     again: bool = False
     continues: str | None = None
     """The earlier prepare whose changes this one brings to rows that have moved."""
@@ -117,13 +120,10 @@ class Receipt:
     @property
     def fingerprint(self) -> str | None:
         """The digests of the request and of its source."""
-        return self.request and self.request + self.reading
+        return self.request_digest and self.request_digest + self.reading
 
     @property
     def is_idempotent(self) -> bool:
-        """Up to format 2 nobody found out, so an expression that overwrites is taken not to be."""
-        if self.repeatable is None:
-            return not (self.overwrite and "set" in dict(self.flags))
         return self.repeatable
 
     @property
@@ -134,7 +134,7 @@ class Receipt:
     @property
     def way_on(self) -> Advice:
         """What to do when this prepare can be written no further."""
-        return PREPARE_AGAIN if self.is_idempotent else START_ANEW
+        return PREPARE_AGAIN if self.repeatable else START_ANEW
 
     @property
     def way_past_rivals(self) -> Advice:
@@ -158,11 +158,6 @@ class Receipt:
     def view(self, state: TableState) -> TableState:
         """The table in the columns that this prepare saw and planned."""
         return self.spec.view(state.in_schema(self.schema_id))
-
-    @property
-    def stated_flags(self) -> Conditions:
-        """The flags of `prepare` that would make this prepare again."""
-        return self.flags
 
     @property
     def limit_of_undo(self) -> str | None:
@@ -222,6 +217,13 @@ class LastAsked:
         return read_record(path, cls) if (path := work.fill / _LAST_ASKED).exists() else cls(ended=True)
 
 
+def saved_source(work: WorkDir, request: Request) -> Path | None:
+    """The file in which a program's values were saved, if they are the request's source."""
+    if isinstance(request.source, FromFile) and (path := Path(request.source.path)).parent == work.saved_values:
+        return path
+    return None
+
+
 def kept_folder(work: WorkDir) -> Path:
     return work.fill / "prepares"
 
@@ -256,18 +258,3 @@ def all_prepared(work: WorkDir) -> dict[str, Prepared]:
         with suppress(Damaged):
             found.append(_prepared(work, path))
     return {p.receipt.prepare_id: p for p in sorted(found, key=lambda p: p.receipt.prepared_at)}
-
-
-def remembered(settings: Settings, prepare_id: str | None = None) -> Settings:
-    """The settings of a command that follows a prepare, which takes its catalog and table from the receipt."""
-    work = settings.work()
-    if (prepared := all_prepared(work).get(prepare_id) if prepare_id else whole_current(work)) is None:
-        return settings
-    last = prepared.receipt
-    for flag, stated, kept in (("table", settings.table, last.table), ("catalog", settings.catalog, last.catalog)):
-        if stated and kept and stated != kept:
-            raise Refused(
-                Advice("{} is {}, but the fill {} was made for {}.", Option(flag), stated, last.fill_name, kept),
-                "Leave it out, or use another work directory.",
-            )
-    return replace(settings, table=last.table, catalog=last.catalog or settings.catalog)

@@ -67,8 +67,13 @@ def delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def as_builtins(record: object) -> Any:
+    """A record as plain data. It may hold a pydantic model."""
+    return msgspec.to_builtins(record, str_keys=True, enc_hook=lambda model: model.model_dump(mode="json"))
+
+
 def encode_record(record: Record) -> bytes:
-    fields = {VERSION_KEY: record.FORMAT.version, **msgspec.to_builtins(record, str_keys=True)}
+    fields = {VERSION_KEY: record.FORMAT.version, **as_builtins(record)}
     return msgspec.json.encode({**fields, _SEAL: _seal(fields)} if record.FORMAT.sealed else fields)
 
 
@@ -82,7 +87,7 @@ def decode_record(content: bytes, kind: type[T], place: object) -> T:
             raise kind.FORMAT.damaged(place, "it does not match its checksum")
         if kind.FORMAT.upgrade and number < kind.FORMAT.version:
             fields = kind.FORMAT.upgrade(fields, number)
-        return msgspec.convert(fields, kind, str_keys=True)
+        return msgspec.convert(fields, kind, str_keys=True, dec_hook=lambda model, value: model.model_validate(value))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise kind.FORMAT.damaged(place, str(error)) from None
 

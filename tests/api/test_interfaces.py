@@ -110,9 +110,7 @@ def test_the_engine_knows_no_comments():
     engine = Path(fill_assets.__file__).with_name("engine")
     files = [path for path in engine.rglob("*.*") if path.suffix in (".py", ".html")]
     texts = {path.name: path.read_text().lower().replace("fill-comment-fields", "") for path in files}
-    assert [name for name, text in texts.items() if any(w in text for w in ("comment", "docket", "attachment"))] == [
-        "records.py"
-    ]
+    assert [name for name, text in texts.items() if any(w in text for w in ("comment", "docket", "attachment"))] == []
 
 
 def test_the_commands_take_a_text_files_null_and_encoding_and_warn_of_na(orders, cli):
@@ -122,4 +120,4 @@ def test_the_commands_take_a_text_files_null_and_encoding_and_warn_of_na(orders,
     assert (code, "--null NA" in output) == (0, True), output
     code, output = cli("run", *flags, "--null", "NA", "--null", "")
     assert (code, "--null NA." in output, orders.column("note")) == (0, False, ["café", None, None]), output
-    assert [value for name, value in require_current(orders.work).receipt.flags if name == "null"] == ["NA", ""]
+    assert require_current(orders.work).receipt.request.source.null == ("NA", "")

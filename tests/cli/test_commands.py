@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.app.site import catalog_of
 from fill_assets.comments.record.columns import FILL_COLUMNS
 from fill_assets.engine.report.coverage import nulls
+from fill_assets.plugin import catalog_of
 from fill_assets.settings import Settings
 from tests.support.comments import key
 
@@ -26,7 +26,7 @@ def test_demo_fills_its_own_sandbox_whatever_the_environment_says(tmp_path, cli)
     code, output = cli("demo", "--workdir", work)
 
     assert code == 0, output
-    state = catalog_of(Settings(work)).load()
+    state = catalog_of(Settings(work), {}).load()
     receipt = json.loads((work / "fill" / "prepare.json").read_text())
     old = state.at(receipt["snapshot"])
     before, after = nulls(old, FILL_COLUMNS), nulls(state, FILL_COLUMNS)

@@ -271,7 +271,11 @@ class Case:
                 request.arguments["again"] = self.random.random() < 0.3
             adds_up, blanks = self.oracle.adds_up(request), self.oracle.would_blank_unasked(request)
             would_repeat = has_added_up and not request.arguments.get("again")
+            idle_nulls = [
+                c for c, value in request.values.items() if value.sql == "NULL" and c not in request.overwrite
+            ]
             reasons = {
+                "changes nothing": bool(idle_nulls),
                 "on_null": blanks,
                 "match": self.oracle.matches_nothing(request),
                 "again=True": request.may_add_up and rerun > 0 and not request.arguments.get("again"),

@@ -13,17 +13,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.app.site import Site
 from fill_assets.engine.build import apply, batch_builder, chunk_copier, verify
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import entries, proposal
-from fill_assets.engine.commit.fill_writer import Options, write
 from fill_assets.engine.reconcile import recovery
-from fill_assets.engine.undo.batch_undo import undo as undo_batch
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.store import Store
 from fill_assets.parquet.compact import NotUnderstood
-from fill_assets.reporter import Reporter
+from fill_assets.request import UndoOptions, WriteOptions
+from fill_assets.service import Service
+from fill_assets.settings import Settings
 from fill_assets.state.journal import Journal
 
 STEPS = [
@@ -98,9 +97,7 @@ def flip_a_value(path, column):
 def start(world, command, boundary=None, signal_number=signal.SIGKILL, **options):
     """Run `write` or `undo` in a process of its own, which signals itself at a boundary."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["fill_assets.engine.commit.fill_writer", "fill_assets.engine.undo.batch_undo", "pyiceberg.catalog.sql"]
-    )
+    context.set_forkserver_preload(["fill_assets.service", "pyiceberg.catalog.sql"])
     arguments = (dict(os.environ), world.work, world.catalog, command, boundary, signal_number, options)
     process = context.Process(target=_child, args=arguments)
     process.start()
@@ -111,10 +108,11 @@ def _child(environment, work, catalog, command, boundary, signal_number, options
     os.environ.clear()
     os.environ.update(environment)
     with at_boundary(boundary, lambda: os.kill(os.getpid(), signal_number)):
+        service = Service(Settings(work.location), catalog=catalog)
         if command == "undo":
-            undo_batch(work, catalog, Site(work, catalog), options["batch"], options["expected"], None, Reporter())
+            service.undo(UndoOptions(batch=options["batch"], expected_snapshot=options["expected"]))
         else:
-            write(work, catalog, Site(work, catalog), Options(batch_bytes=1), Reporter())
+            service.write(WriteOptions(batch_bytes=1))
 
 
 def _with_cell(batch, column, value):

@@ -15,21 +15,17 @@ from pyiceberg.io.pyarrow import ArrowScan, _dataframe_to_data_files
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.typedef import Record
 
-from fill_assets.app.site import Site, catalog_of
-from fill_assets.app.stated import Stated
 from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
 from fill_assets.comments.record.scope import Scope
 from fill_assets.engine.audit.auditor import audit
-from fill_assets.engine.commit.fill_writer import Options, write
-from fill_assets.engine.commit.previewer import preview
-from fill_assets.engine.commit.sweep import sweep
-from fill_assets.engine.prepare.preparer import prepare
-from fill_assets.engine.undo.batch_undo import How, undo
 from fill_assets.examples.comments.aged_table import SCHEMA
 from fill_assets.iceberg.catalog import Catalog
+from fill_assets.plugin import catalog_of
 from fill_assets.reporter import Reporter
+from fill_assets.request import PrepareOptions, PreviewOptions, UndoOptions, WriteOptions, request_and
+from fill_assets.service import Service
 from fill_assets.settings import Settings
 from fill_assets.state import receipt
 from fill_assets.state.journal import Journal
@@ -61,7 +57,7 @@ class World:
         self.work.root.mkdir(parents=True)
         os.environ |= {"SPICY_REGS_CATALOG_LOCK": "a test", "FILL_ARCHIVE": self.archive.location}
         self.owner = self.connect()
-        self.catalog = catalog_of(Settings(self.work.root))
+        self.catalog = catalog_of(Settings(self.work.root), {})
 
     def connect(self):
         """Point the settings at a new catalog; return the client through which the test itself reaches it."""
@@ -77,7 +73,7 @@ class World:
     def orders(self, *files, schema=ORDERS, **options):
         """Turn to a table that holds no comments. Rows may be tuples, and may leave their last columns out."""
         self.name = os.environ["FILL_TABLE"] = "default.orders"
-        self.catalog = catalog_of(Settings(self.work.root))
+        self.catalog = catalog_of(Settings(self.work.root), {})
         rows = (
             [r if isinstance(r, dict) else dict(zip(schema.names, r, strict=False)) for r in file] for file in files
         )
@@ -92,7 +88,7 @@ class World:
         """Another machine on the same table, with copies of the parts and, by default, of fill/."""
         other = copy.copy(self)
         other.work = WorkDir(self.root / name)
-        other.catalog = catalog_of(Settings(other.work.root))
+        other.catalog = catalog_of(Settings(other.work.root), {})
         shutil.copytree(self.work.root, other.work.root, ignore=shutil.ignore_patterns("" if with_fill else "fill"))
         return other
 
@@ -134,39 +130,29 @@ class World:
         list(read_missing(self.work, archive or self.archive, chunks, limits, scheduler, Reporter()))
         return self
 
-    def prepare(self, docket=None, values=None, again=False, **flags):
-        """From the parts, unless the flags name another source."""
-        stated = Stated.of({"docket": docket, "from": values, **flags})
-        source = stated.source(self.work)
-        return prepare(
-            self.work, self.catalog, Site(self.work, self.catalog), source, stated.request(), Reporter(), again=again
-        ).receipt
+    def service(self):
+        return Service(Settings(self.work.location), catalog=self.catalog)
+
+    def prepare(self, docket=None, values=None, **options):
+        """From the parts, unless the options name another source."""
+        self.service().prepare(*request_and(PrepareOptions, {"docket": docket, "from": values, **options}))
+        return receipt.require_current(self.work).receipt
 
     def write(self, **options):
-        """One file a batch, unless told otherwise."""
-        verdicts = {}
-        write(
-            self.work,
-            self.catalog,
-            Site(self.work, self.catalog),
-            Options(**{"batch_bytes": 1, **options}),
-            Reporter(),
-            verdicts,
-        )
-        return verdicts
+        """One file a batch, unless told otherwise. Return the checks of each batch."""
+        service = self.service()
+        service.write(WriteOptions.of({"batch_bytes": 1, **options}))
+        return service.verdicts
 
     def preview(self, branch="review", **options):
-        options = Options(**{"batch_bytes": 1, **options})
-        return preview(self.work, self.catalog, Site(self.work, self.catalog), branch, options, Reporter())
+        return self.service().preview(PreviewOptions.of({"batch_bytes": 1, "branch": branch, **options})).preview
 
-    def undo(self, batch, prepare_id=None, expected=None, skip_changed=False, mode=None):
-        expected, how = expected or self.snapshot_id, How(skip_changed, mode)
-        return undo(
-            self.work, self.catalog, Site(self.work, self.catalog), batch, expected, prepare_id, Reporter(), how
-        )
+    def undo(self, batch, prepare_id=None, expected=None, **options):
+        named = {"batch": batch, "prepare": prepare_id, "expected_snapshot": expected or self.snapshot_id}
+        return self.service().undo(UndoOptions.of(named | options))
 
     def sweep(self, days=0, delete=False):
-        return sweep(self.work, self.catalog, days, delete)
+        return self.service().sweep(days, delete)
 
     def audit(self):
         return [verdict for _, _, verdict in audit(self.work, self.catalog.load())]

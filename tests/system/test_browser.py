@@ -14,8 +14,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from tenacity import retry, stop_after_delay, wait_fixed
 
-from fill_assets.app.site import catalog_of
 from fill_assets.engine.report.coverage import nulls
+from fill_assets.plugin import catalog_of
 from fill_assets.settings import Settings
 from fill_assets.state.workdir import WorkDir
 from tests.support import shown
@@ -134,7 +134,7 @@ def test_every_check_is_true_after_a_pilot_a_full_fill_a_second_fill_and_an_undo
         return launched(page, instance, launchpad(page, ui, job, json.dumps({"ops": {op: {"config": config}}})))
 
     def empty(column):
-        return nulls(catalog_of(Settings(work.root)).load(), [column])[column]
+        return nulls(catalog_of(Settings(work.root), {}).load(), [column])[column]
 
     at_first, other = empty("subtype"), "original_document_id"
     with dg.DagsterInstance.from_config(str(work.dagster_home)) as instance:

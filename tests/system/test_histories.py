@@ -23,11 +23,8 @@ from hypothesis.stateful import (
 )
 from pyiceberg.types import StringType
 
-from fill_assets.engine.filling import settle
-from fill_assets.engine.options import Mode
-from fill_assets.engine.reconcile.recovery import Clear
 from fill_assets.errors import Refused, Unfinished
-from fill_assets.reporter import Reporter
+from fill_assets.request import Mode, RepairOptions
 from fill_assets.state.journal import Journal, all_batches
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
@@ -219,7 +216,7 @@ class Histories(RuleBasedStateMachine):
         try:
             self.etl_appends()  # Ends any attempt that is still pending.
             self.prepare(False)
-            self.world.write(batch_bytes=None)
+            self.world.write(by_file=False)
             self.catch_up()
             assert all(self.kind.filled(row) == row for row in self.rows.values())
             self.compare(self.world.rows())
@@ -248,7 +245,7 @@ class Histories(RuleBasedStateMachine):
                     raise
                 event("closed by hand")
                 try:
-                    settle(self.world.work, self.world.catalog, Reporter(), Clear(int(named[1]), named[2]))
+                    self.world.service().reconcile(RepairOptions(clear_failure=True, batch=named[1], prepare=named[2]))
                 except Refused as another:
                     if "no longer shows" not in str(another):
                         raise

@@ -15,10 +15,8 @@ import pytest
 from pyiceberg.types import StringType
 
 from fill_assets import FillError, backfill
-from fill_assets.engine.filling import settle
-from fill_assets.engine.options import Mode
 from fill_assets.errors import Refused
-from fill_assets.reporter import Reporter
+from fill_assets.request import Mode, RepairOptions
 from fill_assets.state.journal import Journal
 from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY
 from tests.support import faults, other_writer, readers
@@ -232,7 +230,7 @@ class History:
 
     def expire(self):
         print("expire")
-        settle(self.world.work, self.world.catalog, Reporter(), None)
+        self.world.service().reconcile(RepairOptions())
         self.world.expire()
         for batch in self.model.batches.values():
             batch.expired = True

@@ -31,7 +31,7 @@ def test_spark_reads_filters_and_deletes(rest, sql):
         rest.append([{"id": n, "country": country, "w": 1.0, **nans.get(n, {})} for n in range(first, first + 10)])
     for flags in ({"set": "s = 5", "where": f"country={ODD}"}, {"set": "c = 'few'", "where": ["id=1", "id=11"]}):
         rest.prepare(key="id", **flags)
-        rest.write(batch_bytes=None)
+        rest.write(by_file=False)
 
     assert sql("SELECT id FROM TABLE") == list(range(30))
     assert sql("SELECT id FROM TABLE WHERE c = 'few'") == [1, 11]
@@ -46,7 +46,7 @@ def test_spark_reads_filters_and_deletes(rest, sql):
     rest.table.transaction().set_properties({"write.delete.mode": "merge-on-read"}).commit_transaction()
     sql("DELETE FROM TABLE WHERE id IN (2, 12)")
     rest.prepare(key="id", set="c = 'all'", where="country=DE")
-    rest.write(batch_bytes=None)
+    rest.write(by_file=False)
     sql("refresh table TABLE")
     assert sql("SELECT id FROM TABLE WHERE c = 'all'") == [n for n in range(20) if n not in (1, 2, 11, 12)]
     assert [verdict.passed for verdict in rest.audit()] == [True] * 3

@@ -14,7 +14,7 @@ from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.errors import Refused
 from fill_assets.parquet import stored
-from fill_assets.state.spec import as_segment
+from fill_assets.scope import as_segment
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import decode_record, encode_record, read_record, write_bytes, write_record
 from fill_assets.storage.formats import Damaged, Format

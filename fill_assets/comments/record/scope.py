@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 
 from fill_assets.advice import Advice, Option
-from fill_assets.comments.record.columns import AGENCY, DOCKET
 from fill_assets.errors import UsageError
-from fill_assets.state.spec import Conditions, as_segment
-
-SCOPE_COLUMNS = {"docket": DOCKET, "agency": AGENCY}
+from fill_assets.scope import Conditions, as_segment
 
 
 @dataclass(frozen=True, order=True)

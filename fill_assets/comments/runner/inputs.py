@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from fill_assets.comments import defaults
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.stage.transfer import digest_of, prefix_of
 from fill_assets.engine.reconcile.recovery import Clear
 from fill_assets.errors import UsageError
+from fill_assets.request import DEFAULT_PROFILE
 from fill_assets.settings import required
 
 _NEEDED = {
@@ -64,7 +64,7 @@ def read_inputs() -> Inputs:
         operation=operation,
         prefix=staging_prefix(),
         reads_sha256="" if operation == "undo" else digest_of(stated["reads_sha256"]),
-        profile=stated.get("profile", defaults.PROFILE),
+        profile=stated.get("profile", DEFAULT_PROFILE),
         columns=stated.get("columns"),
         scope=Scope.of(stated["pilot_docket"] if operation == "pilot" else None, None),
         undo_batch=whole("undo_batch", 0) or 0,

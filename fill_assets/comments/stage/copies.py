@@ -20,11 +20,11 @@ from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
 from fill_assets.parquet import stored
+from fill_assets.request import PARTS
 from fill_assets.storage.files import sha256_of
 from fill_assets.storage.formats import Format
 
 IDENTITY = ("key", c.ID, c.DATE)
-PARTS = "parts"
 """In place of a staged read's path: the parts themselves."""
 PROFILE_PROPERTY = "profile"
 SHAPE_PROPERTY = "shape"

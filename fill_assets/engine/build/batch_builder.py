@@ -10,7 +10,6 @@ from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.file_editor import edit_file
 from fill_assets.engine.build.sink import Sink, Writers
 from fill_assets.engine.build.staleness import require_present, require_uncommitted
-from fill_assets.engine.options import Mode
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.checks import same_table
 from fill_assets.engine.prepare.fill_file import FillFile
@@ -18,6 +17,7 @@ from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.errors import plain_os_errors
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.reporter import Advance
+from fill_assets.request import Mode
 from fill_assets.state.build import PREIMAGE, RECORD, Build, Edit, preimage_hash
 from fill_assets.state.receipt import Receipt
 from fill_assets.storage.files import sync, write_record

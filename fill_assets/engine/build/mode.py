@@ -1,7 +1,7 @@
 """Whether a commit may write delete files. No I/O."""
 
-from fill_assets.engine.options import Mode
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.request import Mode
 from fill_assets.state.receipt import Receipt
 
 _PROPERTIES = ("write.update.mode", "write.merge.mode")
@@ -17,5 +17,5 @@ def is_copy_on_write(state: TableState, stated: Mode | None, receipt: Receipt | 
         state.table.properties.get(name, "").strip().lower() == Mode.MERGE_ON_READ for name in _PROPERTIES
     )
     has_deletes = any(listing.deletes for listing in state.listings)
-    from_archive = receipt is not None and receipt.needs_lock
-    return not (from_archive or asks_for_deletes or has_deletes)
+    source_prefers_deletes = receipt is not None and receipt.default_mode == Mode.MERGE_ON_READ
+    return not (source_prefers_deletes or asks_for_deletes or has_deletes)

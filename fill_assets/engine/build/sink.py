@@ -11,13 +11,13 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.schema import Schema
 
 from fill_assets.engine.build.fragment import Fragment, row_groups
-from fill_assets.engine.options import WRITERS
 from fill_assets.errors import FillError, StorageError
 from fill_assets.executor import busy_threads
 from fill_assets.iceberg import multipart
 from fill_assets.iceberg.new_file import DELETE_SCHEMA, NewFile, new_location
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet.segments import Reader, Segments
+from fill_assets.request import WRITERS
 
 A = TypeVar("A")
 B = TypeVar("B")

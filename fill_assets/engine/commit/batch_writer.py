@@ -14,8 +14,7 @@ from fill_assets.engine.commit.committer import Committer, delete_unreferenced, 
 from fill_assets.engine.commit.concurrent_inserts import ConcurrentInserts
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.commit.recheck import checked_build
-from fill_assets.engine.commit.write_options import Options
-from fill_assets.engine.options import Mode
+from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.fill_file import FillFile
@@ -24,14 +23,13 @@ from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Unfinished, as_fill_error
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
-from fill_assets.reporter import Reporter
+from fill_assets.request import Mode, WriteOptions
 from fill_assets.state import applied
-from fill_assets.state.build import Build, PreimageAbsent, build_folder
+from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent, build_folder
 from fill_assets.state.journal import Journal, following
 from fill_assets.state.outcome import BATCH_PROPERTY, COLUMNS_PROPERTY, FILL_PROPERTY, PREPARE_PROPERTY, landed
 from fill_assets.state.receipt import FILES, FILES_FORMAT, FILL, Prepared
 from fill_assets.state.states import Line
-from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import now
 
 _MOST_LOST_RACES = 10
@@ -40,18 +38,18 @@ _MOST_LOST_RACES = 10
 class BatchWriter:
     def __init__(
         self,
-        work: WorkDir,
-        committer: Committer,
+        context: Context,
         prepared: Prepared,
-        options: Options,
-        reporter: Reporter,
+        options: WriteOptions,
+        kept_elsewhere: KeptElsewhere | None,
         verdicts: recovery.Verdicts,
     ) -> None:
-        self.work, self.committer, self.catalog = work, committer, committer.catalog
+        self.work, self.catalog, self.reporter = context.work, context.catalog, context.reporter
+        self.committer = Committer(context.catalog, context.policy.require_lock, context.reporter)
         self.prepared, self.receipt, self.way_on = prepared, prepared.receipt, prepared.receipt.way_on
-        self.options, self.reporter, self.verdicts = options, reporter, verdicts
-        self.journal = Journal(work, self.receipt.prepare_id)
-        self.preimages = work.preimages / self.receipt.prepare_id
+        self.options, self.kept_elsewhere, self.verdicts = options, kept_elsewhere, verdicts
+        self.journal = Journal(self.work, self.receipt.prepare_id)
+        self.preimages = self.work.preimages / self.receipt.prepare_id
         self.built_here: set[str] = set()
 
     def table(self, built_on: int | None = None) -> TableState:
@@ -102,7 +100,7 @@ class BatchWriter:
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
                 staleness.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 staleness.require_present(state, plan.files)
-                build = checked_build(state, self.journal, line.build, self.options.kept_elsewhere)
+                build = checked_build(state, self.journal, line.build, self.kept_elsewhere)
                 notes[COLUMNS_PROPERTY] = ",".join(map(str, build.field_ids))
                 change = rebase.rebased(state, build.edits)
                 mode = self.options.mode or build.mode

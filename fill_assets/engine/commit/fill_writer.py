@@ -3,108 +3,119 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.build import batch_builder, build_queue, staleness
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.commit import branches
 from fill_assets.engine.commit.batch_writer import BatchWriter
-from fill_assets.engine.commit.committer import Committer
 from fill_assets.engine.commit.recheck import is_whole
 from fill_assets.engine.commit.schema_evolution import add_planned_columns
-from fill_assets.engine.commit.write_options import Options as Options
-from fill_assets.engine.policy import Policy
+from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.reconcile import recovery
 from fill_assets.errors import Refused, Unfinished
-from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter
+from fill_assets.request import RepairOptions, WriteOptions
 from fill_assets.state import fills
+from fill_assets.state.build import KeptElsewhere
 from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.outcome import as_of
 from fill_assets.state.receipt import (
     Prepared,
-    Receipt,
     require_current,
-    whole_current,
 )
 from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.files import encode_record
 
 
 class MoreBatches(Unfinished):
     """The run did all that it was asked to, and batches remain."""
 
 
-def write(
-    work: WorkDir,
-    catalog: Catalog,
-    policy: Policy,
-    options: Options,
-    reporter: Reporter,
-    verdicts: recovery.Verdicts | None = None,
-    only: Collection[int] | None = None,
-) -> None:
-    """Write the current prepare's batches, or `only` those named. Raise Unfinished if any of them is left.
+@dataclass(frozen=True)
+class Selection:
+    """Which batches a write is of, beyond what its options say."""
 
-    `verdicts` is filled in as the run goes, so that it tells what was checked even if the run then stops.
+    prepare_id: str | None = None
+    """The prepare that the same command has made or shown. Another may have taken its place since."""
+    batches: Collection[int] | None = None
+    kept_elsewhere: KeptElsewhere | None = None
+
+
+def write(context: Context, options: WriteOptions, selection: Selection, verdicts: recovery.Verdicts) -> None:
+    """Write the current prepare's batches. Raise Unfinished if any of its rows is left.
+
+    `verdicts` is filled in as the write goes, so that it tells what was checked even if the write then stops.
     """
-    verdicts = {} if verdicts is None else verdicts
-    known = whole_current(work)
-    require_lock = partial(policy.require_lock, bool(known and known.receipt.needs_lock))
+    work, catalog = context.work, context.catalog
     if not options.build_only:
-        require_lock()
-    with work.exclusive(work.fill), catalog.on_cluster(options.scheduler):
-        verdicts |= recovery.reconcile_all(work, state := catalog.load(), reporter, clear=options.clear)
+        context.policy.require_lock()
+    with work.exclusive(work.fill):
+        state = catalog.load()
+        verdicts |= recovery.reconcile_all(work, state, context.reporter, clear=failures_to_clear(options))
         recovery.require_no_committed_failure(work, state)
         prepared = require_current(work)
-        require_meant(work, state, prepared, options)
+        _require_meant(state, prepared, options, selection)
         catalog.require_fillable()
-        policy.require_allowed(prepared.receipt.needs_lock)
-        writer = BatchWriter(work, Committer(catalog, require_lock, reporter), prepared, options, reporter, verdicts)
-        _Run(writer, work, catalog, writer.journal, prepared.receipt, options, reporter).run(only)
+        context.policy.require_allowed()
+        options = _as_the_fill_began(work, options)
+        writer = BatchWriter(context, prepared, options, selection.kept_elsewhere, verdicts)
+        _FillWriter(writer).run(selection.batches)
 
 
-def require_meant(work: WorkDir, state: TableState, prepared: Prepared, options: Options) -> None:
+def failures_to_clear(options: RepairOptions) -> recovery.Clear | None:
+    return recovery.Clear(options.batch, options.prepare) if options.clear_failure else None
+
+
+def _require_meant(state: TableState, prepared: Prepared, options: WriteOptions, selection: Selection) -> None:
     """Refuse to write the current prepare wherever its user may have meant another."""
-    name = prepared.receipt.fill_name
-    if options.request not in (None, prepared.receipt.request):
+    work, name = prepared.work, prepared.receipt.fill_name
+    if selection.prepare_id not in (None, prepared.receipt.prepare_id):
         raise Refused(
             f"Another command has prepared {name} in {work.location} meanwhile, "
-            "so nothing was written. Wait for it to end, then rerun."
+            "so nothing was written. Wait for it to end, then prepare or preview again."
         )
     if options.fill not in (None, name):
         raise Refused(f"The current prepare is of the fill {name}, not of {options.fill}.", "Prepare that one again.")
     is_repaired = options.clear_failure and bool(Journal(work, prepared.receipt.prepare_id).batches())
-    is_named = options.request is not None or options.fill is not None
+    is_named = selection.prepare_id is not None or options.fill is not None
     if not (is_named or is_repaired) and (doubt := branches.doubt_about(work, state, prepared)):
         raise Refused(doubt, Advice("To go on with {} all the same, give {}.", name, Option("fill", name)))
 
 
-@dataclass(frozen=True)
-class _Run:
-    writer: BatchWriter
-    work: WorkDir
-    catalog: Catalog
-    journal: Journal
-    receipt: Receipt
-    options: Options
-    reporter: Reporter
+def _as_the_fill_began(work: WorkDir, options: WriteOptions) -> WriteOptions:
+    """A fill that was begun as all or nothing stays so when another command resumes it."""
+    fill = fills.named(work, None)
+    choices = fills.Choices.of(work, fill)
+    if options.by_file is None:
+        return options.model_copy(update={"by_file": choices.by_file})
+    if options.by_file != choices.by_file:
+        work.write(fills.Choices.path(work, fill), encode_record(fills.Choices(options.by_file)))
+    return options
+
+
+class _FillWriter:
+    def __init__(self, writer: BatchWriter) -> None:
+        self.writer, self.options = writer, writer.options
+        self.work, self.catalog, self.reporter = writer.work, writer.catalog, writer.reporter
+        self.journal, self.receipt = writer.journal, writer.receipt
 
     def run(self, only: Collection[int] | None) -> None:
         state = self.writer.table()
         self._require_open(state)
         branches.require_unpublished(state, self.receipt)
-        if not self.options.accept_drift:
+        if not (self.options.accept_drift or branches.previews(state, self.receipt.prepare_id)):
             checks.no_drift(self.writer.prepared).require()
         add_planned_columns(self.catalog, self.receipt, self.writer.committer.require_lock, self.reporter)
         previewed = [] if self.options.build_only else self._drop_previews(state)
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
-        left = batches_left(originals_of(self.writer.prepared, state), journaled, self.options.batch_bytes)
+        left = batches_left(originals_of(self.writer.prepared, state), journaled, self.options.batch_limit)
+        if self._is_erasing_cut_short(state):
+            left = []
         left = [plan for plan in left if only is None or plan.number in only]
         built = {number for number, batch in journaled.items() if batch.state in ("built", "pending")}
         if self.options.build_only:
@@ -125,13 +136,21 @@ class _Run:
                 if not self.options.build_only and self.journal.batch(plan.number).state == "built":
                     self.writer.commit(plan)
                 self.reporter.say(describe(self.journal.batch(plan.number)))
-
+                if self._is_erasing_cut_short(state):
+                    break
         if len(left) > len(plans):
             raise MoreBatches(
                 Advice("{} is reached, and {} batches are left.", Option("max-batches"), len(left) - len(plans)),
                 "Run it again.",
             )
         self._require_nothing_left(only, previewed)
+
+    def _is_erasing_cut_short(self, state: TableState) -> bool:
+        """The batch of the files that hide blanked values is stale. The next prepare must still find those values."""
+        if not self.receipt.erased:
+            return False
+        hiding = {file.path for file in originals_of(self.writer.prepared, state) if file.hides_blanked}
+        return any(b.state == "stale" and hiding.intersection(b.last.files) for b in self.journal.batches().values())
 
     def _require_nothing_left(self, only: Collection[int] | None, previewed: list[str]) -> None:
         batches = [batch for batch in self.journal.batches().values() if only is None or batch.number in only]
@@ -185,7 +204,7 @@ class _Run:
                 )
             if batch.pending:
                 state = self.catalog.load()
-                whole = is_whole(state, journal, batch.last.build, self.options.kept_elsewhere)
+                whole = is_whole(state, journal, batch.last.build, self.writer.kept_elsewhere)
                 verdicts = self.writer.committer.resend(journal, batch.pending, state, whole)
                 self.reporter.say(describe(journal.batch(batch.number)))
                 self.writer.verdicts[journal.prepare_id, batch.number] = verdicts or []

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from dataclasses import replace
 
 from pyiceberg.table.snapshots import Snapshot
 
@@ -12,22 +11,21 @@ from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import branches
 from fill_assets.engine.commit.branches import Preview
 from fill_assets.engine.commit.committer import files_intact
-from fill_assets.engine.commit.fill_writer import Options, write
+from fill_assets.engine.commit.fill_writer import Selection, write
 from fill_assets.engine.commit.proposal import propose
 from fill_assets.engine.commit.rebase import rebased
 from fill_assets.engine.commit.recheck import checked_build
-from fill_assets.engine.policy import Policy
+from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.errors import Refused, Unfinished, UsageError
 from fill_assets.iceberg.answer import Kind
-from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter
+from fill_assets.request import WriteOptions
 from fill_assets.state import applied
 from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.outcome import PREVIEW_PROPERTY
-from fill_assets.state.receipt import Prepared, require_current, whole_current
+from fill_assets.state.receipt import Prepared, require_current
 from fill_assets.state.states import Attempt
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.http import retries
@@ -36,26 +34,25 @@ DAYS = 7
 """After this, the catalog's next expiry of snapshots removes the branch."""
 
 
-def preview(
-    work: WorkDir, catalog: Catalog, policy: Policy, branch: str, options: Options, reporter: Reporter
-) -> Preview:
+def preview(context: Context, branch: str, options: WriteOptions, selection: Selection) -> Preview:
     """An earlier preview on that branch is replaced. The journal still says `built`, so a crash needs no recovery."""
     if branch == "main" or not re.fullmatch(r"[A-Za-z_][\w.-]{0,99}", branch, re.ASCII):
         raise UsageError(
             Advice("{} cannot name a preview.", Option("branch", branch)),
             "Use letters, digits, _, . and -, starting with a letter, and not main.",
         )
-    policy.require_lock(require_current(work).receipt.needs_lock)
+    work, catalog, reporter = context.work, context.catalog, context.reporter
+    context.policy.require_lock()
     _ours(catalog.load(), branch)
-    write(work, catalog, policy, replace(options, build_only=True, max_batches=None), reporter)
-    with work.exclusive(work.fill), catalog.on_cluster(options.scheduler):
+    write(context, options.model_copy(update={"build_only": True, "max_batches": None}), selection, {})
+    with work.exclusive(work.fill):
         prepared = require_current(work)
         for _ in range(1 + retries()):
             if earlier := _ours(catalog.load(), branch):
                 branches.drop(catalog, earlier)
             state = catalog.load()
             snapshot = Snapshot.model_validate(_proposed(work, state, prepared, options).snapshot)
-            policy.require_lock(prepared.receipt.needs_lock)
+            context.policy.require_lock()
             answer, now = catalog.commit(state, snapshot, branch, DAYS), catalog.load()
             if (made := _ours(now, branch)) and made.snapshot_id == snapshot.snapshot_id:
                 reporter.say(describe(made))
@@ -69,13 +66,14 @@ def preview(
     raise Unfinished(f"The preview was not committed: {answer.kind.value}. Run the same command again.")
 
 
-def drop(work: WorkDir, catalog: Catalog, policy: Policy, branch: str, reporter: Reporter) -> None:
+def drop(context: Context, branch: str) -> None:
     """The batches stay built."""
-    prepared = whole_current(work)
-    policy.require_lock(bool(prepared and prepared.receipt.needs_lock))
-    if found := _ours(catalog.load(), branch):
-        branches.drop(catalog, found)
-    reporter.say(f"Dropped the branch {branch}." if found else f"{catalog.table} has no branch {branch}.")
+    context.policy.require_lock()
+    if found := _ours(context.catalog.load(), branch):
+        branches.drop(context.catalog, found)
+    context.reporter.say(
+        f"Dropped the branch {branch}." if found else f"{context.catalog.table} has no branch {branch}."
+    )
 
 
 def describe(made: Preview) -> Text:
@@ -101,18 +99,18 @@ def _ours(state: TableState, branch: str) -> Preview | None:
     return found
 
 
-def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: Options) -> Attempt:
+def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: WriteOptions) -> Attempt:
     receipt, journal = prepared.receipt, Journal(work, prepared.receipt.prepare_id)
     checks.same_table(receipt, state).require()
     state.require_writable(receipt.spec.whole.columns)
     if any(batch.pending for _, batch in all_batches(work, state.uuid)):
         raise Refused("A commit is pending, and may yet land.", Advice("{} says how to settle it.", Command("status")))
     batches = journal.batches()
-    if not (plans := batches_left(originals_of(prepared, state), batches, options.batch_bytes)):
+    if not (plans := batches_left(originals_of(prepared, state), batches, options.batch_limit)):
         raise Refused(f"No batch of {receipt.fill_name} is left to write, so there is nothing to preview.")
     if any(plan.number not in batches or batches[plan.number].state != "built" for plan in plans):
         raise Refused(f"Another command has changed {work.location} meanwhile. Run the same command again.")
-    builds = [checked_build(state, journal, batches[plan.number].last.build, options.kept_elsewhere) for plan in plans]
+    builds = [checked_build(state, journal, batches[plan.number].last.build, None) for plan in plans]
     try:
         staleness.require_present(state, (file for plan in plans for file in plan.files))
         change = rebased(state, [edit for build in builds for edit in build.edits])

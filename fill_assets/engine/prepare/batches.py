@@ -64,13 +64,13 @@ class BatchPlan:
 
 
 def originals_of(prepared: Prepared, state: "TableState | None" = None) -> list[Original]:
-    """The data files to rewrite: any that only hide a blanked value, then those with a change, in table order."""
+    """The data files to rewrite: those that hide a blanked value, and then the others that have a change."""
     listed = stored.read(prepared.file(FILES), FILES_FORMAT).to_pylist()
     listed = migrations.files(
         listed, lambda: FillFile(prepared.file(FILL)).rows_by_file(), state, prepared.receipt.snapshot
     )
     files = (Original(**row) for row in listed if row["changes"] or row.get("hides_blanked"))
-    return sorted(files, key=lambda file: file.changes > 0)
+    return sorted(files, key=lambda file: (not file.hides_blanked, file.changes > 0))
 
 
 def batches_left(files: list[Original], journaled: dict[int, Batch], budget: int | None) -> list[BatchPlan]:
@@ -92,12 +92,14 @@ def batches_left(files: list[Original], journaled: dict[int, Batch], budget: int
 def _packed(files: list[Original], taken: set[str], budget: int | None) -> Iterator[list[Original]]:
     """A group ends at a taken file, so that batches done out of order leave the others' numbers as they were.
 
-    Files without a change go with the first that has one: a fill is finished once its changed rows are committed.
+    The files that hide a blanked value all go in the first batch, which has at least one change. Once a value is
+    blanked, no later prepare would look for it.
     """
     group: list[Original] = []
     size = 0
     for file in files:
-        if budget is not None and group and group[-1].changes and (file.path in taken or size + file.bytes > budget):
+        may_end = bool(group and group[-1].changes) and not file.hides_blanked
+        if budget is not None and may_end and (file.path in taken or size + file.bytes > budget):
             yield group
             group, size = [], 0
         if file.path not in taken:

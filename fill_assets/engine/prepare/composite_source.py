@@ -10,14 +10,20 @@ import pyarrow.compute as pc
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.engine.sources.sql.expression import Expression
+from fill_assets.engine.sources.files.source import FileSource
+from fill_assets.engine.sources.files.text_files import TextOptions
+from fill_assets.engine.sources.function.formula import Functions
+from fill_assets.engine.sources.sql.expression import Expression, bind_expressions
+from fill_assets.engine.sources.table import TableSource
 from fill_assets.engine.sources.values import Formula, SourceRows, Supply, Values
 from fill_assets.engine.targets import fill_name, resolve
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.rows import StoredFile
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import Request, identity_of, matching_name, nearest, where_of
+from fill_assets.names import matching_name, nearest
+from fill_assets.request import FromFile, FromTable, Request
+from fill_assets.state.spec import identity_of, where_of
 
 Binder = Callable[[TableState, Mapping[str, pa.DataType] | None], list[tuple[str, Formula]]]
 """Gives formulas, each with its column as it was typed. It is told the columns of the copies, if there are any."""
@@ -26,11 +32,24 @@ _SAMPLE_ROWS = 8
 
 
 @dataclass(frozen=True)
-class StatedSource:
+class CompositeSource:
     supply: Supply | None
     binders: Sequence[Binder] = ()
     stated: Sequence[str] = ()
     """The formulas, as they were typed."""
+
+    @classmethod
+    def of(cls, request: Request, functions: Functions, snapshot: int | None = None) -> "CompositeSource":
+        """A source that is a table is read at `snapshot`, or else as it is now."""
+        supply: Supply | None = None
+        if isinstance(source := request.source, FromFile):
+            supply = FileSource(source.path, TextOptions(source.null, source.encoding))
+        elif isinstance(source, FromTable):
+            supply = TableSource(source.table.strip(), snapshot)
+        binders: list[Binder] = [partial(bind_expressions, request.set)] if request.set else []
+        if request.call:
+            binders.append(partial(functions.bind, request.call))
+        return cls(supply, binders, [*request.set, *request.call])
 
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         if self.supply and not identity_of(state, request)[0]:
@@ -58,6 +77,7 @@ class StatedSource:
             null_literals=[name for name, found in expressions.items() if found.is_null],
             on_null=request.on_null,
         )
+        _require_blanked(values)
         if copies is None:
             return values
         for found in expressions.values():
@@ -88,6 +108,14 @@ class StatedSource:
                 "Correct one of them.",
             )
         return {name: formulas[name] for name in chosen} or formulas
+
+
+def _require_blanked(values: Values) -> None:
+    """NULL can only be meant to blank a column, which it would not do without being allowed to overwrite it."""
+    added = {".".join(path) for path in values.spec.added}
+    for name in values.null_literals:
+        if name not in added and name not in values.spec.overwrite:
+            raise UsageError(Advice("Setting {} to NULL changes nothing without {}.", name, Option("overwrite", name)))
 
 
 def _require_one_reading(expression: Expression, copies: SourceRows) -> None:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.options import Results
-from fill_assets.engine.policy import Policy
-from fill_assets.engine.prepare import checks, repetition, rows_left, rules
+from fill_assets.engine.context import Context
+from fill_assets.engine.prepare import checks, identity, repetition, rows_left, rules
 from fill_assets.engine.prepare.gather import Gathered, gather
 from fill_assets.engine.prepare.outputs import write_outputs
 from fill_assets.engine.prepare.spill import Scratch
@@ -22,36 +21,26 @@ from fill_assets.engine.sources.function import checkpoint
 from fill_assets.engine.sources.values import Source, Values
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order
-from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter
-from fill_assets.state import fills, receipt
+from fill_assets.request import PrepareOptions, Request, Results
+from fill_assets.state import receipt
 from fill_assets.state.fills import Fill
 from fill_assets.state.journal import Journal
 from fill_assets.state.receipt import START_ANEW, LastAsked, Prepared, Receipt
-from fill_assets.state.spec import Request
 from fill_assets.state.workdir import WorkDir, scratch_folder
 from fill_assets.storage.files import encode_record, now, sha256_of, sync, write_bytes, write_record
 
 _MOST_ROWS_OF_A_FILE = 2**32 - 1
 
 
-def prepare(
-    work: WorkDir,
-    catalog: Catalog,
-    policy: Policy,
-    source: Source,
-    request: Request,
-    reporter: Reporter,
-    *,
-    again: bool = False,
-    scheduler: str | None = None,
-) -> Prepared:
+def prepare(context: Context, source: Source, request: Request, options: PrepareOptions) -> Prepared:
     """Work out every change of a request, and make that the current prepare.
 
     A fill that is not idempotent and has begun is never worked out again. It is resumed from its own plan.
     """
-    with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch, catalog.on_cluster(scheduler):
+    work, catalog, reporter = context.work, context.catalog, context.reporter
+    with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
         LastAsked(ended=False).save(work)
         state = catalog.load()
         state.require_writable()
@@ -59,22 +48,32 @@ def prepare(
         require_no_committed_failure(work, state)
         values = source.open(state, request, scratch)
         catalog.require_fillable()
-        policy.require_allowed(values.needs_lock)
-        asked = fills.Asked.of(state, values, request, again)
-        prepared = _Preparer(work, state, catalog.label, request, asked, scratch, reporter).prepare(values)
+        context.policy.require_allowed()
+        asked = identity.Asked.of(state, values, request, options.again)
+        prepared = _Preparer(context, state, asked, options.results, scratch).prepare(values)
         LastAsked(ended=True).save(work)
         return prepared
 
 
 @dataclass(frozen=True)
 class _Preparer:
-    work: WorkDir
+    context: Context
     state: TableState
-    catalog: str | None
-    request: Request
-    asked: fills.Asked
+    asked: identity.Asked
+    results: Results | None
     scratch: Path
-    reporter: Reporter
+
+    @property
+    def work(self) -> WorkDir:
+        return self.context.work
+
+    @property
+    def reporter(self) -> Reporter:
+        return self.context.reporter
+
+    @property
+    def request(self) -> Request:
+        return self.asked.request
 
     def prepare(self, values: Values) -> Prepared:
         work, state, asked = self.work, self.state, self.asked
@@ -82,22 +81,22 @@ class _Preparer:
         if begun := repetition.resumable(work, state, standing, asked):
             return self._resume(begun, values)
         repetition.require_not_done(standing, asked)
-        fills.require_free(work, state, asked)
-        fill = fills.fill_for(work, state, asked, values.profile or values.spec.columns[0])
-        is_own_input = repetition.is_surely_not_idempotent(values, self.request)
-        if is_own_input and not asked.again:
+        identity.require_free(work, state, asked)
+        fill = identity.fill_for(work, state, asked, values.profile or values.spec.columns[0])
+        adds_up = repetition.is_surely_not_idempotent(values, self.request) or repetition.is_repeated(standing, asked)
+        if adds_up and not asked.again:
             repetition.require_first(work, standing, values.spec)
         table = self._rows_in_scope(values)
         is_begun = fill.is_being_written(work) or self._is_overtaken(fill, values)
-        owner = checkpoint.Owner(state.uuid, asked.request, fill.name, is_begun)
-        with checkpoint.used(work, values, owner, self.request.results):
+        owner = checkpoint.Owner(state.uuid, asked.digest, fill.name, is_begun)
+        with checkpoint.used(work, values, owner, self.results):
             gathered = gather(table, values, Scratch(self.scratch), self.reporter)
             if not (gathered.repeatable or asked.again):
                 repetition.require_first(work, standing, values.spec)
             if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
                 raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
             result = self._decide(fill, table, values, gathered)
-            return self._publish(replace(result, repeatable=gathered.repeatable and not is_own_input))
+            return self._publish(replace(result, repeatable=gathered.repeatable and not adds_up))
 
     def _is_overtaken(self, fill: Fill, values: Values) -> bool:
         """Other writers replaced files of a function's last prepare before any of it could be written."""
@@ -124,15 +123,14 @@ class _Preparer:
         result = self._decide(fill, table, planned, gather(table, planned, Scratch(self.scratch), self.reporter))
         if any(rows_left.shared_keys(Prepared(result, self.scratch, self.work)).values()):
             raise rows_left.without_a_unique_key(fill.name)
-        earlier = last.receipt
-        return self._publish(replace(result, repeatable=False, again=earlier.again, continues=earlier.prepare_id))
+        return self._publish(rows_left.continuing(last, result, self.scratch))
 
     def _require_same_functions(self, fill: Fill, values: Values) -> None:
         """The plan holds the results of a function as it was when the fill began."""
-        if self.request.results == Results.DISCARD:
+        if self.results == Results.DISCARD:
             raise Refused(f"The fill {fill.name} has already written some of its results.", START_ANEW)
-        owner = checkpoint.Owner(self.state.uuid, self.asked.request, fill.name, write_begun=True)
-        with checkpoint.used(self.work, values, owner, self.request.results):
+        owner = checkpoint.Owner(self.state.uuid, self.asked.digest, fill.name, write_begun=True)
+        with checkpoint.used(self.work, values, owner, self.results):
             pass
 
     def _rows_in_scope(self, values: Values) -> TableRows:
@@ -185,13 +183,14 @@ class _Preparer:
             planned_schema=spec.planned_schema,
             formula_reads={name: list(f.reads) for name, f in values.formulas.items() if f.reads},
             reads_snapshot=values.snapshot,
-            flags=self.request.flags,
-            catalog=self.catalog,
-            needs_lock=values.needs_lock,
+            request=self.request,
+            catalog=self.context.catalog.label,
+            default_mode=values.default_mode,
             fill=fill.name,
             started_at=fill.started_at,
-            request=self.asked.request,
+            request_digest=self.asked.digest,
             reading=self.asked.reading,
+            formula_digests=self.asked.formula_digests,
             again=self.asked.again,
             **_counts(gathered.counts, counts, spec.columns),
         )

@@ -6,16 +6,19 @@ The guard is the column, so it holds however a request is spelled.
 from collections.abc import Sequence
 
 from fill_assets.advice import Advice, Command, Option
+from fill_assets.engine.prepare.identity import AlreadyDone, Asked
 from fill_assets.engine.sources.values import Values
 from fill_assets.errors import Refused
 from fill_assets.iceberg.projection import field_id
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.request import FromFile, Request
 from fill_assets.state import applied, fills
 from fill_assets.state.applied import Applied
-from fill_assets.state.fills import AlreadyDone, Fill
+from fill_assets.state.fills import Fill
 from fill_assets.state.outcome import PREVIEW_PROPERTY
 from fill_assets.state.receipt import Receipt, all_prepared
-from fill_assets.state.spec import FillSpec, Request
+from fill_assets.state.spec import FillSpec
+from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
 
 
@@ -34,6 +37,7 @@ def entry_of(state: TableState, receipt: Receipt, batches: int, finished: bool) 
         batches=batches,
         finished=finished,
         sequence=state.table.metadata.next_sequence_number(),
+        formulas=receipt.formula_digests,
     )
 
 
@@ -54,6 +58,7 @@ def _unrecorded(work: WorkDir, state: TableState) -> list[Applied]:
             continue
         batches = fills.batches_of(work, state, receipt)
         count = sum(fills.leaves_cells(batch) or batch.state == "pending" for batch in batches)
+        count += sum(_is_back(state, batch) for batch in batches)
         count += any(
             preview.snapshot_id in state.ancestors for preview in state.with_property(PREVIEW_PROPERTY, prepare_id)
         )
@@ -62,16 +67,32 @@ def _unrecorded(work: WorkDir, state: TableState) -> list[Applied]:
     return found
 
 
+def _is_back(state: TableState, batch: Batch) -> bool:
+    """An undone batch whose files are whole again. Its undo was rolled back, and the history has expired since."""
+    if not (batch.commit and batch.commit.rows_changed and batch.standing == "undone"):
+        return False
+    files = [state.data_files.get(path) for path in batch.commit.new_files]
+    return all(file is not None and len(state.live(file.file_path)) == file.record_count for file in files)
+
+
 def is_surely_not_idempotent(values: Values, request: Request) -> bool:
     """A function or a table is never tried on its own results, so reading a column that it overwrites decides."""
     spec = values.spec
     overwritten = {spec.root_of(name) for name in spec.overwrite}
     functions = [formula for formula in values.formulas.values() if formula.is_costly]
     read = {name for function in functions for name in function.reads}
-    return bool(overwritten and (values.is_own or request.source_is_the_table or overwritten & read))
+    is_saved_scan = isinstance(request.source, FromFile) and request.source.is_of_the_table
+    return bool(overwritten and (values.is_own or is_saved_scan or overwritten & read))
 
 
-def resumable(work: WorkDir, state: TableState, standing: Sequence[Applied], asked: fills.Asked) -> Fill | None:
+def is_repeated(standing: Sequence[Applied], asked: Asked) -> bool:
+    """A formula that has added up once is not idempotent, whatever it would do to the values that it has left."""
+    return any(
+        entry.request.startswith(asked.digest) or set(entry.formulas) & set(asked.formula_digests) for entry in standing
+    )
+
+
+def resumable(work: WorkDir, state: TableState, standing: Sequence[Applied], asked: Asked) -> Fill | None:
     """The unfinished fill of this work directory that the same command began, if its values stand in the column."""
     prepare_ids = {entry.prepare_id for entry in standing}
     for fill in reversed(fills.all_fills(work)):
@@ -85,7 +106,7 @@ def resumable(work: WorkDir, state: TableState, standing: Sequence[Applied], ask
     return None
 
 
-def require_not_done(standing: Sequence[Applied], asked: fills.Asked) -> None:
+def require_not_done(standing: Sequence[Applied], asked: Asked) -> None:
     """Under the name of a finished fill, the same request does nothing, whichever work directory carried it out."""
     named = [entry for entry in standing if entry.fill == asked.name]
     if named and named[-1].finished and named[-1].request == asked.fingerprint:

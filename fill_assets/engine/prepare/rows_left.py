@@ -4,16 +4,17 @@ Nothing is computed again. A row gets its planned value only if it still has the
 can be changed twice.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
 from fill_assets.engine.cells import decoded, merged, not_null, row_names, same
-from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values
@@ -22,8 +23,19 @@ from fill_assets.engine.sources.values import SOURCE_PREFIX, Unit, Values
 from fill_assets.errors import Refused
 from fill_assets.iceberg.positions import Indices, every, from_indices, from_text, to_indices
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet import stored
+from fill_assets.request import OnNull
 from fill_assets.state import fills
-from fill_assets.state.receipt import FILL, START_ANEW, Prepared
+from fill_assets.state.receipt import (
+    CONFLICTS,
+    CONFLICTS_FORMAT,
+    FILL,
+    REFUSALS,
+    REFUSALS_FORMAT,
+    START_ANEW,
+    Prepared,
+    Receipt,
+)
 from fill_assets.state.spec import EXISTING, POSITION, FillSpec
 from fill_assets.state.states import Batch
 
@@ -74,7 +86,9 @@ def shared_keys(prepared: Prepared) -> dict[str, BitMap]:
 
 def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
     """`spec` is that of the same request, held against the table as it is now."""
-    receipt, schema = prepared.receipt, spec.view(state).arrow_schema
+    receipt = prepared.receipt
+    spec = replace(spec, key=receipt.key, version=receipt.version)
+    schema = spec.view(state).arrow_schema
     checks.digest_matches(prepared).require()
     left = positions_left(prepared, fills.batches_of(prepared.work, state, receipt))
     shared = shared_keys(prepared)
@@ -91,6 +105,25 @@ def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
         source_types={side + name: types[name] for name in spec.columns for side in ("", EXISTING)},
         on_null=OnNull.BLANK,
         snapshot=receipt.reads_snapshot,
+    )
+
+
+def continuing(earlier: Prepared, result: Receipt, folder: Path) -> Receipt:
+    """Make `result` the sequel of a prepare. The cells which that one left are still left, so it lists them too."""
+    for name, kind in ((CONFLICTS, CONFLICTS_FORMAT), (REFUSALS, REFUSALS_FORMAT)):
+        own = stored.read(folder / name, kind)
+        stored.write(
+            folder / name, pa.concat_tables([stored.read(earlier.file(name), kind).cast(own.schema), own]), kind
+        )
+    before = earlier.receipt
+    refused = Counter(before.refused_wrong_type_by_column) + Counter(result.refused_wrong_type_by_column)
+    return replace(
+        result,
+        continues=before.prepare_id,
+        repeatable=False,
+        again=before.again,
+        refused_wrong_type_by_column=dict(refused),
+        conflicted_versions_by_column=before.conflicted_versions_by_column,
     )
 
 

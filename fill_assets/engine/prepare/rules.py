@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fill_assets.engine.cells import Mask, completed, decoded, not_null, only, pick, row_names, same, single, spelled
-from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.fill_file import is_blanked
 from fill_assets.engine.prepare.struct_fields import ReadExisting, cannot_be_made, whole_structs
 from fill_assets.engine.sources.lossless import Typed, optional_fields, refusing, typed
 from fill_assets.engine.sources.values import Values
+from fill_assets.request import OnNull
 from fill_assets.state.spec import EXISTING
 
 

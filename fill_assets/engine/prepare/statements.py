@@ -4,7 +4,6 @@ import numpy as np
 import pyarrow as pa
 
 from fill_assets.engine.cells import Mask, decoded, pick
-from fill_assets.engine.options import OnNull
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.evaluator import DOUBT, RENAMED
 from fill_assets.engine.prepare.matcher import replaceable_digests
@@ -12,6 +11,7 @@ from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Unit, Values
 from fill_assets.errors import Refused
 from fill_assets.iceberg.positions import Indices
+from fill_assets.request import OnNull
 
 
 class OfValues:

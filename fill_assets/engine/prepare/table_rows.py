@@ -21,7 +21,7 @@ from fill_assets.iceberg.projection import plain
 from fill_assets.iceberg.pruning import may_hold
 from fill_assets.iceberg.rows import StoredFile, cells_at, opened
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import Conditions
+from fill_assets.scope import Conditions
 
 T = TypeVar("T")
 Reader = Callable[[StoredFile, Indices], Iterator[T]]

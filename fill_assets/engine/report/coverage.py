@@ -13,7 +13,8 @@ from fill_assets.engine.prepare.fill_file import FillFile, is_changed
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.executor import in_order
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import POSITION, Conditions
+from fill_assets.scope import Conditions
+from fill_assets.state.spec import POSITION
 
 ROWS = "rows"
 

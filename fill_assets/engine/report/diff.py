@@ -18,22 +18,26 @@ from fill_assets.engine.sections import differing_parts
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.names import matching_name, nearest
+from fill_assets.request import Rows
 from fill_assets.state import receipt
 from fill_assets.state.receipt import Prepared
-from fill_assets.state.spec import FILE, POSITION, Request, matching_name, nearest, where_of
+from fill_assets.state.spec import FILE, POSITION, where_of
 from fill_assets.storage.files import whole_file
 
 _TEXT = pa.large_string()
 _ROWS_AT_A_TIME = 1 << 15
 
 
-def diff(prepared: Prepared, request: Request, load: Callable[[], TableState]) -> tuple[pa.Schema, Iterator[pa.Table]]:
-    """The changes to `request.columns` within its scope. The table is loaded only to find a scope's rows."""
+def diff(
+    prepared: Prepared, request: Rows, named: Sequence[str], load: Callable[[], TableState]
+) -> tuple[pa.Schema, Iterator[pa.Table]]:
+    """The changes to the `named` columns, or else to all. The table is loaded only to find a scope's rows."""
     checks.digest_matches(prepared).require()
     spec, fill = prepared.receipt.spec, FillFile(prepared.file(receipt.FILL))
-    if odd := [name for name in request.columns if matching_name(name, spec.columns) is None]:
+    if odd := [name for name in named if matching_name(name, spec.columns) is None]:
         raise UsageError(f"The prepare fills no column {odd[0]}. {nearest(odd[0], spec.columns)}")
-    columns = [name for name in spec.columns if not request.columns or matching_name(name, request.columns)]
+    columns = [name for name in spec.columns if not named or matching_name(name, named)]
     chosen = _in_scope(prepared, fill, request, load()) if request.scope.is_narrowed else None
     types = {name: fill.schema.field(name).type for name in (*spec.key, *columns)}
     key = {name: types[name] for name in spec.key} or {FILE: _TEXT, POSITION: pa.int64()}
@@ -55,7 +59,7 @@ def diff(prepared: Prepared, request: Request, load: Callable[[], TableState]) -
     return schema, lines()
 
 
-def _in_scope(prepared: Prepared, fill: FillFile, request: Request, now: TableState) -> dict[str, Indices]:
+def _in_scope(prepared: Prepared, fill: FillFile, request: Rows, now: TableState) -> dict[str, Indices]:
     state, planned = (
         (now.at(prepared.receipt.snapshot) or now).in_schema(prepared.receipt.schema_id),
         fill.rows_by_file(),

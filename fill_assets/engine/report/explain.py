@@ -1,6 +1,7 @@
 """For one key: its rows, its copies, and what the fill does to each cell or the rule that leaves it."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,9 @@ from fill_assets.engine.cells import decoded, spelled
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.matcher import identities, may_have
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.engine.sections import Section, differing_parts
-from fill_assets.engine.sources.values import Unit, Values
-from fill_assets.errors import UsageError
+from fill_assets.engine.sections import Section, as_text, differing_parts
+from fill_assets.engine.sources.values import Source, Unit, Values
+from fill_assets.errors import FillError, UsageError
 from fill_assets.executor import in_order
 from fill_assets.iceberg.positions import from_text
 from fill_assets.iceberg.projection import plain
@@ -43,6 +44,35 @@ class Explanation:
     """For each row of the key, a line for each column: what it held, the `verdict`, and the detail."""
 
 
+def as_told(
+    prepared: Prepared,
+    now: TableState,
+    source: Source,
+    words: Sequence[str],
+    unreadable: Callable[[WorkDir, str], Sequence[str]],
+) -> str:
+    """The explanation of each key, as text. `words` holds one key, or several one after another."""
+    work, last, told = prepared.work, prepared.receipt, []
+    with tempfile.TemporaryDirectory(prefix=".explain-", dir=work.root) as scratch:
+        try:
+            planned = now.in_schema(last.schema_id).as_planned(last.planned_schema)
+            values = source.open(planned, last.request, Path(scratch))
+        except FillError as error:
+            values = None
+            told.append(f"The source cannot be read, so its copies are not shown. {error}")
+        if values and (values.sha256, values.shape or last.shape) != (last.reads_sha256, last.shape or values.shape):
+            values = None
+            told.append(f"{last.reads} has changed since the prepare, so its copies are not shown.")
+        width = len(last.key) or len(words)
+        for key in (words[start : start + width] for start in range(0, len(words), width)):
+            found = explain(work, now, prepared, values, key, unreadable(work, key[0]))
+            named = ", ".join(f"{column} {value}" for column, value in zip(last.key, key, strict=True))
+            heading = f"{named}, in the fill {last.fill_name}"
+            told.append(heading if found.rows else f"{heading}: the table has no such row.")
+            told.append(as_text([found.copies, *found.rows]))
+    return "\n".join(told).rstrip()
+
+
 def explain(
     work: WorkDir,
     now: TableState,
@@ -61,7 +91,7 @@ def explain(
     table = TableRows(state, tuple(zip(spec.key, key, strict=True)))
     rows = [row for found in in_order(lambda index: _rows(table, index, spec), table.in_reach) for row in found]
     copies = _copies(table, values, values.copies) if values and values.copies is not None else []
-    is_computed = not {"from", "from-table"} & dict(last.stated_flags).keys() and not last.profile
+    is_computed = last.request.source is None
     planned, conflicts, refusals = [
         _listed(prepared.file(name), kind, table.wanted)
         for name, kind in (

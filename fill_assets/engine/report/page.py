@@ -8,7 +8,6 @@ from pathlib import Path
 import jinja2
 import polars as pl
 
-from fill_assets.engine import options
 from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.prepare import checks, summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
@@ -18,11 +17,12 @@ from fill_assets.engine.report.status import standing
 from fill_assets.engine.sections import Section
 from fill_assets.engine.sources.sql.predicate import Predicate
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.request import BATCH_BYTES
+from fill_assets.scope import Scope
 from fill_assets.state import fills, receipt
 from fill_assets.state.build import COPIED, IN_STORE
 from fill_assets.state.fills import Fill
 from fill_assets.state.journal import Journal
-from fill_assets.state.spec import Scope
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import now, write_bytes
 
@@ -58,7 +58,7 @@ def write_report(
     last = max(commits, key=lambda line: line.sequence_after or 0, default=None)
     latest = (last and not prepared.is_current and state.at(last.snapshot_after)) or state
     goes_on = found.outcome in ("forecast", "partly written")
-    to_come = batches_left(originals_of(prepared), journaled, options.BATCH_BYTES) if goes_on else []
+    to_come = batches_left(originals_of(prepared), journaled, BATCH_BYTES) if goes_on else []
 
     own = result.view(state).arrow_schema.names
     groupings = [grouping for grouping in groupings if grouping.column in own and grouping.column not in result.erased]

@@ -1,6 +1,5 @@
 """Where a fill stands, from the work directory and the table. Every other view takes its outcome from here."""
 
-import json
 from dataclasses import asdict, dataclass
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -21,7 +20,6 @@ from fill_assets.state.receipt import Receipt
 from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
 
-_GIVEN_ONCE = ("key", "version")
 _ROWS_LISTED = 10
 Outcome = Literal[
     "nothing prepared",
@@ -82,9 +80,8 @@ class Standing:
     def next(self) -> str | None:
         return str(self.step) if self.step else None
 
-    def as_json(self) -> str:
-        fields = {name: value for name, value in asdict(self).items() if name != "step"}
-        return json.dumps(fields | {"next": self.next}, indent=2)
+    def as_data(self) -> dict[str, object]:
+        return {name: value for name, value in asdict(self).items() if name != "step"} | {"next": self.next}
 
     def progress(self) -> list[str]:
         lines = [f"Table: {self.table}, at snapshot {self.snapshot}"] if self.snapshot else []
@@ -129,14 +126,10 @@ def command(work: WorkDir, name: str, **options: object) -> Command:
 
 def prepare_again(work: WorkDir, last: Receipt, without: str = "") -> Command:
     """The command that prepares the same scope from the same source."""
-    flags = [flag for flag in last.stated_flags if flag[0] not in _GIVEN_ONCE]
-    for name in _GIVEN_ONCE:
-        if given := [value for flag, value in last.stated_flags if flag == name]:
-            flags.append((name, ",".join(given)))
-    flags.append(("table", last.table))
+    options = [option for option in last.request.as_options() if option.name != without]
+    options.append(Option("table", last.table))
     if last.catalog and last.catalog != R2:
-        flags.append(("catalog", last.catalog))
-    options = (Option.stored(name, value) for name, value in flags if name != without)
+        options.append(Option("catalog", last.catalog))
     return Command("prepare", (*options, Option("workdir", work.location)))
 
 

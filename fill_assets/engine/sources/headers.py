@@ -10,7 +10,9 @@ from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused
 from fill_assets.iceberg.projection import children
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import Request, identity_of, matching_name, nearest, require_unambiguous, table_names
+from fill_assets.names import matching_name, nearest, require_unambiguous
+from fill_assets.request import Request
+from fill_assets.state.spec import identity_of, table_names
 
 
 def header_for(name: str, headers: Collection[str]) -> str | None:
@@ -41,7 +43,7 @@ class Naming:
     @classmethod
     def of(cls, state: TableState, request: Request) -> "Naming":
         own = state.arrow_schema.names
-        pairs = {table_names(state, [name])[0]: header for name, header in request.headers.items()}
+        pairs = {table_names(state, [name])[0]: header for name, header in request.source_names.items()}
         differing = {name: header for name, header in pairs.items() if matching_name(header, own) != name}
         zoned = [field.name for field in state.arrow_schema if _has_a_zone(field.type)]
         return cls(own, *identity_of(state, request), differing, zoned)

@@ -19,7 +19,7 @@ from fill_assets.engine.cells import Mask, decoded, merged, not_null, only, pick
 from fill_assets.engine.sources import spelling
 from fill_assets.iceberg.arrow_types import UnknownType, known_values
 from fill_assets.iceberg.projection import assemble, children, conform, is_list, parts, plain
-from fill_assets.state.spec import matching_name
+from fill_assets.names import matching_name
 
 _WRAPPED_STRING = re.compile(rb'\{\s*"\$(?:oid|date|uuid|number(?:Int|Long|Double|Decimal))"\s*:\s*("[^"\\]*")\s*\}')
 """How MongoDB exports a value for which JSON has no type."""

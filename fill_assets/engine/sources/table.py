@@ -23,7 +23,7 @@ from fill_assets.iceberg.positions import Indices, to_indices
 from fill_assets.iceberg.rows import cells_at, opened
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
-from fill_assets.state.spec import Request
+from fill_assets.request import Request
 
 _FOOTER_READERS = 8
 

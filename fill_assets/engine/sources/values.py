@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from fill_assets.engine.options import OnNull
 from fill_assets.engine.sources.lossless import Typed, optional_fields, typed
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import FillSpec, Request
+from fill_assets.request import Mode, OnNull, Request
+from fill_assets.state.spec import FillSpec
 
 Typing = Callable[[pa.Array, pa.DataType], Typed]
 
@@ -134,7 +134,7 @@ class Values:
     """Of a source that is a table."""
     known_as: str | None = None
     is_own: bool = False
-    needs_lock: bool = False
+    default_mode: Mode | None = None
 
     @property
     def replaceable(self) -> list[str]:

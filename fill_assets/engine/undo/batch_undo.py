@@ -3,9 +3,6 @@
 import json
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from fill_assets.advice import Advice, Command, Option
@@ -16,8 +13,7 @@ from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.committer import Committer, files_intact
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.commit.rebase import rebased
-from fill_assets.engine.options import Mode
-from fill_assets.engine.policy import Policy
+from fill_assets.engine.context import Context
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.reconcile.confirm import rows_as_built
 from fill_assets.engine.sources.function import checkpoint
@@ -27,10 +23,9 @@ from fill_assets.engine.undo.by_rows import reverse
 from fill_assets.engine.undo.restorer import restore
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
-from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter
+from fill_assets.request import UndoOptions
 from fill_assets.state import applied
 from fill_assets.state.audits import is_condemned
 from fill_assets.state.build import Build, load_build
@@ -60,56 +55,33 @@ class Overtaken(Refused):
     """The table is not at the snapshot that the undo was meant for."""
 
 
-@dataclass(frozen=True)
-class How:
-    skip_changed: bool = False
-    mode: Mode | None = None
-    """By default that which was asked of the batch, if one was."""
-
-
-def undo(
-    work: WorkDir,
-    catalog: Catalog,
-    policy: Policy,
-    number: int,
-    expected: int,
-    prepare_id: str | None,
-    reporter: Reporter,
-    how: How | None = None,
-) -> tuple[Journal, Batch]:
+def undo_batch(context: Context, number: int, expected: int, options: UndoOptions) -> tuple[Journal, Batch]:
     """The table's ref is never moved back: DuckDB would then fail its next write."""
+    work = context.work
     with work.exclusive(work.fill):
-        state = catalog.load()
-        recovery.reconcile_all(work, state, reporter)
-        journal, batch = _find(work, state, number, expected, prepare_id)
-        return journal, take_back(catalog, policy, state, journal, batch, expected, reporter, how)
+        state = context.catalog.load()
+        recovery.reconcile_all(work, state, context.reporter)
+        journal, batch = _find(work, state, number, expected, options.prepare)
+        if batch.state != "undone":
+            require_at(state, expected)
+        return journal, take_back(context, state, journal, batch, options)
 
 
-def take_back(
-    catalog: Catalog,
-    policy: Policy,
-    state: TableState,
-    journal: Journal,
-    batch: Batch,
-    expected: int,
-    reporter: Reporter,
-    how: How | None,
-) -> Batch:
-    """Within the work directory's mutex, with the journals settled as of `state`."""
-    committer = Committer(catalog, partial(policy.require_lock, _is_from_archive(journal, batch)), reporter)
+def take_back(context: Context, state: TableState, journal: Journal, batch: Batch, how: UndoOptions) -> Batch:
+    """Within the work directory's mutex, with the journals reconciled as of `state`."""
+    committer = Committer(context.catalog, context.policy.require_lock, context.reporter)
     committer.require_lock()
     if batch.state == "undone":
         return batch
-    require_at(state, expected)
     if prepared := all_prepared(journal.work).get(journal.prepare_id):
-        checkpoint.discard(journal.work, state.uuid, prepared.receipt.request, prepared.receipt.columns)
+        checkpoint.discard(journal.work, state.uuid, prepared.receipt.request_digest, prepared.receipt.columns)
     if batch.pending_undo:
         verdicts = committer.resend(journal, batch.pending_undo, state)
     else:
-        pending, intact = _pending(state, journal, batch, how or How())
+        pending, intact = _pending(state, journal, batch, how)
         verdicts = committer.commit(journal, pending, state, intact)
     if verdicts is None:
-        require_at(catalog.load(), expected)
+        require_at(context.catalog.load(), state.snapshot_id or 0)
         raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
     for verdict in verdicts:
         verdict.require()
@@ -142,16 +114,6 @@ def _find(
     return found[0]
 
 
-def _is_from_archive(journal: Journal, batch: Batch) -> bool:
-    """Journals may have been pulled without their receipts. The batch's key and version then tell."""
-    if prepared := all_prepared(journal.work).get(journal.prepare_id):
-        return prepared.receipt.needs_lock
-    with suppress(Damaged):
-        spec = load_build(journal, batch.last.build).spec
-        return spec is None or spec.key == FIRST_KEY
-    return True
-
-
 def require_at(state: TableState, expected: int) -> None:
     if state.snapshot_id != expected:
         raise Overtaken(
@@ -160,7 +122,7 @@ def require_at(state: TableState, expected: int) -> None:
         )
 
 
-def _pending(state: TableState, journal: Journal, batch: Batch, how: How) -> tuple[Line, Verdict]:
+def _pending(state: TableState, journal: Journal, batch: Batch, how: UndoOptions) -> tuple[Line, Verdict]:
     assert batch.commit is not None
     state.require_writable()
     notes = {
@@ -189,13 +151,13 @@ def _pending(state: TableState, journal: Journal, batch: Batch, how: How) -> tup
 
 
 def _taken_back(
-    sink: Sink, state: TableState, journal: Journal, commit: Line, how: How, scratch: Path
+    sink: Sink, state: TableState, journal: Journal, commit: Line, how: UndoOptions, scratch: Path
 ) -> tuple[Change, dict[str, str]]:
     """A sound batch is undone by its cells, and any other by whole rows. Return the change and its notes."""
     key: Sequence[str] = ()
     try:
         build = load_build(journal, commit.build)
-        how = replace(how, mode=how.mode or build.mode)
+        how = how.model_copy(update={"mode": how.mode or build.mode})
         key = names_now(state, build)[0].key if build.spec else FIRST_KEY
         if build.spec and not is_condemned(journal, commit) and _is_sound(state, commit, build):
             back = unfill(state, journal, commit, build, scratch / FILL)
@@ -215,7 +177,7 @@ def _taken_back(
 
 
 def _by_cells(
-    sink: Sink, state: TableState, journal: Journal, commit: Line, back: Unfill, how: How
+    sink: Sink, state: TableState, journal: Journal, commit: Line, back: Unfill, how: UndoOptions
 ) -> tuple[Change, dict[str, str]]:
     rows, copy_on_write = back.fill.rows_by_file(), _is_copy_on_write(state, journal, how)
     notes = {
@@ -235,7 +197,7 @@ def _by_cells(
     return rebased(state, [edit for edit, _ in made]), notes
 
 
-def _is_copy_on_write(state: TableState, journal: Journal, how: How) -> bool:
+def _is_copy_on_write(state: TableState, journal: Journal, how: UndoOptions) -> bool:
     prepared = all_prepared(journal.work).get(journal.prepare_id)
     return is_copy_on_write(state, how.mode, prepared.receipt if prepared else None)
 

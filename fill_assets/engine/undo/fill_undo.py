@@ -3,29 +3,26 @@
 from collections.abc import Iterator
 
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.engine.policy import Policy
+from fill_assets.engine.context import Context
 from fill_assets.engine.reconcile import recovery
-from fill_assets.engine.undo.batch_undo import How, Overtaken, require_at, take_back
+from fill_assets.engine.undo.batch_undo import Overtaken, require_at, take_back
 from fill_assets.errors import Refused, UsageError
-from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter
+from fill_assets.request import UndoOptions
 from fill_assets.state import fills
 from fill_assets.state.fills import Fill
 from fill_assets.state.journal import Journal
 from fill_assets.state.outcome import PREPARE_PROPERTY, UNDO_PROPERTY, summary_property
 from fill_assets.state.states import Batch
-from fill_assets.state.workdir import WorkDir
 
 _MOST_LOST_RACES = 3
 
 
-def undo_fill(
-    work: WorkDir, catalog: Catalog, policy: Policy, name: str, expected: int | None, reporter: Reporter, how: How
-) -> Iterator[tuple[Journal, Batch]]:
-    """Yield each batch once it is undone. With `expected`, no commit but these undos may follow that snapshot."""
+def undo_fill(context: Context, name: str, options: UndoOptions) -> Iterator[tuple[Journal, Batch]]:
+    """Yield each batch once it is undone. No commit but these undos may follow the expected snapshot."""
+    work, catalog, reporter, expected = context.work, context.catalog, context.reporter, options.expected_snapshot
     fill, lost = fills.named(work, name), 0
-    if expected is None and policy.needs_lock(fill.last.receipt.needs_lock):
+    if expected is None and context.policy.needs_lock:
         raise UsageError(
             "This table has other writers that share a lock, so an undo must name the snapshot that was reviewed.",
             Advice("Give {}, which {} shows.", Option("expected-snapshot"), Command("status")),
@@ -48,7 +45,7 @@ def undo_fill(
                     state, now = catalog.recent(), journal.batch(batch.number)
                     if state.snapshot_id != at or now.last != batch.last or now.pending_undo != batch.pending_undo:
                         break  # Someone else was at work, so all is settled and judged again.
-                    undone = take_back(catalog, policy, state, journal, batch, at or 0, reporter, how)
+                    undone = take_back(context, state, journal, batch, options)
                 at = undone.last.snapshot_after
                 yield journal, undone
                 if batch.pending_undo:

@@ -40,7 +40,7 @@ def fill_and_undo(world, *dockets):
     before, whole, prepares = carried(world), readers.duckdb_rows(world.table), []
     for docket in dockets:
         prepares.append(world.prepare(docket).prepare_id)
-        world.write(batch_bytes=None)
+        world.write(by_file=False)
         assert carried(world) == before
     assert [str(verdict) for verdict in world.audit() if not verdict.passed] == []
     assert readers.duckdb_rows(world.table) != whole

@@ -84,7 +84,7 @@ def test_an_unknown_outcome_is_cleared_from_the_artifact_and_prepared_again(worl
 @pytest.mark.parametrize("damage", [corrupt, lambda path: Path(path).unlink()], ids=["corrupt", "missing"])
 def test_a_commit_whose_file_cannot_be_read_is_undone_even_across_a_crash(world, docket, damage):
     world.standard(files=2).prepare(docket)
-    crashed(faults.crash_after_landing, lambda: world.write(batch_bytes=None))
+    crashed(faults.crash_after_landing, lambda: world.write(by_file=False))
     damage(world.journal.batches()[0].last.new_files[0])
     with pytest.raises(Refused, match="committed and failed"):
         world.write()

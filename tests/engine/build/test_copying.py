@@ -13,10 +13,10 @@ from pyiceberg.types import LongType, StringType
 from thrift.Thrift import TType
 
 from fill_assets.engine.build import apply, batch_builder, chunk_copier, file_editor
-from fill_assets.engine.options import Mode
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import Refused, StorageError
 from fill_assets.parquet import footer, splice
+from fill_assets.request import Mode
 from tests.support import faults
 from tests.support.minio import FaultyProxy
 

@@ -8,7 +8,7 @@ from pyiceberg.manifest import DataFileContent
 
 from fill_assets import FillError, backfill
 from fill_assets.engine.commit import batch_writer
-from fill_assets.engine.options import Mode
+from fill_assets.request import Mode
 
 ROWS = [(number, "DE", "secret" if number == 7 else "web") for number in range(100)]
 MASK = {"set": "channel = 'masked'", "overwrite": "channel", "where": "order_id=7"}

@@ -86,7 +86,7 @@ def test_a_late_refusal_leaves_no_file_and_no_snapshot(world, monkeypatch):
         patch.object(verify.Expectation, "add", refuse_the_last_row),
         pytest.raises(Refused, match="the last row"),
     ):
-        world.write(batch_bytes=None)
+        world.write(by_file=False)
 
     assert most_files[0] >= 5
     assert (world.stored(), world.snapshot_id, world.states()) == (stored, snapshot, ["failed"])

@@ -40,7 +40,7 @@ def data_files(world):
 
 def fill(world, assignment, **flags):
     world.prepare(key="order_id", set=assignment, **flags)
-    world.write(batch_bytes=None)
+    world.write(by_file=False)
 
 
 def audits(world):
@@ -98,7 +98,7 @@ def test_every_new_entry_is_true_of_its_file_for_every_primitive_type(world, tmp
         {"set": "channel = 'all'"},
     ):
         world.prepare(key="order_id", **flags)
-        world.write(batch_bytes=None)
+        world.write(by_file=False)
         for file in set(data_files(world)) - {original}:
             bounded |= assert_true_of_its_values(file, world.table.schema())
     assert len(bounded & set(kinds)) >= len(kinds) - 1
@@ -261,7 +261,7 @@ def test_pruning_never_drops_a_row_and_does_drop_files(world):
         if not world.commits():
             world.prepare(set="channel = 'new'")
             with faults.row_writer():
-                world.write(batch_bytes=None)
+                world.write(by_file=False)
     assert audits(world) == [True]
 
 

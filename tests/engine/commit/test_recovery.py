@@ -207,7 +207,7 @@ def test_a_full_disk_commits_nothing_and_blocks_until_cleared(world):
         patch.object(fragment.tempfile, "TemporaryFile", third_file_hits_a_full_disk),
         pytest.raises(StorageError, match=os.strerror(errno.ENOSPC)),
     ):
-        world.write(batch_bytes=None, writers=1)
+        world.write(by_file=False, writers=1)
 
     assert (world.stored(), world.rows(), world.states()) == (stored, world.before, ["failed"])
     with pytest.raises(Refused, match="--clear-failure"):
@@ -228,7 +228,7 @@ def test_a_failed_upload_leaves_only_what_sweep_finds(lake, minio):
     with FaultyProxy(minio, storage_turns_read_only) as proxy:
         lake.front.vend = lambda: {**minio.properties, "s3.endpoint": proxy.url}
         with pytest.raises(StorageError, match="read-only"):
-            lake.write(batch_bytes=None, writers=1)
+            lake.write(by_file=False, writers=1)
     lake.front.vend = lambda: minio.properties
 
     assert (lake.rows(), lake.states()) == (lake.before, ["failed"])
@@ -262,7 +262,7 @@ def test_vended_credentials_that_expire_mid_batch_are_renewed(lake, minio):
     os.environ["FILL_RETRIES"] = "6"
     with FaultyProxy(minio, expire_after_seven_requests) as proxy:
         lake.front.vend = vend
-        lake.write(batch_bytes=None, writers=1)
+        lake.write(by_file=False, writers=1)
 
     assert "GET" in refused
     assert {"PUT", "POST"} & set(refused)

@@ -25,7 +25,7 @@ ROWS = [standard_row(0, number) for number in range(12)]
 def fill_audit_and_undo(world, docket, expected):
     before = world.rows()
     world.prepare(docket)
-    world.write(batch_bytes=None)
+    world.write(by_file=False)
     assert world.rows() == in_order(expected)
     assert [str(verdict) for verdict in world.audit() if not verdict.passed] == []
     assert world.prepare(docket).rows_to_fill == 0

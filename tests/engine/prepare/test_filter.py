@@ -132,7 +132,7 @@ def test_no_row_is_lost_to_a_partition_that_duckdb_cut_in_its_own_time_zone(rest
     assert TableRows(state, (("t", "2024-06-01 00:00:00+00:00"),)).in_reach == []
 
     rest.prepare(set="out = 'x'", filter="t >= '2024-03-31 00:00:00+00' AND t < '2024-04-01 00:00:00+00'")
-    rest.write(batch_bytes=None)
+    rest.write(by_file=False)
     assert rest.column("out") == [None] * 3 + ["x"] * 24 + [None] * 3
     assert [verdict.passed for verdict in rest.audit()] == [True]
 

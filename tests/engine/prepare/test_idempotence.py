@@ -2,11 +2,13 @@
 
 import pyarrow as pa
 
-from fill_assets.app.stated import Stated
+from fill_assets.engine.prepare.composite_source import CompositeSource
 from fill_assets.engine.prepare.gather import gather
 from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
+from fill_assets.engine.sources.function.formula import Functions
 from fill_assets.reporter import Reporter
+from fill_assets.request import Request
 from tests.engine.sources.test_exported_values import TEXT, saved, table_of
 
 
@@ -31,8 +33,8 @@ def test_it_is_decided_from_the_data(world, tmp_path):
             (True, {"from": saved("v.csv", "id,price\n1,3\n"), "key": "id", "overwrite": "price"}),
         ]
     ):
-        stated, scratch = Stated.of(flags), tmp_path / str(number)
+        request, scratch = Request.of(flags), tmp_path / str(number)
         scratch.mkdir()
-        values = stated.source(world.work).open(state, stated.request(), scratch)
+        values = CompositeSource.of(request, Functions()).open(state, request, scratch)
         gathered = gather(TableRows(state, values.spec.where), values, Scratch(scratch), Reporter())
         assert gathered.repeatable == repeatable, flags

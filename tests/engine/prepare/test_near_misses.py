@@ -8,8 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets import FillError, backfill, open_fill
-from fill_assets.engine.retention import forget
-from fill_assets.reporter import Reporter
 from fill_assets.state.workdir import WorkDir
 from tests.engine.prepare import test_never_twice
 from tests.engine.prepare.test_never_twice import CENTS, elsewhere, fill, interrupt
@@ -125,12 +123,12 @@ def test_a_forget_that_was_cut_short_does_not_take_a_half_written_fill(prices):
     prices.prepare(name="cents", **CENTS)
     faults.crashed(
         lambda: patch.object(WorkDir, "remove", faults.crash),
-        lambda: forget(prices.work, "cents", lambda: prices.catalog, Reporter()),
+        lambda: prices.service().forget("cents"),
     )
     with pytest.raises(FillError, match="--max-batches is reached"):
         prices.write(max_batches=1)
     with pytest.raises(FillError, match="has not finished"):
-        forget(prices.work, "cents", lambda: prices.catalog, Reporter())
+        prices.service().forget("cents")
     assert prices.column("price") == [5, 7] or list(prices.work.fill.glob("write-journal-*"))
 
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import msgspec
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from fill_assets import FillError, FillWarning, backfill, open_fill
@@ -112,6 +113,40 @@ def test_a_scan_of_the_table_itself_is_not_applied_twice(prices):
 def test_the_time_in_a_filter_makes_no_new_request(prices):
     interrupt(prices, filter="TIMESTAMP '2026-01-01 10:00:00' > TIMESTAMP '2020-01-01' AND id > 0")
     refused(prices, filter="TIMESTAMP '2026-01-01 10:05:00' > TIMESTAMP '2020-01-01' AND id > 0")
+
+
+@pytest.mark.parametrize("formula", ["if(price < 1000, price * 100, price)", "greatest(price - 4, 0)"])
+def test_a_formula_that_has_added_up_is_refused_even_where_it_would_now_come_to_rest(prices, formula):
+    fill(prices, set={"price": formula})
+    refused(prices, set={"price": formula})
+    refused(elsewhere(prices), set={"price": formula}, where={"id": 1})
+
+
+def test_values_worked_out_from_the_table_are_not_applied_twice_under_one_name(prices):
+    def in_cents():
+        return {"values": pa.table({"id": [1, 2], "price": [100 * price for price in prices.column("price")]})}
+
+    fill(prices, set=(), key="id", name="cents", **in_cents())
+    refused(prices, "had other values", set=(), key="id", name="cents", **in_cents())
+
+
+def test_the_guard_outlasts_the_expiry_of_a_rolled_back_undo(prices):
+    result, filled = fill(prices), prices.snapshot_id
+    result.undo()
+    prices.roll_back(filled)
+    prices.append([{"id": 3}])
+    prices.expire()
+    refused(prices)
+
+
+def test_a_resumed_fill_still_lists_the_cells_that_it_refused(prices):
+    prices.append([{"id": 3, "price": 8}])
+    prices.append([{"id": 4, "price": 12}])
+    last = list(prices.catalog.load().data_files)[-1]
+    with after_the_first_batch(lambda: prices.compact([last])), pytest.warns(FillWarning, match="2 refused values"):
+        fill(prices, set="price = price / 2", key="id")
+    assert prices.column("price") == [5, 7, 4, 6]
+    assert pq.read_table(prices.work.fill / "refusals.parquet")["id"].to_pylist() == [1, 2]
 
 
 def test_a_trial_on_one_row_guards_the_column(prices):

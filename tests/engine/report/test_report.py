@@ -3,9 +3,7 @@ import re
 
 import pytest
 
-from fill_assets.engine.filling import finish
 from fill_assets.errors import Unfinished
-from fill_assets.reporter import Reporter
 from tests.support.comments import LETTER, LETTER_JSON, WITHHELD, key, row, source
 
 HOSTILE = "</td><script>alert(1)</script>"
@@ -41,7 +39,6 @@ def test_the_forecast_comes_true_within_its_scope_and_a_later_fill_starts_from_t
     world.audit()
     assert reported() == ("Written and audited", "0.0", "100.0")
     assert report(world, cli).count(">verified</td>") == 3
-    finish(world.work, Reporter())
     world.prepare("PILOT")
     assert reported() == ("Nothing to fill", "100.0", "100.0")
 

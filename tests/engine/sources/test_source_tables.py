@@ -15,7 +15,6 @@ from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyroaring import BitMap
 
 from fill_assets import FillError, backfill
-from fill_assets.app.explaining import explained
 from fill_assets.engine.sources import table as table_source
 from fill_assets.iceberg.rows import StoredFile
 from tests.support import etl, other_writer, readers
@@ -65,10 +64,10 @@ def test_explain_shows_the_copies_of_the_snapshot_for_as_long_as_it_is_kept(orde
     receipt = filled(orders, set="channel = upper(source.channel)")
     assert receipt.reads_snapshot == source.current_snapshot().snapshot_id
     source.overwrite(pa.table({"order_id": [2], "channel": ["later"]}))
-    told = explained(orders.work, orders.catalog.load(), ["2"])
+    told = orders.service().explain(["2"])
     assert (".parquet, row 2" in told, "later" in told) == (True, False)
     source.maintenance.expire_snapshots().by_id(receipt.reads_snapshot).commit()
-    assert "no longer keeps its snapshot" in explained(orders.work, orders.catalog.load(), ["2"])
+    assert "no longer keeps its snapshot" in orders.service().explain(["2"])
 
 
 def test_a_table_in_a_bucket_is_read_through_a_rest_catalog_with_duckdbs_deletes(lake, front, minio):

@@ -28,7 +28,7 @@ def orders(world):
 
 def filled(world, **flags):
     receipt = world.prepare(**{"key": "order_id", **flags})
-    world.write(batch_bytes=None)
+    world.write(by_file=False)
     return receipt, world.column("channel")
 
 

@@ -90,7 +90,7 @@ def test_undo_after_a_later_prepare_asks_for_the_prepare_only_when_it_must(rest)
     assert [verdict.passed for verdict in rest.audit()] == [True, True]
     rest.undo(0, pilot)
     assert rest.rows() == in_order(r if r["docket_id"] == "PILOT" else filled(r) for r in rest.before)
-    assert rest.undo(0)[0].prepare_id == full
+    assert rest.undo(0).commits[0].prepare_id == full
     assert rest.rows() == rest.before
 
 
@@ -115,7 +115,7 @@ def test_identical_rows_are_matched_by_count_and_a_new_null_column_is_no_change(
     world.standard(files=1).append([twin, twin, filled(twin)])
     before = world.rows()
     world.prepare()
-    world.write(batch_bytes=None)
+    world.write(by_file=False)
     with world.table.update_schema() as update:
         update.add_column("extra", StringType()).rename_column("subtype", "kind")
     for step in since:

@@ -137,7 +137,7 @@ def test_moved_rows_of_several_files_get_their_own_values_back_a_few_at_a_time(w
     monkeypatch.setattr(by_cells, "_TAKEN_BYTES", 150)
     before = cells(world.orders(*([(n, f"country {n}") for n in range(start, 21, 3)] for start in range(3))))
     world.prepare(key="order_id", set="country = upper(country)", overwrite="country")
-    world.write(batch_bytes=None)
+    world.write(by_file=False)
     world.compact()
     world.undo(0)
     assert cells(world) == before

@@ -62,7 +62,7 @@ def test_skip_changed_restores_the_rows_with_a_unique_key_and_lists_the_others(w
     world.orders([(1, "DE"), (2, "DE"), (3, "DE")], [(4, "DE", None, "one"), (4, "DE", None, "two"), (5, "DE")])
     pq.write_table(pa.table({"order_id": range(6), "channel": ["web"] * 6}), values := tmp_path / "values.parquet")
     world.prepare(key="order_id", **({"values": values} if source == "file" else {"set": "channel = 'web'"}))
-    world.write(batch_bytes=None)
+    world.write(by_file=False)
     world.delete(2, key="order_id")
     age(world, ("compact", "expire"))
 

@@ -25,8 +25,9 @@ from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.projection import constant
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.names import alike
 from fill_assets.parquet import stored
-from fill_assets.state.spec import Request, alike
+from fill_assets.request import Request
 from fill_assets.storage.files import sha256_of
 from fill_assets.storage.formats import Format
 

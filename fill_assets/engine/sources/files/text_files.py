@@ -24,7 +24,7 @@ from fill_assets.engine.sources.headers import header_for
 from fill_assets.engine.sources.lossless import json_text, typed
 from fill_assets.engine.sources.values import Typing
 from fill_assets.errors import Refused, UsageError, first_line
-from fill_assets.state.spec import matching_name
+from fill_assets.names import matching_name
 
 T = TypeVar("T")
 

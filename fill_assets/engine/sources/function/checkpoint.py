@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import ClassVar
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.options import Results
 from fill_assets.engine.sources.function.formula import Function
 from fill_assets.engine.sources.function.kept_results import KeptResults, sample_of, whole_files
 from fill_assets.engine.sources.function.module_text import text_digest
 from fill_assets.engine.sources.values import Values
 from fill_assets.errors import Refused
+from fill_assets.request import Results
 from fill_assets.state.spec import FillSpec
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import decode_record, encode_record

@@ -11,7 +11,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.function.calls import Failure
 from fill_assets.engine.sources.function.settings import AnyFunction, definition_of
 from fill_assets.errors import Refused, UsageError
-from fill_assets.state.spec import nearest
+from fill_assets.names import nearest
 
 
 def imported(name: str) -> AnyFunction:

@@ -9,7 +9,8 @@ import pyarrow as pa
 from fill_assets.engine.sources.function.settings import AnyFunction, bound_names
 from fill_assets.engine.sources.values import SOURCE_PREFIX
 from fill_assets.errors import Refused
-from fill_assets.state.spec import FillSpec, matching_name, nearest
+from fill_assets.names import matching_name, nearest
+from fill_assets.state.spec import FillSpec
 
 _OF_THE_TABLE, _OF_THE_SOURCE = "table_", "source_"
 

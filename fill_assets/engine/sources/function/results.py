@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from fill_assets.iceberg.projection import is_list
+from fill_assets.names import matching_name
 from fill_assets.secrecy import redact_foreign
-from fill_assets.state.spec import matching_name
 
 _Leaf: TypeAlias = tuple[tuple[object, ...], object]
 """The way to a flat value through dicts and lists, and its type."""

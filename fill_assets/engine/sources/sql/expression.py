@@ -19,7 +19,7 @@ from fill_assets.engine.sources.sql.references import References, SourceTypes
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
 from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import alike, nearest
+from fill_assets.names import alike, nearest
 
 _ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
 _LITERAL_OR_NOT = re.compile(r"""('[^']*')|("[^"]*"|[^'"]+)""")

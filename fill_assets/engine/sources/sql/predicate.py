@@ -23,7 +23,7 @@ from fill_assets.errors import UsageError
 from fill_assets.iceberg.column_bounds import extents
 from fill_assets.iceberg.pruning import may_hold
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.spec import matching_name
+from fill_assets.names import matching_name
 
 Node = dict[str, Any]
 

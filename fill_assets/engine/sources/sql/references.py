@@ -15,7 +15,7 @@ from fill_assets.engine.sources.values import SOURCE_PREFIX
 from fill_assets.errors import Refused
 from fill_assets.iceberg.new_columns import FieldPath
 from fill_assets.iceberg.projection import children
-from fill_assets.state.spec import alike, matching_name, nearest, require_unambiguous
+from fill_assets.names import alike, matching_name, nearest, require_unambiguous
 
 SourceTypes = Mapping[str, pa.DataType] | None
 """The columns of a file or a table that an expression can name as source.NAME, if there is one."""

@@ -1,14 +1,18 @@
-"""The writers' lock, as the commit path sees it: who holds it, or a refusal."""
+"""What the site demands of a fill: the writers' lock, and a table that its ETL lets others change."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from fill_assets.advice import Advice, Command
+from fill_assets.engine.context import Policy
 from fill_assets.errors import Refused
+from fill_assets.iceberg.catalog import Catalog
 from fill_assets.settings import HOLDER_VARIABLE, variable
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import read_record
 from fill_assets.storage.formats import Format
+from resources.catalog import require_the_etl_allows_it
 
 WORKSTATION = "workstation-"
 
@@ -22,6 +26,19 @@ class Taken:
     holder: str
     state: str
     """acquiring, held, releasing or released."""
+
+
+class SitePolicy(Policy):
+    def __init__(self, work: WorkDir, catalog: Catalog, variables: Mapping[str, str | None]) -> None:
+        self._work, self._catalog, self._holder = work, catalog, variables.get(HOLDER_VARIABLE)
+        self.needs_lock = work.sandbox() is None
+
+    def require_lock(self) -> None:
+        if self.needs_lock:
+            holder(self._work, self._holder)
+
+    def require_allowed(self) -> None:
+        require_the_etl_allows_it(self._catalog)
 
 
 def holder(work: WorkDir, stated: str | None = None) -> str:

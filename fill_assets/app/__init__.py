@@ -1,1 +1,0 @@
-"""Internal: what the CLI, the assets and Python share."""

@@ -1,0 +1,67 @@
+"""All that the service asks of the comments job. It is reached only through `fill_assets.plugin`."""
+
+from collections.abc import Sequence
+
+from fill_assets import duck
+from fill_assets.comments import review
+from fill_assets.comments.read import reader
+from fill_assets.comments.read.chunks import DamagedPart, chunks_of, shape_to_plan
+from fill_assets.comments.record.columns import AGENCY, ID
+from fill_assets.comments.record.profile import load_profile
+from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.source import ArchiveSource, require_comments
+from fill_assets.comments.stage.staging import READS
+from fill_assets.comments.steps import Steps
+from fill_assets.engine.context import Context
+from fill_assets.engine.report.coverage import Grouping
+from fill_assets.engine.sections import Section
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.plugin import importing_the_site
+from fill_assets.request import DEFAULT_PROFILE, MAX_RSS_MB, MIN_FREE_GB, FromArchive, Request, ReviewOptions
+from fill_assets.scope import as_segment
+from fill_assets.settings import Settings
+from fill_assets.state.workdir import WorkDir
+
+
+class CommentsPlugin:
+    source = ArchiveSource
+    require_its_table = staticmethod(require_comments)
+    status = staticmethod(review.status)
+    unreadable_for = staticmethod(review.unreadable_for)
+
+    def is_its_table(self, state: TableState) -> bool:
+        return ID in state.arrow_schema.names
+
+    def report_parts(self, work: WorkDir) -> tuple[Sequence[Grouping], Sequence[Section]]:
+        groupings = Grouping("By agency", AGENCY), Grouping("By posted year", "posted_date", 4)
+        return groupings, [review.unreadable_objects(work)]
+
+    def gather(
+        self, context: Context, settings: Settings, request: Request, options: ReviewOptions, second_engine: duck.Opener
+    ) -> Request:
+        """Plan, read and stage, unless the request names a read. Return the request with its staged read."""
+        assert isinstance(request.source, FromArchive)
+        require_comments(context.catalog.load())  # The archive takes hours to read, and fits only one table.
+        if request.source.reads:
+            return request
+        with importing_the_site():
+            from resources.archive import Archive
+        work, archive = context.work, Archive.from_settings(settings)
+        steps, shape = Steps(work, context.reporter, second_engine), options.shape or shape_to_plan(work)
+        profile = load_profile(request.source.profile or DEFAULT_PROFILE, work.profiles)
+        out = work.staged(as_segment(profile.name))
+
+        def read_and_stage() -> None:
+            limits = reader.Limits(MAX_RSS_MB, MIN_FREE_GB)
+            list(steps.read(archive, chunks := chunks_of(work, shape), limits, options.scheduler))
+            reader.keys_accounted(chunks).require()
+            steps.stage(out, profile)
+
+        scope = Scope.of(request.docket, request.agency)
+        steps.plan(archive, options.manifest, str(shape), scope, choose=True).planned_once.require()
+        try:
+            read_and_stage()
+        except DamagedPart as error:
+            context.reporter.say(error.advice)
+            read_and_stage()
+        return request.model_copy(update={"source": request.source.model_copy(update={"reads": str(out / READS)})})
