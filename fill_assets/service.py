@@ -250,7 +250,7 @@ class Service:
         if not audited:
             raise Refused(
                 "The audit proved nothing: no batch of this work directory stands committed in "
-                f"{self.table(options.fill).name}.",
+                f"{self.table(options.fill).name}. A batch that was undone is not audited.",
                 Advice("Check the work directory and the table, or run {} first.", Command("write")),
             )
         _require_passed([verdict for _, verdict in audited])

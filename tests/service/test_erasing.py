@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.io.pyarrow import _dataframe_to_data_files
 
-from fill_assets import FillWarning, backfill
+from fill_assets import FillError, FillWarning, backfill
 from tests.support import other_writer
 
 SECRET = "ann@x.org"
@@ -149,3 +149,29 @@ def test_forget_drops_the_fills_preview_and_no_other(world, cli):
         world.preview(name, fill=name)
     assert cli("forget", "--workdir", world.work.root, "--fill", "first")[0] == 0
     assert set(world.table.refs()) == {"main", "second"}
+
+
+def test_a_compaction_in_the_middle_of_an_erasure_leaves_no_hidden_value(world):
+    world.orders(ROWS, schema=PEOPLE).delete(1, key="id")
+    world.append([{"id": 10, "email": "z10@x.org"}])
+    world.append([{"id": 1, "email": SECRET}])
+    request = ERASE | {"where": {"id": [1, 10]}, "key": "id"}
+    world.prepare(**request)
+    world.compact([list(world.catalog.load().data_files)[1]])
+    with pytest.raises(FillError, match="stale"):
+        world.write()
+    fill(world, **request)
+    assert live_holders(world) == []
+
+
+def test_null_for_a_column_that_is_not_overwritten_is_refused(world):
+    world.orders(ROWS, schema=PEOPLE)
+    with pytest.raises(FillError, match="city to NULL changes nothing"):
+        fill(world, **ERASE | {"set": ["email = NULL", "city = NULL"]})
+
+
+def test_forgetting_an_erasure_names_every_other_fill_of_the_table(world):
+    world.orders(ROWS, schema=PEOPLE)
+    fill(world, set="city = 'Bonn'", overwrite="city", where={"email": SECRET}, name="moved")
+    with pytest.warns(FillWarning, match="The fill moved may keep the erased values"):
+        fill(world, **ERASE).forget()
