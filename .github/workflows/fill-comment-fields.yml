@@ -100,7 +100,9 @@ jobs:
         uses: actions/upload-artifact@v7
         with:
           name: comment-fields-fill-built
-          path: work/fill
+          path: |
+            work/fill
+            !work/fill/prepares
           retention-days: 7
           compression-level: 0
           overwrite: true

@@ -233,9 +233,10 @@ def current(work: WorkDir) -> Prepared | None:
 
 
 def _prepared(work: WorkDir, path: Path) -> Prepared:
-    """A bucket cannot move files, so there even the current prepare's are in its kept folder."""
+    """Up to release 0.3 the current prepare lay in `fill/` itself, as it still does in a runner's artifact."""
     receipt = read_record(path, Receipt)
-    return Prepared(receipt, kept_folder(work) / receipt.prepare_id if work.cache else path.parent, work)
+    folder = kept_folder(work) / receipt.prepare_id
+    return Prepared(receipt, folder if (folder / RECEIPT).exists() else work.fill, work)
 
 
 def whole_current(work: WorkDir) -> Prepared | None:

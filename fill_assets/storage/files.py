@@ -72,9 +72,10 @@ def as_builtins(record: object) -> Any:
     return msgspec.to_builtins(record, str_keys=True, enc_hook=lambda model: model.model_dump(mode="json"))
 
 
-def encode_record(record: Record) -> bytes:
+def encode_record(record: Record, indented: bool = False) -> bytes:
     fields = {VERSION_KEY: record.FORMAT.version, **as_builtins(record)}
-    return msgspec.json.encode({**fields, _SEAL: _seal(fields)} if record.FORMAT.sealed else fields)
+    content = msgspec.json.encode({**fields, _SEAL: _seal(fields)} if record.FORMAT.sealed else fields)
+    return msgspec.json.format(content) + b"\n" if indented else content
 
 
 def decode_record(content: bytes, kind: type[T], place: object) -> T:
@@ -97,7 +98,7 @@ def _seal(fields: dict[str, Any]) -> str:
 
 
 def write_record(path: Path, record: Record) -> None:
-    write_bytes(path, msgspec.json.format(encode_record(record)) + b"\n")
+    write_bytes(path, encode_record(record, indented=True))
 
 
 def read_record(path: Path, kind: type[T]) -> T:

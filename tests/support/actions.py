@@ -124,7 +124,8 @@ class Actions:
         wanted = [pattern for pattern in patterns if not pattern.startswith("!")]
         root = folder / os.path.commonpath([pattern.partition("*")[0] for pattern in wanted])
         files = {f for pattern in wanted for hit in folder.glob(pattern) for f in (hit, *hit.rglob("*")) if f.is_file()}
-        files -= {folder / pattern[1:] for pattern in patterns if pattern.startswith("!")}
+        left_out = [folder / pattern[1:] for pattern in patterns if pattern.startswith("!")]
+        files = {file for file in files if not any(map(file.is_relative_to, left_out))}
         if files:
             run.artifacts[options["name"]] = {str(file.relative_to(root)): file.read_bytes() for file in files}
         return True

@@ -1,8 +1,6 @@
 """Prepare, start to end: read one snapshot and the copies, and put the result in `fill/`."""
 
-import os
 import secrets
-import shutil
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
@@ -24,12 +22,11 @@ from fill_assets.executor import in_order
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter
 from fill_assets.request import PrepareOptions, Request, Results
-from fill_assets.state import receipt
+from fill_assets.state import prepares, receipt
 from fill_assets.state.fills import Fill
-from fill_assets.state.journal import Journal
 from fill_assets.state.receipt import START_ANEW, LastAsked, Prepared, Receipt
 from fill_assets.state.workdir import WorkDir, scratch_folder
-from fill_assets.storage.files import encode_record, now, sha256_of, sync, write_bytes, write_record
+from fill_assets.storage.files import now, sha256_of
 
 _MOST_ROWS_OF_A_FILE = 2**32 - 1
 
@@ -116,7 +113,10 @@ class _Preparer:
         self._require_same_functions(fill, values)
         if rows_left.can_be_written(last, self.state):
             self.reporter.say(f"Resuming {fill.name}: a new prepare would change its cells a second time.")
-            return _reopened(self.work, self.state.uuid, self.scratch, last)
+            if not last.is_current:
+                abandon_built(self.work, self.state.uuid)
+                prepares.make_current(last)
+            return last
         self.reporter.say(f"Resuming {fill.name}, for the rows that other writers have moved.")
         planned = rows_left.as_source(last, self.state, values.spec)
         table = self._rows_in_scope(planned)
@@ -199,7 +199,8 @@ class _Preparer:
         if result.rows_to_fill and (limit := result.limit_of_undo):
             self.reporter.say(limit)
         abandon_built(self.work, self.state.uuid)
-        return _publish(self.work, self.scratch, result)
+        prepares.make_current(prepared := prepares.store(self.work, self.scratch, result))
+        return prepared
 
 
 def _counts(of_rows: Counter[str], of_cells: Counter[tuple[str, str]], columns: tuple[str, ...]) -> dict[str, Any]:
@@ -210,64 +211,3 @@ def _counts(of_rows: Counter[str], of_cells: Counter[tuple[str, str]], columns: 
         | {name: of_cells[name, ""] for name in ("rows_to_fill", "held_rows_sampled")}
         | {name: {column: of_cells[name, column] for column in columns if of_cells[name, column]} for name in by_column}
     )
-
-
-def _reopened(work: WorkDir, table_uuid: str, scratch: Path, prepared: Prepared) -> Prepared:
-    """Make a prepare the current one, if another has taken its place."""
-    if prepared == receipt.whole_current(work):
-        return prepared
-    abandon_built(work, table_uuid)
-    if work.cache:
-        return _made_current(work, prepared)
-    for name in filter(prepared.has, receipt.ALL_OUTPUTS):
-        shutil.copyfile(prepared.folder / name, scratch / name)
-    return _publish(work, scratch, prepared.receipt)
-
-
-def _publish(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
-    """prepare.json goes first and comes back last, so a crash never pairs it with another prepare's files."""
-    if work.cache:
-        return _made_current(work, _stored(work, scratch, result))
-    if earlier := receipt.whole_current(work):
-        kept = receipt.kept_folder(work) / earlier.receipt.prepare_id
-        write_bytes(kept / receipt.RECEIPT, (work.fill / receipt.RECEIPT).read_bytes())
-        built = _was_built(earlier)
-        for name in receipt.ALL_OUTPUTS:
-            if built and (work.fill / name).exists():
-                os.replace(work.fill / name, kept / name)
-    (work.fill / receipt.RECEIPT).unlink(missing_ok=True)
-    (work.fill / receipt.UNMATCHED).unlink(missing_ok=True)
-    for name in _made(scratch):
-        sync(scratch / name)
-        os.replace(scratch / name, work.fill / name)
-    Journal(work, result.prepare_id).path.touch()
-    write_record(work.fill / receipt.RECEIPT, result)
-    return Prepared(result, work.fill, work)
-
-
-def _stored(work: WorkDir, scratch: Path, result: Receipt) -> Prepared:
-    """The receipt goes to the bucket first, so that a crash leaves no values there that belong to no fill."""
-    kept = receipt.kept_folder(work) / result.prepare_id
-    work.write(kept / receipt.RECEIPT, encode_record(result))
-    for name in _made(scratch):
-        sync(scratch / name)
-        work.keep((scratch / name).replace(kept / name))
-    work.write(Journal(work, result.prepare_id).path, b"")
-    return Prepared(result, kept, work)
-
-
-def _made(scratch: Path) -> list[str]:
-    return [name for name in receipt.ALL_OUTPUTS if (scratch / name).exists()]
-
-
-def _made_current(work: WorkDir, stored: Prepared) -> Prepared:
-    earlier = receipt.whole_current(work)
-    work.write(work.fill / receipt.RECEIPT, (stored.folder / receipt.RECEIPT).read_bytes())
-    if earlier and not _was_built(earlier):
-        work.remove(*(earlier.folder / name for name in receipt.ALL_OUTPUTS))
-    return stored
-
-
-def _was_built(prepared: Prepared) -> bool:
-    """Only then are its files worth keeping once another prepare has taken its place."""
-    return any(line.state == "built" for line in Journal(prepared.work, prepared.receipt.prepare_id).lines())
