@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.context import Policy
+from fill_assets.engine.report.status import Standing
 from fill_assets.errors import Refused
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.request import FromArchive, Request
@@ -41,6 +42,13 @@ def importing_the_site() -> Iterator[None]:
 def comments() -> "CommentsPlugin":
     with importing_the_site():
         return cast("CommentsPlugin", import_module("fill_assets.comments.plugin").CommentsPlugin())
+
+
+def with_the_read(work: WorkDir, found: Standing, fill: str | None) -> Standing:
+    """Add how far the archive's read is. The rest of the plug-in is not loaded, so that `status` stays quick."""
+    from fill_assets.comments.review import status
+
+    return status(work, found, fill)
 
 
 def is_for(request: Request) -> bool:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -23,7 +22,7 @@ from fill_assets.engine.prepare import checks, preparer
 from fill_assets.engine.prepare.composite_source import CompositeSource
 from fill_assets.engine.prepare.identity import AlreadyDone
 from fill_assets.engine.reconcile import recovery
-from fill_assets.engine.report import diff, explain, history, page, review, status
+from fill_assets.engine.report import diff, explain, page, review
 from fill_assets.engine.report.result import Audit, Commit, FillResult, Undo, place_of, result_of
 from fill_assets.engine.sections import as_text
 from fill_assets.engine.sources.function import checkpoint
@@ -32,10 +31,7 @@ from fill_assets.engine.sources.function.settings import AnyFunction
 from fill_assets.engine.sources.values import Source
 from fill_assets.engine.undo import batch_undo, fill_undo, unproven
 from fill_assets.engine.verdict import Verdict
-from fill_assets.errors import FillError, Refused, UsageError
-from fill_assets.iceberg.catalog import Catalog
-from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter
+from fill_assets.errors import Refused, UsageError
 from fill_assets.request import (
     AuditOptions,
     BuildOptions,
@@ -52,33 +48,24 @@ from fill_assets.request import (
     WriteOptions,
     only_of,
 )
-from fill_assets.settings import R2, Settings, variable
 from fill_assets.state import audits, fills
-from fill_assets.state.journal import Journal, all_batches, journals
+from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.receipt import Prepared, Receipt, all_prepared, require_current, whole_current
 from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
+from fill_assets.workspace import Workspace
 
 _MOST_PREPARES = 3
 Batches = Sequence[tuple[Journal, Batch]]
 
 
 @dataclass(frozen=True)
-class Service:
-    settings: Settings
-    reporter: Reporter = field(default_factory=Reporter)
-    catalog: Catalog | None = None
-    """A program's own, in place of the one that the settings name."""
+class Service(Workspace):
     functions: Mapping[str, AnyFunction] = field(default_factory=dict)
     """Those that a program hands over, by their assignments in the request. Any other is imported."""
-    variables: plugin.Variables = field(default_factory=dict)
     second_engine: duck.Opener = duck.plain
     verdicts: recovery.Verdicts = field(default_factory=dict)
     """Each check of a batch that this service has made, for a front end that shows them."""
-
-    @cached_property
-    def work(self) -> WorkDir:
-        return self.settings.work()
 
     # The steps of a fill.
 
@@ -347,14 +334,6 @@ class Service:
         fill, state = fills.named(self.work, name), self.table(name)
         return result_of(self.work, fill, state)
 
-    def status(self, name: str | None = None) -> status.Standing:
-        found = status.standing(self.work, self.table_if_possible(name), name)
-        return plugin.comments().status(self.work, found, name) if plugin.is_used_in(self.settings) else found
-
-    def history(self, state: TableState | None) -> list[history.PastFill]:
-        """Given the table, it can tell of a rollback too."""
-        return history.history(self.work, state)
-
     def diff(self, rows: Rows, columns: Sequence[str], name: str | None) -> tuple[pa.Schema, Iterator[pa.Table]]:
         return diff.diff(fills.with_files(fills.named(self.work, name)), rows, columns, lambda: self.table(name))
 
@@ -371,72 +350,6 @@ class Service:
         source = _source_of(self.work, last.request, Functions(unused=True), last.reads_snapshot)
         unreadable = plugin.comments().unreadable_for if plugin.is_for(last.request) else lambda work, key: []
         return explain.as_told(prepared, self.table(name), source, keys, unreadable)
-
-    def table(self, name: str | None = None) -> TableState:
-        """The table of the named fill, or else of the current one, as it is now."""
-        return self._catalog_of(self._prepared(name)).load()
-
-    def table_if_possible(self, name: str | None = None) -> TableState | None:
-        prepared = self._prepared(name)
-        self._settings_of(prepared)  # A flag that contradicts the fill is refused, and not passed over.
-        try:
-            return self._catalog_of(prepared).load() if journals(self.work) else None
-        except FillError as error:
-            self.reporter.warn(f"The table was not looked at, so this may be out of date. {error}")
-            return None
-
-    # Which table, and under which policy.
-
-    def _prepared(self, name: str | None = None, prepare_id: str | None = None) -> Prepared | None:
-        """The named fill's last prepare, or the named prepare, or else the current one."""
-        if name:
-            return fills.named(self.work, name).last
-        return all_prepared(self.work).get(prepare_id) if prepare_id else whole_current(self.work)
-
-    def _context_of(self, prepared: Prepared | None) -> Context:
-        """A journal may have been pulled without its receipt. Its table then tells whether it is of the archive."""
-        catalog = self._catalog_of(prepared)
-        if prepared:
-            return self._context(catalog, plugin.is_for(prepared.receipt.request))
-        return self._context(catalog, bool(journals(self.work)) and plugin.comments().is_its_table(catalog.load()))
-
-    def _context(self, catalog: Catalog, of_the_archive: bool) -> Context:
-        policy = plugin.policy_of(self.work, catalog, of_the_archive, self.variables)
-        return Context(self.work, catalog, self.reporter, policy)
-
-    def _context_to_prepare(self, request: Request) -> Context:
-        catalog = self.catalog or plugin.catalog_of(self.settings_to_prepare(plugin.is_for(request)), self.variables)
-        return self._context(catalog, plugin.is_for(request))
-
-    def _catalog_of(self, prepared: Prepared | None) -> Catalog:
-        settings = self._settings_of(prepared)
-        return self.catalog or plugin.catalog_of(settings, self.variables)
-
-    def _settings_of(self, prepared: Prepared | None) -> Settings:
-        """A command that follows a prepare takes its catalog and table from the receipt."""
-        if prepared is None:
-            return self.settings_to_prepare()
-        last = prepared.receipt
-        table = self.catalog.table if self.catalog else self.settings.table
-        for flag, given, kept in (("table", table, last.table), ("catalog", self.settings.catalog, last.catalog)):
-            if given and kept and given != kept:
-                raise Refused(
-                    Advice("{} is {}, but the fill {} was made for {}.", Option(flag), given, last.fill_name, kept),
-                    "Give that one, or use another work directory.",
-                )
-        return replace(self.settings, table=last.table, catalog=last.catalog or self.settings.catalog)
-
-    def settings_to_prepare(self, of_the_archive: bool = False) -> Settings:
-        """With the catalog and the table of the latest fill, where neither a flag nor a variable names them."""
-        known = [(p.receipt.prepared_at, p.receipt.table, p.receipt.catalog) for p in all_prepared(self.work).values()]
-        known += [(fill.started_at, fill.table, fill.catalog) for fill in fills.all_forgotten(self.work)]
-        if not known or (of_the_archive and variable(R2)):
-            return self.settings
-        _, table, catalog = max(known, key=lambda fill: fill[0])
-        if variable("FILL_CATALOG") or self.work.sandbox():
-            catalog = None
-        table = self.settings.table or variable("FILL_TABLE") or table
-        return replace(self.settings, table=table, catalog=self.settings.catalog or catalog)
 
 
 @contextmanager

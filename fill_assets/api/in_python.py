@@ -62,4 +62,4 @@ class Logged(Reporter):
 
 
 def service_of(table: Table | None, workdir: str | Path, functions: Mapping[str, AnyFunction] | None = None) -> Service:
-    return Service(Settings(workdir), Logged(), Catalog.of(table) if table else None, functions or {})
+    return Service(Settings(workdir), Logged(), Catalog.of(table) if table else None, functions=functions or {})

@@ -15,6 +15,7 @@ from fill_assets.settings import Settings
 if TYPE_CHECKING:
     from fill_assets.cli.launch import Launcher
     from fill_assets.service import Service
+    from fill_assets.workspace import Workspace
 
 Command = Callable[..., None]
 _WORKDIR = "The work directory: a folder or a URL. Default: FILL_WORKDIR."
@@ -99,9 +100,16 @@ def launcher(settings: Settings, as_json: bool = False) -> "Launcher":
     return Launcher(settings, as_json)
 
 
-def service(settings: Settings, as_json: bool = False) -> "Service":
-    """For a command that only looks, and so needs no run in Dagster's history."""
+def service(settings: Settings) -> "Service":
+    """For a command that needs no run in Dagster's history."""
     with importing():
         from fill_assets.service import Service
 
-    return Service(settings, Reporter(as_json=as_json))
+    return Service(settings)
+
+
+def workspace(settings: Settings, as_json: bool) -> "Workspace":
+    with importing():
+        from fill_assets.workspace import Workspace
+
+    return Workspace(settings, Reporter(as_json=as_json))

@@ -22,11 +22,11 @@ _SWEEP_DAYS = 7.0
 def status(**given: Any) -> None:
     """Say where the fill stands, and the next command to run."""
     settings, options = flags.split(given)
-    service = flags.service(settings, options.get("json", False))
-    if not service.work.root.is_dir():
-        print(f"There is no folder {service.work.root} yet.", file=sys.stderr)
-    found = service.status(options.get("fill"))
-    service.reporter.result(found.as_data, str(found))
+    workspace = flags.workspace(settings, options.get("json", False))
+    if not workspace.work.root.is_dir():
+        print(f"There is no folder {workspace.work.root} yet.", file=sys.stderr)
+    found = workspace.status(options.get("fill"))
+    workspace.reporter.result(found.as_data, str(found))
 
 
 @app.command()
@@ -37,10 +37,10 @@ def history(**given: Any) -> None:
     from fill_assets.engine.sections import as_lines
 
     settings, options = flags.split(given)
-    service = flags.service(settings, options.get("json", False))
-    lines = service.history(service.table_if_possible())
-    text = as_lines(as_section(lines)) if lines else f"{service.work.location} has no fill yet."
-    service.reporter.result(lambda: list(map(asdict, lines)), text)
+    workspace = flags.workspace(settings, options.get("json", False))
+    lines = workspace.history(workspace.table_if_possible())
+    text = as_lines(as_section(lines)) if lines else f"{workspace.work.location} has no fill yet."
+    workspace.reporter.result(lambda: list(map(asdict, lines)), text)
 
 
 @app.command()

@@ -113,11 +113,11 @@ def test_the_engine_knows_no_comments():
     assert [name for name, text in texts.items() if any(w in text for w in ("comment", "docket", "attachment"))] == []
 
 
-def test_the_commands_take_a_text_files_null_and_encoding_and_warn_of_na(orders, cli):
+def test_the_commands_take_a_text_files_null_and_encoding_and_refuse_na(orders, cli):
     Path("values.csv").write_bytes('order_id,note\n1,café\n2,NA\n3,""\n'.encode("cp1252"))
     flags = ("--workdir", orders.work.root, "--from", "values.csv", "--key", "order_id", "--encoding", "windows-1252")
     code, output = cli("prepare", *flags)
-    assert (code, "--null NA" in output) == (0, True), output
+    assert (code, "name it with --null" in output) == (0, True), output
     code, output = cli("run", *flags, "--null", "NA", "--null", "")
-    assert (code, "--null NA." in output, orders.column("note")) == (0, False, ["café", None, None]), output
+    assert (code, "name it with --null" in output, orders.column("note")) == (0, False, ["café", None, None]), output
     assert require_current(orders.work).receipt.request.source.null == ("NA", "")

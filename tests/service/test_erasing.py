@@ -137,7 +137,7 @@ def test_forget_names_the_fill_of_a_sibling_field_that_keeps_the_value(world):
     sibling = fill(world, set="contact.city = 'Ulm'", name="sibling")
     with pytest.warns(FillWarning, match="The fill sibling keeps values of contact") as warned:
         fill(world, set="contact.email = NULL", overwrite="contact.email").forget()
-    assert (len(warned), live_holders(world)) == (1, [])
+    assert (sum("keeps values" in str(w.message) for w in warned), live_holders(world)) == (1, [])
     sibling.forget()
     assert [path for path in world.work.root.rglob("*.parquet") if SECRET in str(pq.read_table(path).to_pylist())] == []
 

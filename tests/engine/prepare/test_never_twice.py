@@ -298,10 +298,11 @@ def test_a_deleted_row_does_not_lead_to_a_second_prepare(prices):
 
 def test_a_prepare_of_an_earlier_release_is_resumed(prices):
     interrupt(prices)
-    path = prices.work.fill / "prepare.json"
-    added = ["fill", "started_at", "request", "repeatable", "again", "continues", "checksum"]
-    stored = {name: value for name, value in msgspec.json.decode(path.read_bytes()).items() if name not in added}
-    path.write_bytes(msgspec.json.encode(stored | {"format_version": 2}))
+    added = ["fill", "started_at", "request", "request_digest", "repeatable", "again", "continues", "checksum"]
+    flags = [["set", CENTS["set"]], ["overwrite", "price"]]
+    for path in prices.work.fill.rglob("prepare.json"):
+        stored = {name: value for name, value in msgspec.json.decode(path.read_bytes()).items() if name not in added}
+        path.write_bytes(msgspec.json.encode(stored | {"format_version": 2, "flags": flags, "needs_lock": False}))
     fill(prices)
     assert prices.column("price") == [500, 700]
 
