@@ -1,14 +1,14 @@
-"""The one budget of memory, and what follows from it. It is the process's, as memory is."""
+"""A command's budget of memory, and the limits that follow from it."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fill_assets.advice import Advice, Option
 from fill_assets.errors import UsageError
 
-DEFAULT, LEAST = 2_000_000_000, 1_000_000_000
+DEFAULT = 2_000_000_000
+LEAST = 1_000_000_000
 _FOR_A_THREAD = 500_000_000
 """For its bucket of keys or its row group, with the copies that are made on the way."""
 _FOR_AN_ANSWER = 125_000_000
@@ -18,9 +18,18 @@ _FOR_AN_ANSWER = 125_000_000
 class Budget:
     memory: int = DEFAULT
 
+    @classmethod
+    def parse(cls, memory: int | str | None) -> "Budget":
+        size = DEFAULT if memory is None else size_of(memory)
+        if size is None or size < LEAST:
+            raise UsageError(Advice("{} is too little, or no size.", Option("memory", memory)), "Give 1GB or more.")
+        return cls(size)
+
     def threads(self, cores: int) -> int:
         """Beyond the default, half of the memory may go to more threads."""
-        return min(cores, (min(self.memory, DEFAULT) + max(0, self.memory - DEFAULT) // 2) // _FOR_A_THREAD)
+        extra = max(0, self.memory - DEFAULT)
+        for_threads = min(self.memory, DEFAULT) + extra // 2
+        return min(cores, for_threads // _FOR_A_THREAD)
 
     def unspilled(self, cores: int) -> int:
         """The bytes that prepare may hold rather than spill. A quarter is left to the allocator."""
@@ -41,31 +50,11 @@ class Budget:
         return self.memory // _FOR_AN_ANSWER
 
 
-_stated: list[Budget] = []
-
-
-def current() -> Budget:
-    return next(reversed(_stated), Budget())
-
-
-@contextmanager
-def within(memory: int | str | None) -> Iterator[None]:
-    if memory is None:
-        yield
-        return
-    if (size := size_of(memory)) is None or size < LEAST:
-        raise UsageError(Advice("{} is too little, or no size.", Option("memory", memory)), "Give 1GB or more.")
-    _stated.append(budget := Budget(size))
-    try:
-        yield
-    finally:
-        _stated.remove(budget)
-
-
-def size_of(stated: int | str) -> int | None:
+def size_of(size: int | str) -> int | None:
     """The bytes of a size as a person types it, such as 500000, 60MB, 8g or 1GiB."""
     from pydantic import ByteSize, TypeAdapter
 
+    with_unit = re.sub(r"(?i)(?<=\d)\s*([kmgt])$", r"\1B", str(size))
     with suppress(ValueError):
-        return int(TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=\d)\s*([kmgt])$", r"\1B", str(stated))))
+        return int(TypeAdapter(ByteSize).validate_python(with_unit))
     return None

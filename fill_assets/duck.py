@@ -9,8 +9,7 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection
 
-from fill_assets import budget
-from fill_assets.executor import busy_threads
+from fill_assets import executor
 
 CONFIG = {
     "autoinstall_known_extensions": "false",
@@ -39,7 +38,8 @@ def connect(spill_under: Path, opener: Opener = plain) -> Iterator[DuckDBPyConne
 
 
 def _within_the_budget(connection: DuckDBPyConnection) -> DuckDBPyConnection:
-    return connection.execute(f"SET memory_limit = '{budget.current().for_duckdb}B'; SET threads = {busy_threads()}")
+    memory = executor.current().budget.for_duckdb
+    return connection.execute(f"SET memory_limit = '{memory}B'; SET threads = {executor.busy_threads()}")
 
 
 def sealed() -> DuckDBPyConnection:

@@ -1,31 +1,198 @@
-"""Where work runs: threads or this machine's processes, behind `Executor`."""
+"""The one way to run work: on this machine, or on a Dask cluster.
+
+A command enters `running` once. Its memory budget and its cluster then hold for that call alone, in every thread and
+worker that it starts through this module.
+"""
 
 import gc
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial, wraps
+from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import psutil
 
-from fill_assets import budget
-from fill_assets.errors import Unfinished
+from fill_assets.advice import Advice, Option
+from fill_assets.budget import Budget
+from fill_assets.errors import Refused, Unfinished, first_line
 
+P = ParamSpec("P")
 A = TypeVar("A")
 B = TypeVar("B")
 
 
 @dataclass(frozen=True)
 class Pool:
-    executor: Executor
+    submit: Callable[..., Future[Any]]
     width: int
+
+
+@dataclass(frozen=True)
+class Executor:
+    """Runs work on this machine. A `Cluster` may be given the same work, so it must be picklable and safe to repeat."""
+
+    budget: Budget
+    is_remote: ClassVar[bool] = False
+
+    @property
+    def local(self) -> "Executor":
+        """The executor for work that must stay in this process."""
+        return Executor(self.budget)
+
+    @property
+    def readers(self) -> int:
+        """How many threads should ask for data files to be read at once."""
+        return self.budget.threads(cores())
+
+    def call(self, function: Callable[..., B], *arguments: Any) -> B:
+        return function(*arguments)
+
+    def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        """`map`, for a function whose task takes a whole machine. A cluster is kept busy with several at once."""
+        return map(function, items)
+
+    def stream(self, function: Callable[..., Iterator[B]], *arguments: Any) -> Iterator[B]:
+        """Run a generator whose whole output is small enough to hold."""
+        return function(*arguments)
+
+    def stream_parts(self, function: Callable[[A | None], Iterator[B]], split: Callable[[], list[A]]) -> Iterator[B]:
+        """Run a generator of any size. It is given None for the whole, or on a cluster each part from `split`."""
+        return function(None)
+
+    def workers(self, is_large: bool) -> AbstractContextManager[Pool]:
+        """A pool for tasks that keep Python busy. Only a large job repays the start of processes."""
+        return processes() if is_large else threads(2)
+
+
+@dataclass(frozen=True)
+class Cluster(Executor):
+    """Runs work on Dask. Its scheduler gives a killed worker's tasks to another, so a task may run twice."""
+
+    dask: Pool
+    is_remote: ClassVar[bool] = True
+
+    @property
+    def readers(self) -> int:
+        return min(self.dask.width + 1, self.budget.answers)
+
+    def call(self, function: Callable[..., B], *arguments: Any) -> B:
+        return self._submit(function, *arguments).result()
+
+    def map(self, function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+        with threads(self.readers) as pool:
+            yield from in_order(function, items, pool)
+
+    def stream(self, function: Callable[..., Iterator[B]], *arguments: Any) -> Iterator[B]:
+        return iter(self.call(_as_list, function, *arguments))
+
+    def stream_parts(self, function: Callable[[A | None], Iterator[B]], split: Callable[[], list[A]]) -> Iterator[B]:
+        for part in split():
+            yield from self.stream(function, part)
+
+    def workers(self, is_large: bool) -> AbstractContextManager[Pool]:
+        return nullcontext(self.pool)
+
+    @property
+    def pool(self) -> Pool:
+        return Pool(self._submit, self.dask.width)
+
+    def _submit(self, function: Callable[..., B], *arguments: Any) -> Future[B]:
+        """Send the task as bytes. Dask's scheduler would otherwise unpickle it too, and so open the table."""
+        import cloudpickle
+
+        try:
+            task = cloudpickle.dumps((self.local, function, arguments))
+        except (pickle.PicklingError, TypeError) as error:
+            raise Refused(
+                f"The work cannot be sent to a worker ({first_line(error)}).",
+                "Define a function at the top of a module, and let it open its connections itself.",
+            ) from None
+        return self.dask.submit(_run_task, task)
+
+
+_DEFAULT = Executor(Budget())
+_current = ContextVar("executor", default=_DEFAULT)
+
+
+def current() -> Executor:
+    return _current.get()
+
+
+@contextmanager
+def running(memory: int | str | None = None, scheduler: str | None = None) -> Iterator[None]:
+    """Run the block's work within this much memory, and on this Dask scheduler's cluster if one is given."""
+    budget = Budget.parse(memory)
+    with _connect(scheduler, budget) if scheduler else nullcontext(Executor(budget)) as executor, _using(executor):
+        yield
+
+
+@contextmanager
+def _using(executor: Executor) -> Iterator[None]:
+    token = _current.set(executor)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def _connect(scheduler: str, budget: Budget) -> Iterator[Executor]:
+    try:
+        import dask.config
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise Refused(
+            Advice("{} needs Dask.", Option("scheduler")), "Install fill-comment-fields with its `cluster` extra."
+        ) from None
+    try:
+        client = Client(scheduler, timeout=15, set_as_default=False)
+        client.wait_for_workers(1, timeout=60)
+    except (OSError, ValueError) as error:
+        raise Refused(
+            f"No Dask workers answer at {scheduler} ({first_line(error)}).", Advice("Check {}.", Option("scheduler"))
+        ) from None
+    with client, dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+        try:
+            workers = Pool(client.get_executor(pure=False).submit, sum(client.nthreads().values()))
+            yield Cluster(budget, workers)
+        except KilledWorker:
+            raise Unfinished("Several Dask workers died on one task. Nothing is lost; check them and rerun.") from None
+
+
+def _run_task(task: bytes) -> Any:
+    try:
+        executor, function, arguments = pickle.loads(task)
+    except (ImportError, AttributeError) as error:
+        raise Refused(f"A worker lacks some code ({first_line(error)}). Install the same code on each.") from None
+    with _using(executor):
+        return function(*arguments)
+
+
+def _as_list(function: Callable[..., Iterator[B]], *arguments: Any) -> list[B]:
+    return list(function(*arguments))
+
+
+def task(function: Callable[P, B]) -> Callable[P, B]:
+    """Make every call of a module's function run on the current executor."""
+
+    @wraps(function)
+    def placed(*arguments: P.args, **named: P.kwargs) -> B:
+        if not current().is_remote:
+            return function(*arguments, **named)
+        # Pickle finds only the decorated function by its name. On the worker, that one takes the branch above.
+        return current().call(partial(placed, **named), *arguments)
+
+    return placed
 
 
 def cores() -> int:
@@ -34,7 +201,7 @@ def cores() -> int:
 
 def busy_threads() -> int:
     """How many threads may hold a unit of data at once."""
-    return budget.current().threads(cores())
+    return current().budget.threads(cores())
 
 
 def largest_rss() -> int:
@@ -56,18 +223,28 @@ def in_order(function: Callable[[A], B], items: Iterable[A], pool: Pool | None =
         return
     ahead: deque[Future[B]] = deque()
     for item in items:
-        ahead.append(pool.executor.submit(function, item))
+        ahead.append(pool.submit(function, item))
         if len(ahead) > pool.width:
             yield ahead.popleft().result()
     while ahead:
         yield ahead.popleft().result()
 
 
+def thread_pool(width: int, name: str = "") -> ThreadPoolExecutor:
+    """Threads that inherit the current executor."""
+    return ThreadPoolExecutor(width, name, initializer=_current.set, initargs=(current(),))
+
+
+def reader_threads() -> AbstractContextManager[Pool]:
+    """Threads for work that reads data files. With a cluster, each mostly waits for a worker."""
+    return threads(current().readers)
+
+
 @contextmanager
 def threads(width: int) -> Iterator[Pool]:
-    executor = ThreadPoolExecutor(width)
+    executor = thread_pool(width)
     try:
-        yield Pool(executor, width)
+        yield Pool(executor.submit, width)
     finally:
         executor.shutdown(cancel_futures=True)
 
@@ -76,9 +253,10 @@ def threads(width: int) -> Iterator[Pool]:
 def processes() -> Iterator[Pool]:
     """One process a core. Their tasks must store nothing: on an error they are killed where they stand."""
     others = set(multiprocessing.active_children())
-    executor = ProcessPoolExecutor(cores(), multiprocessing.get_context("spawn"), initializer=_start_worker)
+    spawn = multiprocessing.get_context("spawn")
+    executor = ProcessPoolExecutor(cores(), spawn, initializer=_start_worker, initargs=(current().local,))
     try:
-        yield Pool(executor, cores())
+        yield Pool(executor.submit, cores())
     except BaseException as error:
         for worker in set(multiprocessing.active_children()) - others:
             worker.kill()
@@ -89,8 +267,9 @@ def processes() -> Iterator[Pool]:
         executor.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
+def _start_worker(executor: Executor) -> None:
     """Leave Ctrl-C to the parent, and end when it does."""
+    _current.set(executor)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ["TOKIO_WORKER_THREADS"] = "1"  # There is a process for each core already.
     gc.set_threshold(50_000)  # Tasks make many short-lived objects and few cycles.

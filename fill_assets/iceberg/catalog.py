@@ -38,7 +38,6 @@ from sqlalchemy import URL
 
 from fill_assets import secrecy
 from fill_assets.advice import Advice, Option, Text
-from fill_assets.cluster import Cluster, connect
 from fill_assets.errors import FillError, Refused, first_line
 from fill_assets.iceberg.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
 from fill_assets.iceberg.encryption import require_encryption_as_asked
@@ -66,7 +65,6 @@ class Catalog:
     table: str
     name: str | None = None
     sandbox_root: str | None = None
-    cluster: Cluster | None = field(default=None, kw_only=True, repr=False, compare=False)
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
     _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
     _known: MetadataCache = field(default_factory=MetadataCache, repr=False, compare=False)
@@ -109,18 +107,6 @@ class Catalog:
                 "Put it in pyiceberg's configuration, here and there, and load it by that name.",
             )
         return _on_a_worker, (type(self), self.table, self.label, self.sandbox_root)
-
-    @contextmanager
-    def on_cluster(self, scheduler: str | None) -> Iterator[None]:
-        """Within the block, that scheduler's workers read the table's data files. With none, nothing changes."""
-        if not scheduler or self.cluster:
-            yield
-            return
-        try:
-            with connect(scheduler) as self.cluster:
-                yield
-        finally:
-            self.cluster = None
 
     def client(self) -> IcebergCatalog:
         with self._turn:

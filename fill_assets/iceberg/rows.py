@@ -14,8 +14,8 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.transforms import IdentityTransform
 from pyroaring import BitMap
 
+from fill_assets import executor
 from fill_assets.errors import Refused, first_line
-from fill_assets.iceberg.near import near_the_data
 from fill_assets.iceberg.positions import Indices, to_indices
 from fill_assets.iceberg.projection import by_id, children, conform, constant, field_id, with_ids
 from fill_assets.iceberg.range_cache import RangeCache
@@ -53,7 +53,7 @@ def read_rows(
             yield from stored.rows(wanted, columns)
 
 
-@near_the_data
+@executor.task
 def cells_at(state: TableState, places: Mapping[str, BitMap], columns: Collection[str]) -> list[pa.RecordBatch]:
     """Of rows that are few enough to hold, given by data file."""
     return [batch for path, at in places.items() for _, batch in read_rows(state, state.data_files[path], at, columns)]

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from itertools import filterfalse
@@ -23,7 +22,6 @@ from pyiceberg.transforms import VoidTransform
 from pyroaring import BitMap
 
 from fill_assets.advice import Option
-from fill_assets.cluster import Cluster
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg.entry_format import read_live_entries
@@ -39,13 +37,9 @@ _READERS = 8
 class Origin(Protocol):
     """The catalog that loaded a state."""
 
-    cluster: Cluster | None
-
     def load(self) -> "TableState": ...
 
     def beside(self, table: str, named_by: Option) -> "Origin": ...
-
-    def on_cluster(self, scheduler: str | None) -> AbstractContextManager[None]: ...
 
 
 class DataFiles(Mapping[str, DataFile]):
@@ -101,10 +95,6 @@ class TableState:
         snapshot, planned = (part and part.model_dump_json() for part in (self.snapshot, self.planned))
         schema_id = self.schema_id if self.schema_id in self.table.schemas() else self.table.schema().schema_id
         return _on_a_worker, (pickle.dumps(self.catalog), self.uuid, snapshot, schema_id, planned, self.shown_fields)
-
-    @property
-    def cluster(self) -> Cluster | None:
-        return self.catalog.cluster if self.catalog else None
 
     @property
     def name(self) -> str:

@@ -125,9 +125,9 @@ class World:
         plan(self.work, self.archive, None, shape, Scope())
         return self.read_planned(shape)
 
-    def read_planned(self, shape="s3", archive=None, scheduler=None):
+    def read_planned(self, shape="s3", archive=None):
         chunks, limits = chunks_of(self.work, shape), Limits(10**6, 0)
-        list(read_missing(self.work, archive or self.archive, chunks, limits, scheduler, Reporter()))
+        list(read_missing(self.work, archive or self.archive, chunks, limits, Reporter()))
         return self
 
     def service(self):

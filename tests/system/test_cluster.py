@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 from distributed import Client, LocalCluster
 
+from fill_assets import executor
 from fill_assets.comments.read import chunks
 from fill_assets.engine.audit.duck_commit import Comparison
 from fill_assets.engine.build.sink import Sink
@@ -22,6 +23,7 @@ from tests.support import comments
 
 
 def process_of(order_id) -> int:
+    assert executor.current().budget.memory == 3 * 10**9, "a worker inherits the budget"
     return os.getpid()
 
 
@@ -82,7 +84,7 @@ def test_a_whole_fill_and_its_audit_survive_killed_workers_and_read_no_data_file
         assert (code, not step or died.exists()) == (0, True), output
 
     stored = world.stored()
-    far((TableRows, "_scanned_at_once"), "prepare")
+    far((TableRows, "in_scope"), "prepare")
     far((Sink, "put"), "write", "--batch-bytes", 1)
     far((Comparison, "run"), "audit")
     assert (world.rows(), len(world.commits())) == (world.after(), 3)
@@ -98,7 +100,7 @@ def test_a_whole_fill_and_its_audit_survive_killed_workers_and_read_no_data_file
     common = ("run", "--table", world.name, "--add-columns")
     far(None, *common, "--from-table", "default.names", "--key", "country", "--set", "name = upper(source.name)")
     far(None, *common, "--set", "n = order_id * 2", "--filter", "order_id > 1", "--key", "order_id")
-    far((Caller, "for_a_while"), *common, "--call", f"pid = {__name__}:process_of")
+    far((Caller, "for_a_while"), *common, "--call", f"pid = {__name__}:process_of", "--memory", "3GB")
     far(None, "audit")
     assert (world.column("name"), world.column("n")) == (["GERMANY", "FRANCE", None, "GERMANY"], [None, 4, 8, 10])
     assert not {None, os.getpid()} & set(world.column("pid"))

@@ -4,11 +4,10 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fill_assets import cluster, executor
+from fill_assets import executor
 from fill_assets.advice import Advice, Command, Option, Text
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
 from fill_assets.comments.read.part import Made, make_part, order_for
@@ -50,7 +49,7 @@ def shard_of(chunks: list[Chunk], shard: int, shards: int) -> list[Chunk]:
 
 
 def read_missing(
-    work: WorkDir, archive: "Archive", chunks: list[Chunk], limits: Limits, scheduler: str | None, reporter: Reporter
+    work: WorkDir, archive: "Archive", chunks: list[Chunk], limits: Limits, reporter: Reporter
 ) -> Iterator[tuple[Chunk, Made]]:
     """Yield each chunk once its part is stored; raise Unfinished at the end if any is left."""
     waiting = deque(chunk for chunk in chunks if not chunk.part.exists())
@@ -62,12 +61,15 @@ def read_missing(
     stop: Text | None = None
     failure = None
     failures_in_a_row = 0
-    with _pool(keys, scheduler) as pool, reporter.progress("read", keys, "keys") as advance:
+    with (
+        executor.current().workers(is_large=keys > CHUNK_KEYS) as pool,
+        reporter.progress("read", keys, "keys") as advance,
+    ):
         while True:
             while waiting and len(running) <= pool.width and not (stop := stop or limits.reached(work)):
                 chunk = waiting.popleft()
                 others = [other for other in planned if other.agency == chunk.agency and other.shape != chunk.shape]
-                running[pool.executor.submit(make_part, archive, order_for(chunk, others))] = chunk
+                running[pool.submit(make_part, archive, order_for(chunk, others))] = chunk
             if not running:
                 break
             for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -100,9 +102,3 @@ def keys_accounted(chunks: list[Chunk]) -> Verdict:
         f"{len(wrong)} of {len(read)} parts that differ" + (f", such as {wrong[0].part}" if wrong else ""),
         Advice("Delete those parts and run {} again.", Command("read")),
     )
-
-
-def _pool(keys: int, scheduler: str | None) -> AbstractContextManager[executor.Pool]:
-    if scheduler:
-        return cluster.connect(scheduler)
-    return executor.processes() if keys > CHUNK_KEYS else executor.threads(2)

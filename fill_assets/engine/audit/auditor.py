@@ -8,7 +8,7 @@ from pathlib import Path
 
 import duckdb
 
-from fill_assets import duck
+from fill_assets import duck, executor
 from fill_assets.advice import Text
 from fill_assets.engine.audit.duck_commit import Commit, Comparison, DeleteFiles
 from fill_assets.engine.prepare.checks import digest_matches
@@ -16,8 +16,6 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile.recovery import batches_now
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import FillError, first_line
-from fill_assets.executor import in_order, threads
-from fill_assets.iceberg.near import readers
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state import audits
 from fill_assets.state.journal import Journal
@@ -33,10 +31,8 @@ def audit(
     state: TableState,
     only: Collection[tuple[str, int]] | None = None,
     opener: duck.Opener = duck.plain,
-    scheduler: str | None = None,
 ) -> Iterator[tuple[Journal, Batch, Verdict]]:
     """A verdict for each batch that was committed and is not undone."""
-    assert state.catalog is not None
     chosen = [
         (journal, batch)
         for journal, batch in batches_now(work, state)
@@ -45,14 +41,12 @@ def audit(
     if not chosen:
         return
     folder = work.root / "audit"
-    with work.exclusive(folder), scratch_folder(folder) as scratch, state.catalog.on_cluster(scheduler):
+    with work.exclusive(folder), scratch_folder(folder) as scratch:
         auditor = _Auditor(work, state, {journal.prepare_id for journal, _ in chosen}, scratch, opener)
-        with threads(readers(state)) as pool:
-            verdicts = in_order(auditor.verdict, chosen, pool) if state.cluster else map(auditor.verdict, chosen)
-            for (journal, batch), verdict in zip(chosen, verdicts, strict=True):
-                if verdict.conclusive and batch.commit:
-                    audits.record(work, journal.prepare_id, batch.commit.snapshot_after or 0, verdict.passed)
-                yield journal, batch, verdict
+        for (journal, batch), verdict in zip(chosen, executor.current().map(auditor.verdict, chosen), strict=True):
+            if verdict.conclusive and batch.commit:
+                audits.record(work, journal.prepare_id, batch.commit.snapshot_after or 0, verdict.passed)
+            yield journal, batch, verdict
 
 
 def unproven(why: str, remedy: Text) -> Verdict:
@@ -106,15 +100,16 @@ class _Auditor:
         with self._turn, duck.connect(self._scratch, self._opener) as db:
             deletes = self._deletes.of(db, before, after, originals)
             commit = Commit(before, after, originals, receipt.spec.whole.columns, deletes)
-            if after.cluster is None:
+            if not executor.current().is_remote:
                 with (own := self._scratch / "changes.parquet").open("wb") as out:
                     fill.extract(originals, out)
                 return Comparison(db, commit, own).run()
         fill.extract(originals, changes := io.BytesIO())
-        return after.cluster.call(_compared_elsewhere, commit, changes.getvalue())
+        return _compare_on_worker(commit, changes.getvalue())
 
 
-def _compared_elsewhere(commit: Commit, changes: bytes) -> tuple[int, list[str]]:
+@executor.task
+def _compare_on_worker(commit: Commit, changes: bytes) -> tuple[int, list[str]]:
     with tempfile.TemporaryDirectory() as scratch, duck.connect(Path(scratch)) as db:
         (path := Path(scratch, "changes.parquet")).write_bytes(changes)
         return Comparison(db, commit, path).run()

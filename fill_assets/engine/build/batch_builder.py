@@ -83,7 +83,7 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
     return result
 
 
-def build_elsewhere(job: Job, fill: bytes, writers: int) -> tuple[Build, dict[str, bytes]]:
+def build_on_worker(job: Job, fill: bytes, writers: int) -> tuple[Build, dict[str, bytes]]:
     """`build` on a worker with no work directory: the changes come with the call, and the pre-images go back."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "fill.parquet")

@@ -3,13 +3,13 @@
 import io
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fill_assets import budget
-from fill_assets.cluster import Cluster
+from fill_assets import executor
 from fill_assets.engine.build import batch_builder
 from fill_assets.engine.build.sink import Writers
 from fill_assets.engine.prepare.fill_file import FillFile
@@ -21,17 +21,29 @@ Builders = dict[int, Callable[[], Build]]
 """For each batch, a call that waits for its build."""
 
 
+@dataclass(frozen=True)
+class BuildQueue:
+    fill: FillFile
+    preimages: Path
+    writers: int
+    advance: Advance
+    discard: Callable[[Build], None]
+    """Deletes the files of a finished build that nobody asked for."""
+
+    def building(self, jobs: list[batch_builder.Job]) -> AbstractContextManager[Builders]:
+        """Start the jobs on the current executor. Their builds must be asked for in order."""
+        runner = executor.current()
+        if isinstance(runner, executor.Cluster):
+            return nullcontext(_on_cluster(self, jobs, runner))
+        return _on_threads(self, jobs)
+
+
 @contextmanager
-def here(
-    jobs: list[batch_builder.Job],
-    fill: FillFile,
-    preimages: Path,
-    count: int,
-    advance: Advance,
-    discard: Callable[[Build], None],
-) -> Iterator[Builders]:
+def _on_threads(queue: BuildQueue, jobs: list[batch_builder.Job]) -> Iterator[Builders]:
     """A build that nobody has asked for when the block ends is stopped, or else discarded."""
-    writers, ahead, futures = Writers(count), ThreadPoolExecutor(count, "builder"), dict[int, Future[Build]]()
+    writers = Writers(queue.writers)
+    builders = executor.thread_pool(queue.writers, "builder")
+    futures: dict[int, Future[Build]] = {}
 
     def result(number: int) -> Build:
         build = futures[number].result()
@@ -40,39 +52,44 @@ def here(
 
     try:
         for job in jobs:
-            futures[job.plan.number] = ahead.submit(batch_builder.build, job, fill, preimages, writers, advance)
+            futures[job.plan.number] = builders.submit(
+                batch_builder.build, job, queue.fill, queue.preimages, writers, queue.advance
+            )
         yield {number: partial(result, number) for number in futures}
     finally:
         writers.stop.set()
         while True:
             with suppress(KeyboardInterrupt):
-                ahead.shutdown(cancel_futures=True)
+                builders.shutdown(cancel_futures=True)
                 break
         writers.pool.shutdown()
         for future in futures.values():
             if not (future.cancelled() or future.exception()):
-                discard(future.result())
+                queue.discard(future.result())
 
 
-@contextmanager
-def on_cluster(
-    jobs: list[batch_builder.Job], fill: FillFile, preimages: Path, count: int, advance: Advance, cluster: Cluster
-) -> Iterator[Builders]:
-    """The builds are asked for in order. Only a few are sent ahead, since each holds its changes in memory."""
-    waiting, sent = deque(jobs), dict[int, Future[tuple[Build, dict[str, bytes]]]]()
+def _on_cluster(queue: BuildQueue, jobs: list[batch_builder.Job], cluster: executor.Cluster) -> Builders:
+    """Only a few jobs are sent ahead, since each holds its changes in memory."""
+    waiting = deque(jobs)
+    sent: dict[int, Future[tuple[Build, dict[str, bytes]]]] = {}
     sizes: dict[int, int] = {}
 
+    def send(job: batch_builder.Job) -> None:
+        changes = io.BytesIO()
+        queue.fill.extract(job.plan.paths, changes)
+        sizes[job.plan.number] = changes.tell()
+        sent[job.plan.number] = cluster.pool.submit(
+            batch_builder.build_on_worker, job, changes.getvalue(), queue.writers
+        )
+
     def collect(job: batch_builder.Job) -> Build:
-        while waiting and len(sent) <= cluster.width and sum(sizes.values()) < budget.current().in_flight:
-            ahead = waiting.popleft()
-            fill.extract(ahead.plan.paths, changes := io.BytesIO())
-            sent[ahead.plan.number] = cluster.send(batch_builder.build_elsewhere, ahead, changes.getvalue(), count)
-            sizes[ahead.plan.number] = changes.tell()
+        while waiting and len(sent) <= cluster.pool.width and sum(sizes.values()) < cluster.budget.in_flight:
+            send(waiting.popleft())
         del sizes[job.plan.number]
         build, files = sent.pop(job.plan.number).result()
         for name, content in files.items():
-            write_bytes(preimages / build.token / name, content)
-        advance(job.plan.changes)
+            write_bytes(queue.preimages / build.token / name, content)
+        queue.advance(job.plan.changes)
         return build
 
-    yield {job.plan.number: partial(collect, job) for job in jobs}
+    return {job.plan.number: partial(collect, job) for job in jobs}

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from types import TracebackType
 from typing import IO, Any, TypeVar
 
@@ -12,7 +12,7 @@ from pyiceberg.schema import Schema
 
 from fill_assets.engine.build.fragment import Fragment, row_groups
 from fill_assets.errors import FillError, StorageError
-from fill_assets.executor import busy_threads
+from fill_assets.executor import busy_threads, thread_pool
 from fill_assets.iceberg import multipart
 from fill_assets.iceberg.new_file import DELETE_SCHEMA, NewFile, new_location
 from fill_assets.iceberg.table_state import TableState
@@ -31,7 +31,7 @@ class Writers:
     """The bounded threads on which files are written. Several sinks may share them, to queue files across batches."""
 
     def __init__(self, count: int = WRITERS) -> None:
-        self.pool = ThreadPoolExecutor(count, "writer")
+        self.pool = thread_pool(count, "writer")
         self.decoding = threading.Semaphore(min(count, busy_threads()))
         """Held while a row group's columns are in memory. The other writers hash, or wait for storage."""
         self.stop = threading.Event()

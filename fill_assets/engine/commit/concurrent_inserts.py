@@ -7,8 +7,8 @@ from itertools import filterfalse
 import numpy as np
 from pyroaring import BitMap
 
+from fill_assets import executor
 from fill_assets.engine.digest import Digests, digest_together, joined
-from fill_assets.iceberg.near import near_the_data
 from fill_assets.iceberg.positions import Indices, from_indices, to_text
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.iceberg.table_state import TableState
@@ -64,7 +64,7 @@ class ConcurrentInserts:
         return found
 
 
-@near_the_data
+@executor.task
 def _digests(state: TableState, names: Sequence[str], path: str, positions: BitMap) -> list[tuple[Indices, Digests]]:
     rows = read_rows(state, state.data_files[path], positions, names)
     return [(at, digest_together([batch[name] for name in names], len(at))) for at, batch in rows]

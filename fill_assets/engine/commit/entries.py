@@ -14,9 +14,9 @@ from pyiceberg import types
 from pyiceberg.manifest import DataFile, DataFileContent, ManifestEntry
 from pyiceberg.table.snapshots import Snapshot
 
+from fill_assets import executor
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg import manifest_validation
-from fill_assets.iceberg.near import near_the_data
 from fill_assets.iceberg.ordered import decimal_ends, ordered
 from fill_assets.iceberg.projection import children, field_id
 from fill_assets.iceberg.rows import StoredFile, opened
@@ -40,7 +40,7 @@ def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[
     return found + _of_new_files(after, sorted(added))
 
 
-@near_the_data
+@executor.task
 def _of_new_files(state: TableState, paths: list[str]) -> list[str]:
     with threads(_READERS) as pool:
         found = in_order(lambda path: _of_new_file(state, state.entries[path].data_file), paths, pool)

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap64
 
+from fill_assets import executor
 from fill_assets.engine.cells import not_null, pick, single
 from fill_assets.engine.digest import Digests, digest_together
 from fill_assets.engine.prepare import candidates as c
@@ -20,8 +21,7 @@ from fill_assets.engine.prepare.statements import ForFormulas, OfValues
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.prepare.unmatched import checked_match
 from fill_assets.engine.sources.values import Unit, Values
-from fill_assets.executor import in_order, threads
-from fill_assets.iceberg.near import readers
+from fill_assets.executor import in_order
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.projection import is_list
 from fill_assets.iceberg.rows import Rows, StoredFile
@@ -50,16 +50,15 @@ def gather(table: TableRows, values: Values, scratch: Scratch, reporter: Reporte
         return gathered
     computing = Computing.of(values, table.state.arrow_schema)
     spill = _for_results(scratch, computing)
+    runner = executor.current().local if computing.calls_a_function else executor.current()
 
     def compute(load: Callable[[], pa.Table]) -> None:
-        cluster = None if computing.calls_a_function else table.state.cluster
-        arguments = (table, computing, load().sort_by(c.ROW))
-        for piece in cluster.call(_listed, _beside_copies, *arguments) if cluster else _beside_copies(*arguments):
+        for piece in runner.stream(_beside_copies, table, computing, load().sort_by(c.ROW)):
             _keep(piece, computing, spill)
 
     with (
         reporter.progress("compute", len(gathered.ranges), "ranges of rows") as advance,
-        threads(readers(table.state)) as pool,
+        executor.reader_threads() as pool,
         computing.running(reporter),
     ):
         for _ in in_order(compute, gathered.ranges, pool):
@@ -71,10 +70,6 @@ def _for_results(scratch: Scratch, computing: Computing) -> Spill:
     """Lists of floats, such as embeddings, hardly compress."""
     kinds = (computing.schema.field(name).type for name in computing.values.spec.columns)
     return Spill(scratch, None if any(is_list(k) and pa.types.is_floating(k.value_type) for k in kinds) else "lz4")
-
-
-def _listed(pieces: Callable[..., Iterator[Piece]], *arguments: object) -> list[Piece]:
-    return list(pieces(*arguments))
 
 
 def _beside_copies(table: TableRows, computing: Computing, carried: pa.Table) -> Iterator[Piece]:
@@ -165,7 +160,7 @@ def _compute(table: TableRows, computing: Computing, scratch: Scratch, reporter:
     total = Counter[str]()
     with (
         reporter.progress("compute", table.rows_in_reach, "rows") as advance,
-        threads(readers(table.state)) as pool,
+        executor.reader_threads() as pool,
         computing.running(reporter),
     ):
         for index, found in zip(table.in_reach, in_order(compute_file, table.in_reach, pool), strict=True):

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from fill_assets import executor
 from fill_assets.engine.cells import not_null, single
 from fill_assets.engine.digest import Digests, digest_together, joined
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_blanked
 from fill_assets.executor import in_order
-from fill_assets.iceberg.near import near_the_data
 from fill_assets.iceberg.positions import every
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.iceberg.table_state import TableState
@@ -39,7 +39,7 @@ def _blanked_rows(state: TableState, fill: FillFile, key: Sequence[str], column:
             yield _digests(changes, key, held)[is_blanked(single(changes[column]), held)]
 
 
-@near_the_data
+@executor.task
 def _deleted_rows(state: TableState, path: str, key: Sequence[str], column: str) -> Digests:
     file = state.data_files[path]
     deleted = read_rows(state, file, every(file.record_count) - state.live(path), [*key, column])

@@ -23,8 +23,7 @@ from fill_assets.engine.prepare.spill import Scratch, Spill
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.errors import Refused
-from fill_assets.executor import in_order
-from fill_assets.iceberg.near import reading
+from fill_assets.executor import in_order, reader_threads
 from fill_assets.iceberg.positions import Indices, from_numbers
 from fill_assets.iceberg.rows import StoredFile
 from fill_assets.reporter import Reporter
@@ -136,8 +135,11 @@ class _Match:
 
     def run(self, reporter: Reporter) -> Matches:
         counts, files = Counter(values_unmatched=self.copies), self.table.in_reach
-        with reporter.progress("match", self.table.rows_in_reach + self.copies, "rows") as advance:
-            for index, found in zip(files, reading(self.table.state, self._scan_file, files), strict=True):
+        with (
+            reporter.progress("match", self.table.rows_in_reach + self.copies, "rows") as advance,
+            reader_threads() as pool,
+        ):
+            for index, found in zip(files, in_order(self._scan_file, files, pool), strict=True):
                 counts.update(found)
                 advance(self.table.files[index].record_count)
             if self.values.is_meant_to_match and counts["catalog_rows"] == self.table.state.row_count:

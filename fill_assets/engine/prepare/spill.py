@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from fill_assets import budget
+from fill_assets import executor
 from fill_assets.executor import cores, in_order
 
 GROUP = 32
@@ -28,7 +28,7 @@ class Scratch:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._room, self._mutex = budget.current().unspilled(cores()), threading.Lock()
+        self._room, self._mutex = executor.current().budget.unspilled(cores()), threading.Lock()
 
     def reserve(self, size: int) -> bool:
         with self._mutex:

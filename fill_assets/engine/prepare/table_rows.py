@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
+from fill_assets import executor
 from fill_assets.engine.cells import decoded
 from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.sql.predicate import Predicate
 from fill_assets.errors import Refused
-from fill_assets.iceberg.near import near_the_data
 from fill_assets.iceberg.positions import Indices, from_indices, to_indices
 from fill_assets.iceberg.projection import plain
 from fill_assets.iceberg.pruning import may_hold
@@ -90,18 +90,12 @@ class TableRows:
 
     def scan(self, index: int, read: Reader[T], columns: Collection[str]) -> Iterator[T]:
         """What `read` makes of a file's rows in scope. A worker is given a few row groups of `columns` at a time."""
-        if (cluster := self.state.cluster) is None:
-            yield from self._scanned(index, read)
-            return
-        for span in _spans(self.state, self.files[index].file_path, columns):
-            yield from cluster.call(self._scanned_at_once, index, read, span)
+        spans = partial(_spans, self.state, self.files[index].file_path, columns)
+        return executor.current().stream_parts(partial(self._scanned, index, read), spans)
 
     def _scanned(self, index: int, read: Reader[T], span: range | None = None) -> Iterator[T]:
         for stored, positions in self.in_scope(index, span):
             yield from read(stored, positions)
-
-    def _scanned_at_once(self, index: int, read: Reader[T], span: range) -> list[T]:
-        return list(self._scanned(index, read, span))
 
     def in_scope(self, index: int, span: range | None = None) -> Iterator[tuple[StoredFile, Indices]]:
         """A file, open, with the positions of its live rows in scope; nothing if it has none."""
@@ -129,7 +123,7 @@ class TableRows:
         return pa.Table.from_batches(batches, pa.schema(map(self.state.arrow_schema.field, columns)))
 
 
-@near_the_data
+@executor.task
 def _spans(state: TableState, path: str, columns: Collection[str]) -> list[range]:
     """Runs of whole row groups, each small enough for one answer."""
     spans, end, size = list[range](), 0, 0

@@ -7,12 +7,12 @@ import numpy as np
 from pyiceberg.table.snapshots import Snapshot
 from pyroaring import BitMap
 
+from fill_assets import executor
 from fill_assets.engine.digest import DEFINITION, MODULUS, digest_rows, fingerprint, joined, placed, plain_sum
 from fill_assets.engine.reconcile.chunks import chunks_of, copied_hash
 from fill_assets.engine.reconcile.difference import file_digests, net_fingerprint, only_in
 from fill_assets.engine.verdict import Verdict
 from fill_assets.executor import in_order
-from fill_assets.iceberg.near import near_the_data
 from fill_assets.iceberg.positions import every, from_indices, ranks, to_indices
 from fill_assets.iceberg.rows import opened
 from fill_assets.iceberg.table_state import TableState
@@ -68,7 +68,7 @@ def rows_as_built(before: TableState | None, after: TableState, build: Build) ->
     return rows_found(None if sound else _OTHER_ROWS)
 
 
-@near_the_data
+@executor.task
 def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
     if edit.way in (COPIED, IN_STORE):
         with opened(state, edit.outputs[0].entry()) as file:

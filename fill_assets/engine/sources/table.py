@@ -12,13 +12,13 @@ import numpy as np
 import pyarrow as pa
 from pyroaring import BitMap
 
+from fill_assets import executor
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.headers import Naming
 from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows, Unit
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg.catalog import Catalog
-from fill_assets.iceberg.near import near_the_data
 from fill_assets.iceberg.positions import Indices, to_indices
 from fill_assets.iceberg.rows import cells_at, opened
 from fill_assets.iceberg.table_state import TableState
@@ -80,7 +80,7 @@ class TableSource:
         return then
 
 
-@near_the_data
+@executor.task
 def _spans(source: TableState, first_key: int, path: str) -> list[_Span]:
     spans, start, live = [], 0, source.live(path)
     with opened(source, source.data_files[path]) as held:

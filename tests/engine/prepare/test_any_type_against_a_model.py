@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.transforms import IdentityTransform, TruncateTransform
 
-from fill_assets import budget
+from fill_assets import budget, executor
 from fill_assets.engine.prepare import gather, matcher, spill
 from fill_assets.errors import Refused
 from tests.support import other_writer, readers
@@ -121,7 +121,8 @@ def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch,
     for module in (matcher, gather):
         monkeypatch.setattr(module, "BUCKET_ROWS", random.choice([2, 7, 1000]))
     monkeypatch.setattr(spill, "GROUP", 2 + seed % 3)
-    monkeypatch.setattr(budget, "current", partial(budget.Budget, budget.DEFAULT + [0, 2_000, 10**9][seed % 4 % 3]))
+    memory = budget.Budget(budget.DEFAULT + [0, 2_000, 10**9][seed % 4 % 3])
+    monkeypatch.setattr(executor, "current", partial(executor.Executor, memory))
 
     def drawn(names):
         return {n: random_value(random, schema.field(n).type, 0.5 if n in own else 0.15) for n in names}

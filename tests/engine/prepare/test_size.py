@@ -1,5 +1,8 @@
 """What keeps a prepare's cost in step with its size, and within its memory."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,7 +20,7 @@ def test_a_spill_of_many_buckets_makes_few_pieces_and_loses_no_row(tmp_path, mon
     for way in ("_write", "_hold"):
         honest = getattr(spill.Spill, way)
         monkeypatch.setattr(spill.Spill, way, lambda *given, honest=honest: pieces.append(honest(*given)))
-    with budget.within(memory):
+    with executor.running(memory):
         rows, numbers = spill.Spill(spill.Scratch(tmp_path)), random.permutation(200_000)
     for part in np.split(numbers, 100):
         rows.scatter({"n": part}, part % 2_000)
@@ -49,18 +52,36 @@ def test_rows_are_numbered_past_32_bits(world, tmp_path, source):
 )
 def test_threads_and_duckdb_follow_from_the_budget(tmp_path, monkeypatch, memory, threads, limit):
     monkeypatch.setattr(executor, "cores", lambda: 64)
-    with budget.within(memory), duck.connect(tmp_path) as db:
+    with executor.running(memory), duck.connect(tmp_path) as db:
         found = db.sql("SELECT current_setting('threads'), current_setting('memory_limit')").fetchone()
         assert (executor.busy_threads(), *found) == (threads, threads, limit)
 
 
+def test_two_threads_keep_their_own_budgets():
+    both_inside = threading.Barrier(2, timeout=60)
+
+    def gigabytes(_=None):
+        return executor.current().budget.memory // 10**9
+
+    def command(memory):
+        with executor.running(memory):
+            both_inside.wait()
+            [in_nested_pool] = executor.in_order(lambda _: next(executor.in_order(gigabytes, [0])), [0])
+            seen = (gigabytes(), in_nested_pool)
+            both_inside.wait()
+        return (*seen, gigabytes())
+
+    with ThreadPoolExecutor(2) as host:
+        assert list(host.map(command, ["3GB", "7GB"])) == [(3, 3, 2), (7, 7, 2)]
+
+
 def test_the_flag_and_the_argument_set_the_budget(world, cli):
     def memory_in_gb(order_id):
-        return str(budget.current().memory // 10**9)
+        return str(executor.current().budget.memory // 10**9)
 
     table = world.orders([(1,)]).table
     backfill(table, set={"channel": memory_in_gb}, memory="5GB", workdir=world.work.root)
-    assert (world.column("channel"), budget.current().memory) == (["5"], budget.DEFAULT)
+    assert (world.column("channel"), executor.current().budget.memory) == (["5"], budget.DEFAULT)
     with pytest.raises(FillError, match="`memory=8` is too little"):
         backfill(table, set={"channel": "'a'"}, memory=8)
     code, output = cli("audit", "--workdir", world.work.root, "--memory", "lots")

@@ -3,19 +3,18 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from itertools import accumulate, chain, islice, pairwise, repeat, takewhile
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.cluster import Cluster
 from fill_assets.engine.sources.function.calls import Caller, Outcome
 from fill_assets.engine.sources.function.forecast import Forecaster
 from fill_assets.engine.sources.function.settings import Settings
 from fill_assets.errors import Unfinished
-from fill_assets.executor import busy_threads
+from fill_assets.executor import Cluster, Executor, busy_threads, thread_pool
 
 FLUSH_SECONDS = 5.0
 _FEWEST_SENT, _MOST_SENT = 16, 4_096
@@ -31,14 +30,14 @@ class Receiver(Protocol):
 class Dispatcher:
     """Any number of threads may ask it for calls. All are made on its own threads, or sent by them."""
 
-    def __init__(self, settings: Settings, cluster: Cluster | None, forecaster: Forecaster | None) -> None:
-        self.cluster, self.forecaster = cluster, forecaster
-        self.width = 2 * cluster.width if cluster else settings.concurrency
+    def __init__(self, settings: Settings, executor: Executor, forecaster: Forecaster | None) -> None:
+        self.executor, self.forecaster = executor, forecaster
+        self.width = 2 * executor.pool.width if isinstance(executor, Cluster) else settings.concurrency
         """The number of its threads. A worker has its next calls waiting while it makes some."""
-        self.most_jobs = self.width if cluster else min(self.width, busy_threads())
+        self.most_jobs = self.width if executor.is_remote else min(self.width, busy_threads())
         """So many slices of rows can be at work at once."""
         self.stopped: BaseException | None = None
-        self._pool = ThreadPoolExecutor(self.width, "function")
+        self._pool = thread_pool(self.width, "function")
 
     def call(self, caller: Caller, inputs: Sequence[pa.Array], receiver: Receiver) -> None:
         """Return once the receiver has an outcome for each row."""
@@ -67,11 +66,11 @@ class _Job:
         self._mutex = threading.Lock()
 
     def work(self) -> None:
-        dispatcher, cluster = self._dispatcher, self._dispatcher.cluster
+        dispatcher = self._dispatcher
         try:
             try:
                 while not dispatcher.stopped and (calls := self._next()):
-                    for outcome in self._sent(cluster, calls) if cluster else self._made(calls[0]):
+                    for outcome in self._sent(calls) if dispatcher.executor.is_remote else self._made(calls[0]):
                         self._receiver.take(outcome)
             finally:
                 self._receiver.flush()
@@ -82,7 +81,7 @@ class _Job:
         """One call. A worker gets a share of what is left, so that all end at about the same time."""
         dispatcher, settings = self._dispatcher, self._caller.settings
         with self._mutex:
-            if not dispatcher.cluster:
+            if not dispatcher.executor.is_remote:
                 return list(islice(self._calls, 1))
             rows = min(max(self._rows_left // dispatcher.width, _FEWEST_SENT), _MOST_SENT)
             calls = list(islice(self._calls, max(settings.concurrency, rows // (settings.batch or 1))))
@@ -98,14 +97,15 @@ class _Job:
         if forecaster := self._dispatcher.forecaster:
             forecaster.note_call(len(rows), time.perf_counter() - started)
 
-    def _sent(self, cluster: Cluster, calls: list[range]) -> Iterator[Outcome]:
+    def _sent(self, calls: list[range]) -> Iterator[Outcome]:
         while calls and not self._dispatcher.stopped:
             first, last = calls[0].start, calls[-1].stop
             own = [
                 cells[first:last] if isinstance(cells, list) else cells.take(np.arange(first, last))
                 for cells in self._arguments
             ]
-            made = cluster.call(self._caller.for_a_while, own, [_shifted(rows, -first) for rows in calls])
+            shifted = [_shifted(rows, -first) for rows in calls]
+            made = self._dispatcher.executor.call(self._caller.for_a_while, own, shifted)
             yield from (Outcome(_shifted(rows, first), result) for outcomes in made for rows, result in outcomes)
             calls = calls[len(made) :]
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
-from fill_assets.cluster import Cluster
 from fill_assets.engine.cells import decoded, same
 from fill_assets.engine.digest import wide_digests
 from fill_assets.engine.sources.function.answers import Answers
@@ -27,6 +26,7 @@ from fill_assets.engine.sources.sql.references import SourceTypes
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
 from fill_assets.engine.targets import fill_name, locate
 from fill_assets.errors import Refused, UsageError
+from fill_assets.executor import Executor, current
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter
 from fill_assets.state.spec import FillSpec
@@ -76,8 +76,8 @@ class Functions:
             _require_supported(name, called)
             parameters = Parameters.of(name, called, state.arrow_schema, source_types or {})
             caller = Caller(name, called, settings_of(called), list(parameters.columns), parameters.positional)
-            cluster = None if self.dry_run else state.cluster
-            bound.append((column, Function(fill_name(state, column), caller, parameters, self.dry_run, cluster)))
+            executor = current().local if self.dry_run else current()
+            bound.append((column, Function(fill_name(state, column), caller, parameters, self.dry_run, executor)))
         return bound
 
 
@@ -104,7 +104,7 @@ class Function:
     caller: Caller
     parameters: Parameters
     dry_run: DryRun | None
-    cluster: Cluster | None
+    executor: Executor
     is_costly: bool = True
     key: Sequence[str] = ()
     kept: KeptResults | None = None
@@ -132,7 +132,7 @@ class Function:
         if (kind := declared_by(self.caller.called, self.caller.settings)) is not None:
             return kind
         rows, answers = sample(), Answers(None)
-        with closing(Run(self.caller, self.cluster)) as run:
+        with closing(Run(self.caller, self.executor)) as run:
             if rows.num_rows:
                 run.answer(answers, self._cells(rows))
         if run.tally.first_failure and not answers.pieces:
@@ -160,7 +160,7 @@ class Function:
     def repeats(self, sample: Sample) -> bool:
         """Call the function for a checkpoint's sample, and tell whether it gives the same results."""
         answers = Answers(sample.results.type)
-        with closing(Run(self.caller, self.cluster)) as run:
+        with closing(Run(self.caller, self.executor)) as run:
             results, reasons = answers.spread(run.answer(answers, sample.inputs))
         return not reasons and bool(same(results, sample.results).all())
 
@@ -168,7 +168,7 @@ class Function:
     def running(self, reporter: Reporter) -> Iterator[None]:
         forecaster = Forecaster(self.caller.settings) if self.dry_run else None
         spares = () if self.dry_run else self._spares
-        with closing(Run(self.caller, self.cluster, self.kept, forecaster, spares)) as run:
+        with closing(Run(self.caller, self.executor, self.kept, forecaster, spares)) as run:
             self._run = run
             yield
         run.tally.require_some_fit()

@@ -8,7 +8,6 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from fill_assets.cluster import Cluster
 from fill_assets.engine.cells import Mask
 from fill_assets.engine.digest import Digests, wide_digests
 from fill_assets.engine.sources.function.answers import Answers, joined
@@ -19,6 +18,7 @@ from fill_assets.engine.sources.function.kept_results import KeptResults, Sample
 from fill_assets.engine.sources.function.tally import FEWEST_FAILURES, FIRST_RESULTS, Tally
 from fill_assets.engine.sources.values import NOT_EVALUATED
 from fill_assets.errors import Refused
+from fill_assets.executor import Executor
 from fill_assets.iceberg.positions import Indices
 
 KEEP_ROWS = 1_000
@@ -38,14 +38,14 @@ class Run:
     def __init__(
         self,
         caller: Caller,
-        cluster: Cluster | None,
+        executor: Executor,
         kept: KeptResults | None = None,
         forecaster: Forecaster | None = None,
         spares: Sequence[Spare] = (),
     ) -> None:
         self.caller, self.kept, self.forecaster = caller, kept, forecaster
         self.tally = Tally(caller, SAMPLE_ROWS if forecaster else FEWEST_FAILURES)
-        self._dispatcher = Dispatcher(caller.settings, cluster, forecaster)
+        self._dispatcher = Dispatcher(caller.settings, executor, forecaster)
         self._spares = list(spares)
         self._mutex = threading.Lock()
 
