@@ -67,7 +67,7 @@ class Catalog:
     sandbox_root: str | None = None
     _client: IcebergCatalog | None = field(default=None, repr=False, compare=False)
     _turn: "threading.RLock" = field(default_factory=threading.RLock, repr=False, compare=False)
-    _known: MetadataCache = field(default_factory=MetadataCache, repr=False, compare=False)
+    _cache: MetadataCache = field(default_factory=MetadataCache, repr=False, compare=False)
     _latest: tuple[float, TableState] | None = field(default=None, init=False, repr=False, compare=False)
     _named_by: Advice = field(default=Advice("{} or FILL_TABLE", Option("table")), repr=False, compare=False)
 
@@ -83,7 +83,7 @@ class Catalog:
     def beside(self, table: str, named_by: Option) -> "Catalog":
         """Another table, through the same connection."""
         return replace(
-            self, table=table, _client=self.client(), _known=MetadataCache(), _named_by=Advice("{}", named_by)
+            self, table=table, _client=self.client(), _cache=MetadataCache(), _named_by=Advice("{}", named_by)
         )
 
     @property
@@ -128,7 +128,7 @@ class Catalog:
         """The table as it is now."""
         asked, table = time.monotonic(), self._load_table()
         store = Store(_file_io(table), lambda: _file_io(self._load_table()))
-        state = TableState(table, table.current_snapshot(), store, self._known, catalog=self)
+        state = TableState(table, table.current_snapshot(), store, self._cache, catalog=self)
         with self._turn:
             if self._latest is None or self._latest[0] <= asked:
                 self._latest = (asked, state)
@@ -272,11 +272,11 @@ class Catalog:
 
 def _on_a_worker(kind: type[Catalog], table: str, name: str | None, sandbox_root: str | None) -> Catalog:
     """Each task connects anew, but need not read the manifests again."""
-    return kind(table, name, sandbox_root, _known=_known_of(table, name, sandbox_root))
+    return kind(table, name, sandbox_root, _cache=_cache_of(table, name, sandbox_root))
 
 
 @lru_cache(2)
-def _known_of(*_table: str | None) -> MetadataCache:
+def _cache_of(*_table: str | None) -> MetadataCache:
     return MetadataCache()
 
 

@@ -81,9 +81,9 @@ def of_delete_file(state: TableState, file: DataFile, rows: int, targets: Collec
 
 def of_manifest_list(state: TableState) -> Iterator[str]:
     """Readers skip a whole manifest by its summary of partitions. Only this snapshot's own manifests are judged."""
-    if state.lists_a_file_twice:
+    if state.files.lists_a_file_twice:
         yield "the table's files, of which one is listed twice"
-    for manifest, listing in zip(state.manifests, state.listings, strict=True):
+    for manifest, listing in state.files.by_manifest():
         if manifest.added_snapshot_id == state.snapshot_id:
             spec_id, entries = manifest.partition_spec_id, listing.entries
             fields = state.specs[spec_id].partition_type(state.schema_for_spec(spec_id)).fields

@@ -92,9 +92,9 @@ def write_snapshot(
         whole = referring_to(file, referenced_data_file(file))
         entry = ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=whole)
         groups.setdefault((content, file.spec_id), []).append(entry)
-    most = max(FEWEST_ENTRIES, math.isqrt(len(state.entries)))
+    most = max(FEWEST_ENTRIES, math.isqrt(len(state.files.entries)))
     manifests = []
-    for manifest, listing in zip(state.manifests, state.listings, strict=True):
+    for manifest, listing in state.files.by_manifest():
         kind = (ManifestContent(manifest.content), manifest.partition_spec_id)
         fits = kind in groups and len(groups[kind]) + len(listing.entries) <= most // 2
         outdated = not listing.by_path.keys().isdisjoint(removed) or (erases and manifest.deleted_files_count != 0)
@@ -151,10 +151,13 @@ def _pieces(entries: list[ManifestEntry], removed: Collection[str], most: int) -
 
 def _counters(state: TableState, added: Sequence[DataFile], removed: Collection[str]) -> dict[str, str]:
     """The standard summary fields, counted from the files and not from the parent's summary."""
-    came, gone = totals(added), totals(state.entries[path].data_file for path in removed if path in state.entries)
+    came, gone = (
+        totals(added),
+        totals(state.files.entries[path].data_file for path in removed if path in state.files.entries),
+    )
     counters = {"total-equality-deletes": 0}
     for name in ("data-files", "records", "delete-files", "position-deletes", "files-size"):
-        before = sum(listing.totals[name] for listing in state.listings)
+        before = sum(listing.totals[name] for listing in state.files.listings)
         counters |= {
             f"added-{name}": came[name],
             f"{'deleted' if name in ('data-files', 'records') else 'removed'}-{name}": gone[name],

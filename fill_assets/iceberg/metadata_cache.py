@@ -33,7 +33,7 @@ class Listing:
         self.unusual = [f for f in files if not _is_usual(f)]
         """The files that may be a reason not to read the table."""
         self.deletes_of: dict[str, list[str]] | None = None
-        """Once the delete files are read: those that name each data file. One that names none is under \"\"."""
+        """The delete files by the data file that they reference, once the delete index has read them."""
 
     @cached_property
     def totals(self) -> Counter[str]:
@@ -46,7 +46,7 @@ def _is_usual(file: DataFile) -> bool:
 
 
 def totals(files: Iterable[DataFile]) -> Counter[str]:
-    """In the words of a snapshot's summary."""
+    """Count files, rows and bytes, under the names that a snapshot's summary gives them."""
     found = Counter[str]()
     for file in files:
         is_data = file.content == DataFileContent.DATA
@@ -63,24 +63,24 @@ class DeletedPositions:
         self._file = tempfile.SpooledTemporaryFile(DELETE_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._turn = threading.Lock()
-        self.named: dict[str, dict[str, tuple[int, int]]] = {}
-        """For each delete file, the data files that it names, with the offset and the length of their positions."""
+        self.referenced: dict[str, dict[str, tuple[int, int]]] = {}
+        """For each delete file, the data files that it references, with the offset and length of their positions."""
 
     def keep(self, delete_file: str, content: Mapping[str, BitMap]) -> None:
         with self._turn, local_disk():
-            self.named[delete_file] = {
+            self.referenced[delete_file] = {
                 path: (self._file.seek(0, 2), self._file.write(positions.serialize()))
                 for path, positions in content.items()
             }
 
     def of(self, delete_file: str, data_file: str) -> BitMap:
-        offset, length = self.named[delete_file][data_file]
+        offset, length = self.referenced[delete_file][data_file]
         with self._turn, local_disk():
             self._file.seek(offset)
             return BitMap.deserialize(self._file.read(length))
 
 
-class Notes:
+class SummaryIndex:
     """Finds snapshots by a property of their summaries, looking at each snapshot once."""
 
     def __init__(self) -> None:
@@ -91,9 +91,11 @@ class Notes:
     def find(self, snapshots: dict[int, Snapshot], name: str, value: str) -> list[Snapshot]:
         with self._turn:
             seen = self._seen.setdefault(name, set())
-            for key in () if seen.issuperset(snapshots) else snapshots.keys() - seen:
-                if (summary := snapshots[key].summary) and (noted := summary.additional_properties.get(name)):
-                    self._ids.setdefault((name, noted), []).append(key)
+            unseen = () if seen.issuperset(snapshots) else snapshots.keys() - seen
+            for key in unseen:
+                summary = snapshots[key].summary
+                if summary and (found := summary.additional_properties.get(name)):
+                    self._ids.setdefault((name, found), []).append(key)
                 seen.add(key)
             return [snapshots[key] for key in self._ids.get((name, value), ()) if key in snapshots]
 
@@ -104,6 +106,6 @@ class MetadataCache:
     """A manifest is forgotten once neither a state nor `latest` has it."""
     latest: deque[list[Listing]] = field(default_factory=lambda: deque(maxlen=_SNAPSHOTS_KEPT))
     deletes: DeletedPositions = field(default_factory=DeletedPositions)
-    notes: Notes = field(default_factory=Notes)
+    summaries: SummaryIndex = field(default_factory=SummaryIndex)
     referenced: tuple[frozenset[str], frozenset[str]] = (frozenset(), frozenset())
     """Some snapshots' manifest lists, and every file that they need."""

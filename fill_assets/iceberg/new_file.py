@@ -34,6 +34,10 @@ class _Folder(PartitionKey):
         return self.path
 
 
+def suffix_for(schema: Schema) -> str:
+    return "-deletes.parquet" if schema is DELETE_SCHEMA else ".parquet"
+
+
 def new_location(state: TableState, suffix: str, beside: DataFile | None = None) -> str:
     """A fresh location whose name says that this tool wrote it, for this table, in the partition of `beside`."""
     name = f"fill-comment-fields-{state.uuid[:8]}-{secrets.token_hex(12)}{suffix}"

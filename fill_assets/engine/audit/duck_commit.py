@@ -57,16 +57,22 @@ class DeleteFiles:
     ) -> dict[str, list[str]]:
         for state in (before, after):
             self._learn(db, state)
-        differing = (p for p in after.relisted(before) if (p in before.entries) != (p in after.entries))
+        differing = (
+            p for p in after.files.relisted(before.files) if (p in before.files.entries) != (p in after.files.entries)
+        )
         paths = {*originals, *(target for path in differing for target in self._named.get(path, [path]))}
         return {
-            path: [file for file in self._naming.get(path, ()) if file in before.entries or file in after.entries]
+            path: [
+                file
+                for file in self._naming.get(path, ())
+                if file in before.files.entries or file in after.files.entries
+            ]
             for path in sorted(paths)
             if path in before.data_files or path in after.data_files
         }
 
     def _learn(self, db: DuckDBPyConnection, state: TableState) -> None:
-        for manifest, listing in zip(state.manifests, state.listings, strict=True):
+        for manifest, listing in state.files.by_manifest():
             if manifest.manifest_path not in self._manifests:
                 for path in listing.deletes.keys() - self._named.keys():
                     self._named[path] = list(_rows_named(db, state, listing.deletes[path]))
@@ -108,7 +114,7 @@ class Comparison:
         return totals["changed"], [f"{count:,} {fault}" for fault, count in faults.items() if count]
 
     def _file(self, path: str) -> DataFile:
-        return (self.after.entries.get(path) or self.before.entries[path]).data_file
+        return (self.after.files.entries.get(path) or self.before.files.entries[path]).data_file
 
     def _take_in_deletes(self) -> Iterator[str]:
         """Yield the false claims of the new ones."""
@@ -118,20 +124,20 @@ class Comparison:
                 self.db.execute(
                     f"INSERT INTO deleted SELECT file_path, pos, ?, ? FROM {duck.parquet('?')} WHERE file_path IN ?",
                     [
-                        path in self.before.entries,
-                        path in self.after.entries,
+                        path in self.before.files.entries,
+                        path in self.after.files.entries,
                         duck.literally([local]),
                         [*self.commit.deletes],
                     ],
                 )
-        for path in self.after.relisted(self.before):
-            if path not in self.before.entries and path not in self.after.data_files:
+        for path in self.after.files.relisted(self.before.files):
+            if path not in self.before.files.entries and path not in self.after.data_files:
                 named = _rows_named(self.db, self.after, file := self._file(path))
                 yield from manifest_validation.of_delete_file(self.after, file, sum(named.values()), named)
 
     def _measured(self, path: str) -> tuple[list[int], list[str]]:
         """In one pass: a file's share of the totals and, if it is new, the false claims of its entry."""
-        measures = None if path in self.before.entries else Measures(self.after, self._file(path))
+        measures = None if path in self.before.files.entries else Measures(self.after, self._file(path))
         listed = [*_TOTALS.values(), *(measures.sql if measures else ())]
         with self._rows(path) as (db, rows, parameters):
             [found] = db.execute(f"SELECT {', '.join(listed)} FROM ({rows})", parameters).fetchall()
@@ -179,7 +185,7 @@ class Comparison:
                     SELECT {self.in_fill[POSITION]} AS _pos, {", ".join(planned)}
                     FROM {duck_rows.by_place("$fill", len(self.in_fill))} WHERE {self.in_fill[FILE]} = $path
                 ) ON _pos = pos"""
-            live = {"before": str(path in self.before.entries), "after": str(path in self.after.entries)}
+            live = {"before": str(path in self.before.files.entries), "after": str(path in self.after.files.entries)}
             if self.commit.deletes[path]:
                 parameters["path"] = path
                 gone = "{} AND pos NOT IN (SELECT pos FROM deleted WHERE path = $path AND {})"

@@ -14,7 +14,7 @@ from fill_assets.engine.build.fragment import Fragment, row_groups
 from fill_assets.errors import FillError, StorageError
 from fill_assets.executor import busy_threads, thread_pool
 from fill_assets.iceberg import multipart
-from fill_assets.iceberg.new_file import DELETE_SCHEMA, NewFile, new_location
+from fill_assets.iceberg.new_file import NewFile, new_location, suffix_for
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet.segments import Reader, Segments
 from fill_assets.request import WRITERS
@@ -166,10 +166,8 @@ class Sink:
 
     def _store(self, fragment: Fragment, schema: Schema, beside: DataFile | None) -> NewFile:
         footer = fragment.finish()
-        location, size = (
-            self.reserve("-deletes.parquet" if schema is DELETE_SCHEMA else ".parquet", beside),
-            fragment.size,
-        )
+        location = self.reserve(suffix_for(schema), beside)
+        size = fragment.size
         self._state.store.upload(fragment.file, location)
         fragment.discard()
         tag = self.tags[location] = self._state.store.tag(location)

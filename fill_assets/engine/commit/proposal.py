@@ -1,25 +1,19 @@
-"""\"These rows out, these rows in\": a change to the table's files, and the snapshot that would make it."""
+"""A change to the table's rows and files, and the snapshot that would make it."""
 
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import pyarrow as pa
-from pyiceberg.manifest import DataFile, DataFileContent
+from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
 from fill_assets.engine.build.sink import Sink
-from fill_assets.engine.commit import entries
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
-from fill_assets.iceberg.entry_format import referring_to
+from fill_assets.iceberg import delete_writer, snapshot_validation
 from fill_assets.iceberg.manifests import write_snapshot
-from fill_assets.iceberg.new_file import DELETE_SCHEMA
-from fill_assets.iceberg.positions import to_indices
-from fill_assets.iceberg.table_state import TableState, read_deletes
+from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.outcome import TOKEN_PROPERTY
 from fill_assets.state.states import Attempt
-
-_DELETES_AT_A_TIME = 1 << 15
 
 
 @dataclass
@@ -31,20 +25,21 @@ class Change:
     net_rows: int = 0
     """The rows that the table is meant to gain. Only the undo of a damaged commit has any."""
     tags: dict[str, str | None] = field(default_factory=dict)
-    """Of the added files that an earlier sink wrote."""
+    """The store's tags of the added files that an earlier sink wrote."""
     erases: bool = False
 
 
-def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Mapping[str, str]) -> Attempt:
+def propose(sink: Sink, state: TableState, change: Change, token: str, summary: Mapping[str, str]) -> Attempt:
     """Write the delete files and manifests of `change`, and check them. Nothing is visible until it is sent."""
     rows_in = sum(file.record_count for file in change.added) - change.net_rows
     rows_out = sum(len(state.live(path)) for path in change.removed) + sum(map(len, change.deleted_rows.values()))
     Verdict.compare("count", f"{rows_out:,} rows added", f"{rows_in:,} rows added", NOTHING_COMMITTED).require()
 
     targets = ChainMap({file.file_path: file for file in change.added}, state.data_files.unordered)
-    written = sink.each(lambda path: _write_deletes(sink, state, targets[path], change), change.deleted_rows)
+    deleted = change.deleted_rows
+    written = sink.each(lambda path: _delete_rows(sink, state, targets[path], deleted[path]), deleted)
     added = [*change.added, *(file for files in written for file in files)]
-    removed = change.removed | state.needless_deletes(change.removed)
+    removed = change.removed | state.deletes.dangling(change.removed)
 
     sizes = {file.file_path: file.file_size_in_bytes for file in added}
 
@@ -53,8 +48,10 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
         sizes[location] = -1
         return location
 
-    snapshot = write_snapshot(state, added, removed, {**notes, TOKEN_PROPERTY: token}, manifest_location, change.erases)
-    faults = entries.faults(state, snapshot, {file.file_path for file in added}, removed)
+    snapshot = write_snapshot(
+        state, added, removed, {**summary, TOKEN_PROPERTY: token}, manifest_location, change.erases
+    )
+    faults = snapshot_validation.faults(state, snapshot, {file.file_path for file in added}, removed)
     expected = "manifests that are true of their files"
     Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED).require()
     return Attempt(
@@ -67,21 +64,13 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, notes: Ma
     )
 
 
-def _write_deletes(sink: Sink, state: TableState, target: DataFile, change: Change) -> list[DataFile]:
-    path = target.file_path
-    positions = to_indices(change.deleted_rows[path])
-    pieces = (positions[start : start + _DELETES_AT_A_TIME] for start in range(0, len(positions), _DELETES_AT_A_TIME))
-    schema = DELETE_SCHEMA.as_arrow()
-    files = sink.write(
-        (pa.record_batch([pa.repeat(path, len(piece)), piece], schema) for piece in pieces), DELETE_SCHEMA, target
-    )
-    read = [read_deletes(state.store, file.path, file.size) for file in files]
-    found = BitMap().union(*(named.get(path, BitMap()) for named in read))
+def _delete_rows(sink: Sink, state: TableState, target: DataFile, rows: BitMap) -> list[DataFile]:
+    files = delete_writer.write_deletes(sink.write, target, rows)
     Verdict(
         "digest",
-        found == change.deleted_rows[path] and sum(file.rows for file in files) == len(found),
-        f"deletes of the {len(positions):,} chosen rows of {path}",
-        f"{sum(file.rows for file in files):,} deletes that are not those",
+        delete_writer.deletes_exactly(state.store, files, target, rows),
+        f"deletes of the {len(rows):,} chosen rows of {target.file_path}",
+        f"{sum(file.record_count for file in files):,} deletes that are not those",
         NOTHING_COMMITTED,
     ).require()
-    return [referring_to(file.entry(target, DataFileContent.POSITION_DELETES), path) for file in files]
+    return files

@@ -10,6 +10,7 @@ from fill_assets.engine.commit import proposal
 from fill_assets.engine.prepare import preparer
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import Refused
+from fill_assets.iceberg import delete_writer
 from tests.support import faults
 from tests.support.world import BOTH_WAYS
 
@@ -90,8 +91,8 @@ def test_wrong_position_deletes_are_stopped_before_the_commit(world, docket):
     world.standard(files=1).prepare(docket)
     world.write(build_only=True)
     world.delete("c0-02")
-    rows, honest = world.rows(), proposal.to_indices
-    with patch.object(proposal, "to_indices", lambda positions: honest(positions) + 1), pytest.raises(CheckFailed):
+    rows, honest = world.rows(), delete_writer.to_indices
+    with patch.object(delete_writer, "to_indices", lambda positions: honest(positions) + 1), pytest.raises(CheckFailed):
         world.write()
     assert world.rows() == rows
 

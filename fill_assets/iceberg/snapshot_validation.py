@@ -1,4 +1,4 @@
-"""Reads a proposed snapshot's manifests back, and holds them against the table and the new files' footers.
+"""Reads a proposed snapshot's manifests back, and checks them against the table and the new files' footers.
 
 Nothing is decoded here. NaN counts, which no footer has, are checked where the new rows are read back.
 """
@@ -17,37 +17,40 @@ from pyiceberg.table.snapshots import Snapshot
 from fill_assets import executor
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg import manifest_validation
+from fill_assets.iceberg.delete_index import read_deletes
+from fill_assets.iceberg.file_index import READERS
 from fill_assets.iceberg.ordered import decimal_ends, ordered
 from fill_assets.iceberg.projection import children, field_id
 from fill_assets.iceberg.rows import StoredFile, opened
 from fill_assets.iceberg.store import DamagedFile, MissingFile
-from fill_assets.iceberg.table_state import TableState, read_deletes
+from fill_assets.iceberg.table_state import TableState
 
-_READERS = 8
 _NEVER_CUT = 12
 """A writer may shorten the bounds of text or bytes in a footer, but not to fewer bytes than this."""
 
 
 def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[str]) -> list[str]:
     """What is wrong with a child of `state`'s snapshot that is meant to add and remove these files."""
-    unpublished = replace(state.known, listings=state.known.listings.copy(), latest=deque())
-    after = replace(state, snapshot=snapshot, known=unpublished)
-    had, has, paths = state.entries, after.entries, sorted({*after.relisted(state), *added, *removed})
+    unpublished = replace(state.cache, listings=state.cache.listings.copy(), latest=deque())
+    after = replace(state, snapshot=snapshot, cache=unpublished)
+    had = state.files.entries
+    has = after.files.entries
+    paths = sorted({*after.files.relisted(state.files), *added, *removed})
     if stray := [p for p in paths if (p in has) != (p in added or (p in had and p not in removed))]:
         return [f"that {path} is wrongly listed or left out" for path in stray]
     found = [f"that the entry of {p} has changed" for p in paths if p in had and p in has and _differ(had[p], has[p])]
-    found += map(_false, manifest_validation.of_manifest_list(after))
+    found += map(_misstated, manifest_validation.of_manifest_list(after))
     return found + _of_new_files(after, sorted(added))
 
 
 @executor.task
 def _of_new_files(state: TableState, paths: list[str]) -> list[str]:
-    with threads(_READERS) as pool:
-        found = in_order(lambda path: _of_new_file(state, state.entries[path].data_file), paths, pool)
+    with threads(READERS) as pool:
+        found = in_order(lambda path: _of_new_file(state, state.files.entries[path].data_file), paths, pool)
         return [fault for of_file in found for fault in of_file]
 
 
-def _false(claim: str) -> str:
+def _misstated(claim: str) -> str:
     return f"that a manifest misstates {claim}"
 
 
@@ -66,17 +69,17 @@ def _content(entry: ManifestEntry) -> list[object]:
 def _of_new_file(state: TableState, file: DataFile) -> list[str]:
     try:
         if file.content != DataFileContent.DATA:
-            named = read_deletes(state.store, file.file_path, file.file_size_in_bytes)
-            return list(
-                map(_false, manifest_validation.of_delete_file(state, file, sum(map(len, named.values())), named))
-            )
+            deletes = read_deletes(state.store, file)
+            rows = sum(map(len, deletes.values()))
+            return list(map(_misstated, manifest_validation.of_delete_file(state, file, rows, deletes)))
         with opened(state, file, counted=False) as stored:
-            rows, seen = sum(group.num_rows for group in stored.groups), dict(_seen(state, stored))
+            rows = sum(group.num_rows for group in stored.groups)
+            seen = dict(_seen(state, stored))
     except MissingFile:
         return [f"that {file.file_path} is gone"]
     except DamagedFile:
         return [f"that {file.file_path} has changed"]
-    return list(map(_false, manifest_validation.of_data_file(state, file, rows, seen)))
+    return list(map(_misstated, manifest_validation.of_data_file(state, file, rows, seen)))
 
 
 def _seen(state: TableState, stored: StoredFile) -> Iterator[tuple[int, manifest_validation.Seen]]:
