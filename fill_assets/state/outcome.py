@@ -122,7 +122,7 @@ def recalled(state: TableState, attempt: Attempt, parent: Snapshot | None = None
     if shown := state.table.snapshot_by_id(ours.snapshot_id):
         ours = shown.model_copy(update={"parent_snapshot_id": shown.parent_snapshot_id or ours.parent_snapshot_id})
     elif outcome(state, attempt) is not NotLanded.UNTOLD or not (
-        accepted or any(entry.snapshot_id == ours.snapshot_id for entry in state.live_entries)
+        accepted or state.files.has_any_from(ours.snapshot_id)
     ):
         return state
     return showing(state, [parent, ours] if parent else [ours])

@@ -37,7 +37,7 @@ def test_demo_fills_its_own_sandbox_whatever_the_environment_says(tmp_path, cli)
         "cells_by_column"
     ]
     assert all(receipt[name] for name in ("replaced_by_column", "conflicted_versions_by_column", "other_version_only"))
-    deletes = [len(side.entries) - len(side.data_files) for side in (old, state)]
+    deletes = [len(side.files.entries) - len(side.data_files) for side in (old, state)]
     assert (len(old.data_files), deletes) == (5, [2, 2])
 
 

@@ -148,7 +148,7 @@ def with_wrong_manifests(write_snapshot):
     """The manifests are written by this function instead, and are not read back."""
     stack = ExitStack()
     stack.enter_context(patch.object(proposal, "write_snapshot", write_snapshot))
-    stack.enter_context(patch.object(entries, "faults", return_value=[]))
+    stack.enter_context(patch.object(snapshot_validation, "faults", return_value=[]))
     return stack
 
 

@@ -28,11 +28,13 @@ def files_as_sent(before: TableState, after: TableState, attempt: Attempt) -> Ve
     """The snapshot is the one child of the checked one, and adds and removes exactly what was sent."""
 
     def rows(state: TableState, path: str) -> int | None:
-        return state.entries[path].data_file.record_count if path in state.entries else None
+        return state.files.entries[path].data_file.record_count if path in state.files.entries else None
 
     sent = dict.fromkeys(attempt.removed) | attempt.added
-    stray = sorted(p for p in {*after.relisted(before), *sent} if sent.get(p, rows(before, p)) != rows(after, p))
-    stray += ["one that is listed twice"] if after.lists_a_file_twice else []
+    stray = sorted(
+        p for p in {*after.files.relisted(before.files), *sent} if sent.get(p, rows(before, p)) != rows(after, p)
+    )
+    stray += ["one that is listed twice"] if after.files.lists_a_file_twice else []
     following = (
         s.snapshot_id for s in after.history() if s.parent_snapshot_id == attempt.snapshot["parent-snapshot-id"]
     )

@@ -14,7 +14,7 @@ from pyiceberg.types import LongType
 from fill_assets.engine.build import sink
 from fill_assets.errors import Unfinished
 from fill_assets.examples.comments.aged_table import ADDED_LATER, SCHEMA
-from fill_assets.iceberg.table_state import read_deletes
+from fill_assets.iceberg.delete_index import read_deletes
 from tests.support import faults
 from tests.support.comments import filled, in_order, standard_row
 from tests.support.world import BOTH_WAYS
@@ -87,8 +87,8 @@ def test_existing_deletes_are_applied_and_dropped_only_when_no_file_needs_them(r
     rest.write()
     assert rest.rows() == rest.after(docket, left)
     state = rest.catalog.load()
-    files = [file for listing in state.listings for file in listing.deletes.values()]
-    deletes = [read_deletes(state.store, f.file_path, f.file_size_in_bytes) for f in files]
+    files = [file for listing in state.files.listings for file in listing.deletes.values()]
+    deletes = [read_deletes(state.store, f) for f in files]
     assert len(deletes) == (4 if docket else 2)
     assert {path for named in deletes for path in named} <= state.data_files.keys()
     assert rest.sql("SELECT count(*) AS n FROM TABLE") == [{"n": 21}]
