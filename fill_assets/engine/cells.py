@@ -44,30 +44,30 @@ def only(values: pa.Array, wanted: Mask) -> pa.Array:
     return pick(values, np.arange(len(values)), wanted) if (not_null(values) & ~wanted).any() else values
 
 
-def merged(held: pa.Array, at: Indices, new: pa.Array, changed: Mask) -> pa.Array:
-    """`held`, with each changed element of `new` put at its index in `at`, which ascends."""
-    if held.null_count == len(held):
-        if len(at) == len(held):
+def merged(existing: pa.Array, at: Indices, new: pa.Array, changed: Mask) -> pa.Array:
+    """`existing`, with each changed element of `new` put at its index in `at`, which ascends."""
+    if existing.null_count == len(existing):
+        if len(at) == len(existing):
             return only(new, changed)
-        taken = np.full(len(held), -1)
+        taken = np.full(len(existing), -1)
         taken[at[changed]] = np.flatnonzero(changed)
         return pick(new, taken, taken >= 0)
-    if pa.types.is_large_string(held.type):  # For long text, this is three times as quick.
-        mask = np.zeros(len(held), bool)
+    if pa.types.is_large_string(existing.type):  # For long text, this is three times as quick.
+        mask = np.zeros(len(existing), bool)
         mask[at[changed]] = True
-        return pc.replace_with_mask(held, pa.array(mask), new if changed.all() else new.filter(changed))
-    taken = np.arange(len(held))
-    taken[at[changed]] = len(held) + np.flatnonzero(changed)
-    return pa.concat_arrays([held, new]).take(taken)
+        return pc.replace_with_mask(existing, pa.array(mask), new if changed.all() else new.filter(changed))
+    taken = np.arange(len(existing))
+    taken[at[changed]] = len(existing) + np.flatnonzero(changed)
+    return pa.concat_arrays([existing, new]).take(taken)
 
 
-def completed(new: pa.Array, held: pa.Array) -> pa.Array:
-    """Each struct of `new`, with what `held` has in the fields that it leaves NULL, at any depth."""
+def completed(new: pa.Array, existing: pa.Array) -> pa.Array:
+    """Each struct of `new`, with what `existing` has in the fields that it leaves NULL, at any depth."""
     if not pa.types.is_struct(new.type):
         return new
     fields = [
-        merged(kept.cast(stated.type), np.arange(len(new)), completed(stated, kept), not_null(stated))
-        for stated, kept in zip(new.flatten(), held.flatten(), strict=True)
+        merged(kept.cast(given.type), np.arange(len(new)), completed(given, kept), not_null(given))
+        for given, kept in zip(new.flatten(), existing.flatten(), strict=True)
     ]
     return pa.StructArray.from_arrays(fields, fields=list(new.type), mask=new.is_null())
 

@@ -38,13 +38,13 @@ _TIMES = (types.DateType, types.TimeType, types.TimestampType, types.Timestamptz
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredColumn:
     """A field of a file. `inner` has a struct's fields, a list's element, or a map's key and value."""
 
     name: str
     field_id: int | None
     duckdb_type: str | None = None
-    inner: list["Stored"] = field(default_factory=list)
+    inner: list["StoredColumn"] = field(default_factory=list)
     is_struct: bool = False
 
 
@@ -94,7 +94,7 @@ def hashed(cell: str, column: types.NestedField) -> str:
     return duck.hashed(cell, "BLOB" if is_blob else "VARCHAR")
 
 
-def stored_columns(db: DuckDBPyConnection, local: Path) -> list[Stored]:
+def stored_columns(db: DuckDBPyConnection, local: Path) -> list[StoredColumn]:
     elements = db.execute(
         """SELECT name, field_id, duckdb_type, repetition_type, converted_type, num_children
            FROM parquet_schema(?) ORDER BY column_id""",
@@ -107,7 +107,7 @@ def stored_columns(db: DuckDBPyConnection, local: Path) -> list[Stored]:
 class _Element:
     """A node of Parquet's own schema, in which a list or a map takes up to three levels."""
 
-    plain: Stored
+    plain: StoredColumn
     repeated: bool
     annotation: str | None
     children: list["_Element"]
@@ -115,11 +115,11 @@ class _Element:
     @classmethod
     def take(cls, elements: Iterator[tuple[Any, ...]]) -> "_Element":
         name, key, duckdb_type, repetition, annotation, count = next(elements)
-        plain = Stored(name, None if key is None or key < 0 else key, duckdb_type)
+        plain = StoredColumn(name, None if key is None or key < 0 else key, duckdb_type)
         return cls(plain, repetition == "REPEATED", annotation, [cls.take(elements) for _ in range(count or 0)])
 
 
-def _field(element: _Element) -> Stored:
+def _field(element: _Element) -> StoredColumn:
     """By Parquet's rules for lists and maps, those for the older layouts included."""
     if element.repeated:
         return replace(element.plain, duckdb_type=None, inner=[_field(replace(element, repeated=False))])
@@ -134,7 +134,7 @@ def _field(element: _Element) -> Stored:
     return replace(element.plain, inner=list(map(_field, members)))
 
 
-def _mapped(stored: Stored, name: str, mapping: list[dict[str, Any]]) -> Stored:
+def _mapped(stored: StoredColumn, name: str, mapping: list[dict[str, Any]]) -> StoredColumn:
     for entry in mapping:
         if name in entry["names"] and entry.get("field-id") is not None:
             roles = ["element"] if len(stored.inner) == 1 else ["key", "value"]
@@ -146,7 +146,7 @@ def _mapped(stored: Stored, name: str, mapping: list[dict[str, Any]]) -> Stored:
     return stored
 
 
-def _as_declared(column: types.NestedField) -> Stored:
+def _as_declared(column: types.NestedField) -> StoredColumn:
     kind, inner = column.field_type, []
     if isinstance(kind, types.StructType):
         inner = list(kind.fields)
@@ -155,7 +155,7 @@ def _as_declared(column: types.NestedField) -> Stored:
     elif isinstance(kind, types.MapType):
         inner = [kind.key_field, kind.value_field]
     text = "VARCHAR" if isinstance(kind, types.StringType) else None
-    return Stored(column.name, column.field_id, text, list(map(_as_declared, inner)))
+    return StoredColumn(column.name, column.field_id, text, list(map(_as_declared, inner)))
 
 
 def _constants(state: TableState, file: DataFile) -> dict[int, Any]:
@@ -186,14 +186,14 @@ class _Speller:
         self._constants = constants
         self.parameters: dict[str, object] = {}
 
-    def member(self, wanted: types.NestedField, stored: list[Stored], cells: list[str], depth: int) -> str:
+    def member(self, wanted: types.NestedField, stored: list[StoredColumn], cells: list[str], depth: int) -> str:
         """One field of a row or a struct, whose stored fields are in `cells`."""
         for candidate, cell in zip(stored, cells, strict=True):
             if candidate.field_id == wanted.field_id:
                 return self.value(cell, candidate, wanted.field_type, depth)
         return self._constant(wanted)
 
-    def value(self, cell: str, stored: Stored, kind: types.IcebergType, depth: int) -> str:
+    def value(self, cell: str, stored: StoredColumn, kind: types.IcebergType, depth: int) -> str:
         if stored.duckdb_type == '"NULL"':
             return _null(kind)
         if kind.is_primitive == bool(stored.inner):

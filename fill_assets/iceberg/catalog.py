@@ -88,7 +88,7 @@ class Catalog:
 
     @property
     def label(self) -> str | None:
-        """What a receipt remembers it by. None says nothing: later commands then go by their own settings."""
+        """The name that a receipt stores. With None, later commands go by their own settings."""
         if self.name != _GIVEN:
             return self.name
         configured = Config().get_catalog_config(name := self.client().name)
@@ -185,7 +185,7 @@ class Catalog:
         return Answer(Kind.ACCEPTED)
 
     def drop_branch(self, state: TableState, branch: str, head: int, with_snapshot: bool) -> None:
-        """Only if it is still at `head`. No file is deleted."""
+        """Drop a branch if it is still at `head`. No file is deleted."""
         requirements = (
             AssertTableUUID(uuid=UUID(state.uuid)),
             AssertRefSnapshotId.model_validate({"ref": branch, "snapshot-id": head}),
@@ -201,7 +201,7 @@ class Catalog:
         self.load()
 
     def add_columns(self, state: TableState, columns: Mapping[FieldPath, IcebergType]) -> None:
-        """The catalog accepts it only if the schema is still that of `state`."""
+        """Add columns, provided that the schema is still that of `state`."""
         try:
             with self._asking():
                 adding(state.table, columns).commit()
@@ -271,7 +271,7 @@ class Catalog:
 
 
 def _on_a_worker(kind: type[Catalog], table: str, name: str | None, sandbox_root: str | None) -> Catalog:
-    """Each task connects anew, but need not read the manifests again."""
+    """Reopen a pickled catalog. Each task connects anew, but need not read the manifests again."""
     return kind(table, name, sandbox_root, _cache=_cache_of(table, name, sandbox_root))
 
 

@@ -21,7 +21,7 @@ Range = tuple[Any, Any]
 """Either end is None where it is not known."""
 
 
-def extents(state: TableState, files: Sequence[DataFile], column: types.NestedField) -> pa.Table:
+def bounds_by_file(state: TableState, files: Sequence[DataFile], column: types.NestedField) -> pa.Table:
     """A row for each file: `low` and `high`, NULL where unknown, and whether it may have `values` and `nulls`."""
     kind, key = state.arrow_schema.field(column.name).type, column.field_id
     kind = getattr(kind, "storage_type", kind)

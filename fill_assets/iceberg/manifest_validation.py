@@ -1,4 +1,4 @@
-"""Holds what manifests claim against what a reader saw in the files. No I/O, and none of the code that makes entries.
+"""Checks what manifests say against what a reader saw in the files. No I/O, and none of the code that makes entries.
 
 Each function yields the claims that are false. A count or a bound that is absent claims nothing.
 """
@@ -58,13 +58,13 @@ def _of_metrics(file: DataFile, key: int, kind: IcebergType, rows: int, seen: Se
 def _of_partition(state: TableState, file: DataFile, key: int, kind: IcebergType, seen: Seen) -> Iterator[str]:
     for place, field in enumerate(state.specs[file.spec_id].fields):
         if field.source_id == key and (partition_of := partitioner(field, kind)):
-            stated = ordered(file.partition[place])
+            recorded = ordered(file.partition[place])
             cells = seen.cells
-            if stated is not None and may_be_local(field.transform, kind):
+            if recorded is not None and may_be_local(field.transform, kind):
                 # A rewritten file keeps the partition of its original, in whichever zone that was cut.
-                cells = [cell for cell in cells if not partition_of(cell - DAY) <= stated <= partition_of(cell + DAY)]
+                cells = [cell for cell in cells if not partition_of(cell - DAY) <= recorded <= partition_of(cell + DAY)]
             found = {*map(partition_of, cells), *([None] if seen.nulls else [])}
-            if found - {stated} or (seen.nans and not _is_nan(stated)):
+            if found - {recorded} or (seen.nans and not _is_nan(recorded)):
                 yield "partition value"
 
 

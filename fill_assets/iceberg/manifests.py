@@ -61,7 +61,7 @@ def write_snapshot(
     state: TableState,
     added: Sequence[DataFile],
     removed: Collection[str],
-    notes: Mapping[str, str],
+    properties: Mapping[str, str],
     new_location: Callable[[], str],
     erases: bool = False,
 ) -> Snapshot:
@@ -76,7 +76,7 @@ def write_snapshot(
     def write_manifest(path: str, content: ManifestContent, spec: int, entries: list[ManifestEntry]) -> ManifestFile:
         kind = _DataManifestWriter if content == ManifestContent.DATA else _DeleteManifestWriter
         target, schema = state.store.io.new_output(path), state.schema_for_spec(spec)
-        with kind(state.table.specs()[spec], schema, target, snapshot_id, "deflate") as out:
+        with kind(state.specs[spec], schema, target, snapshot_id, "deflate") as out:
             for entry in entries:
                 if entry.sequence_number is None:
                     out.add(entry)
@@ -122,7 +122,7 @@ def write_snapshot(
             "parent-snapshot-id": state.snapshot_id,
             "sequence-number": sequence_number,
             "manifest-list": list_path,
-            "summary": Summary(Operation.OVERWRITE, **_counters(state, added, removed), **notes),
+            "summary": Summary(Operation.OVERWRITE, **_counters(state, added, removed), **properties),
             "schema-id": state.schema.schema_id,
         }
     )
@@ -151,10 +151,9 @@ def _pieces(entries: list[ManifestEntry], removed: Collection[str], most: int) -
 
 def _counters(state: TableState, added: Sequence[DataFile], removed: Collection[str]) -> dict[str, str]:
     """The standard summary fields, counted from the files and not from the parent's summary."""
-    came, gone = (
-        totals(added),
-        totals(state.files.entries[path].data_file for path in removed if path in state.files.entries),
-    )
+    entries = state.files.entries
+    came = totals(added)
+    gone = totals(entries[path].data_file for path in removed if path in entries)
     counters = {"total-equality-deletes": 0}
     for name in ("data-files", "records", "delete-files", "position-deletes", "files-size"):
         before = sum(listing.totals[name] for listing in state.files.listings)

@@ -1,6 +1,6 @@
 """What a manifest says of a file's columns, worked out from its Parquet footer. No I/O.
 
-A reader skips files by these bounds, so one that cannot be stated for certain is left out. Readers take
+A reader skips files by these bounds, so one that cannot be known for certain is left out. Readers take
 bounds with no count of NULLs or of NaN to mean that there are none, so bounds come only with those counts.
 """
 
@@ -76,12 +76,12 @@ def measure(
         if key in nans:
             metrics.nan_value_counts[key] = nans[key]
         statistics = [chunk.statistics for chunk in chunks if chunk.num_values]
-        if not all(stated is not None and stated.has_null_count for stated in statistics):
+        if not all(chunk is not None and chunk.has_null_count for chunk in statistics):
             continue
-        metrics.null_value_counts[key] = sum(stated.null_count for stated in statistics)
+        metrics.null_value_counts[key] = sum(chunk.null_count for chunk in statistics)
         counted = key in nans or not pa.types.is_floating(wanted[key])
         if mode.type != MetricModeTypes.COUNTS and counted and _unit(leaf.type) == _unit(wanted[key]):
-            lower, upper = _bounds([stated for stated in statistics if stated.num_values], kind, mode.length)
+            lower, upper = _bounds([chunk for chunk in statistics if chunk.num_values], kind, mode.length)
             if lower is not None and upper is not None:
                 metrics.lower_bounds[key], metrics.upper_bounds[key] = lower, upper
 
@@ -121,7 +121,7 @@ def _unit(kind: pa.DataType) -> str:
 
 def _bounds(statistics: list[pq.Statistics], kind: Any, length: int | None) -> tuple[Any, Any]:
     """Parquet gives no bounds to a row group with a very long value; the other groups' would not cover it."""
-    if not statistics or not all(stated.has_min_max for stated in statistics):
+    if not statistics or not all(chunk.has_min_max for chunk in statistics):
         return None, None
     pairs: list[tuple[Any, Any]] = [
         decimal_ends(s) if isinstance(kind, DecimalType) else (s.min_raw, s.max_raw) for s in statistics

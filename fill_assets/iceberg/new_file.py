@@ -71,7 +71,7 @@ def other_than(ours: Iterable[str], kept: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class NewFile(Metrics):
-    """Plain data, so that it can be stored between the build and the commit."""
+    """A written file and its metrics, as plain data that is stored between the build and the commit."""
 
     path: str
     rows: int

@@ -21,22 +21,22 @@ BYTES = (types.StringType, types.BinaryType, types.FixedType, types.UUIDType)
 
 
 def ordered(value: Any) -> Any:
-    """A manifest gives a UUID as an object or as bytes, depending on who wrote it."""
+    """Convert a value to the ordered form. A manifest may give a UUID as an object or as bytes."""
     if isinstance(value, UUID):
         return value.bytes
     return value.encode() if isinstance(value, str) else value
 
 
-def bound(kind: types.IcebergType, stated: bytes | None) -> Any:
-    """None if there is none that can be read. A number may be wider or narrower than its column's type."""
-    if stated is None or isinstance(kind, BYTES):
-        return stated
+def bound(kind: types.IcebergType, raw: bytes | None) -> Any:
+    """Decode a bound, or give None if it is unreadable. A number may be wider or narrower than its column's type."""
+    if raw is None or isinstance(kind, BYTES):
+        return raw
     if isinstance(kind, types.DecimalType):
-        return unscaled_to_decimal(int.from_bytes(stated, "big", signed=True), kind.scale) if stated else None
+        return unscaled_to_decimal(int.from_bytes(raw, "big", signed=True), kind.scale) if raw else None
     if isinstance(kind, types.BooleanType):
-        return any(stated) if stated else None
-    layout = ({4: "<f", 8: "<d"} if isinstance(kind, FLOATS) else {4: "<i", 8: "<q"}).get(len(stated))
-    return struct.unpack(layout, stated)[0] if layout else None
+        return any(raw) if raw else None
+    layout = ({4: "<f", 8: "<d"} if isinstance(kind, FLOATS) else {4: "<i", 8: "<q"}).get(len(raw))
+    return struct.unpack(layout, raw)[0] if layout else None
 
 
 def decimal_ends(statistics: pq.Statistics) -> tuple[Decimal, Decimal]:

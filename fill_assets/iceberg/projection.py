@@ -16,8 +16,8 @@ FIELD_ID = b"PARQUET:field_id"
 
 
 def field_id(field: pa.Field) -> int | None:
-    stated = (field.metadata or {}).get(FIELD_ID)
-    return None if stated is None or int(stated) < 0 else int(stated)
+    raw = (field.metadata or {}).get(FIELD_ID)
+    return None if raw is None or int(raw) < 0 else int(raw)
 
 
 def by_id(fields: Iterable[pa.Field]) -> dict[int | None, int]:

@@ -55,14 +55,14 @@ def read_rows(
 
 @executor.task
 def cells_at(state: TableState, places: Mapping[str, BitMap], columns: Collection[str]) -> list[pa.RecordBatch]:
-    """Of rows that are few enough to hold, given by data file."""
+    """Read some columns at the given positions of each data file. The result must fit in memory."""
     return [batch for path, at in places.items() for _, batch in read_rows(state, state.data_files[path], at, columns)]
 
 
 @contextmanager
 def opened(state: TableState, file: DataFile, counted: bool = True) -> Iterator["StoredFile"]:
-    with state.store.decoding(file.file_path, file.file_size_in_bytes) as (mirror, source):
-        stored = StoredFile(state, file, mirror, source)
+    with state.store.decoding(file.file_path, file.file_size_in_bytes) as (cache, source):
+        stored = StoredFile(state, file, cache, source)
         if counted and (rows := sum(group.num_rows for group in stored.groups)) != file.record_count:
             raise ValueError(f"it holds {rows} rows, expected {file.record_count}")
         yield stored
@@ -71,9 +71,9 @@ def opened(state: TableState, file: DataFile, counted: bool = True) -> Iterator[
 class StoredFile:
     """A data file, open for reading. Its columns are resolved by field id."""
 
-    def __init__(self, state: TableState, file: DataFile, mirror: RangeCache, source: object) -> None:
+    def __init__(self, state: TableState, file: DataFile, cache: RangeCache, source: object) -> None:
         self._state, self._file, self._source = state, file, source
-        self.mirror = mirror
+        self.cache = cache
         self.footer = pq.read_metadata(source)
         self.schema = with_ids(self._reader().schema_arrow, state.name_mapping)
         self.places = by_id(self.schema)
@@ -90,7 +90,7 @@ class StoredFile:
         return [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
     def rows(self, wanted: Indices, columns: Collection[str] | None = None) -> Iterator[Rows]:
-        """A field that is shown as a column comes with its struct."""
+        """Read the rows at these positions. A field that is shown as a column comes with its struct."""
         fields = [path for path in self._state.shown_fields if ".".join(path) in (columns or ())]
         whole = None if columns is None else {*columns, *(path[0] for path in fields)}
         for positions, batch in self._rows(wanted, whole):
@@ -162,7 +162,7 @@ class StoredFile:
         reader = self._reader(self._repetitive(places) if sparse else ()).reader
         edges = np.searchsorted(wanted, np.cumsum([0, *(group.num_rows for group in self.groups)]))
         needed = (group for group, count in zip(self.groups, np.diff(edges), strict=True) if count)
-        self.mirror.fetch(chunk_span(group.column(leaf), _PADDING) for group in needed for leaf in leaves)
+        self.cache.fetch(chunk_span(group.column(leaf), _PADDING) for group in needed for leaf in leaves)
         end, rows = 0, _FIRST_SLICE_ROWS
         for index, group in enumerate(self.groups):
             start, end = end, end + group.num_rows
@@ -185,7 +185,7 @@ class StoredFile:
                 raise ValueError(f"row group {index} holds fewer rows than it states")
 
     def _undamaged(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        """The caller may be writing a file meanwhile, and would take this file's error for that one's."""
+        """Blame a decoding error on this file, and not on one that the caller is writing meanwhile."""
         with blamed_on(self._file.file_path):
             yield from batches
 

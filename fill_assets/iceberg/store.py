@@ -43,7 +43,7 @@ class DamagedFile(Refused):
 
 
 UNREADABLE = (MissingFile, DamagedFile)
-"""What no retry mends."""
+"""The errors that no retry mends."""
 
 
 class Store:
@@ -86,10 +86,10 @@ class Store:
     @contextmanager
     def decoding(self, path: str, size: int) -> Iterator[tuple[RangeCache, pa.NativeFile]]:
         """A Parquet file with its footer fetched, for a block whose errors mean that it is damaged."""
-        with self.mirror(path, size) as mirror:
-            mirror.fetch_footer()
-            with blamed_on(path), self.retrying(lambda: pa.OSFile(str(mirror.path)), f"read {path}") as content:
-                yield mirror, content
+        with self.range_cache(path, size) as cache:
+            cache.fetch_footer()
+            with blamed_on(path), self.retrying(lambda: pa.OSFile(str(cache.path)), f"read {path}") as content:
+                yield cache, content
 
     @contextmanager
     def creating(self, path: str) -> Iterator[IO[bytes]]:
@@ -153,7 +153,7 @@ class Store:
         return Path(place) if scheme == "file" else None
 
     @contextmanager
-    def mirror(self, path: str, size: int) -> Iterator[RangeCache]:
+    def range_cache(self, path: str, size: int) -> Iterator[RangeCache]:
         if here := self.on_disk(path):
             self.retrying(here.stat, f"read {path}")
             yield RangeCache(here, size, None)
@@ -177,9 +177,9 @@ class Store:
     @contextmanager
     def local(self, path: str, size: int) -> Iterator[Path]:
         """The whole file on this machine's disk."""
-        with self.mirror(path, size) as mirror:
-            mirror.fetch([range(size)])
-            yield mirror.path
+        with self.range_cache(path, size) as cache:
+            cache.fetch([range(size)])
+            yield cache.path
 
     def listing(self, folder: str) -> dict[str, pyarrow.fs.FileInfo]:
         """Every file under `folder`, by its location."""
@@ -189,7 +189,7 @@ class Store:
 
 @contextmanager
 def blamed_on(path: str) -> Iterator[None]:
-    """For a block that decodes that file and does nothing else."""
+    """Report a decoding error in the block as damage to this file."""
     try:
         yield
     except Exception as error:

@@ -16,8 +16,14 @@ _STRUCTS = TType.LIST, TType.STRUCT
 
 
 class File:
-    VERSION, SCHEMA, ROWS, GROUPS, NOTES, CREATED_BY, ORDERS = FIELDS = range(1, 8)
-    TYPES: ClassVar = {SCHEMA: _STRUCTS, GROUPS: _STRUCTS, NOTES: _STRUCTS, ORDERS: _STRUCTS, CREATED_BY: TType.STRING}
+    VERSION, SCHEMA, ROWS, GROUPS, METADATA, CREATED_BY, ORDERS = FIELDS = range(1, 8)
+    TYPES: ClassVar = {
+        SCHEMA: _STRUCTS,
+        GROUPS: _STRUCTS,
+        METADATA: _STRUCTS,
+        ORDERS: _STRUCTS,
+        CREATED_BY: TType.STRING,
+    }
 
 
 class Element:
@@ -25,12 +31,12 @@ class Element:
     REPEATED = 2
 
 
-class Group:
+class RowGroup:
     CHUNKS, PLAIN_BYTES, ROWS, SORTING, OFFSET, BYTES, ORDINAL = FIELDS = range(1, 8)
     TYPES: ClassVar = {CHUNKS: _STRUCTS, ROWS: TType.I64}
 
 
-class Chunk:
+class ColumnChunk:
     """Its other fields name another file, locate page indexes, or are for encryption."""
 
     OFFSET, DATA = 2, 3
@@ -97,15 +103,15 @@ class Footer:
         return members(self.tree, File.GROUPS)
 
     def chunk(self, group: int, leaf: int) -> Struct:
-        data: Struct = members(self.groups[group], Group.CHUNKS)[leaf][Chunk.DATA][1]
+        data: Struct = members(self.groups[group], RowGroup.CHUNKS)[leaf][ColumnChunk.DATA][1]
         return data
 
     def _check(self, end: int) -> None:
         """A field that we do not know may hold an offset, which a copy would leave stale."""
         _require_known(self.tree, File.FIELDS)
         _require_types(self.tree, File.TYPES)
-        for note in members(self.tree, File.NOTES) if File.NOTES in self.tree else ():
-            _require_types({1: note[1]}, {1: TType.STRING})
+        for pair in members(self.tree, File.METADATA) if File.METADATA in self.tree else ():
+            _require_types({1: pair[1]}, {1: TType.STRING})
         writer = self.tree.get(File.CREATED_BY, (0, b""))[1]
         if (old := re.match(rb"parquet-mr(?: version (\d+)\.(\d+)\.(\d+)|$)", writer)) and (
             tuple(map(int, old.groups(b"0"))) < (1, 2, 9)
@@ -113,14 +119,14 @@ class Footer:
             raise NotUnderstood("its writer misstates the size of a chunk")
         spans = []
         for group in self.groups:
-            _require_known(group, Group.FIELDS)
-            _require_types(group, Group.TYPES)
-            chunks = members(group, Group.CHUNKS)
-            if len(chunks) != self.columns[-1].leaves.stop or group[Group.ROWS][1] <= 0:
+            _require_known(group, RowGroup.FIELDS)
+            _require_types(group, RowGroup.TYPES)
+            chunks = members(group, RowGroup.CHUNKS)
+            if len(chunks) != self.columns[-1].leaves.stop or group[RowGroup.ROWS][1] <= 0:
                 raise NotUnderstood("a row group is empty, or does not fit the schema")
             for chunk in chunks:
-                _require_known(chunk, Chunk.FIELDS)
-                _require_known(data := chunk[Chunk.DATA][1], Data.FIELDS)
+                _require_known(chunk, ColumnChunk.FIELDS)
+                _require_known(data := chunk[ColumnChunk.DATA][1], Data.FIELDS)
                 _require_types(data, Data.TYPES)
                 spans.append(span(data))
                 if (
@@ -176,7 +182,9 @@ def _columns(tree: Struct) -> list[Column]:
                 or elements[at][Element.NAME][0] != TType.STRING
             ):
                 raise NotUnderstood("its schema has an element that is neither a group nor a column")
-            at, leaf, open_elements = at + 1, leaf + (not children), open_elements + children - 1
+            at += 1
+            leaf += not children
+            open_elements += children - 1
         columns.append(Column(elements[start:at], range(first, leaf), orders and orders[first:leaf]))
     if not columns or at != len(elements) or (orders is not None and len(orders) != leaf):
         raise NotUnderstood("its schema is not one tree")

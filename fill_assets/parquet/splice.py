@@ -9,13 +9,13 @@ from thrift.Thrift import TType
 from fill_assets.parquet.compact import NotUnderstood, Struct
 from fill_assets.parquet.footer import (
     MAGIC,
-    Chunk,
     Column,
+    ColumnChunk,
     Data,
     Element,
     File,
     Footer,
-    Group,
+    RowGroup,
     ending,
     members,
     span,
@@ -31,7 +31,7 @@ _DESCRIBE_THE_COLUMNS = {
     b"parquet.avro.schema",
     b"org.apache.spark.sql.parquet.row.metadata",
 }
-"""These notes of a footer would be false of the new file."""
+"""These metadata keys of a footer would be false of the new file."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,9 @@ class Part:
 
 
 class Writer:
-    """Page indexes, bloom filters and sort orders are left behind. The writer's name stays that of `like`, since
-    readers choose their workarounds by it.
+    """Joins column chunks into a file, without their page indexes, bloom filters and sort orders.
+
+    The writer's name stays that of `like`, since readers choose their workarounds by it.
     """
 
     def __init__(
@@ -54,11 +55,15 @@ class Writer:
         out: IO[bytes],
         like: Footer,
         columns: Sequence[Column],
-        notes: Mapping[str, str] = {},
+        metadata: Mapping[str, str] = {},
         keeps: bool = False,
     ) -> None:
         """If it `keeps` the bytes of `like`'s file, only the others go to `out`, and `segments` is the new file."""
-        self._out, self._like, self._columns, self._notes, self._keeps = out, like, columns, notes, keeps
+        self._out = out
+        self._like = like
+        self._columns = columns
+        self._metadata = metadata
+        self._keeps = keeps
         self._groups: list[Struct] = []
         self.segments = Segments()
         if keeps:
@@ -76,7 +81,7 @@ class Writer:
 
     def add_group(self, parts: Sequence[Part]) -> None:
         """One part for each column, in order."""
-        rows = {part.footer.groups[part.group][Group.ROWS][1] for part in parts}
+        rows = {part.footer.groups[part.group][RowGroup.ROWS][1] for part in parts}
         if len(rows) != 1:
             raise NotUnderstood("the parts of a row group differ in length")
         start = self._at
@@ -87,28 +92,29 @@ class Writer:
         ]
         self._groups.append(
             {
-                Group.CHUNKS: _list([{Chunk.OFFSET: (TType.I64, 0), Chunk.DATA: (TType.STRUCT, c)} for c in chunks]),
-                Group.PLAIN_BYTES: (TType.I64, sum(chunk[Data.PLAIN_BYTES][1] for chunk in chunks)),
-                Group.ROWS: (TType.I64, rows.pop()),
-                Group.OFFSET: (TType.I64, start),
-                Group.BYTES: (TType.I64, self._at - start),
+                RowGroup.CHUNKS: _list(
+                    [{ColumnChunk.OFFSET: (TType.I64, 0), ColumnChunk.DATA: (TType.STRUCT, c)} for c in chunks]
+                ),
+                RowGroup.PLAIN_BYTES: (TType.I64, sum(chunk[Data.PLAIN_BYTES][1] for chunk in chunks)),
+                RowGroup.ROWS: (TType.I64, rows.pop()),
+                RowGroup.OFFSET: (TType.I64, start),
+                RowGroup.BYTES: (TType.I64, self._at - start),
             }
         )
 
     def close(self) -> None:
         like, columns = self._like.tree, self._columns
         root = members(like, File.SCHEMA)[0] | {Element.CHILDREN: (TType.I32, len(columns))}
-        dropped = _DESCRIBE_THE_COLUMNS | set(map(str.encode, self._notes))
-        notes = [
-            note for note in (members(like, File.NOTES) if File.NOTES in like else ()) if note[1][1] not in dropped
-        ]
-        notes += [{1: (TType.STRING, k.encode()), 2: (TType.STRING, v.encode())} for k, v in self._notes.items()]
+        dropped = _DESCRIBE_THE_COLUMNS | set(map(str.encode, self._metadata))
+        inherited = members(like, File.METADATA) if File.METADATA in like else ()
+        metadata = [pair for pair in inherited if pair[1][1] not in dropped]
+        metadata += [{1: (TType.STRING, k.encode()), 2: (TType.STRING, v.encode())} for k, v in self._metadata.items()]
         tree: Struct = {
             **{number: like[number] for number in (File.VERSION, File.CREATED_BY) if number in like},
             File.SCHEMA: _list([root, *(element for column in columns for element in column.elements)]),
-            File.ROWS: (TType.I64, sum(group[Group.ROWS][1] for group in self._groups)),
+            File.ROWS: (TType.I64, sum(group[RowGroup.ROWS][1] for group in self._groups)),
             File.GROUPS: _list(self._groups),
-            File.NOTES: _list(notes),
+            File.METADATA: _list(metadata),
         }
         if all(column.orders for column in columns):  # Without them, readers trust fewer statistics.
             tree[File.ORDERS] = _list([order for column in columns for order in column.orders or ()])

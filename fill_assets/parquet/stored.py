@@ -13,7 +13,11 @@ from fill_assets.storage.formats import VERSION_KEY, Damaged, Format
 
 
 def writer(
-    target: Path | pa.NativeFile, schema: pa.Schema, kind: Format, notes: dict[str, str] | None = None, **options: Any
+    target: Path | pa.NativeFile,
+    schema: pa.Schema,
+    kind: Format,
+    metadata: dict[str, str] | None = None,
+    **options: Any,
 ) -> pq.ParquetWriter:
     """A writer whose small dictionary limit gives up early on columns of unique values."""
     out = pq.ParquetWriter(
@@ -24,7 +28,7 @@ def writer(
         store_schema=False,
         **{"compression": "zstd", **options},
     )
-    out.add_key_value_metadata(stamp(kind) | (notes or {}))
+    out.add_key_value_metadata(stamp(kind) | (metadata or {}))
     return out
 
 
@@ -50,7 +54,7 @@ def opened(path: Path, kind: Format, **options: Any) -> Iterator[pq.ParquetFile]
         raise Damaged(f"{path} is not a readable Parquet file ({first_line(error)}). {kind.remedy}") from None
     with file:
         try:
-            kind.require_readable(note(file, VERSION_KEY) or 1, path)
+            kind.require_readable(key_value(file, VERSION_KEY) or 1, path)
             yield file
         except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
             raise kind.damaged(path, first_line(error)) from None
@@ -72,12 +76,12 @@ def bounds(footer: pq.FileMetaData, groups: list[int], name: str | None) -> tupl
     place = next((n for n in range(footer.num_columns) if footer.schema.column(n).path == name), None)
     if place is None or footer.schema.column(place).logical_type.type not in ("STRING", "INT", "NONE"):
         return None
-    stated = [footer.row_group(index).column(place).statistics for index in groups]
-    if not all(each is not None and each.has_min_max for each in stated):
+    statistics = [footer.row_group(index).column(place).statistics for index in groups]
+    if not all(each is not None and each.has_min_max for each in statistics):
         return None
-    return min(each.min for each in stated), max(each.max for each in stated)
+    return min(each.min for each in statistics), max(each.max for each in statistics)
 
 
-def note(file: pq.ParquetFile, name: str) -> str | None:
+def key_value(file: pq.ParquetFile, name: str) -> str | None:
     value = (file.metadata.metadata or {}).get(name.encode())
     return None if value is None else str(value.decode())

@@ -27,7 +27,7 @@ def process_of(order_id) -> int:
     return os.getpid()
 
 
-def only_deletes(store, path, size, honest=Store.mirror):
+def only_deletes(store, path, size, honest=Store.range_cache):
     assert "delete" in path.rpartition("/")[2], f"{path} was read by the command itself"
     return honest(store, path, size)
 
@@ -79,7 +79,7 @@ def test_a_whole_fill_and_its_audit_survive_killed_workers_and_read_no_data_file
 
     def far(step, *command):
         died = step and arm(*step)
-        with patch.object(Store, "mirror", only_deletes):
+        with patch.object(Store, "range_cache", only_deletes):
             code, output = cli(*command, "--workdir", world.work.root, "--scheduler", address)
         assert (code, not step or died.exists()) == (0, True), output
 

@@ -10,7 +10,7 @@ import duckdb
 
 from fill_assets import duck, executor
 from fill_assets.advice import Text
-from fill_assets.engine.audit.duck_commit import Commit, Comparison, DeleteFiles
+from fill_assets.engine.audit.duck_commit import AuditedCommit, Comparison, DeleteFiles
 from fill_assets.engine.prepare.checks import digest_matches
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile.recovery import batches_now
@@ -59,7 +59,7 @@ class _Auditor:
     ) -> None:
         self._state, self._scratch, self._opener = state, scratch, opener
         self._deletes, self._turn = DeleteFiles(), threading.Lock()
-        self._whole: dict[str, tuple[Receipt, FillFile]] = {
+        self._prepares: dict[str, tuple[Receipt, FillFile]] = {
             key: (prepared.receipt, FillFile(prepared.file(FILL)))
             for key, prepared in all_prepared(work).items()
             if key in prepare_ids and digest_matches(prepared).passed
@@ -70,10 +70,10 @@ class _Auditor:
         assert batch.commit is not None
         if batch.rolled_back == "commit":
             return unproven("the batch was rolled back out of the table's history", PREPARE_AGAIN)
-        if journal.prepare_id not in self._whole:
+        if journal.prepare_id not in self._prepares:
             remedy = "Audit in a work directory that has the prepare's fill/ folder."
             return unproven("the prepare's fill.parquet or prepare.json is missing or changed", remedy)
-        receipt, fill = self._whole[journal.prepare_id]
+        receipt, fill = self._prepares[journal.prepare_id]
         state = receipt.view(self._state)
         before, after = state.at(batch.commit.snapshot_before), state.at(batch.commit.snapshot_after)
         if not (before and after):
@@ -99,7 +99,7 @@ class _Auditor:
         """Each query parses the footer of the changes, so it is given only those of its batch."""
         with self._turn, duck.connect(self._scratch, self._opener) as db:
             deletes = self._deletes.of(db, before, after, originals)
-            commit = Commit(before, after, originals, receipt.spec.whole.columns, deletes)
+            commit = AuditedCommit(before, after, originals, receipt.spec.whole.columns, deletes)
             if not executor.current().is_remote:
                 with (own := self._scratch / "changes.parquet").open("wb") as out:
                     fill.extract(originals, out)
@@ -109,7 +109,7 @@ class _Auditor:
 
 
 @executor.task
-def _compare_on_worker(commit: Commit, changes: bytes) -> tuple[int, list[str]]:
+def _compare_on_worker(commit: AuditedCommit, changes: bytes) -> tuple[int, list[str]]:
     with tempfile.TemporaryDirectory() as scratch, duck.connect(Path(scratch)) as db:
         (path := Path(scratch, "changes.parquet")).write_bytes(changes)
         return Comparison(db, commit, path).run()

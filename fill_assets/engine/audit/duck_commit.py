@@ -25,7 +25,7 @@ from fill_assets.state.spec import EXISTING, FILE, POSITION
 _TOTALS = {
     "changed": "count(*) FILTER (touched AND planned)",
     "unchanged": "count(*) FILTER (touched AND was AND still)",
-    "overwritten": "count(*) FILTER (touched AND held)",
+    "overwritten": "count(*) FILTER (touched AND overwrites)",
     "net_rows": "coalesce(sum(if(was, -1, 1)) FILTER (was <> still), 0)",
     "net_digest": """coalesce(sum(digest) FILTER (still AND NOT was), 0)
                      - coalesce(sum(digest) FILTER (was AND NOT still), 0)""",
@@ -33,8 +33,8 @@ _TOTALS = {
 
 
 @dataclass(frozen=True)
-class Commit:
-    """All that its proof needs but the changes themselves; it can be sent to a worker."""
+class AuditedCommit:
+    """What the audit of one commit needs, apart from the planned changes. It can be sent to a worker."""
 
     before: TableState
     after: TableState
@@ -57,16 +57,11 @@ class DeleteFiles:
     ) -> dict[str, list[str]]:
         for state in (before, after):
             self._learn(db, state)
-        differing = (
-            p for p in after.files.relisted(before.files) if (p in before.files.entries) != (p in after.files.entries)
-        )
+        old, new = before.files.entries, after.files.entries
+        differing = (path for path in after.files.relisted(before.files) if (path in old) != (path in new))
         paths = {*originals, *(target for path in differing for target in self._named.get(path, [path]))}
         return {
-            path: [
-                file
-                for file in self._naming.get(path, ())
-                if file in before.files.entries or file in after.files.entries
-            ]
+            path: [file for file in self._naming.get(path, ()) if file in old or file in new]
             for path in sorted(paths)
             if path in before.data_files or path in after.data_files
         }
@@ -90,23 +85,26 @@ def _rows_named(db: DuckDBPyConnection, state: TableState, file: DataFile) -> di
 class Comparison:
     """The rows that went, as the fill would leave them, must be the rows that came."""
 
-    def __init__(self, db: DuckDBPyConnection, commit: Commit, changes: Path) -> None:
-        self.db, self.commit, self.before, self.after, self.changes = db, commit, commit.before, commit.after, changes
+    def __init__(self, db: DuckDBPyConnection, commit: AuditedCommit, changes: Path) -> None:
+        self.db = db
+        self.commit = commit
+        self.after = commit.after
+        self.changes = changes
+        self.old_files = commit.before.files.entries
+        self.new_files = commit.after.files.entries
         self.in_fill = {column.name: f"s{n}" for n, column in enumerate(duck_rows.stored_columns(db, changes))}
 
     def run(self) -> tuple[int, list[str]]:
         """The number of rows changed, and the faults."""
-        untrue, totals = (
-            [*manifest_validation.of_manifest_list(self.after), *self._take_in_deletes()],
-            dict.fromkeys(_TOTALS, 0),
-        )
+        untrue = [*manifest_validation.of_manifest_list(self.after), *self._load_deletes()]
+        totals = dict.fromkeys(_TOTALS, 0)
         for of_file, false in in_order(self._measured, self.commit.deletes):
             totals = {name: totals[name] + count for name, count in zip(_TOTALS, of_file, strict=True)}
             untrue += false
         lost, stray = self._unmatched() if totals["net_rows"] or totals["net_digest"] else (0, 0)
         faults = {
             "planned rows left unchanged": totals["unchanged"],
-            "rows whose held value the plan overwrites": totals["overwritten"],
+            "rows whose existing value the plan overwrites": totals["overwritten"],
             "rows lost or altered": lost,
             "rows that no plan accounts for": stray,
             f"false statements in the manifests, such as {min(untrue, default='')}": len(untrue),
@@ -114,34 +112,29 @@ class Comparison:
         return totals["changed"], [f"{count:,} {fault}" for fault, count in faults.items() if count]
 
     def _file(self, path: str) -> DataFile:
-        return (self.after.files.entries.get(path) or self.before.files.entries[path]).data_file
+        return (self.new_files.get(path) or self.old_files[path]).data_file
 
-    def _take_in_deletes(self) -> Iterator[str]:
-        """Yield the false claims of the new ones."""
+    def _load_deletes(self) -> Iterator[str]:
+        """Load the delete files into the table `deleted`, and yield what the new ones' entries misstate."""
         self.db.execute("CREATE TABLE deleted (path VARCHAR, pos BIGINT, before BOOLEAN, after BOOLEAN)")
         for path in {path for paths in self.commit.deletes.values() for path in paths}:
             with self.after.store.local(path, self._file(path).file_size_in_bytes) as local:
                 self.db.execute(
                     f"INSERT INTO deleted SELECT file_path, pos, ?, ? FROM {duck.parquet('?')} WHERE file_path IN ?",
-                    [
-                        path in self.before.files.entries,
-                        path in self.after.files.entries,
-                        duck.literally([local]),
-                        [*self.commit.deletes],
-                    ],
+                    [path in self.old_files, path in self.new_files, duck.literally([local]), [*self.commit.deletes]],
                 )
-        for path in self.after.files.relisted(self.before.files):
-            if path not in self.before.files.entries and path not in self.after.data_files:
+        for path in self.after.files.relisted(self.commit.before.files):
+            if path not in self.old_files and path not in self.after.data_files:
                 named = _rows_named(self.db, self.after, file := self._file(path))
                 yield from manifest_validation.of_delete_file(self.after, file, sum(named.values()), named)
 
     def _measured(self, path: str) -> tuple[list[int], list[str]]:
-        """In one pass: a file's share of the totals and, if it is new, the false claims of its entry."""
-        measures = None if path in self.before.files.entries else Measures(self.after, self._file(path))
+        """In one pass: a file's share of the totals and, if it is new, what its entry misstates."""
+        measures = None if path in self.old_files else Measures(self.after, self._file(path))
         listed = [*_TOTALS.values(), *(measures.sql if measures else ())]
         with self._rows(path) as (db, rows, parameters):
             [found] = db.execute(f"SELECT {', '.join(listed)} FROM ({rows})", parameters).fetchall()
-        return list(found[: len(_TOTALS)]), measures.false_claims(found[len(_TOTALS) :]) if measures else []
+        return list(found[: len(_TOTALS)]), measures.misstatements(found[len(_TOTALS) :]) if measures else []
 
     def _unmatched(self) -> tuple[int, int]:
         """Only once the sums differ are the digests kept, to count the rows that went and came without a partner."""
@@ -162,18 +155,19 @@ class Comparison:
         """SQL for all rows of a file, each with the digest that it has once the plan is applied."""
         file, fields = self._file(path), self.after.schema.fields
         stored = ", ".join(f"{duck_rows.hashed(f'c{f.field_id}', f)} AS h{f.field_id}" for f in fields)
-        hashes, overwrites, planned = {f.field_id: f"h{f.field_id}" for f in fields}, ["false"], []
+        hashes = {f.field_id: f"h{f.field_id}" for f in fields}
+        overwrites = ["false"]
+        planned = []
         for field in (f for f in fields if f.name in self.commit.columns and path in self.commit.originals):
-            key, (new, held) = (
-                field.field_id,
-                (self._planned(name, field) for name in (field.name, EXISTING + field.name)),
-            )
-            changes = f"{new} IS NOT NULL OR {held} IS NOT NULL"
+            key = field.field_id
+            new = self._planned(field.name, field)
+            existing = self._planned(EXISTING + field.name, field)
+            changes = f"{new} IS NOT NULL OR {existing} IS NOT NULL"
             planned.append(f"if({changes}, {duck_rows.hashed(new, field)}, NULL) AS new{key}")
             if EXISTING + field.name in self.in_fill:
-                planned.append(f"{held} AS held{key}")
-                held = f"held{key}"
-            overwrites.append(f"(new{key} IS NOT NULL AND c{key} IS DISTINCT FROM {held})")
+                planned.append(f"{existing} AS existing{key}")
+                existing = f"existing{key}"
+            overwrites.append(f"(new{key} IS NOT NULL AND c{key} IS DISTINCT FROM {existing})")
             hashes[key] = f"coalesce(new{key}, h{key})"
 
         with self.after.store.local(path, file.file_size_in_bytes) as local, self.db.cursor() as db:
@@ -185,7 +179,7 @@ class Comparison:
                     SELECT {self.in_fill[POSITION]} AS _pos, {", ".join(planned)}
                     FROM {duck_rows.by_place("$fill", len(self.in_fill))} WHERE {self.in_fill[FILE]} = $path
                 ) ON _pos = pos"""
-            live = {"before": str(path in self.before.files.entries), "after": str(path in self.after.files.entries)}
+            live = {"before": str(path in self.old_files), "after": str(path in self.new_files)}
             if self.commit.deletes[path]:
                 parameters["path"] = path
                 gone = "{} AND pos NOT IN (SELECT pos FROM deleted WHERE path = $path AND {})"
@@ -193,7 +187,8 @@ class Comparison:
             # DuckDB combines the hashes of columns too simply for a sum, so the result is hashed again.
             rows = f"""
                 SELECT *, was <> still OR (was AND planned) AS touched FROM (
-                    SELECT *, hash(hash({", ".join(hashes.values())})) AS digest, {" OR ".join(overwrites)} AS held,
+                    SELECT *, hash(hash({", ".join(hashes.values())})) AS digest,
+                           {" OR ".join(overwrites)} AS overwrites,
                            {"_pos IS NOT NULL" if planned else "false"} AS planned
                     FROM (SELECT *, {stored}, {live["before"]} AS was, {live["after"]} AS still FROM ({scan.sql}))
                     {plan}

@@ -1,4 +1,4 @@
-"""What DuckDB measures of a new data file, for the audit to hold its manifest entry against."""
+"""What DuckDB measures of a new data file, for the audit to check its manifest entry against."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -28,7 +28,7 @@ class Measures:
             self._keys.append(field.field_id)
             self.sql.append(f"(count({cell}), {nans}, min({number}), max({number}), {every})")
 
-    def false_claims(self, results: Sequence[Any]) -> list[str]:
+    def misstatements(self, results: Sequence[Any]) -> list[str]:
         (rows, *measured), seen = results, {}
         for key, (values, nans, least, most, distinct) in zip(self._keys, measured, strict=True):
             cells = [ordered(cell) for cell in (least, most, *(distinct or ())) if cell is not None]

@@ -38,7 +38,9 @@ class Job:
 
 def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, advance: Advance = int) -> Build:
     """Build against the table as it is now, leaving the record and the pre-images in a new folder of `preimages`."""
-    state, spec, token = job.catalog.recent(), job.receipt.spec.whole, secrets.token_hex(8)
+    state = job.catalog.recent()
+    spec = job.receipt.spec.whole
+    token = secrets.token_hex(8)
     same_table(job.receipt, state).require()
     state.require_writable(spec.columns)
     require_uncommitted(state, job.receipt.prepare_id, job.plan.number)
@@ -57,12 +59,12 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
                     fill.extract([original.path], out, PREIMAGE)
                 sync(preimage)
                 advance(original.changes)
-                made = replace(made, sharing=original.sharing)
-                return replace(made, preimage=preimage.name, preimage_hash=preimage_hash(preimage)), changed
+                digest = preimage_hash(preimage)
+                return replace(made, sharing=original.sharing, preimage=preimage.name, preimage_hash=digest), changed
 
             edits, changed = zip(*sink.each(edit, range(len(job.plan.files))), strict=True)
-            counts = (f"{rows:,} rows changed or superseded" for rows in (job.plan.changes, sum(changed)))
-            Verdict.compare("count", next(counts), next(counts), NOTHING_COMMITTED).require()
+            counted = "{:,} rows changed or superseded".format
+            Verdict.compare("count", counted(job.plan.changes), counted(sum(changed)), NOTHING_COMMITTED).require()
             ids = {field.name: field.field_id for field in state.schema.fields}
             result = Build(
                 token=token,

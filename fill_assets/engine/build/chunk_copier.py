@@ -34,9 +34,9 @@ _TOO_LARGE = "the changed columns of a row group are too large to hold"
 
 
 def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
-    """Raise NotUnderstood, leaving nothing stored, where the rows must be written instead."""
+    """Write and verify the new file. Raise NotUnderstood, with nothing stored, if its rows must be rewritten."""
     state, expectation = changes.state, verify.Expectation(changes.columns)
-    with opened(state, changes.file) as original, original.mirror.path.open("rb") as content:
+    with opened(state, changes.file) as original, original.cache.path.open("rb") as content:
         if changes.fill.decoded_bytes(changes.path, changes.columns) > MOST_ENCODED_BYTES * len(original.groups):
             raise NotUnderstood(_TOO_LARGE)
         footer = Footer.read(content)
@@ -44,7 +44,7 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
         original_tag = (
             state.store.tag(changes.path) if changes.copy_in_store and not state.store.on_disk(changes.path) else None
         )
-        original.mirror.fetch([] if changes.copy_in_store else [range(original.mirror.size)])
+        original.cache.fetch([] if changes.copy_in_store else [range(original.cache.size)])
         nans, groups = Counter[int](), [group.num_rows for group in original.groups]
         with tempfile.TemporaryFile() as fresh:
             writer = splice.Writer(fresh, footer, [slot.column for slot in slots], keeps=True)
@@ -61,7 +61,9 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
                 writer.close()
             path, trusted, why_not = _stored(sink, changes, original, writer.segments, reader_of(fresh))
 
-        tag, size, chunks = state.store.tag(path), writer.segments.size, None
+        tag = state.store.tag(path)
+        size = writer.segments.size
+        chunks = None
         with opened(state, NewFile(path, sum(groups), size, []).entry(beside=changes.file), counted=False) as new:
             _require_same(groups, [group.num_rows for group in new.groups], "count", "row groups of {} rows")
             if trusted:
@@ -76,7 +78,7 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
             carried = leaves(field for field in state.arrow_schema if field.name not in changes.columns)
             keep_what_is_borne_out(output, changes.file, (field_id(leaf) or 0 for leaf in carried), state.schema)
             with sink.decoding:
-                read = verify.holding_nan_counts(output, sink.watched(_read_back(new, changes)))
+                read = verify.checking_nan_counts(output, sink.watched(_read_back(new, changes)))
                 verify.require_rows(read, expectation.digests, expectation.nulls)
 
     positions, ids = every(output.rows), [slot.field_id for slot in slots if slot.name in changes.columns]
@@ -101,15 +103,15 @@ def _stored(
     sink: Sink, changes: FileChanges, original: StoredFile, segments: Segments, fresh: Reader
 ) -> tuple[str, list[range], str | None]:
     """The new file's path, the ranges of it that the store copied, and why it could not if it was asked to."""
-    why_not, mirror = None, original.mirror
+    why_not, cache = None, original.cache
     if changes.copy_in_store and not (why_not := multipart.why_not(changes.state.store, changes.path)):
         try:
             if any(map(segments.kept_range, segments.parts(multipart.part_size(segments.size)))):
-                return *sink.assemble(changes.file, segments, mirror.read, fresh), None
+                return *sink.assemble(changes.file, segments, cache.read, fresh), None
         except multipart.CannotCopy as refusal:
             why_not = str(refusal)
-    mirror.fetch([range(mirror.size)])
-    return sink.put(lambda out: segments.write(out, mirror.read, fresh), changes.file)[0], [], why_not
+    cache.fetch([range(cache.size)])
+    return sink.put(lambda out: segments.write(out, cache.read, fresh), changes.file)[0], [], why_not
 
 
 def _applied(
@@ -129,11 +131,15 @@ def _encoded(
     stream: Iterator[tuple[pa.RecordBatch, set[str]]], rows: int, slots: list[layout.Slot], changes: FileChanges
 ) -> dict[str, splice.Part]:
     """The next row group's columns that cannot be copied."""
-    names, batches, size = {slot.name for slot in slots if slot.original is None}, [], 0
+    names = {slot.name for slot in slots if slot.original is None}
+    batches = []
+    size = 0
     while rows > 0:
         batch, touched = next(stream)
         batches.append(batch)
-        names, rows, size = names | touched, rows - batch.num_rows, size + batch.nbytes
+        names |= touched
+        rows -= batch.num_rows
+        size += batch.nbytes
         if size > MOST_ENCODED_BYTES:
             raise NotUnderstood(_TOO_LARGE)
     if not (ordered := [name for name in changes.columns if name in names]):
@@ -143,7 +149,7 @@ def _encoded(
 
 
 def _read_back(new: StoredFile, changes: FileChanges) -> Iterator[pa.RecordBatch]:
-    """The changed columns as they were stored, holding the key of each changed row against prepare's on the way."""
+    """The changed columns as they were stored, checking the key of each changed row against prepare's on the way."""
     identity = changes.spec.identity
     rows = new.rows(np.arange(changes.file.record_count), [*identity, *changes.columns])
     for aligned in apply.align(rows, changes.tables(identity)):

@@ -33,9 +33,9 @@ def differing_in_store(
 
     def differs(compared: tuple[Place, range, int]) -> bool:
         _, window, shift = compared
-        return new.mirror.read(window) != original.mirror.read(range(window.start + shift, window.stop + shift))
+        return new.cache.read(window) != original.cache.read(range(window.start + shift, window.stop + shift))
 
-    if new.mirror.read(range(len(MAGIC))) != MAGIC:
+    if new.cache.read(range(len(MAGIC))) != MAGIC:
         return list(places)
     with threads(_READERS) as pool:
         return [place for (place, *_), wrong in zip(windows, in_order(differs, windows, pool), strict=True) if wrong]

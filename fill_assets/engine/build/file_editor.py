@@ -27,7 +27,7 @@ def edit_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
 
 
 def _sort_order_kept(changes: FileChanges) -> int | None:
-    """Rows keep their order in both ways of writing, so they stay sorted unless a column of the order changes."""
+    """The file's sort order, unless a column of it changes. Both ways of writing keep the rows in order."""
     order = changes.state.table.sort_orders().get(changes.file.sort_order_id)  # type: ignore[arg-type]
     changed = index_by_id(Schema(*(f for f in changes.state.schema.fields if f.name in changes.columns)))
     return None if order is None or any(field.source_id in changed for field in order.fields) else order.order_id
@@ -49,15 +49,16 @@ def _edit(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
 
 
 def _write_rows(sink: Sink, changes: FileChanges, whole: bool, why: str) -> tuple[Edit, int]:
-    state, planned, identity = changes.state, changes.positions, changes.spec.identity
+    state = changes.state
+    planned = changes.positions
     live = state.live(changes.path)
-    written, expectation = live if whole else planned & live, verify.Expectation(changes.columns)
+    written = live if whole else planned & live
+    expectation = verify.Expectation(changes.columns)
 
     def filled_rows() -> Iterator[pa.RecordBatch]:
-        for aligned in apply.align(
-            read_rows(state, changes.file, written), changes.tables([*identity, *changes.columns])
-        ):
-            verify.require_identity(aligned, identity)
+        rows = read_rows(state, changes.file, written)
+        for aligned in apply.align(rows, changes.tables([*changes.spec.identity, *changes.columns])):
+            verify.require_identity(aligned, changes.spec.identity)
             expectation.add(aligned)
             yield apply.apply(aligned, changes.columns)
 

@@ -26,19 +26,19 @@ _CODECS = {
 
 def row_groups(batches: Iterable[pa.RecordBatch], most_rows: int, most_bytes: int) -> Iterator[pa.Table]:
     """Regroup a stream, yielding as soon as either limit is reached."""
-    held: list[pa.RecordBatch] = []
+    pending: list[pa.RecordBatch] = []
     rows = size = 0
     for batch in batches:
         width = max(1, batch.nbytes // max(1, batch.num_rows))
         while batch.num_rows:
             piece = batch[: min(most_rows - rows, 1 + (most_bytes - size) // width)]
-            held.append(piece)
+            pending.append(piece)
             batch, rows, size = batch[piece.num_rows :], rows + piece.num_rows, size + piece.num_rows * width
             if rows == most_rows or size >= most_bytes:
-                yield pa.Table.from_batches(held)
-                held, rows, size = [], 0, 0
-    if held:
-        yield pa.Table.from_batches(held)
+                yield pa.Table.from_batches(pending)
+                pending, rows, size = [], 0, 0
+    if pending:
+        yield pa.Table.from_batches(pending)
 
 
 def writer_options(sample: pa.Table, table_properties: Mapping[str, str]) -> dict[str, Any]:

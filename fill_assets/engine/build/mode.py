@@ -7,10 +7,10 @@ from fill_assets.state.receipt import Receipt
 _PROPERTIES = ("write.update.mode", "write.merge.mode")
 
 
-def is_copy_on_write(state: TableState, stated: Mode | None, receipt: Receipt | None) -> bool:
-    """Some engines cannot read delete files, so none is written unless the table's readers are known to."""
-    if stated:
-        return stated == Mode.COPY_ON_WRITE
+def is_copy_on_write(state: TableState, requested: Mode | None, receipt: Receipt | None) -> bool:
+    """Choose the mode. Some engines cannot read delete files, so none is written unless the table's readers can."""
+    if requested:
+        return requested == Mode.COPY_ON_WRITE
     if receipt is not None and receipt.erased:
         return True  # A delete would only hide the value.
     asks_for_deletes = any(

@@ -90,12 +90,12 @@ def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
     fields = [field for field in state.schema.fields if field.name in names]
     ids, hashes = [f.field_id for f in fields], (duck_rows.hashed(f"c{f.field_id}", f) for f in fields)
     with (
-        state.store.mirror(file.file_path, file.file_size_in_bytes) as mirror,
+        state.store.range_cache(file.file_path, file.file_size_in_bytes) as cache,
         duck.connect(Path(tempfile.gettempdir())) as db,
     ):
-        mirror.fetch_footer()
-        mirror.fetch(_spans(db, mirror.path, ids) if len(ids) < len(state.schema.fields) else [range(mirror.size)])
-        scan = duck_rows.scan(db, state, file, mirror.path)
+        cache.fetch_footer()
+        cache.fetch(_spans(db, cache.path, ids) if len(ids) < len(state.schema.fields) else [range(cache.size)])
+        scan = duck_rows.scan(db, state, file, cache.path)
         query = f"SELECT {', '.join(hashes)} FROM ({scan.sql}) ORDER BY pos"
         return np.stack([column.to_numpy() for column in db.execute(query, scan.parameters).to_arrow_table().columns])
 

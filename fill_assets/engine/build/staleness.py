@@ -13,7 +13,7 @@ class Stale(Unfinished):
 
 
 def require_present(state: TableState, originals: Iterable[Original]) -> None:
-    """A path alone does not name a file: another may have been imported in its place."""
+    """Require the very files that prepare read. Another may have been imported under the same path."""
     for original in originals:
         if (file := state.data_files.get(original.path)) is None:
             raise Stale(f"{original.path} is no longer in the table")
@@ -22,7 +22,7 @@ def require_present(state: TableState, originals: Iterable[Original]) -> None:
 
 
 def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:
-    """A copy of the prepare may have built the batch itself. Only that copy has the pre-image to check or undo it."""
+    """Refuse a batch that a copy of the prepare has committed, since only that copy can check or undo it."""
     for snapshot in ancestors_with(state, BATCH_PROPERTY, str(number)):
         if summary_property(snapshot, PREPARE_PROPERTY) == prepare_id:
             raise Stale(f"another copy of this prepare built it too, and committed snapshot {snapshot.snapshot_id}")

@@ -15,8 +15,10 @@ from fill_assets.state.receipt import FILL, Prepared
 def bytes_moved(
     state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool
 ) -> tuple[int, int]:
-    """Without copying in the store, and with it. What passes through the machine goes down, up, and down again."""
-    spec, fill, plain, in_store = prepared.receipt.spec.whole, FillFile(prepared.file(FILL)), 0, 0
+    """Count the bytes without copying in the store, and with it. Other bytes go down, up, and down again."""
+    spec = prepared.receipt.spec.whole
+    fill = FillFile(prepared.file(FILL))
+    plain = in_store = 0
     key, changed = (
         index_by_id(Schema(*(f for f in state.schema.fields if f.name in names)))
         for names in (spec.identity, spec.columns)
@@ -37,7 +39,7 @@ def bytes_moved(
 def forecast(
     state: TableState, prepared: Prepared, plans: Sequence[BatchPlan], copy_on_write: bool, in_store: bool
 ) -> Text:
-    """Nothing for a table on this machine's disk."""
+    """Say how much the write will move, unless the table is on this machine's disk."""
     if not plans or state.store.on_disk(path := plans[0].paths[0]):
         return ""
     plain, least = bytes_moved(state, prepared, plans, copy_on_write)

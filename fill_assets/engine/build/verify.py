@@ -40,10 +40,12 @@ class Expectation:
         batch, at, changes = aligned.rows.batch, aligned.at, aligned.changes
         self.nulls.update(_nulls(batch))
         for name in self._columns:
-            held = existing_values(changes, name)
-            as_seen = same(batch[name].take(at), held) if held.null_count < len(at) else ~not_null(batch[name])[at]
+            existing = existing_values(changes, name)
+            as_seen = (
+                same(batch[name].take(at), existing) if existing.null_count < len(at) else ~not_null(batch[name])[at]
+            )
             _require_as_prepared(aligned, name, as_seen | ~is_changed(changes, name))
-            self.nulls[name] += changes[name].null_count - held.null_count
+            self.nulls[name] += changes[name].null_count - existing.null_count
         digests = digest_rows(batch)
         digests[at] += gains(changes, self._columns, batch.schema)
         self._digests.append(digests)
@@ -52,11 +54,11 @@ class Expectation:
 
 def gains(changes: pa.RecordBatch, columns: Sequence[str], schema: pa.Schema) -> Digests:
     """What each change adds to its row's digest."""
-    new, held = (
+    new, existing = (
         [(field_id(schema.field(n)) or 0, changes[prefix + n]) for n in columns if prefix + n in changes.column_names]
         for prefix in ("", EXISTING)
     )
-    return digest_cells(new, changes.num_rows) - digest_cells(held, changes.num_rows)
+    return digest_cells(new, changes.num_rows) - digest_cells(existing, changes.num_rows)
 
 
 def require_identity(aligned: Aligned, identity: Sequence[str]) -> None:
@@ -85,13 +87,13 @@ def require_read_back(
     """Read the new files from storage: they must hold exactly the expected rows, in order."""
 
     def batches(output: NewFile) -> Iterator[pa.RecordBatch]:
-        return holding_nan_counts(output, (rows.batch for rows in sink.watched(read_rows(state, output.entry()))))
+        return checking_nan_counts(output, (rows.batch for rows in sink.watched(read_rows(state, output.entry()))))
 
     require_rows((batch for output in outputs for batch in batches(output)), expected, nulls, definition)
 
 
-def holding_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Pass on all rows of a new file, in some or all of its columns, and then hold its NaN counts against them."""
+def checking_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Pass on all rows of a new file, in some or all of its columns, and then check its NaN counts against them."""
     found = Counter[int]()
     for batch in batches:
         waiting = list(zip(batch.schema, batch.columns, strict=True))
@@ -102,8 +104,10 @@ def holding_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> It
             elif (key := field_id(field) or 0) in output.nan_value_counts and pa.types.is_floating(field.type):
                 found[key] += int(np.isnan(cells.drop_null().to_numpy()).sum())
         yield batch
-    stated = {key: output.nan_value_counts[key] for key in found}
-    Verdict.compare("count", f"NaN by field id {stated}", f"NaN by field id {dict(found)}", NOTHING_COMMITTED).require()
+    recorded = {key: output.nan_value_counts[key] for key in found}
+    Verdict.compare(
+        "count", f"NaN by field id {recorded}", f"NaN by field id {dict(found)}", NOTHING_COMMITTED
+    ).require()
 
 
 def require_rows(

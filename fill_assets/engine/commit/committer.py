@@ -60,7 +60,7 @@ class Committer:
     def _send(
         self, journal: Journal, pending: Line, state: TableState, offered: Attempt, intact: Verdict | None = None
     ) -> list[Verdict] | None:
-        """`intact` is given for an attempt that has never been sent."""
+        """Send an attempt until the table shows its outcome. `intact` is given if it has never been sent."""
         assert pending.attempt is not None
         may_land = intact is None
         parent = state.table.snapshot_by_id(pending.attempt.snapshot["parent-snapshot-id"])
@@ -108,7 +108,7 @@ def _rejected(state: TableState, answer: Answer) -> Refused:
 
 
 def files_intact(state: TableState, attempt: Attempt) -> Verdict:
-    """Each file of the attempt is still the one that was verified."""
+    """Check that each file of the attempt is still the one that was verified."""
 
     def fault(path: str) -> str | None:
         if not (tag := attempt.tags.get(path)):

@@ -39,10 +39,8 @@ def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
 
 
 def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
-    current, ours = (
-        state.snapshot_id,
-        {s.snapshot_id for s in state.with_property(PREPARE_PROPERTY, receipt.prepare_id)},
-    )
+    current = state.snapshot_id
+    ours = {snapshot.snapshot_id for snapshot in state.with_property(PREPARE_PROPERTY, receipt.prepare_id)}
     for snapshot in state.history():
         if current == receipt.snapshot or current not in ours:
             break

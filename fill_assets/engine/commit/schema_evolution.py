@@ -15,7 +15,7 @@ from fill_assets.state.receipt import Receipt
 def add_planned_columns(
     catalog: Catalog, receipt: Receipt, require_lock: Callable[[], None], reporter: Reporter
 ) -> None:
-    """fill.parquet names nested fields by their planned ids, so the columns are added only if they get those."""
+    """Add the columns only if they get their planned field ids, by which fill.parquet names nested fields."""
     if not receipt.added:
         return
     same_table(receipt, state := catalog.load()).require()

@@ -26,13 +26,14 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool)
             )
         provider, root = state.table.location_provider(), state.table.location()
         folders = {root, *(f for f in (provider.data_path, provider.metadata_path) if not f.startswith(f"{root}/"))}
-        age, today = timedelta(days=older_than_days), datetime.now(UTC)
+        age = timedelta(days=older_than_days)
+        now = datetime.now(UTC)
         reserved = {path for _, batch in all_batches(work) for path in batch.reserved_files}
         old = {
             path: info.size
             for folder in folders
             for path, info in state.store.listing(folder).items()
-            if is_ours(state, path) and (not age or today - info.mtime >= age)
+            if is_ours(state, path) and (not age or now - info.mtime >= age)
         }
         loose = other_than(old, reserved)
         orphans = delete_unreferenced(catalog, loose) if delete else other_than(loose, catalog.load().referenced())
@@ -40,7 +41,7 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool)
             (path, upload_id)
             for folder in folders
             for path, upload_id, begun in multipart.open_uploads(state.store, folder)
-            if is_ours(state, path) and (not age or today - begun >= age)
+            if is_ours(state, path) and (not age or now - begun >= age)
         ]
         for path, upload_id in uploads if delete else ():
             multipart.abort(state.store, path, upload_id)
