@@ -130,7 +130,7 @@ def chunks_of(work: WorkDir, shape: str = "*") -> list[Chunk]:
 def noted_scopes(path: Path, kind: Format) -> frozenset[Scope]:
     """What a plan or a staged read covers. One that does not say is taken to cover everything."""
     with stored.opened(path, kind) as file:
-        note = stored.note(file, SCOPES_PROPERTY)
+        note = stored.key_value(file, SCOPES_PROPERTY)
     try:
         return msgspec.json.decode(note, type=frozenset[Scope]) if note else frozenset([Scope()])
     except msgspec.DecodeError as error:

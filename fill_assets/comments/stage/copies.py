@@ -75,7 +75,7 @@ def from_parts(chunks: list[Chunk], profile: Profile) -> SourceRows:
 
 def from_staged(path: Path, profile: Profile) -> SourceRows:
     with stored.opened(path, STAGED) as file:
-        footer, names, shape = file.metadata, file.schema_arrow.names, stored.note(file, SHAPE_PROPERTY)
+        footer, names, shape = file.metadata, file.schema_arrow.names, stored.key_value(file, SHAPE_PROPERTY)
     staged = staged_profile(path)
     if staged and not staged.same_columns(profile):
         raise Refused(
@@ -106,7 +106,7 @@ def _unit(rows: int, load: Callable[[Sequence[str]], pa.Table], bounds: tuple[st
 
 def staged_profile(path: Path) -> Profile | None:
     with stored.opened(path, STAGED) as file:
-        stated = stored.note(file, PROFILE_PROPERTY)
+        stated = stored.key_value(file, PROFILE_PROPERTY)
     try:
         return msgspec.json.decode(stated, type=Profile) if stated else None
     except msgspec.DecodeError as error:

@@ -152,7 +152,7 @@ class FillFile:
         with self._mutex:
             tree = self._tree
         with self.path.open("rb") as file:
-            writer = splice.Writer(out, tree, tree.columns, notes=stored.stamp(kind))
+            writer = splice.Writer(out, tree, tree.columns, metadata=stored.stamp(kind))
             for index in (index for data_file in data_files for index in self._groups.get(data_file, ())):
                 writer.add_group([splice.Part(file, tree, index, column) for column in tree.columns])
             writer.close()

@@ -24,9 +24,9 @@ class Chunks:
 
 
 def chunks_of(file: StoredFile, places: Collection[Place], hashed: bool = True) -> dict[Place, Chunks]:
-    file.mirror.fetch([range(file.mirror.size)] if hashed else [])
+    file.cache.fetch([range(file.cache.size)] if hashed else [])
     schema, found = file.footer.schema, {}
-    with file.mirror.path.open("rb", buffering=0) as content:
+    with file.cache.path.open("rb", buffering=0) as content:
         for field_id, group in places:
             if (index := file.places.get(field_id)) is None or group >= len(file.groups):
                 continue

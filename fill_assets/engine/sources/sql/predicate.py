@@ -20,7 +20,7 @@ from fill_assets.engine.sources.lossless import typed
 from fill_assets.engine.sources.sql.expression import Engine, expression, nodes, parsed, printed
 from fill_assets.engine.sources.sql.references import References
 from fill_assets.errors import UsageError
-from fill_assets.iceberg.column_bounds import extents
+from fill_assets.iceberg.column_bounds import bounds_by_file
 from fill_assets.iceberg.pruning import may_hold
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import matching_name
@@ -149,7 +149,7 @@ class _Pruning:
 
     def _of(self, column: NestedField) -> pa.Table:
         if column.name not in self._extents:
-            self._extents[column.name] = extents(self.state, self.files, column)
+            self._extents[column.name] = bounds_by_file(self.state, self.files, column)
         return self._extents[column.name]
 
     def _are_constant(self, parts: list[Node]) -> bool:
