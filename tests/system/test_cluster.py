@@ -101,7 +101,7 @@ def test_a_whole_fill_and_its_audit_survive_killed_workers_and_read_no_data_file
     far(None, *common, "--from-table", "default.names", "--key", "country", "--set", "name = upper(source.name)")
     far(None, *common, "--set", "n = order_id * 2", "--filter", "order_id > 1", "--key", "order_id")
     far((Caller, "for_a_while"), *common, "--call", f"pid = {__name__}:process_of", "--memory", "3GB")
-    far(None, "audit")
+    far(None, "audit", "--table", world.name)
     assert (world.column("name"), world.column("n")) == (["GERMANY", "FRANCE", None, "GERMANY"], [None, 4, 8, 10])
     assert not {None, os.getpid()} & set(world.column("pid"))
 
