@@ -15,8 +15,9 @@ import pytest
 
 from fill_assets.engine.build import apply, batch_builder, chunk_copier, verify
 from fill_assets.engine.build.sink import Sink
-from fill_assets.engine.commit import entries, proposal
+from fill_assets.engine.commit import proposal
 from fill_assets.engine.reconcile import recovery
+from fill_assets.iceberg import snapshot_validation
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.store import Store
 from fill_assets.parquet.compact import NotUnderstood

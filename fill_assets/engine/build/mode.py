@@ -16,6 +16,6 @@ def is_copy_on_write(state: TableState, requested: Mode | None, receipt: Receipt
     asks_for_deletes = any(
         state.table.properties.get(name, "").strip().lower() == Mode.MERGE_ON_READ for name in _PROPERTIES
     )
-    has_deletes = any(listing.deletes for listing in state.listings)
+    has_deletes = not state.deletes.is_empty
     source_prefers_deletes = receipt is not None and receipt.default_mode == Mode.MERGE_ON_READ
     return not (source_prefers_deletes or asks_for_deletes or has_deletes)
