@@ -1,14 +1,8 @@
 """A command's budget of memory, and the limits that follow from it."""
 
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 
-from fill_assets.advice import Advice, Option
-from fill_assets.errors import UsageError
-
 DEFAULT = 2_000_000_000
-LEAST = 1_000_000_000
 _FOR_A_THREAD = 500_000_000
 """For its bucket of keys or its row group, with the copies that are made on the way."""
 _FOR_AN_ANSWER = 125_000_000
@@ -17,13 +11,6 @@ _FOR_AN_ANSWER = 125_000_000
 @dataclass(frozen=True)
 class Budget:
     memory: int = DEFAULT
-
-    @classmethod
-    def parse(cls, memory: int | str | None) -> "Budget":
-        size = DEFAULT if memory is None else size_of(memory)
-        if size is None or size < LEAST:
-            raise UsageError(Advice("{} is too little, or no size.", Option("memory", memory)), "Give 1GB or more.")
-        return cls(size)
 
     def threads(self, cores: int) -> int:
         """Beyond the default, half of the memory may go to more threads."""
@@ -48,13 +35,3 @@ class Budget:
     def answers(self) -> int:
         """How many of a cluster's answers may be on their way at once."""
         return self.memory // _FOR_AN_ANSWER
-
-
-def size_of(size: int | str) -> int | None:
-    """The bytes of a size as a person types it, such as 500000, 60MB, 8g or 1GiB."""
-    from pydantic import ByteSize, TypeAdapter
-
-    with_unit = re.sub(r"(?i)(?<=\d)\s*([kmgt])$", r"\1B", str(size))
-    with suppress(ValueError):
-        return int(TypeAdapter(ByteSize).validate_python(with_unit))
-    return None

@@ -129,9 +129,9 @@ def current() -> Executor:
 
 
 @contextmanager
-def running(memory: int | str | None = None, scheduler: str | None = None) -> Iterator[None]:
+def running(memory: int | None = None, scheduler: str | None = None) -> Iterator[None]:
     """Run the block's work within this much memory, and on this Dask scheduler's cluster if one is given."""
-    budget = Budget.parse(memory)
+    budget = Budget(memory) if memory else Budget()
     with _connect(scheduler, budget) if scheduler else nullcontext(Executor(budget)) as executor, _using(executor):
         yield
 

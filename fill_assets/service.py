@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fill_assets import budget, duck, plugin
+from fill_assets import duck, executor, plugin
 from fill_assets.advice import SEE_STATUS, Advice, Command, Option
 from fill_assets.engine import retention
 from fill_assets.engine.audit import auditor
@@ -354,7 +354,7 @@ class Service(Workspace):
 
 @contextmanager
 def _running(context: Context, resources: Resources) -> Iterator[None]:
-    with budget.within(resources.memory), context.catalog.on_cluster(resources.scheduler):
+    with executor.running(resources.memory, resources.scheduler):
         yield
 
 

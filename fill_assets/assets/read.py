@@ -5,6 +5,7 @@ from typing import Any
 
 import dagster as dg
 
+from fill_assets import executor
 from fill_assets.advice import Advice, Command
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
@@ -128,8 +129,9 @@ def read(step: Step, keys: Sequence[str]) -> Results:
     yield from (_made(chunk, 0) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
 
     limits = reader.Limits(options.max_rss_mb, options.min_free_gb)
-    for chunk, fetched in Steps(work, step.reporter).read(step.archive, chunks, limits, options.scheduler):
-        yield _made(chunk, fetched)
+    with executor.running(scheduler=options.scheduler):
+        for chunk, fetched in Steps(work, step.reporter).read(step.archive, chunks, limits):
+            yield _made(chunk, fetched)
     of_shapes = [chunk for chunk in known.values() if chunk.shape in shapes]
     yield from checked_or_refused(PARTS, None, [reader.keys_accounted(of_shapes)])
 

@@ -53,7 +53,7 @@ class CommentsPlugin:
 
         def read_and_stage() -> None:
             limits = reader.Limits(MAX_RSS_MB, MIN_FREE_GB)
-            list(steps.read(archive, chunks := chunks_of(work, shape), limits, options.scheduler))
+            list(steps.read(archive, chunks := chunks_of(work, shape), limits))
             reader.keys_accounted(chunks).require()
             steps.stage(out, profile)
 

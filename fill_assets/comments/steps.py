@@ -37,12 +37,10 @@ class Steps:
             )
         return made
 
-    def read(
-        self, archive: "Archive", chunks: list[Chunk], limits: reader.Limits, scheduler: str | None
-    ) -> Iterator[tuple[Chunk, int]]:
+    def read(self, archive: "Archive", chunks: list[Chunk], limits: reader.Limits) -> Iterator[tuple[Chunk, int]]:
         """Yield each chunk that had no part, once it has, with the number of objects fetched for it."""
         fetched = 0
-        for chunk, made in reader.read_missing(self.work, archive, chunks, limits, scheduler, self.reporter):
+        for chunk, made in reader.read_missing(self.work, archive, chunks, limits, self.reporter):
             fetched += made.fetched
             yield chunk, made.fetched
         shapes = {chunk.shape for chunk in chunks}

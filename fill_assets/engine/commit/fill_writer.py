@@ -217,14 +217,12 @@ class _FillWriter:
         if not jobs:
             yield {}
             return
-        fill, cluster = self.writer.fill, self.catalog.cluster
+        writer = self.writer
         with self.reporter.progress("build", sum(job.plan.changes for job in jobs), "rows") as advance:
-            common = (jobs, fill, self.writer.preimages, self.options.writers, advance)
-            with (
-                build_queue.on_cluster(*common, cluster)
-                if cluster
-                else build_queue.here(*common, self.writer.unwanted) as found
-            ):
+            queue = build_queue.BuildQueue(
+                writer.fill, writer.preimages, self.options.writers, advance, writer.unwanted
+            )
+            with queue.building(jobs) as found:
                 yield found
 
 
