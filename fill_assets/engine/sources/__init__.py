@@ -1,1 +1,1 @@
-"""Internal: where values come from. A source gives the engine copies, or computes values from the rows."""
+"""Internal: where values come from. A source gives the engine source rows, or computes values from the rows."""

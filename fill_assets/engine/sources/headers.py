@@ -16,7 +16,7 @@ from fill_assets.state.spec import identity_of, table_names
 
 
 def header_for(name: str, headers: Collection[str]) -> str | None:
-    """The header that stands for a column: its name, or else the only one with the same words, such as Seen At."""
+    """Find the header that stands for a column: its name, or else the only one with the same words, such as Seen At."""
     same_words = [header for header in headers if _words(header) == _words(name)]
     return matching_name(name, headers) or (same_words[0] if len(same_words) == 1 else None)
 
@@ -53,7 +53,7 @@ class Naming:
         return [self.pairs.get(name, name) for name in self.key]
 
     def offered(self, source: object, headers: Iterable[str]) -> dict[str, str]:
-        """Each header, by the table's name for it if there is one.
+        """Map each column that the source offers to its header, under the table's name for it if there is one.
 
         If a pairing has taken that name, a space is added, which `source.NAME` overlooks. A header that only has a
         column's words is offered under both names.
@@ -64,24 +64,24 @@ class Naming:
             if (free := f"{name} " if name in self.pairs else name) in found:
                 raise Refused(f"{source} has two columns named {name}. Remove or rename one.")
             found[free] = header
-        strangers = [header for header in found.values() if matching_name(header, self.own) is None]
-        for header in strangers:
+        unknown = [header for header in found.values() if matching_name(header, self.own) is None]
+        for header in unknown:
             column = header_for(header, self.own)
-            if column and column not in (*found, *self.pairs) and header_for(column, strangers) == header:
+            if column and column not in (*found, *self.pairs) and header_for(column, unknown) == header:
                 found[column] = header
         return found
 
     def paired(self, offered: Mapping[str, str]) -> dict[str, str]:
-        """The same, with the columns that are paired with one of these headers."""
+        """Add the columns of the key and the version that are paired with one of these headers."""
         found, headers = dict(offered), list(offered.values())
-        for name, stated in self.pairs.items():
-            require_unambiguous(stated, headers)
-            if header := matching_name(stated, headers):
+        for name, given in self.pairs.items():
+            require_unambiguous(given, headers)
+            if header := matching_name(given, headers):
                 found[name] = header
         return found
 
     def incidental(self, offered: Mapping[str, str]) -> set[str]:
-        """What a pairing uses or hides is not filled by default, nor is a header's second name."""
+        """Find the columns that are not filled by default: those that a pairing uses or hides, and second names."""
         used = {header for name, header in self.paired(offered).items() if name in self.pairs}
         of_columns = {header for name, header in offered.items() if name in self.own}
         second_names = {name for name, header in offered.items() if header in of_columns and name not in self.own}
@@ -90,9 +90,10 @@ class Naming:
     def require(self, source: object, headers: Mapping[str, str], needed: Collection[str]) -> None:
         for name in needed:
             if name not in headers:
-                stated, flag = self.pairs.get(name, name), "key" if name in self.key else "version"
+                given = self.pairs.get(name, name)
+                flag = "key" if name in self.key else "version"
                 raise Refused(
-                    f"{source} has no column named {stated}. {nearest(stated, headers.values())}",
+                    f"{source} has no column named {given}. {nearest(given, headers.values())}",
                     "Correct its header.",
                     Advice("If it calls that column something else, give {}.", Option(flag, f"{name}=ITS_NAME")),
                 )

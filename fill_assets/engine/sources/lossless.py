@@ -36,7 +36,7 @@ def typed(values: pa.Array, kind: pa.DataType) -> Typed:
     try:
         values = decoded(known_values(single(values)))
     except UnknownType as error:
-        return refusing(Typed(pa.nulls(len(values), kind), {}), not_null(single(values)), str(error))
+        return _refuse_all(single(values), kind, str(error))
     if values.null_count == len(values):
         return Typed(pa.nulls(len(values), kind), {})
     if not pa.types.is_nested(kind):
@@ -59,26 +59,26 @@ def one_by_one(values: pa.Array, kind: pa.DataType, convert: Callable[[Any], obj
 
 
 def refusing(result: Typed, withheld: Mask, reason: str) -> Typed:
-    """With the reason for values that were withheld from typing, and so are NULL in it."""
+    """Add the reason for the values that were withheld from typing, and so are NULL in the result."""
     return Typed(result.values, result.reasons | dict.fromkeys(np.flatnonzero(withheld).tolist(), reason))
 
 
 def optional_fields(kind: pa.DataType) -> pa.DataType:
-    """A struct in which any field may be left out, at any depth."""
+    """Let any field of a struct be left out, at any depth."""
     if not pa.types.is_struct(kind):
         return kind
     return pa.struct(field.with_type(optional_fields(field.type)).with_nullable(True) for field in kind)
 
 
 def json_text(raw: msgspec.Raw | None) -> str | None:
-    """A JSON value as a CSV file would hold it. A number keeps its digits, since it never becomes a float."""
+    """Spell a JSON value as a CSV file would hold it. A number keeps its digits, since it never becomes a float."""
     content = b"null" if raw is None else bytes(raw)
     if content[:1] == b"{" and (wrapped := _WRAPPED_STRING.fullmatch(content)):
         content = wrapped[1]
     return None if content == b"null" else msgspec.json.decode(content) if content[:1] == b'"' else content.decode()
 
 
-def _is_text(kind: pa.DataType) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
@@ -86,9 +86,20 @@ def _is_bytes(kind: pa.DataType) -> bool:
     return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_fixed_size_binary(kind))
 
 
-def _refuse_all(values: pa.Array, kind: pa.DataType) -> Typed:
-    reason = f"a value of the type {values.type} does not fit the column"
-    return Typed(pa.nulls(len(values), kind), dict.fromkeys(np.flatnonzero(not_null(values)).tolist(), reason))
+def matches(text: pa.Array, pattern: str) -> Mask:
+    return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
+
+
+def respelled(text: pa.Array, chosen: Mask, respell: Callable[[str], str]) -> pa.Array:
+    if not len(at := np.flatnonzero(chosen)):
+        return text
+    cells = pa.array(map(respell, text.take(at).to_pylist()), text.type)
+    return merged(text, at, cells, np.ones(len(at), bool))
+
+
+def _refuse_all(values: pa.Array, kind: pa.DataType, reason: str | None = None) -> Typed:
+    reason = reason or f"a value of the type {values.type} does not fit the column"
+    return refusing(Typed(pa.nulls(len(values), kind), {}), not_null(values), reason)
 
 
 def _flat(values: pa.Array, kind: pa.DataType) -> Typed:
@@ -102,7 +113,7 @@ def _flat(values: pa.Array, kind: pa.DataType) -> Typed:
         return _refuse_all(values, kind)
     if _is_bytes(kind) or _is_bytes(given):
         return _bytes(plain(values), kind)
-    if pa.types.is_floating(given) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind) or _is_text(kind)):
+    if pa.types.is_floating(given) and (pa.types.is_integer(kind) or pa.types.is_decimal(kind) or is_text(kind)):
         return _from_float(values, kind)
     text = spelled(values)
     if not pa.types.is_temporal(given):
@@ -116,18 +127,14 @@ def _from_float(values: pa.Array, kind: pa.DataType) -> Typed:
     numbers = values.to_numpy(zero_copy_only=False)
     limits, size = np.finfo(numbers.dtype), np.where(np.isfinite(numbers), np.abs(numbers), 0)
     vague = size >= 2.0 ** (limits.nmant + 1)
-    text = _without_exponents(spelled(only(values, ~vague & ~(np.isnan(numbers) & _is_text(kind)))))
+    text = spelled(only(values, ~vague & ~(np.isnan(numbers) & is_text(kind))))
+    has_exponent = np.asarray(pc.match_substring(text, "e").fill_null(False))
+    text = respelled(text, has_exponent, lambda cell: f"{Decimal(cell):f}")
     if pa.types.is_decimal(kind):
         digits = pc.utf8_length(pc.utf8_trim(pc.replace_substring(text, ".", ""), "-0")).fill_null(0).to_numpy()
         vague |= (digits > limits.precision) & (np.spacing(np.where(vague, 0, size)) > 10.0**-kind.scale)
     reason = "a float this large or this long may already have lost digits"
     return refusing(_from_text(only(text, ~vague), kind), vague, reason)
-
-
-def _without_exponents(text: pa.Array) -> pa.Array:
-    at = np.flatnonzero(np.asarray(pc.match_substring(text, "e").fill_null(False)))
-    written_out = pa.array([f"{Decimal(cell):f}" for cell in text.take(at).to_pylist()], pa.large_string())
-    return merged(text, at, written_out, np.ones(len(at), bool))
 
 
 def _casts_exactly(given: pa.DataType, kind: pa.DataType) -> bool:
@@ -136,7 +143,7 @@ def _casts_exactly(given: pa.DataType, kind: pa.DataType) -> bool:
         return (given.tz is None) == (kind.tz is None)
     if pa.types.is_floating(given) and pa.types.is_floating(kind):
         return bool(given.bit_width <= kind.bit_width)
-    families = (pa.types.is_integer, pa.types.is_time, _is_text, _is_bytes)
+    families = (pa.types.is_integer, pa.types.is_time, is_text, _is_bytes)
     return any(is_kind(given) and is_kind(kind) for is_kind in families)
 
 
@@ -148,20 +155,20 @@ def _bytes(values: pa.Array, kind: pa.DataType) -> Typed:
         content = spelling.binary(value) if isinstance(value, str) else value
         if width not in (None, len(content)):
             raise ValueError(f"it has {len(content)} bytes, expected {width}")
-        return content.decode() if _is_text(kind) else content
+        return content.decode() if is_text(kind) else content
 
-    if (_is_text(values.type) or _is_bytes(values.type)) and (_is_text(kind) or _is_bytes(kind) or width):
+    if (is_text(values.type) or _is_bytes(values.type)) and (is_text(kind) or _is_bytes(kind) or width):
         return one_by_one(values, kind, convert)
     return _refuse_all(values, kind)
 
 
 def _from_text(text: pa.Array, kind: pa.DataType) -> Typed:
-    if _is_text(kind):
+    if is_text(kind):
         return Typed(text, {})
     quick, usual = pa.nulls(len(text), kind), np.zeros(len(text), bool)
     if pattern := spelling.plain_pattern(kind):
         with suppress(pa.ArrowInvalid):  # Such as the 30th of February.
-            fitting = np.asarray(pc.match_substring_regex(text, f"^(?:{pattern})$").fill_null(False))
+            fitting = matches(text, f"^(?:{pattern})$")
             quick, usual = only(text, fitting).cast(kind), fitting
     if not len(rest := np.flatnonzero(not_null(text) & ~usual)):
         return Typed(quick, {})
@@ -172,7 +179,7 @@ def _from_text(text: pa.Array, kind: pa.DataType) -> Typed:
 
 
 def _parsed(text: pa.Array, shape: Any, reasons: dict[int, str]) -> list[Any]:
-    """JSON text taken apart one level."""
+    """Take JSON text apart, one level deep."""
     decode, cells = msgspec.json.Decoder(shape | None).decode, []
     for index, cell in enumerate(text.to_pylist()):
         try:
@@ -196,21 +203,21 @@ def _field(values: pa.Array, field: pa.Field, present: Any = True) -> Typed:
 
 def _struct(values: pa.Array, kind: pa.DataType) -> Typed:
     reasons: dict[int, str] = {}
-    if _is_text(values.type):
+    if is_text(values.type):
         cells = _parsed(values, dict[str, msgspec.Raw], reasons)
         names = dict.fromkeys(name for cell in cells for name in cell or ())
-        stated = {name: _texts((cell or {}).get(name) for cell in cells) for name in names}
+        given = {name: _texts((cell or {}).get(name) for cell in cells) for name in names}
         present = np.array([cell is not None for cell in cells])
     elif pa.types.is_struct(values.type):
-        stated, present = dict(zip(values.type.names, values.flatten(), strict=True)), not_null(values)
+        given, present = dict(zip(values.type.names, values.flatten(), strict=True)), not_null(values)
     else:
         return _refuse_all(values, kind)
     fields = []
     for field in kind:
-        match = matching_name(field.name, [name for name in stated if matching_name(name, kind.names) == field.name])
-        fields.append(_field(pa.nulls(len(values)) if match is None else stated.pop(match), field, present))
+        match = matching_name(field.name, [name for name in given if matching_name(name, kind.names) == field.name])
+        fields.append(_field(pa.nulls(len(values)) if match is None else given.pop(match), field, present))
         reasons |= fields[-1].reasons
-    for name, extra in stated.items():
+    for name, extra in given.items():
         reasons |= dict.fromkeys(np.flatnonzero(not_null(extra)).tolist(), f"the column has no field {name}")
     present[list(reasons)] = False
     built = pa.StructArray.from_arrays([f.values for f in fields], fields=list(kind), mask=pa.array(~present))
@@ -227,7 +234,7 @@ def _members(values: pa.Array, kind: pa.DataType) -> Typed:
     """A list or a map. A map may also come as a list of pairs, which is how polars holds it."""
     reasons: dict[int, str] = {}
     present, is_map = not_null(values), pa.types.is_map(kind)
-    if _is_text(values.type):
+    if is_text(values.type):
         cells = _parsed(values, dict[str, msgspec.Raw] if is_map else list[msgspec.Raw], reasons)
         present, offsets = np.array([c is not None for c in cells]), np.cumsum([0, *(len(c or ()) for c in cells)])
         members = [_texts(raw for cell in cells if cell for raw in (cell.values() if is_map else cell))]

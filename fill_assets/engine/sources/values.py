@@ -1,9 +1,9 @@
-"""The seam between a source and the engine: copies, formulas, and at most one rule for each column."""
+"""The seam between a source and the engine: source rows, formulas, and at most one rule for each column."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
@@ -13,30 +13,46 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import Mode, OnNull, Request
 from fill_assets.state.spec import FillSpec
 
+T = TypeVar("T")
 Typing = Callable[[pa.Array, pa.DataType], Typed]
 
 UNIT_ROWS, UNIT_BYTES = 1 << 18, 64 << 20
 """About the size of a unit."""
 
 SOURCE_PREFIX = "\x1fcopy "
-"""Before a name: that column of the row's copy, among the cells that a formula is given."""
+"""Before a name: that column of the matching source row, among the cells that a formula is given."""
 NOT_EVALUATED = "\x1fnot evaluated"
-"""In place of a reason: a dry run has spared this row, which is neither filled nor refused."""
+"""In place of a reason: a dry run has skipped this row, which is neither filled nor refused."""
 
 
 @dataclass(frozen=True)
 class Unit:
-    """A run of copies that is small enough to hold in memory."""
+    """A run of source rows that is small enough to hold in memory."""
 
     rows: int
     load: Callable[[Sequence[str]], pa.Table]
     """The named columns, by their names in the table, in whatever types the source has them."""
     origins: Callable[[Indices], pa.Array]
-    """Where the copies at these indices came from."""
+    """Where the rows at these indices came from."""
     bounds: tuple[Any, Any] | None = None
     """The least and the greatest value of the key's first column, if they are known."""
     typing: Typing = typed
     """Gives its cells their column's type, knowing how its file spells them."""
+
+
+def unit_runs(parts: Iterable[T], rows_and_bytes: Callable[[T], tuple[int, int]]) -> Iterator[list[T]]:
+    """Put small row groups together, until they are at least half the size of a unit."""
+    run, rows, size = [], 0, 0
+    for part in parts:
+        run.append(part)
+        more_rows, more_bytes = rows_and_bytes(part)
+        rows += more_rows
+        size += more_bytes
+        if rows and (2 * rows >= UNIT_ROWS or 2 * size >= UNIT_BYTES):
+            yield run
+            run, rows, size = [], 0, 0
+    if rows:
+        yield run
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,7 @@ class SourceRows:
     types: Mapping[str, pa.DataType]
     """Every column, by the name that `Unit.load` takes. It also takes those of the key and the version."""
     sha256: str | None = None
-    """It changes whenever the copies do."""
+    """It changes whenever the rows do."""
     incidental: Sequence[str] = ()
     """Columns that are filled only if they are named, such as a pandas index."""
     snapshot: int | None = None
@@ -62,12 +78,12 @@ class SourceRows:
 
 class Supply(Protocol):
     def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
-        """They must have the request's key and version. `scratch` lasts for as long as they are used."""
+        """Open rows that have the request's key and version. `scratch` lasts for as long as they are used."""
         ...
 
 
 class Formula(Protocol):
-    """Works out one column from a row, and from its copy if there is one."""
+    """Works out one column from a row, and from its source row if there is one."""
 
     @property
     def reads(self) -> Sequence[str]:
@@ -85,10 +101,10 @@ class Formula(Protocol):
         """It is then evaluated only for cells that could change, and only by a prepare."""
 
     def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
-        """For a column that is to be added. `sample` reads a few rows in scope."""
+        """Find the type of a column that is to be added. `sample` reads a few rows in scope."""
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
-        """A result for each row, and the reason wherever there is none. Only a costly one's have the type `kind` yet.
+        """Give each row a result, or the reason why it has none. Only a costly formula gives the type `kind`.
 
         With `again`, it is evaluated as a later fill would, for which the time is another.
         """
@@ -99,23 +115,23 @@ class Rule:
     """The one case in which a value of the source may replace a different one that a text column holds."""
 
     may_replace: Callable[[str, str], bool]
-    """Takes the source's value, then the held one."""
+    """Takes the source's value, then the existing one."""
     refusal: str
     hint: Callable[[str], str | None]
-    """What a held value that differs says about the source's settings."""
+    """What an existing value that differs says about the source's settings."""
 
 
 @dataclass(frozen=True)
 class Values:
     spec: FillSpec
     copies: Sequence[Unit] | None
-    """None where each row is its own one copy."""
+    """The source rows. None where the values are computed from the table's rows alone."""
     name: str
     sha256: str | None = None
     formulas: Mapping[str, Formula] = field(default_factory=dict)
-    """One for each column, or none: the copies then state the values themselves."""
+    """One for each column, or none: the source rows then give the values themselves."""
     source_types: Mapping[str, pa.DataType] = field(default_factory=dict)
-    """Of the copies' columns that the formulas read."""
+    """Of the source's columns that the formulas read."""
     renames: Mapping[str, str] = field(default_factory=dict)
     """For each column whose formula is a bare source.NAME, that name. The rules for a file hold for it."""
     null_literals: Collection[str] = ()
@@ -153,7 +169,7 @@ class Values:
         return None if name in self.formulas and name not in self.renames else OnNull.KEEP
 
     def states_in_part(self, name: str, kind: pa.DataType) -> bool:
-        """The column is a struct whose held fields are kept wherever the source states none."""
+        """Tell whether the column is a struct whose existing fields are kept wherever the source gives none."""
         return name in self.spec.overwrite and self.null_rule(name) == OnNull.KEEP and pa.types.is_struct(kind)
 
     def typed(self, name: str, values: pa.Array, kind: pa.DataType, typing: Typing = typed) -> Typed:

@@ -1,5 +1,6 @@
 """Workbooks, partitioned folders, buckets, paired names, and the commands of docs/sources.md."""
 
+import csv
 import datetime as dt
 import gzip
 import os
@@ -182,3 +183,15 @@ def test_arrow_reads_blocks_as_the_csv_module_reads_the_whole(tmp_path_factory, 
         expected = read()
     with patch.object(text_files, "_BLOCK_CHARACTERS", block):
         assert read() == expected
+
+
+def test_a_long_cell_is_read_and_the_hosts_limit_on_cells_never_changes(tmp_path):
+    default_limit = 128 << 10
+    assert csv.field_size_limit() == default_limit
+    long = "two\nlines" * default_limit
+    (path := tmp_path / "long.csv").write_text(f'id,note\n1,"{long}"\n')
+    batches = text_files.read_csv(SourceFile.at(path), ["id"])
+    assert next(batches).cells["note"].to_pylist() == [long]
+    assert csv.field_size_limit() == default_limit
+    assert not list(batches)
+    assert csv.field_size_limit() == default_limit

@@ -252,6 +252,7 @@ def test_an_export_that_is_damaged_or_of_no_kind_is_refused(world):
 def test_views_tensors_and_json_are_read(world, form, monkeypatch):
     if form == "huge file":
         monkeypatch.setattr(file_source, "UNIT_BYTES", 1)
+        monkeypatch.setattr("fill_assets.engine.sources.values.UNIT_BYTES", 1)
     views, tensors = pa.array(["a", None], pa.string_view()), pa.FixedShapeTensorArray.from_numpy_ndarray
     cases = {
         "view": (views, TEXT, ["a", None]),

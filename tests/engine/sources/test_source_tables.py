@@ -46,6 +46,7 @@ def filled(world, **flags):
 
 def test_a_table_is_read_by_its_needed_columns_with_its_deletes_in_pieces(orders, monkeypatch):
     monkeypatch.setattr(table_source, "UNIT_ROWS", 1)
+    monkeypatch.setattr("fill_assets.engine.sources.values.UNIT_ROWS", 1)
     rows = pa.table({"order_id": [9, 8, 7, 2, 6, 1, 4], "old": list("zzzbzad"), "wide": list("xxxxxxx")})
     source = created(orders.owner, rows)
     source.append(pa.table({"order_id": [3], "old": ["c"], "wide": ["x"]}))

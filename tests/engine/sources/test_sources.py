@@ -66,6 +66,7 @@ def test_a_file_as_it_was_saved_gives_the_same_table(orders, name, content):
 
 def test_a_folder_of_parquet_files_with_conflicts_strangers_and_one_huge_row_group(orders, monkeypatch):
     monkeypatch.setattr(file_source, "UNIT_ROWS", 1)
+    monkeypatch.setattr("fill_assets.engine.sources.values.UNIT_ROWS", 1)
     saved("values/_SUCCESS", "")
     pq.write_table(pa.table({"order_id": [1, 2, 2, 9, None], "channel": ["a", "b", "b", "z", "z"]}), "values/0.parquet")
     pq.write_table(pa.table({"channel": ["c", None], "order_id": pa.array([1, 3], pa.int8())}), "values/1.parquet")

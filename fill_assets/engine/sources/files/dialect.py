@@ -1,7 +1,7 @@
 """Cells of a text file or a sheet whose meaning depends on the program that wrote it. No I/O."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import Mask, decoded, merged, only
-from fill_assets.engine.sources.lossless import Typed, typed
+from fill_assets.engine.cells import Mask, decoded, only
+from fill_assets.engine.sources.lossless import Typed, matches, respelled, typed
 
 NOT_CALCULATED, MERGED = "#NOT CALCULATED", "#MERGED"
 
@@ -30,13 +30,14 @@ _ONLY_ESCAPES = r"^[^\\]*(\\[\\0bfnrtvZ][^\\]*)+$"
 
 @dataclass(frozen=True)
 class Dialect:
-    """What holds for any file of text, and all that holds for JSON."""
+    """Refuses the cells that are in doubt in any file of text. JSON has no others."""
 
     nulls_are_named: bool
     """--null has said what stands for no value, so everything else is a value."""
 
     def typed(self, values: pa.Array, kind: pa.DataType) -> Typed:
-        values, reasons = decoded(values), dict[int, str]()
+        values = decoded(values)
+        reasons: dict[int, str] = {}
         if values.null_count < len(values):
             for doubtful, reason in self._doubts(values, kind):
                 reasons |= dict.fromkeys(np.flatnonzero(doubtful).tolist(), reason)
@@ -49,7 +50,7 @@ class Dialect:
         return text
 
     def _null_words(self, text: pa.Array, kind: pa.DataType) -> Mask:
-        return _matches(text, _NAN) if pa.types.is_floating(kind) else np.zeros(len(text), bool)
+        return matches(text, _NAN) if pa.types.is_floating(kind) else np.zeros(len(text), bool)
 
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         if not self.nulls_are_named:
@@ -59,7 +60,7 @@ class Dialect:
             )
         if pa.types.is_large_string(kind) or pa.types.is_nested(kind):
             wrapper = _UNREAD_WRAPPER if pa.types.is_nested(kind) else f"^(?:{_UNREAD_WRAPPER}|{_WRAPPER_AS_TEXT})"
-            yield _matches(text, wrapper), "it holds MongoDB's wrapper around a value; export the value itself"
+            yield matches(text, wrapper), "it holds MongoDB's wrapper around a value; export the value itself"
 
 
 @dataclass(frozen=True)
@@ -80,13 +81,13 @@ class SheetDialect(_GridDialect):
             text = _with_decimal_points(text)
         if pa.types.is_float64(kind):
             return text
-        return _replaced(text, _INEXACT_IN_A_SHEET, lambda cell: f"{Decimal(f'{float(cell):.15g}'):f}")
+        return respelled(text, matches(text, _INEXACT_IN_A_SHEET), lambda cell: f"{Decimal(f'{float(cell):.15g}'):f}")
 
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         yield from super()._doubts(text, kind)
-        yield _matches(text, _SHEET_ERROR), "it is a formula's error; if it stands for no value, name it with --null"
-        yield _matches(text, f"^{NOT_CALCULATED}$"), "its formula was never calculated; recalculate and save the file"
-        yield _matches(text, f"^{MERGED}$"), "it is merged with a cell of another column; unmerge them"
+        yield matches(text, _SHEET_ERROR), "it is a formula's error; if it stands for no value, name it with --null"
+        yield matches(text, f"^{NOT_CALCULATED}$"), "its formula was never calculated; recalculate and save the file"
+        yield matches(text, f"^{MERGED}$"), "it is merged with a cell of another column; unmerge them"
         if _is_number(kind):
             yield (
                 np.asarray(pc.is_in(text, pa.array(self.ambiguous, text.type))),
@@ -94,7 +95,7 @@ class SheetDialect(_GridDialect):
             )
         if not pa.types.is_floating(kind):
             yield (
-                _matches(text, _ROUNDED_BY_A_SHEET),
+                matches(text, _ROUNDED_BY_A_SHEET),
                 "it may have lost digits, as a spreadsheet keeps only 15; enter it again in a cell formatted as text",
             )
 
@@ -111,18 +112,18 @@ class CsvDialect(_GridDialect):
         yield from super()._doubts(text, kind)
         if self._may_have_decimal_commas(kind):
             yield (
-                _matches(text, _ONE_MARK_BEFORE_THREE_DIGITS),
+                matches(text, _ONE_MARK_BEFORE_THREE_DIGITS),
                 "it is ambiguous, as its mark may group thousands in a file with semicolons; save the file with commas",
             )
-        if pa.types.is_large_string(kind) and (doubled := _matches(text, _ONLY_DOUBLED_BACKSLASHES)).any():
-            quoted = self.quotes_everything | _matches(text, f"[\r\n{re.escape(self.separator)}]")
+        if pa.types.is_large_string(kind) and (doubled := matches(text, _ONLY_DOUBLED_BACKSLASHES)).any():
+            quoted = self.quotes_everything | matches(text, f"[\r\n{re.escape(self.separator)}]")
             yield (
                 doubled & quoted,
                 "it is ambiguous, as Spark doubles a backslash within quotes; save the values as Parquet or JSON Lines",
             )
         if self.separator == "\t":
             yield (
-                _matches(text, r"\\\\" if pa.types.is_nested(kind) else _ONLY_ESCAPES),
+                matches(text, r"\\\\" if pa.types.is_nested(kind) else _ONLY_ESCAPES),
                 "it is ambiguous, as MySQL and PostgreSQL escape with a backslash in a file with tabs; "
                 "save the values as CSV, Parquet or JSON Lines",
             )
@@ -132,10 +133,10 @@ class CsvDialect(_GridDialect):
 
 
 def ambiguous_numbers(column: pa.Array) -> list[str]:
-    """Cells such as 1.234 and 1,234, in a column of text that may have decimal commas."""
-    if not _matches(column, _DECIMAL_COMMA).any():
+    """Find cells such as 1.234 and 1,234, in a column of text that may have decimal commas."""
+    if not matches(column, _DECIMAL_COMMA).any():
         return []
-    return list(column.filter(_matches(column, _ONE_MARK_BEFORE_THREE_DIGITS)).unique().to_pylist())
+    return list(column.filter(matches(column, _ONE_MARK_BEFORE_THREE_DIGITS)).unique().to_pylist())
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -143,15 +144,4 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _with_decimal_points(text: pa.Array) -> pa.Array:
-    return _replaced(text, _DECIMAL_COMMA, lambda cell: re.sub(r"[.\s]", "", cell).replace(",", "."))
-
-
-def _matches(text: pa.Array, pattern: str) -> Mask:
-    return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
-
-
-def _replaced(text: pa.Array, pattern: str, respell: Callable[[str], str]) -> pa.Array:
-    if not len(at := np.flatnonzero(_matches(text, pattern))):
-        return text
-    cells = pa.array(map(respell, text.take(at).to_pylist()), text.type)
-    return merged(text, at, cells, np.ones(len(at), bool))
+    return respelled(text, matches(text, _DECIMAL_COMMA), lambda cell: re.sub(r"[.\s]", "", cell).replace(",", "."))

@@ -58,20 +58,19 @@ class SourceFile:
         return self.place
 
 
-def is_url(stated: object) -> bool:
+def is_url(place: object) -> bool:
     """Refuse any URL but a bucket's without repeating it, since it may hold a secret."""
-    if "://" in str(stated) and not _URL.fullmatch(str(stated)):
+    if "://" in str(place) and not _URL.fullmatch(str(place)):
         raise UsageError(
             Advice("{} takes a path, or s3://, gs:// or az:// with a bucket and a key.", Option("from")),
             "Download any other address first.",
         )
-    return "://" in str(stated)
+    return "://" in str(place)
 
 
 def files_at(place: str, scratch: Path) -> tuple[str, Generator[SourceFile]]:
-    """Their kind, and the files. Those of a bucket are fetched into `scratch`, a few ahead of the one in use."""
-    url = _URL.fullmatch(place)
-    if url:
+    """List the files and tell their kind. A bucket's are fetched into `scratch`, a few ahead of the one in use."""
+    if url := _URL.fullmatch(place):
         files, fetched = _in_bucket(CloudBucket(url[1], url[2]), (url[3] or "").strip("/"), scratch)
     else:
         files = _on_disk(Path(place))
@@ -93,8 +92,9 @@ def _on_disk(path: Path) -> list[SourceFile]:
 
 
 def _keys(bucket: CloudBucket, prefix: str, place: str) -> dict[str, str]:
-    """The key of each file, by its name within the folder."""
-    folder, itself = f"{prefix}/" if prefix else "", {prefix.rpartition("/")[2]: prefix}
+    """Find the key of each file, by its name within the folder."""
+    folder = f"{prefix}/" if prefix else ""
+    itself = {prefix.rpartition("/")[2]: prefix}
     if _kind_of(prefix) and bucket.checksum(prefix) is not None:
         return itself
     listed = {key.removeprefix(folder): key for key in bucket.listing(prefix) if key.startswith(folder)}
@@ -133,7 +133,7 @@ def _in_bucket(bucket: CloudBucket, prefix: str, scratch: Path) -> tuple[list[So
 
 
 def _table_folders_above(folder: PurePath) -> list[str]:
-    """Where a table would keep its log, if this were a folder of its data files."""
+    """List where a table would keep its log, if this were a folder of its data files."""
     return [(parent / name).as_posix() for parent in folder.parents for name in _TABLE_FOLDERS]
 
 
@@ -147,7 +147,7 @@ def _require_no_table(place: str, names: Collection[str]) -> None:
 
 
 def _without_markers(kind: str, files: Generator[SourceFile]) -> Generator[SourceFile]:
-    """A file with no extension is Parquet, as Athena writes it, or else an empty marker."""
+    """Skip empty files that have no extension. Any other without one must be Parquet, as Athena writes it."""
     with closing(files):
         for file in files:
             if _kind_of(file.name):
@@ -160,7 +160,7 @@ def _without_markers(kind: str, files: Generator[SourceFile]) -> Generator[Sourc
 
 
 def _of_values(names: Iterable[str]) -> list[str]:
-    """Without a writer's own files, such as Spark's _SUCCESS, Redshift's manifest and an open workbook's ~$ file."""
+    """Leave out a writer's own files, such as Spark's _SUCCESS, Redshift's manifest and an open workbook's ~$ file."""
 
     def is_writers(part: str) -> bool:
         return part.startswith((".", "~$")) or (part.startswith("_") and "=" not in part) or part.endswith("_$folder$")

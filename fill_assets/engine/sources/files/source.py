@@ -1,4 +1,4 @@
-"""Values from a Parquet, text or .xlsx file, or from a folder of one kind, here or in a bucket. Each row is a copy."""
+"""Values from a Parquet, text or .xlsx file, or from a folder of one kind, here or in a bucket."""
 
 import hashlib
 import json
@@ -16,11 +16,11 @@ import pyarrow.parquet as pq
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.files.listing import CSV, JSON_LINES, PARQUET, WORKBOOK, SourceFile, files_at
 from fill_assets.engine.sources.files.parquet_types import ParquetTypes
-from fill_assets.engine.sources.files.text_files import PLAIN, Batch, TextOptions, is_json_array, read_csv, read_json
+from fill_assets.engine.sources.files.text_files import PLAIN, Batch, TextOptions, read_csv, read_json
 from fill_assets.engine.sources.files.workbook import read_workbook
 from fill_assets.engine.sources.headers import Naming, header_for
 from fill_assets.engine.sources.lossless import typed
-from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows, Typing, Unit
+from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows, Typing, Unit, unit_runs
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.projection import constant
@@ -42,6 +42,7 @@ class _Piece:
     read: Callable[[list[str]], pa.Table]
     bounds: tuple[object, object] | None = None
     typing: Typing = typed
+    noun: str = "row"
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,16 @@ class FileSource:
                 "Leave them out.",
             )
         with closing(files):
-            return self._copies(kind, files, naming, scratch)
+            return self._rows(kind, files, naming, scratch)
 
-    def _copies(self, kind: str, files: Iterable[SourceFile], naming: Naming, scratch: Path) -> SourceRows:
-        units, types, seen, incidental = list[Unit](), dict[str, pa.DataType](), dict[str, str](), set[str]()
-        read = []
+    def _rows(self, kind: str, files: Iterable[SourceFile], naming: Naming, scratch: Path) -> SourceRows:
+        read: list[SourceFile] = []
+        units: list[Unit] = []
+        types: dict[str, pa.DataType] = {}
+        seen: dict[str, str] = {}
+        incidental: set[str] = set()
         for file in files:
             read.append(file)
-            word = self._word_for_a_row(kind, file)
             for piece in map(_with_partitions, self._pieces(kind, file, naming, scratch)):
                 offered = naming.offered(file, piece.schema.names)
                 headers = naming.paired(offered)
@@ -77,17 +80,12 @@ class FileSource:
                 types |= {name: _plain(piece.schema.field(header).type) for name, header in offered.items()}
                 incidental |= {name for name, header in offered.items() if _is_pandas_index(header, piece.schema)}
                 incidental |= naming.incidental(offered)
-                units.append(_unit(piece, headers, word))
+                units.append(_unit(piece, headers))
         if not units:
             raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
         naming.require(self.place, seen, naming.version)
         untyped = list(types) if kind in (CSV, WORKBOOK) else [n for n in types if alike(n, read[0].partitions)]
         return SourceRows(self.place, units, types, _checksum(read), sorted(incidental), untyped=untyped)
-
-    def _word_for_a_row(self, kind: str, file: SourceFile) -> str:
-        if kind == JSON_LINES and is_json_array(file, self.options):
-            return "item"
-        return "row" if kind in (PARQUET, WORKBOOK) else "line"
 
     def _pieces(self, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
         if kind == PARQUET:
@@ -103,13 +101,13 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 
 def _checksum(files: list[SourceFile]) -> str:
-    """The SHA-256 of a file, or of those of a folder's files and their partitions."""
+    """Take the SHA-256 of a file, or of the checksums and partitions of a folder's files."""
     each = [sha256_of(file.path) + (json.dumps(file.partitions) if file.partitions else "") for file in files]
     return each[0] if len(each) == 1 and not files[0].partitions else hashlib.sha256("".join(each).encode()).hexdigest()
 
 
 def _with_partitions(piece: _Piece) -> _Piece:
-    """A folder's name gives a column of text, unless the file has that column itself."""
+    """Add a column of text for each Hive partition, unless the file has that column itself."""
     added = {name: value for name, value in piece.file.partitions.items() if not alike(name, piece.schema.names)}
 
     def read(names: list[str]) -> pa.Table:
@@ -146,7 +144,7 @@ def _parquet_pieces(source: SourceFile, naming: Naming, scratch: Path) -> Iterat
             yield replace(piece, schema=types.schema, read=partial(conformed, piece.read))
         return
     start = 0
-    for run in _runs(groups):
+    for run in unit_runs(range(len(groups)), lambda index: (groups[index].num_rows, groups[index].total_byte_size)):
         rows = sum(groups[index].num_rows for index in run)
         numbers = range(start + 1, start + rows + 1)
         bounds = stored.bounds(footer, run, headers.get(naming.key[0]))
@@ -161,20 +159,11 @@ def _opened(source: SourceFile, **options: object) -> AbstractContextManager[pq.
     )
 
 
-def _runs(groups: list[pq.RowGroupMetaData]) -> Iterator[list[int]]:
-    run, rows, size = [], 0, 0
-    for index, group in enumerate(groups):
-        run.append(index)
-        rows, size = rows + group.num_rows, size + group.total_byte_size
-        if rows and (2 * rows >= UNIT_ROWS or 2 * size >= UNIT_BYTES or index == len(groups) - 1):
-            yield run
-            run, rows, size = [], 0, 0
-
-
 def _cut_up(source: SourceFile, footer: pq.FileMetaData) -> Iterator[Batch]:
-    """A file whose row groups are too large to hold, a slice at a time."""
+    """Read a file whose row groups are too large to hold, a slice at a time."""
     size = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
-    start, rows = 1, max(1, min(UNIT_ROWS, UNIT_BYTES * footer.num_rows // max(1, size)))
+    rows = max(1, min(UNIT_ROWS, UNIT_BYTES * footer.num_rows // max(1, size)))
+    start = 1
     with _opened(source, metadata=footer, buffer_size=1 << 20) as file:
         for batch in file.iter_batches(rows, use_threads=False):
             yield Batch(pa.table(batch), range(start, start + batch.num_rows))
@@ -186,24 +175,23 @@ def _spooled(source: SourceFile, batches: Iterable[Batch], scratch: Path) -> Ite
         with pa.OSFile(str(spool)) as file:
             return pa.ipc.open_file(file).read_all().select(names)
 
-    for index, (cells, numbers, typing) in enumerate(batches):
+    for index, (cells, numbers, typing, noun) in enumerate(batches):
         spool = scratch / f"values-{hashlib.sha256(bytes(source.path)).hexdigest()[:16]}-{index}"
         with pa.ipc.new_file(str(spool), cells.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as out:
             out.write_table(cells)
         gapless = numbers[-1] - numbers[0] == len(numbers) - 1
         kept = range(numbers[0], numbers[-1] + 1) if gapless else np.array(numbers, np.uint32).data
-        yield _Piece(source, cells.schema, kept, partial(read, spool), typing=typing)
+        yield _Piece(source, cells.schema, kept, partial(read, spool), typing=typing, noun=noun)
 
 
-def _unit(piece: _Piece, headers: dict[str, str], word: str) -> Unit:
+def _unit(piece: _Piece, headers: dict[str, str]) -> Unit:
     def load(names: Sequence[str]) -> pa.Table:
-        own = {name: headers.get(name) for name in names}
-        cells = piece.read([name for name in dict.fromkeys(own.values()) if name is not None])
-        return pa.table(
-            {name: pa.nulls(len(piece.numbers)) if its is None else cells[its] for name, its in own.items()}
-        )
+        cells = piece.read(list(dict.fromkeys(headers[name] for name in names if name in headers)))
+        absent = pa.nulls(len(piece.numbers))
+        return pa.table({name: cells[headers[name]] if name in headers else absent for name in names})
 
     def origins(indices: Indices) -> pa.Array:
-        return pa.array([f"{piece.file.name}, {word} {piece.numbers[index]}" for index in indices], pa.large_string())
+        prefix = f"{piece.file.name}, {piece.noun}"
+        return pa.array([f"{prefix} {piece.numbers[index]}" for index in indices], pa.large_string())
 
     return Unit(len(piece.numbers), load, origins, piece.bounds, piece.typing)

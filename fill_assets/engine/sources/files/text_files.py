@@ -1,7 +1,7 @@
 """Reads CSV, TSV and JSON files as batches of text. A cell takes its type later, from its column."""
 
 import codecs
-import csv
+import importlib.util
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice, starmap
 from pathlib import Path
+from types import ModuleType
 from typing import BinaryIO, NamedTuple, TextIO, TypeVar
 
 import msgspec
@@ -39,14 +40,28 @@ _QUOTE_IN_CSV = (
 )
 _JSON_FORMS = "Put one object on each line, or all of them in one array."
 
-csv.field_size_limit(_LONGEST_LINE)
+
+def _own_csv_parser() -> ModuleType:
+    """Load a second instance of the csv module's parser, since the first shares its limit on a cell with the host."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None
+    assert spec.loader is not None
+    parser = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(parser)
+    parser.field_size_limit(_LONGEST_LINE)
+    return parser
+
+
+csv = _own_csv_parser()
 
 
 class Batch(NamedTuple):
     cells: pa.Table
     numbers: Sequence[int]
-    """The line, or the row, at which each copy stands in its file."""
+    """Where each source row stands in its file."""
     typing: Typing = typed
+    noun: str = "row"
+    """What the numbers count."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +75,7 @@ PLAIN = TextOptions()
 
 
 def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN) -> Iterator[Batch]:
-    """The header is the first line that names the key, which also tells the separator."""
+    """Read a CSV or TSV file. Its header is the first line that names the key, which also tells the separator."""
     with _opened(path, options.encoding) as lines:
         head = list(islice(lines, LINES_ABOVE_THE_HEADER))
     above, separator = _find_header(head, key)
@@ -69,7 +84,7 @@ def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN)
     dialect = CsvDialect(bool(options.nulls), separator, header_line.startswith('"'))
 
     def records(ahead: str, lines: _Lines) -> Iterator[tuple[int, list[str]]]:
-        """The rows that begin in `ahead`, the text that was read last, each with the line at which it ends."""
+        """Yield the rows that begin in `ahead`, the text that was read last, each with the line at which it ends."""
         taken = io.StringIO(ahead, newline="").readlines()
         before = lines.number - len(taken)
         reader = csv.reader(chain(taken, lines), delimiter=separator, skipinitialspace=spaced, strict=True)
@@ -94,15 +109,16 @@ def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN)
                     _require_no_rows_in_a_cell(path, cells, numbers)
             else:
                 continue
-            yield Batch(without(options.nulls, cells), numbers, dialect.typed)
+            yield Batch(with_nulls(options.nulls, cells), numbers, dialect.typed, "line")
 
 
 def _regular(block: str, header: list[str], separator: str) -> pa.Table | None:
-    """Arrow reads a block in which each line is one whole, well quoted row.
+    """Read a block with Arrow, if each of its lines is one whole, well quoted row.
 
-    It overlooks stray quotes and counts no lines, so any other block is left to the csv module.
+    Arrow overlooks stray quotes and counts no lines, so any other block is left to the csv module.
     """
-    between, content = re.escape(separator), block.encode() + (b"" if block.endswith("\n") else b"\n")
+    between = re.escape(separator)
+    content = block.encode() + (b"" if block.endswith("\n") else b"\n")
     cell = rf'(?:"(?:[^"\r\n]|"")*"|[^"\r\n{between}]*)'
     text = pa.scalar(content, pa.large_binary()).cast(pa.large_string())
     well_quoted = pc.match_substring_regex(text, rf"^(?:{cell}(?:{between}{cell})*\r?\n)*$").as_py()
@@ -125,7 +141,7 @@ def _regular(block: str, header: list[str], separator: str) -> pa.Table | None:
 
 
 def read_column(path: Path, name: str) -> Iterator[pa.Array]:
-    """One column of a CSV file, or every line of a file that has no header with that name."""
+    """Read one column of a CSV file, or every line of a file that has no header with that name."""
     with _opened(file := SourceFile.at(path)) as lines:
         head = list(islice(lines, LINES_ABOVE_THE_HEADER))
         if not any(matching_name(name, _names(line, separator)) for line in head for separator in _SEPARATORS):
@@ -135,15 +151,12 @@ def read_column(path: Path, name: str) -> Iterator[pa.Array]:
     yield from (cells[matching_name(name, cells.column_names)] for cells, *_ in read_csv(file, [name]))
 
 
-def is_json_array(path: SourceFile, options: TextOptions) -> bool:
-    with _text(path, options.encoding) as text:
-        return text.read(1 << 10).lstrip().startswith("[")
-
-
 def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) -> Iterator[Batch]:
-    """One object on each line, or an array of them. Each name is given as the table's `columns` spell it."""
+    """Read one object on each line, or an array of them. Each name is given as the table's `columns` spell it."""
     decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-    word, objects = ("Item", _json_items) if is_json_array(path, options) else ("Line", _json_lines)
+    with _text(path, options.encoding) as text:
+        is_array = text.read(1 << 10).lstrip().startswith("[")
+    word, objects = ("Item", _json_items) if is_array else ("Line", _json_lines)
 
     @cache
     def spelling(name: str) -> str:
@@ -162,7 +175,7 @@ def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) ->
     for numbers, batch in _batches(starmap(parsed, objects(path, options))):
         names = dict.fromkeys(name for row in batch for name in row)
         cells = pa.table({n: pa.array([row.get(n) for row in batch], pa.large_string()) for n in names})
-        yield Batch(without(options.nulls, cells), numbers, Dialect(bool(options.nulls)).typed)
+        yield Batch(with_nulls(options.nulls, cells), numbers, Dialect(bool(options.nulls)).typed, word.lower())
 
 
 def _json_lines(path: SourceFile, options: TextOptions) -> Iterator[tuple[int, str | msgspec.Raw]]:
@@ -183,7 +196,8 @@ class _Lines:
     """The lines of a text file, one at a time or a block at a time. `number` is that of the last one read."""
 
     def __init__(self, text: TextIO, path: SourceFile) -> None:
-        self._text, self._path, self.number = text, path, 0
+        self._text, self._path = text, path
+        self.number = 0
 
     def __iter__(self) -> Iterator[str]:
         while line := self._line():
@@ -264,7 +278,7 @@ def _text(path: SourceFile, encoding: str | None) -> Iterator[TextIO]:
         ) from None
 
 
-def without(nulls: Sequence[str], cells: pa.Table) -> pa.Table:
+def with_nulls(nulls: Sequence[str], cells: pa.Table) -> pa.Table:
     if not nulls:
         return cells
     columns = [pc.if_else(pc.is_in(column, pa.array(nulls)), None, column) for column in cells.columns]

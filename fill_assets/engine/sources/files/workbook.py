@@ -17,7 +17,13 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from fill_assets.engine.sources.files.dialect import MERGED, NOT_CALCULATED, SheetDialect, ambiguous_numbers
 from fill_assets.engine.sources.files.listing import SourceFile
-from fill_assets.engine.sources.files.text_files import BATCH_ROWS, LINES_ABOVE_THE_HEADER, Batch, TextOptions, without
+from fill_assets.engine.sources.files.text_files import (
+    BATCH_ROWS,
+    LINES_ABOVE_THE_HEADER,
+    Batch,
+    TextOptions,
+    with_nulls,
+)
 from fill_assets.engine.sources.headers import header_for
 from fill_assets.errors import Refused, first_line
 
@@ -34,14 +40,14 @@ class _Area(NamedTuple):
 
     @classmethod
     def at(cls, reference: str) -> "_Area":
-        """Of a reference such as B2 or B2:C4."""
+        """Parse a reference such as B2 or B2:C4."""
         corners = reference.split(":")
         top, bottom = (int(re.sub(r"\D", "", corner)) - 1 for corner in (corners[0], corners[-1]))
         return cls(range(top, bottom + 1), range(_column_of(corners[0]), _column_of(corners[-1]) + 1))
 
 
 def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) -> Iterator[Batch]:
-    """The sheet is the visible one that names the key, and the header is the first row that does."""
+    """Read the visible sheet that names the key. Its header is the first row that does."""
     try:
         with file.path.open("rb") as stream:
             book = CalamineWorkbook.from_filelike(stream)
@@ -67,7 +73,7 @@ def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) ->
         columns = zip_longest(header, *(rows[at] for at in batch), fillvalue="")
         named = [(name, pa.array(map(_text, cells), pa.large_string())) for name, *cells in columns if name.strip()]
         cells = pa.table([column for _, column in named], [name for name, _ in named])
-        yield Batch(without(options.nulls, cells), [at + 1 for at in batch], dialect.typed)
+        yield Batch(with_nulls(options.nulls, cells), [at + 1 for at in batch], dialect.typed)
 
 
 def _ambiguous(rows: list[list[Any]]) -> Iterator[str]:
@@ -104,7 +110,7 @@ def _text(cell: object) -> str | None:
 
 
 def _has_binary_noise(number: float) -> bool:
-    """A short number with a stray digit beyond the 15 that a spreadsheet keeps, as 1.1 + 2.2 has."""
+    """Recognise a short number with a stray digit beyond the 15 that a spreadsheet keeps, as 1.1 + 2.2 has."""
     return abs(number) < 1e10 and float(f"{number:.13g}") == float(f"{number:.15g}") != number
 
 
@@ -130,7 +136,7 @@ def _asks_for_calculation(archive: zipfile.ZipFile) -> bool:
 
 
 def _faults(content: bytes, results_are_stale: bool) -> Iterator[tuple[int, int, str]]:
-    """calamine reads an error as an empty cell, and takes whatever is stored beside a formula for its result."""
+    """Find errors, which calamine reads as empty, and uncalculated formulas, whose stored result it would trust."""
     if not _MAY_HOLD_FAULTS.search(content):
         return
     for row, column, cell in _cells(content):

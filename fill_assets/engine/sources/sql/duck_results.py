@@ -13,7 +13,7 @@ _OF_NO_COLUMN = ("union", "variant", "geometry")
 
 
 def exact(relation: DuckDBPyRelation, labels: Sequence[str]) -> list[str]:
-    """For each of its columns, the SQL that selects it exactly. `labels` name them in a refusal."""
+    """Write the SQL that selects each column exactly. `labels` name them in a refusal."""
     selected = []
     for number, (label, kind) in enumerate(zip(labels, relation.types, strict=True), 1):
         for name, member in _members(kind):
@@ -28,7 +28,8 @@ def exact(relation: DuckDBPyRelation, labels: Sequence[str]) -> list[str]:
 
 
 def _members(kind: DuckDBPyType) -> Iterator[tuple[str, DuckDBPyType]]:
-    for name, member in kind.children if kind.id in ("struct", "list", "array", "map") else ():
+    is_nested = kind.id in ("struct", "list", "array", "map")
+    for name, member in kind.children if is_nested else ():
         if isinstance(member, DuckDBPyType):
             yield name, member
             yield from _members(member)

@@ -9,6 +9,7 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
+from duckdb import DuckDBPyConnection, DuckDBPyRelation
 
 from fill_assets import duck
 from fill_assets.advice import Advice, Option
@@ -16,6 +17,7 @@ from fill_assets.engine.cells import single
 from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.sql.duck_results import exact
 from fill_assets.engine.sources.sql.references import References, SourceTypes
+from fill_assets.engine.sources.sql.syntax import ONLY_ITS_ROW, Node, is_null_literal, nodes, operands, parse, to_sql
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
 from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.iceberg.table_state import TableState
@@ -34,23 +36,21 @@ _ORDERING = re.compile(
 _EQUATING = re.compile(
     "COMPARE_((NOT)?EQUAL|(NOT_)?IN|(NOT_)?DISTINCT_FROM)|nullif|(list|array)_(contains|has|position)"
 )
-_ONLY_ITS_ROW = Advice(
-    "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use {}.", Option("from")
-)
 
 
 class Engine:
     """DuckDB for the expressions of one prepare. In one transaction, now() is the same for every row."""
 
     def __init__(self) -> None:
-        self.db, self._mutex = duck.sealed().begin(), threading.Lock()
+        self.db = duck.sealed().begin()
+        self._mutex = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     def evaluate(self, text: str, sql: str, rows: pa.Table) -> pa.Array:
         with self._mutex:
-            return single(_fetched(_select(self.db, [sql], rows), [text])[0])
+            return _fetch(_select(self.db, sql, rows), text)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Expression:
     kind: pa.DataType
     canonical: str
     engines: tuple[Engine, Engine]
-    """The second is for evaluating again."""
+    """The second stands for a later fill, whose now() is another."""
     clock: str | None
     """A function by which it reads the present time."""
     is_null: bool
@@ -77,7 +77,7 @@ class Expression:
         return self.__dict__
 
     def require_no_clock(self) -> None:
-        """Before it is sent to a worker, whose time is another."""
+        """Refuse to read the clock on a cluster, where each worker has its own time."""
         if self.clock:
             raise UsageError(
                 Advice("With {}, {} would differ from worker to worker.", Option("scheduler"), self.clock),
@@ -97,7 +97,7 @@ class Expression:
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
         try:
-            return Typed(self.engines[again].evaluate(self.text, self.sql, self.references.handed(rows)), {})
+            return Typed(self.engines[again].evaluate(self.text, self.sql, self.references.project(rows)), {})
         except duckdb.Error as error:
             raise Refused(
                 f"An expression fails on a row ({first_line(error)}).",
@@ -105,95 +105,8 @@ class Expression:
             ) from None
 
 
-def expression(text: str, schema: pa.Schema, source_types: SourceTypes, engines: tuple[Engine, Engine]) -> Expression:
-    db, references = engines[0].db, References(schema, source_types)
-    sql = _resolved(db, text, references)
-    empty = pa.schema(
-        [*schema, *((SOURCE_PREFIX + name, kind) for name, kind in (source_types or {}).items())]
-    ).empty_table()
-    with duck.sealed() as trial:  # An error would end the transaction.
-        kind = _bind(trial, text, sql, references.handed(empty), schema.names)
-        compares = _compared_as_text(trial, text, references, references.handed(empty))
-    canonical = _canonical(db, text, References(schema, source_types))
-    tree = parsed(db, text)
-    [root] = _selected(tree)
-    clock, renames = _clock(tree, schema.names), references.source_column(root, whole=True)
-    return Expression(text, sql, references, kind, canonical, engines, clock, _is_null(root), renames, compares)
-
-
-def _selected(tree: Any) -> list[dict[str, Any]]:
-    selected: list[dict[str, Any]] = tree["statements"][0]["node"]["select_list"]
-    return selected
-
-
-def _is_null(node: dict[str, Any]) -> bool:
-    if node["class"] == "CAST":
-        return _is_null(node["child"])
-    return bool(node["class"] == "CONSTANT" and node["value"]["is_null"])
-
-
-def _compared_as_text(db: duckdb.DuckDBPyConnection, text: str, references: References, sample: pa.Table) -> list[str]:
-    """Equality counts only between the source's own cells: a quoted value or a table's column is text for certain."""
-
-    def text_columns(operand: dict[str, Any]) -> list[str]:
-        if not (names := list(_uncast_columns(operand, references))):
-            return []
-        _selected(alone := parsed(db, "1"))[0] = references.resolved(operand)
-        return names if _may_be_text(db, printed(db, alone), sample) else []
-
-    found = []
-    for node in nodes(parsed(db, text)):
-        operation = str(node.get("function_name") or node.get("type"))
-        orders = _ORDERING.fullmatch(operation)
-        if orders or _EQUATING.fullmatch(operation):
-            sides = (node[side] for side in ("left", "right", "input", "lower", "upper") if side in node)
-            operands = list(filter(None, map(text_columns, (*sides, *node.get("children", ())))))
-            if orders or len(operands) > 1:
-                found += [name for names in operands for name in names]
-    return list(dict.fromkeys(found))
-
-
-def _uncast_columns(tree: Any, references: References) -> Iterator[str]:
-    """The source's columns that an expression names outside any cast."""
-    if isinstance(tree, list):
-        for child in tree:
-            yield from _uncast_columns(child, references)
-    elif isinstance(tree, dict) and tree.get("class") != "CAST":
-        name = references.source_column(tree)
-        yield from [name] if name else _uncast_columns(list(tree.values()), references)
-
-
-def _may_be_text(db: duckdb.DuckDBPyConnection, sql: str, sample: pa.Table) -> bool:
-    try:
-        return "VARCHAR" in str(_select(db, [sql], sample).types[0])
-    except duckdb.BinderException:  # It names the parameter of a lambda around it.
-        return True
-
-
-def _clock(tree: Any, columns: Sequence[str]) -> str | None:
-    """DuckDB parses current_date as a column, and x.age() as a function of the schema x."""
-    for node in nodes(tree):
-        if node.get("class") == "FUNCTION":
-            name: str = node["function_name"].lower()
-            arguments = len(node["children"]) + (node["schema"].lower() not in ("", "main"))
-            if _CLOCK.fullmatch(name) or (name, arguments) == ("age", 1):
-                return name
-        elif node.get("class") == "COLUMN_REF":
-            name = ".".join(node["column_names"]).lower()
-            if name.startswith(("current_", "local")) and _CLOCK.fullmatch(name) and not alike(name, columns):
-                return name
-    return None
-
-
-def bind_expressions(
-    assignments: Sequence[str], state: TableState, source_types: SourceTypes
-) -> list[tuple[str, Formula]]:
-    """Each is COLUMN = EXPRESSION."""
-    engines = Engine(), Engine()
-    return [(name, expression(text, state.arrow_schema, source_types, engines)) for name, text in split(assignments)]
-
-
 def split(assignments: Sequence[str], flag: str = "set", form: str = "EXPRESSION") -> list[tuple[str, str]]:
+    """Split each COLUMN = VALUE into its two sides."""
     found = []
     for assignment in assignments:
         if not (parts := _ASSIGNMENT.fullmatch(assignment)):
@@ -204,74 +117,110 @@ def split(assignments: Sequence[str], flag: str = "set", form: str = "EXPRESSION
     return found
 
 
-def _resolved(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
-    """The expression in the names that DuckDB will be handed. Most need no other, and stay as they were typed."""
-    tree = parsed(db, text)
-    return text if (resolved := references.resolved(tree)) == tree else printed(db, resolved)
+def bind_expressions(
+    assignments: Sequence[str], state: TableState, source_types: SourceTypes
+) -> list[tuple[str, Formula]]:
+    """Turn each COLUMN = EXPRESSION into that column's formula."""
+    engines = Engine(), Engine()
+    return [(name, expression(text, state.arrow_schema, source_types, engines)) for name, text in split(assignments)]
 
 
-def _canonical(db: duckdb.DuckDBPyConnection, text: str, references: References) -> str:
-    """The expression as DuckDB prints it, in lower case but for its text, and the exact names of what it reads."""
-    sql = printed(db, references.resolved(parsed(db, text)))
-    return json.dumps(
-        [
-            _LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), sql),
-            references.paths,
-            *references.source_columns,
-        ]
-    )
+def expression(text: str, schema: pa.Schema, source_types: SourceTypes, engines: tuple[Engine, Engine]) -> Expression:
+    """Parse an expression, and check it against the columns of the table and the source."""
+    references = References(schema, source_types)
+    source_fields = [(SOURCE_PREFIX + name, kind) for name, kind in (source_types or {}).items()]
+    with duck.sealed() as db:  # On an engine's connection, an error would end the transaction.
+        root = parse(db, text)
+        resolved = references.resolve(root)
+        printed = to_sql(db, resolved)
+        sql = text if resolved == root else printed
+        canonical = _canonical(printed, references)
+        no_rows = references.project(pa.schema([*schema, *source_fields]).empty_table())
+        kind = _result_type(db, text, sql, no_rows, schema.names)
+        compares = _compared_as_text(db, root, references, no_rows)
+    clock = _clock(root, schema.names)
+    renames = references.source_column(root, whole=True)
+    return Expression(text, sql, references, kind, canonical, engines, clock, is_null_literal(root), renames, compares)
 
 
-def printed(db: duckdb.DuckDBPyConnection, tree: Any) -> str:
-    query: str = db.execute("SELECT json_deserialize_sql(?)", [json.dumps(tree)]).fetchall()[0][0]
-    return query.removeprefix("SELECT ")
+def _canonical(printed: str, references: References) -> str:
+    """Join the printed expression, in lower case but for its strings, with the exact names of what it reads."""
+    lowered = _LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), printed)
+    return json.dumps([lowered, references.paths, *references.source_columns])
 
 
-def parsed(db: duckdb.DuckDBPyConnection, text: str) -> Any:
-    """DuckDB's own parse of a query that selects the expression."""
-    trees = [
-        json.loads(db.execute("SELECT json_serialize_sql(?)", [query]).fetchall()[0][0])
-        for query in (f"SELECT {text}\n", f"SELECT ({text}\n)")
-    ]
-    if failed := next((tree for tree in trees if tree["error"]), None):
-        remedy = _ONLY_ITS_ROW if not trees[0]["error"] else "Correct it; text goes in single quotes."
-        raise UsageError(f"{text!r} is not one expression ({failed['error_message']}).", remedy)
-    for node in nodes(trees[0]["statements"]):
-        if node.get("class") in ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"):
-            raise UsageError(f"{text!r} is refused.", _ONLY_ITS_ROW)
-    if len(_selected(trees[0])) != 1:
-        raise UsageError(f"{text!r} is several expressions.", Advice("Give one {} for each column.", Option("set")))
-    return trees[0]
-
-
-def nodes(tree: Any) -> Iterator[dict[str, Any]]:
-    if isinstance(tree, dict):
-        yield tree
-    for child in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, list) else ():
-        yield from nodes(child)
-
-
-def _bind(db: duckdb.DuckDBPyConnection, text: str, sql: str, sample: pa.Table, columns: list[str]) -> pa.DataType:
-    """The type of an expression. As a WHERE clause, it cannot be one that gathers or multiplies rows."""
+def _result_type(db: DuckDBPyConnection, text: str, sql: str, no_rows: pa.Table, columns: list[str]) -> pa.DataType:
+    """Find an expression's type. It is also tried as a WHERE clause, which cannot gather or multiply rows."""
     try:
-        kind = _fetched(_select(db, [sql], sample), [text]).schema.types[0]
-        _select(db, ["1"], sample, f"WHERE ({sql}\n) IS NULL").fetchall()
+        kind = _fetch(_select(db, sql, no_rows), text).type
+        _select(db, "1", no_rows, f"WHERE ({sql}\n) IS NULL").fetchall()
     except duckdb.Error as error:
         if unknown := re.search(r'Referenced column "(.+?)"', str(error)):
             raise Refused(
                 f"The table has no column {unknown[1]}. {nearest(unknown[1], columns)} Text goes in single quotes."
             ) from None
-        raise Refused(f"{text!r} cannot be worked out for a row ({first_line(error)}).", _ONLY_ITS_ROW) from None
+        raise Refused(f"{text!r} cannot be worked out for a row ({first_line(error)}).", ONLY_ITS_ROW) from None
     return kind
 
 
-def _select(
-    db: duckdb.DuckDBPyConnection, texts: list[str], rows: pa.Table, where: str = ""
-) -> duckdb.DuckDBPyRelation:
+def _compared_as_text(db: DuckDBPyConnection, root: Node, references: References, no_rows: pa.Table) -> list[str]:
+    """Find the source's columns that are ordered as text, or tested for equality with each other as text.
+
+    Equality with a quoted value or with a column of the table does not count, as that is text for certain.
+    """
+
+    def text_columns(operand: Node) -> list[str]:
+        names = list(_uncast_columns(operand, references))
+        return names if names and _may_be_text(db, to_sql(db, references.resolve(operand)), no_rows) else []
+
+    found = []
+    for node in nodes(root):
+        operation = str(node.get("function_name") or node.get("type"))
+        orders = _ORDERING.fullmatch(operation)
+        if orders or _EQUATING.fullmatch(operation):
+            sides = list(filter(None, map(text_columns, operands(node))))
+            if orders or len(sides) > 1:
+                found += [name for names in sides for name in names]
+    return list(dict.fromkeys(found))
+
+
+def _uncast_columns(tree: Any, references: References) -> Iterator[str]:
+    """Yield the source's columns that an expression names outside any cast."""
+    if isinstance(tree, list):
+        for child in tree:
+            yield from _uncast_columns(child, references)
+    elif isinstance(tree, dict) and tree.get("class") != "CAST":
+        name = references.source_column(tree)
+        yield from [name] if name else _uncast_columns(list(tree.values()), references)
+
+
+def _may_be_text(db: DuckDBPyConnection, sql: str, no_rows: pa.Table) -> bool:
+    try:
+        return "VARCHAR" in str(_select(db, sql, no_rows).types[0])
+    except duckdb.BinderException:  # It names the parameter of a lambda around it.
+        return True
+
+
+def _clock(root: Node, columns: Sequence[str]) -> str | None:
+    """Find a function that reads the clock. DuckDB parses current_date as a column, and x.age() as age in schema x."""
+    for node in nodes(root):
+        if node.get("class") == "FUNCTION":
+            name: str = node["function_name"].lower()
+            arguments = len(operands(node)) + (node["schema"].lower() not in ("", "main"))
+            if _CLOCK.fullmatch(name) or (name, arguments) == ("age", 1):
+                return name
+        elif node.get("class") == "COLUMN_REF":
+            name = ".".join(node["column_names"]).lower()
+            if name.startswith(("current_", "local")) and _CLOCK.fullmatch(name) and not alike(name, columns):
+                return name
+    return None
+
+
+def _select(db: DuckDBPyConnection, sql: str, rows: pa.Table, where: str = "") -> DuckDBPyRelation:
     db.register("_rows", rows)
-    listed = ", ".join(f"({text}\n) AS c{index}" for index, text in enumerate(texts))
-    return db.sql(f"SELECT {listed} FROM _rows {where}")
+    return db.sql(f"SELECT ({sql}\n) AS result FROM _rows {where}")
 
 
-def _fetched(results: duckdb.DuckDBPyRelation, texts: list[str]) -> pa.Table:
-    return results.project(", ".join(exact(results, list(map(repr, texts))))).to_arrow_table()
+def _fetch(results: DuckDBPyRelation, text: str) -> pa.Array:
+    [selected] = exact(results, [repr(text)])
+    return single(results.project(selected).to_arrow_table()[0])

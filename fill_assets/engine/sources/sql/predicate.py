@@ -6,7 +6,6 @@ rows. That tells something only where its cast keeps the column's order. Any oth
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import duckdb
 import numpy as np
@@ -16,16 +15,15 @@ from pyiceberg.types import NestedField
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import Mask
-from fill_assets.engine.sources.lossless import typed
-from fill_assets.engine.sources.sql.expression import Engine, expression, nodes, parsed, printed
+from fill_assets.engine.sources.lossless import is_text, typed
+from fill_assets.engine.sources.sql.expression import Engine, expression
 from fill_assets.engine.sources.sql.references import References
+from fill_assets.engine.sources.sql.syntax import Node, nodes, operands, parse, to_sql
 from fill_assets.errors import UsageError
 from fill_assets.iceberg.column_bounds import bounds_by_file
 from fill_assets.iceberg.pruning import may_hold
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import matching_name
-
-Node = dict[str, Any]
 
 _OPERATORS = {
     "COMPARE_EQUAL": "=",
@@ -49,15 +47,12 @@ _MAY_HOLD = {
 
 class Predicate:
     def __init__(self, state: TableState, text: str) -> None:
-        self.state, self.text, self._engine = state, text, Engine()
+        self.state, self.text = state, text
+        self._engine = Engine()
         self._expression = expression(text, state.arrow_schema, None, (self._engine, self._engine))
-        if not pa.types.is_boolean(self._expression.kind):
+        if not pa.types.is_boolean(kind := self._expression.kind):
             raise UsageError(
-                Advice(
-                    "{} gives a value of the type {}, so it is no predicate.",
-                    Option("filter", text),
-                    self._expression.kind,
-                ),
+                Advice("{} gives a value of the type {}, so it is no predicate.", Option("filter", text), kind),
                 "Compare it with something, as in price > 0.",
             )
 
@@ -72,33 +67,31 @@ class Predicate:
         return np.asarray(self._expression.evaluate(rows, pa.bool_()).values.fill_null(False))
 
     def may_hold(self, files: Sequence[DataFile]) -> Mask:
-        """It shares the rows' transaction, and so their now(). An error ends that, and nothing is then ruled out."""
-        db = self._engine.db
+        """Tell which files may have a matching row. An error ends the rows' transaction, and rules out no file."""
+        db = self._engine.db  # So now() is the same for the files and the rows.
         try:
-            return _Pruning(db, self.state, files, parsed(db, self.text)).run()
+            return _Pruner(db, self.state, files).part(parse(db, self.text), False) if files else np.ones(0, bool)
         except duckdb.Error:
             db.rollback().begin()
             return np.ones(len(files), bool)
 
 
-class _Pruning:
+class _Pruner:
     """Each method gives, for every file, whether a part of the predicate may be true there, or false if `negated`."""
 
-    def __init__(self, db: duckdb.DuckDBPyConnection, state: TableState, files: Sequence[DataFile], tree: Node) -> None:
-        self.db, self.state, self.files, self.tree = db, state, files, tree
-        self.every, self._extents = np.ones(len(files), bool), dict[str, pa.Table]()
+    def __init__(self, db: duckdb.DuckDBPyConnection, state: TableState, files: Sequence[DataFile]) -> None:
+        self.db, self.state, self.files = db, state, files
+        self.every = np.ones(len(files), bool)
+        self._bounds_by_column: dict[str, pa.Table] = {}
 
-    def run(self) -> Mask:
-        return self._part(self.tree["statements"][0]["node"]["select_list"][0], False) if self.files else self.every
-
-    def _part(self, node: Node, negated: bool) -> Mask:
-        kind, children = node["type"], node.get("children", [])
+    def part(self, node: Node, negated: bool) -> Mask:
+        kind, children = node["type"], operands(node)
         if kind in ("CONJUNCTION_AND", "CONJUNCTION_OR"):
-            return _joined([self._part(child, negated) for child in children], (kind == "CONJUNCTION_AND") != negated)
+            return _joined([self.part(child, negated) for child in children], (kind == "CONJUNCTION_AND") != negated)
         if kind == "OPERATOR_NOT":
-            return self._part(children[0], not negated)
+            return self.part(children[0], not negated)
         if kind in ("OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL") and (column := self._column(children[0])):
-            return np.asarray(self._of(column)["nulls" if (kind == "OPERATOR_IS_NULL") != negated else "values"])
+            return np.asarray(self._bounds(column)["nulls" if (kind == "OPERATOR_IS_NULL") != negated else "values"])
         if kind in _OPERATORS and self._column(node["left"]):
             return self._compared(node["left"], [(_OPERATORS[kind], node["right"])], True, negated)
         if kind in _OPERATORS:
@@ -115,20 +108,20 @@ class _Pruning:
         column = self._column(subject)
         if column is None or not self._are_constant([node for _, node in tests]):
             return self.every
-        texts = [f"({self._sql(node)})" for _, node in tests]
+        texts = [f"({to_sql(self.db, node)})" for _, node in tests]
         constants = self.db.sql(f"SELECT {', '.join(texts)}").to_arrow_table().columns
         if _keeps_order(self.state.arrow_schema.field(column.name).type, [cells.type for cells in constants]):
             operators = [_NEGATED[operator] if negated else operator for operator, _ in tests]
             found = list(map(partial(self._may_hold, column), operators, texts, constants))
-            return _joined([_joined(found, needs_all != negated), np.asarray(self._of(column)["values"])], True)
+            return _joined([_joined(found, needs_all != negated), np.asarray(self._bounds(column)["values"])], True)
         return self.every
 
     def _may_hold(self, column: NestedField, operator: str, constant: str, cells: pa.ChunkedArray) -> Mask:
         kind, found = self.state.arrow_schema.field(column.name).type, self.every
         if kind != pa.uuid():  # Writers disagree on the order of UUIDs.
-            self.db.register("extents", self._of(column))
+            self.db.register("bounds", self._bounds(column))
             test = _MAY_HOLD[operator].format(constant)
-            found = np.asarray(self.db.sql(f"SELECT ({test}) IS NOT FALSE FROM extents").to_arrow_table()[0])
+            found = np.asarray(self.db.sql(f"SELECT ({test}) IS NOT FALSE FROM bounds").to_arrow_table()[0])
         if operator == "=" and not pa.types.is_floating(cells.type):
             value = typed(self._read_as(kind, constant) if _family(cells.type) == "text" else cells, kind)
             if not value.reasons:
@@ -147,28 +140,23 @@ class _Pruning:
         name = matching_name(names[0], fields) if len(names) == 1 else None
         return fields[name] if name and fields[name].field_type.is_primitive else None
 
-    def _of(self, column: NestedField) -> pa.Table:
-        if column.name not in self._extents:
-            self._extents[column.name] = bounds_by_file(self.state, self.files, column)
-        return self._extents[column.name]
+    def _bounds(self, column: NestedField) -> pa.Table:
+        if column.name not in self._bounds_by_column:
+            self._bounds_by_column[column.name] = bounds_by_file(self.state, self.files, column)
+        return self._bounds_by_column[column.name]
 
     def _are_constant(self, parts: list[Node]) -> bool:
-        (references := References(self.state.arrow_schema)).resolved(parts)
+        references = References(self.state.arrow_schema)
+        references.resolve(parts)
         called = {node["function_name"].lower() for node in nodes(parts) if "function_name" in node}
         collates = any(node.get("class") == "COLLATE" for node in nodes(parts))
-        return not (references.columns or collates or (called and called & self._changing))
+        return not (references.columns or collates or (called and called & self._volatile))
 
     @cached_property
-    def _changing(self) -> set[str]:
+    def _volatile(self) -> set[str]:
         """The functions that may give the rows another value than they give here."""
         query = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
         return {name for (name,) in self.db.execute(query).fetchall()}
-
-    def _sql(self, node: Node) -> str:
-        statement = self.tree["statements"][0]
-        return printed(
-            self.db, self.tree | {"statements": [statement | {"node": statement["node"] | {"select_list": [node]}}]}
-        )
 
 
 def _joined(parts: list[Mask], needs_all: bool) -> Mask:
@@ -190,6 +178,6 @@ def _family(kind: pa.DataType) -> str:
         return "exact"
     if pa.types.is_date(kind) or pa.types.is_timestamp(kind):
         return "instant"
-    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+    if is_text(kind):
         return "text"
     return "floating" if pa.types.is_floating(kind) else str(kind).removeprefix("large_")

@@ -1,0 +1,83 @@
+"""DuckDB's parse tree of an expression. Only this module knows how the trees of DuckDB 1 and 2 differ."""
+
+import json
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from duckdb import DuckDBPyConnection
+
+from fill_assets import duck
+from fill_assets.advice import Advice, Option
+from fill_assets.errors import UsageError
+
+Node = dict[str, Any]
+
+ONLY_ITS_ROW = Advice(
+    "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use {}.", Option("from")
+)
+_BEYOND_THE_ROW = ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE")
+
+
+def parse(db: DuckDBPyConnection, text: str) -> Node:
+    """Parse one expression. Text that also parses within brackets cannot hold a clause or a second statement."""
+    bare, bracketed = _parse_select(db, text), _parse_select(db, f"({text}\n)")
+    for tree, remedy in ((bare, "Correct it; text goes in single quotes."), (bracketed, ONLY_ITS_ROW)):
+        if tree["error"]:
+            raise UsageError(f"{text!r} is not one expression ({tree['error_message']}).", remedy)
+    if any(node.get("class") in _BEYOND_THE_ROW for node in nodes(bare)):
+        raise UsageError(f"{text!r} is refused.", ONLY_ITS_ROW)
+    selected: list[Node] = bare["statements"][0]["node"]["select_list"]
+    if len(selected) != 1:
+        raise UsageError(f"{text!r} is several expressions.", Advice("Give one {} for each column.", Option("set")))
+    return selected[0]
+
+
+def to_sql(db: DuckDBPyConnection, node: Node) -> str:
+    tree = json.loads(_template())
+    tree["statements"][0]["node"]["select_list"] = [node]
+    query: str = db.execute("SELECT json_deserialize_sql(?)", [json.dumps(tree)]).fetchall()[0][0]
+    return query.removeprefix("SELECT ")
+
+
+def nodes(tree: Any) -> Iterator[Node]:
+    if isinstance(tree, dict):
+        yield tree
+        tree = list(tree.values())
+    if isinstance(tree, list):
+        for child in tree:
+            yield from nodes(child)
+
+
+def operands(node: Node) -> list[Node]:
+    """List the operands of an operator or a comparison, or the arguments of a function."""
+    sides = [node[side] for side in ("left", "right", "input", "lower", "upper") if side in node]
+    arguments = [argument["expression"] for argument in node.get("arguments", ())]
+    return [*sides, *node.get("children", ()), *arguments]
+
+
+def is_null_literal(node: Node) -> bool:
+    match node:
+        case {"class": "CAST", "child": child}:
+            return is_null_literal(child)
+        case {"value": {"is_null": True}} | {"literal": {"kind": "NULL_LITERAL"}}:
+            return True
+    return False
+
+
+def string_literal(node: Node) -> str | None:
+    match node:
+        case {"value": {"value": str(text)}} | {"literal": {"kind": "STRING", "text": str(text)}}:
+            return text
+    return None
+
+
+def _parse_select(db: DuckDBPyConnection, text: str) -> Any:
+    return json.loads(db.execute("SELECT json_serialize_sql(?)", [f"SELECT {text}\n"]).fetchall()[0][0])
+
+
+@cache
+def _template() -> str:
+    """DuckDB prints only whole queries, so a node is put into this one."""
+    with duck.sealed() as db:
+        return json.dumps(_parse_select(db, "1"))
