@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-import uvloop
 from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import LocalStore, S3Store
 
@@ -18,6 +18,11 @@ from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, TransportError, first_line
 from fill_assets.settings import ARCHIVE_ROOT, Settings, number, variable
 from fill_assets.storage.http import retries
+
+if sys.platform == "win32":
+    from asyncio import run
+else:
+    from uvloop import run
 
 MAX_OBJECT_BYTES = 16 << 20
 _WITH_THE_HEADERS = 12 << 10
@@ -107,7 +112,7 @@ class Archive:
         async def get_all() -> None:
             await asyncio.gather(*(get_in_turn() for _ in range(self.in_flight)))
 
-        uvloop.run(get_all())
+        run(get_all())
         if forbidden and not answered:
             self._require_access(forbidden[0])
         for key in forbidden:
