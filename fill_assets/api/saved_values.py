@@ -15,7 +15,7 @@ from polars.datatypes import unpack_dtypes
 from pyiceberg.table import BaseScan, DataScan, StaticTable, Table
 
 from fill_assets.duck import quoted
-from fill_assets.engine.sources.sql.duck_results import exact
+from fill_assets.engine.sources.sql.expression import exact
 from fill_assets.engine.sources.values import UNIT_ROWS
 from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.iceberg.arrow_types import UnknownType, known_field, known_values
@@ -27,7 +27,7 @@ from fill_assets.storage.files import whole_file
 
 
 def as_flags(values: object, table: Table, work: WorkDir) -> dict[str, str | Path]:
-    """The `from` or the `from_table` that `values` stands for."""
+    """Give the `from` or the `from_table` that `values` stands for."""
     if values is None:
         return {}
     if isinstance(values, str | os.PathLike):
@@ -84,7 +84,7 @@ def _stream(values: object) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
 
 
 def _save(given: pa.Schema, batches: Iterable[pa.RecordBatch], path: Path) -> None:
-    """A column of an unknown type is saved under that type's name, so that it is refused only if it is used."""
+    """Write the values as Parquet. A column of an unknown type keeps it, so that it is refused only if it is used."""
     fields, unknown = [], set()
     for field in given:
         try:

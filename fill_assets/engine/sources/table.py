@@ -1,10 +1,10 @@
-"""Values from a table of the same catalog, at one snapshot. Each of its live rows is a copy."""
+"""Values from a table of the same catalog, at one snapshot. Its live rows are the source rows."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from pyroaring import BitMap
 from fill_assets import executor
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.headers import Naming
-from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows, Unit
+from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows, Unit, unit_runs
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg.catalog import Catalog
@@ -46,7 +46,8 @@ class TableSource:
     """By default the current one."""
 
     def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
-        source, naming = self._state(state), Naming.of(state, request)
+        source = self._state(state)
+        naming = Naming.of(state, request)
         source.require_readable()
         offered = naming.offered(source.name, source.arrow_schema.names)
         headers = naming.paired(offered)
@@ -56,7 +57,8 @@ class TableSource:
         first_key = source.schema.fields[source.arrow_schema.names.index(headers[naming.key[0]])].field_id
         with threads(_FOOTER_READERS) as pool:
             of_files = in_order(partial(_spans, source, first_key), source.data_files, pool)
-            units = [_unit(source, run, headers) for run in _runs(span for spans in of_files for span in spans)]
+            runs = unit_runs(chain.from_iterable(of_files), lambda span: (len(span.live), span.size))
+            units = [_unit(source, run, headers) for run in runs]
         return SourceRows(
             source.name,
             units,
@@ -82,32 +84,20 @@ class TableSource:
 
 @executor.task
 def _spans(source: TableState, first_key: int, path: str) -> list[_Span]:
-    spans, start, live = [], 0, source.live(path)
-    with opened(source, source.data_files[path]) as held:
-        name = held.schema.names[held.places[first_key]] if first_key in held.places else None
-        for index, group in enumerate(held.groups):
+    live = source.live(path)
+    spans, start = [], 0
+    with opened(source, source.data_files[path]) as file:
+        name = file.schema.names[file.places[first_key]] if first_key in file.places else None
+        for index, group in enumerate(file.groups):
             parts = 1 + max(group.num_rows // (4 * UNIT_ROWS + 1), group.total_byte_size // (2 * UNIT_BYTES))
             edges = [start + group.num_rows * part // parts for part in range(parts + 1)]
-            bounds = stored.bounds(held.footer, [index], name)
+            bounds = stored.bounds(file.footer, [index], name)
             for low, high in pairwise(edges):
                 if kept := live & BitMap(range(low, high)):
                     kept.run_optimize()
                     spans.append(_Span(path, kept, group.total_byte_size // parts, bounds))
             start += group.num_rows
     return spans
-
-
-def _runs(spans: Iterable[_Span]) -> Iterator[list[_Span]]:
-    """Small row groups go together, even those of several files."""
-    run, rows, size = [], 0, 0
-    for span in spans:
-        run.append(span)
-        rows, size = rows + len(span.live), size + span.size
-        if 2 * rows >= UNIT_ROWS or 2 * size >= UNIT_BYTES:
-            yield run
-            run, rows, size = [], 0, 0
-    if run:
-        yield run
 
 
 def _unit(source: TableState, run: list[_Span], headers: Mapping[str, str]) -> Unit:

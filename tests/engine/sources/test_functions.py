@@ -19,7 +19,6 @@ from fill_assets import FillError, FillWarning, backfill, function, history
 from fill_assets.engine.build import apply
 from fill_assets.engine.digest import wide_digests
 from fill_assets.engine.prepare import evaluator
-from fill_assets.engine.sources.function import dispatch
 from tests.support import readers
 from tests.support.manual import blocks, commands
 
@@ -266,7 +265,7 @@ def test_bad_input_is_refused(world, module, call, message):
 
 def test_results_are_kept_while_a_later_call_hangs(world, monkeypatch):
     posts(world, 3, files=1)
-    monkeypatch.setattr(dispatch, "FLUSH_SECONDS", 0.01)
+    monkeypatch.setattr("fill_assets.engine.sources.function.calls.FLUSH_SECONDS", 0.01)
 
     def size(id):
         for _ in range(500):

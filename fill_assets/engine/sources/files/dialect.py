@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +33,8 @@ _ONLY_ESCAPES = r"^[^\\]*(\\[\\0bfnrtvZ][^\\]*)+$"
 class Dialect:
     """Refuses the cells that are in doubt in any file of text. JSON has no others."""
 
+    has_own_null: ClassVar[bool] = True
+    """JSON has. Rows and columns have not, so each program writes a word for it."""
     nulls_are_named: bool
     """--null has said what stands for no value, so everything else is a value."""
 
@@ -49,30 +52,20 @@ class Dialect:
     def _respelled(self, text: pa.Array, kind: pa.DataType) -> pa.Array:
         return text
 
-    def _null_words(self, text: pa.Array, kind: pa.DataType) -> Mask:
-        return matches(text, _NAN) if pa.types.is_floating(kind) else np.zeros(len(text), bool)
-
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         if not self.nulls_are_named:
-            yield (
-                self._null_words(text, kind),
-                "it may stand for no value; if so, name it with --null, and if it is a value, give --null ''",
-            )
+            words = matches(text, _NAN) if pa.types.is_floating(kind) else np.zeros(len(text), bool)
+            if not self.has_own_null:
+                words = words | np.asarray(pc.is_in(text, pa.array(_NULL_WORDS)))
+            yield words, "it may stand for no value; if so, name it with --null, and if it is a value, give --null ''"
         if pa.types.is_large_string(kind) or pa.types.is_nested(kind):
             wrapper = _UNREAD_WRAPPER if pa.types.is_nested(kind) else f"^(?:{_UNREAD_WRAPPER}|{_WRAPPER_AS_TEXT})"
             yield matches(text, wrapper), "it holds MongoDB's wrapper around a value; export the value itself"
 
 
 @dataclass(frozen=True)
-class _GridDialect(Dialect):
-    """Rows and columns have no NULL of their own, so each program writes a word for it."""
-
-    def _null_words(self, text: pa.Array, kind: pa.DataType) -> Mask:
-        return np.asarray(super()._null_words(text, kind) | np.asarray(pc.is_in(text, pa.array(_NULL_WORDS))))
-
-
-@dataclass(frozen=True)
-class SheetDialect(_GridDialect):
+class SheetDialect(Dialect):
+    has_own_null = False
     ambiguous: tuple[str, ...]
     """What `ambiguous_numbers` found in its cells of text."""
 
@@ -101,7 +94,8 @@ class SheetDialect(_GridDialect):
 
 
 @dataclass(frozen=True)
-class CsvDialect(_GridDialect):
+class CsvDialect(Dialect):
+    has_own_null = False
     separator: str
     quotes_everything: bool
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.files.listing import CSV, JSON_LINES, PARQUET, WORKBOOK, SourceFile, files_at
 from fill_assets.engine.sources.files.parquet_types import ParquetTypes
-from fill_assets.engine.sources.files.text_files import PLAIN, Batch, TextOptions, read_csv, read_json
+from fill_assets.engine.sources.files.text_files import PLAIN, SourceBatch, TextOptions, read_csv, read_json
 from fill_assets.engine.sources.files.workbook import read_workbook
 from fill_assets.engine.sources.headers import Naming, header_for
 from fill_assets.engine.sources.lossless import typed
@@ -33,10 +33,9 @@ from fill_assets.storage.formats import Format
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _RawUnit:
     """A unit, still under the file's own column names."""
 
-    file: SourceFile
     schema: pa.Schema
     numbers: Sequence[int]
     read: Callable[[list[str]], pa.Table]
@@ -72,22 +71,23 @@ class FileSource:
         incidental: set[str] = set()
         for file in files:
             read.append(file)
-            for piece in map(_with_partitions, self._pieces(kind, file, naming, scratch)):
-                offered = naming.offered(file, piece.schema.names)
+            for piece in self._pieces(kind, file, naming, scratch):
+                schema = _with_partitions(piece.schema, file)
+                offered = naming.offered(file, schema.names)
                 headers = naming.paired(offered)
                 naming.require(file, headers, naming.key)
                 seen |= headers
-                types |= {name: _plain(piece.schema.field(header).type) for name, header in offered.items()}
-                incidental |= {name for name, header in offered.items() if _is_pandas_index(header, piece.schema)}
+                types |= {name: _plain(schema.field(header).type) for name, header in offered.items()}
+                incidental |= {name for name, header in offered.items() if _is_pandas_index(header, schema)}
                 incidental |= naming.incidental(offered)
-                units.append(_unit(piece, headers))
+                units.append(_unit(file, piece, headers))
         if not units:
             raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
         naming.require(self.place, seen, naming.version)
         untyped = list(types) if kind in (CSV, WORKBOOK) else [n for n in types if alike(n, read[0].partitions)]
         return SourceRows(self.place, units, types, _checksum(read), sorted(incidental), untyped=untyped)
 
-    def _pieces(self, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
+    def _pieces(self, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_RawUnit]:
         if kind == PARQUET:
             return _parquet_pieces(file, naming, scratch)
         if kind == JSON_LINES:
@@ -106,17 +106,10 @@ def _checksum(files: list[SourceFile]) -> str:
     return each[0] if len(each) == 1 and not files[0].partitions else hashlib.sha256("".join(each).encode()).hexdigest()
 
 
-def _with_partitions(piece: _Piece) -> _Piece:
+def _with_partitions(schema: pa.Schema, file: SourceFile) -> pa.Schema:
     """Add a column of text for each Hive partition, unless the file has that column itself."""
-    added = {name: value for name, value in piece.file.partitions.items() if not alike(name, piece.schema.names)}
-
-    def read(names: list[str]) -> pa.Table:
-        cells = piece.read([name for name in names if name not in added])
-        rows = len(piece.numbers)
-        return pa.table({n: constant(added[n], pa.large_string(), rows) if n in added else cells[n] for n in names})
-
-    schema = pa.schema([*piece.schema, *((name, pa.large_string()) for name in added)], piece.schema.metadata)
-    return replace(piece, schema=schema, read=read) if added else piece
+    added = [(name, pa.large_string()) for name in file.partitions if not alike(name, schema.names)]
+    return pa.schema([*schema, *added], schema.metadata)
 
 
 def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
@@ -125,7 +118,7 @@ def _is_pandas_index(header: str, schema: pa.Schema) -> bool:
     return header in listed or re.fullmatch(r"__index_level_\d+__", header) is not None
 
 
-def _parquet_pieces(source: SourceFile, naming: Naming, scratch: Path) -> Iterator[_Piece]:
+def _parquet_pieces(source: SourceFile, naming: Naming, scratch: Path) -> Iterator[_RawUnit]:
     with _opened(source) as file:
         headers = naming.paired(naming.offered(source, file.schema_arrow.names))
         types = ParquetTypes.of(source.place, file, [headers[name] for name in naming.zoned if name in headers])
@@ -148,7 +141,7 @@ def _parquet_pieces(source: SourceFile, naming: Naming, scratch: Path) -> Iterat
         rows = sum(groups[index].num_rows for index in run)
         numbers = range(start + 1, start + rows + 1)
         bounds = stored.bounds(footer, run, headers.get(naming.key[0]))
-        yield _Piece(source, types.schema, numbers, partial(conformed, partial(read, run)), bounds)
+        yield _RawUnit(types.schema, numbers, partial(conformed, partial(read, run)), bounds)
         start += rows
 
 
@@ -159,18 +152,18 @@ def _opened(source: SourceFile, **options: object) -> AbstractContextManager[pq.
     )
 
 
-def _cut_up(source: SourceFile, footer: pq.FileMetaData) -> Iterator[Batch]:
+def _cut_up(source: SourceFile, footer: pq.FileMetaData) -> Iterator[SourceBatch]:
     """Read a file whose row groups are too large to hold, a slice at a time."""
     size = sum(footer.row_group(index).total_byte_size for index in range(footer.num_row_groups))
     rows = max(1, min(UNIT_ROWS, UNIT_BYTES * footer.num_rows // max(1, size)))
     start = 1
     with _opened(source, metadata=footer, buffer_size=1 << 20) as file:
         for batch in file.iter_batches(rows, use_threads=False):
-            yield Batch(pa.table(batch), range(start, start + batch.num_rows))
+            yield SourceBatch(pa.table(batch), range(start, start + batch.num_rows))
             start += batch.num_rows
 
 
-def _spooled(source: SourceFile, batches: Iterable[Batch], scratch: Path) -> Iterator[_Piece]:
+def _spooled(source: SourceFile, batches: Iterable[SourceBatch], scratch: Path) -> Iterator[_RawUnit]:
     def read(spool: Path, names: list[str]) -> pa.Table:
         with pa.OSFile(str(spool)) as file:
             return pa.ipc.open_file(file).read_all().select(names)
@@ -181,17 +174,22 @@ def _spooled(source: SourceFile, batches: Iterable[Batch], scratch: Path) -> Ite
             out.write_table(cells)
         gapless = numbers[-1] - numbers[0] == len(numbers) - 1
         kept = range(numbers[0], numbers[-1] + 1) if gapless else np.array(numbers, np.uint32).data
-        yield _Piece(source, cells.schema, kept, partial(read, spool), typing=typing, noun=noun)
+        yield _RawUnit(cells.schema, kept, partial(read, spool), typing=typing, noun=noun)
 
 
-def _unit(piece: _Piece, headers: dict[str, str]) -> Unit:
+def _unit(file: SourceFile, piece: _RawUnit, headers: dict[str, str]) -> Unit:
+    rows = len(piece.numbers)
+    in_file = {name: header for name, header in headers.items() if header in piece.schema.names}
+
     def load(names: Sequence[str]) -> pa.Table:
-        cells = piece.read(list(dict.fromkeys(headers[name] for name in names if name in headers)))
-        absent = pa.nulls(len(piece.numbers))
-        return pa.table({name: cells[headers[name]] if name in headers else absent for name in names})
+        cells = piece.read(list(dict.fromkeys(in_file[name] for name in names if name in in_file)))
+        return pa.table({name: cells[in_file[name]] if name in in_file else elsewhere(name) for name in names})
+
+    def elsewhere(name: str) -> pa.Array:
+        return constant(file.partitions[headers[name]], pa.large_string(), rows) if name in headers else pa.nulls(rows)
 
     def origins(indices: Indices) -> pa.Array:
-        prefix = f"{piece.file.name}, {piece.noun}"
+        prefix = f"{file.name}, {piece.noun}"
         return pa.array([f"{prefix} {piece.numbers[index]}" for index in indices], pa.large_string())
 
-    return Unit(len(piece.numbers), load, origins, piece.bounds, piece.typing)
+    return Unit(rows, load, origins, piece.bounds, piece.typing)

@@ -55,7 +55,7 @@ def _own_csv_parser() -> ModuleType:
 csv = _own_csv_parser()
 
 
-class Batch(NamedTuple):
+class SourceBatch(NamedTuple):
     cells: pa.Table
     numbers: Sequence[int]
     """Where each source row stands in its file."""
@@ -74,7 +74,7 @@ class TextOptions:
 PLAIN = TextOptions()
 
 
-def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN) -> Iterator[Batch]:
+def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN) -> Iterator[SourceBatch]:
     """Read a CSV or TSV file. Its header is the first line that names the key, which also tells the separator."""
     with _opened(path, options.encoding) as lines:
         head = list(islice(lines, LINES_ABOVE_THE_HEADER))
@@ -83,7 +83,7 @@ def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN)
     spaced = _is_spaced(header_line, separator)
     dialect = CsvDialect(bool(options.nulls), separator, header_line.startswith('"'))
 
-    def records(ahead: str, lines: _Lines) -> Iterator[tuple[int, list[str]]]:
+    def records(ahead: str, lines: _LineReader) -> Iterator[tuple[int, list[str]]]:
         """Yield the rows that begin in `ahead`, the text that was read last, each with the line at which it ends."""
         taken = io.StringIO(ahead, newline="").readlines()
         before = lines.number - len(taken)
@@ -109,7 +109,7 @@ def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN)
                     _require_no_rows_in_a_cell(path, cells, numbers)
             else:
                 continue
-            yield Batch(with_nulls(options.nulls, cells), numbers, dialect.typed, "line")
+            yield SourceBatch(with_nulls(options.nulls, cells), numbers, dialect.typed, "line")
 
 
 def _regular(block: str, header: list[str], separator: str) -> pa.Table | None:
@@ -151,7 +151,7 @@ def read_column(path: Path, name: str) -> Iterator[pa.Array]:
     yield from (cells[matching_name(name, cells.column_names)] for cells, *_ in read_csv(file, [name]))
 
 
-def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) -> Iterator[Batch]:
+def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) -> Iterator[SourceBatch]:
     """Read one object on each line, or an array of them. Each name is given as the table's `columns` spell it."""
     decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
     with _text(path, options.encoding) as text:
@@ -175,7 +175,7 @@ def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) ->
     for numbers, batch in _batches(starmap(parsed, objects(path, options))):
         names = dict.fromkeys(name for row in batch for name in row)
         cells = pa.table({n: pa.array([row.get(n) for row in batch], pa.large_string()) for n in names})
-        yield Batch(with_nulls(options.nulls, cells), numbers, Dialect(bool(options.nulls)).typed, word.lower())
+        yield SourceBatch(with_nulls(options.nulls, cells), numbers, Dialect(bool(options.nulls)).typed, word.lower())
 
 
 def _json_lines(path: SourceFile, options: TextOptions) -> Iterator[tuple[int, str | msgspec.Raw]]:
@@ -192,7 +192,7 @@ def _json_items(path: SourceFile, options: TextOptions) -> Iterator[tuple[int, s
         raise Refused(f"{path} is not one JSON array ({error}). {_JSON_FORMS}") from None
 
 
-class _Lines:
+class _LineReader:
     """The lines of a text file, one at a time or a block at a time. `number` is that of the last one read."""
 
     def __init__(self, text: TextIO, path: SourceFile) -> None:
@@ -230,9 +230,9 @@ def _line_count(text: str) -> int:
 
 
 @contextmanager
-def _opened(path: SourceFile, encoding: str | None = None) -> Iterator[_Lines]:
+def _opened(path: SourceFile, encoding: str | None = None) -> Iterator[_LineReader]:
     with _text(path, encoding) as text:
-        yield _Lines(text, path)
+        yield _LineReader(text, path)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from fill_assets.engine.sources.files.listing import SourceFile
 from fill_assets.engine.sources.files.text_files import (
     BATCH_ROWS,
     LINES_ABOVE_THE_HEADER,
-    Batch,
+    SourceBatch,
     TextOptions,
     with_nulls,
 )
@@ -46,7 +46,7 @@ class _Area(NamedTuple):
         return cls(range(top, bottom + 1), range(_column_of(corners[0]), _column_of(corners[-1]) + 1))
 
 
-def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) -> Iterator[Batch]:
+def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) -> Iterator[SourceBatch]:
     """Read the visible sheet that names the key. Its header is the first row that does."""
     try:
         with file.path.open("rb") as stream:
@@ -73,7 +73,7 @@ def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) ->
         columns = zip_longest(header, *(rows[at] for at in batch), fillvalue="")
         named = [(name, pa.array(map(_text, cells), pa.large_string())) for name, *cells in columns if name.strip()]
         cells = pa.table([column for _, column in named], [name for name, _ in named])
-        yield Batch(with_nulls(options.nulls, cells), [at + 1 for at in batch], dialect.typed)
+        yield SourceBatch(with_nulls(options.nulls, cells), [at + 1 for at in batch], dialect.typed)
 
 
 def _ambiguous(rows: list[list[Any]]) -> Iterator[str]:

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from fill_assets.advice import Advice, Option
+from fill_assets.engine.options import Results
+from fill_assets.engine.sources.function.definition import text_digest
 from fill_assets.engine.sources.function.formula import Function
-from fill_assets.engine.sources.function.kept_results import KeptResults, sample_of, whole_files
-from fill_assets.engine.sources.function.module_text import text_digest
+from fill_assets.engine.sources.function.result_store import ResultStore, sample_of, whole_files
 from fill_assets.engine.sources.values import Values
 from fill_assets.errors import Refused
 from fill_assets.request import Results
@@ -40,7 +41,7 @@ class Owner:
 
 
 @dataclass(frozen=True)
-class Record:
+class CheckpointRecord:
     """Whose results a folder holds, as of the last prepare that used it."""
 
     FORMAT: ClassVar[Format] = Format(1, "Delete its folder, and the results are computed again.")
@@ -64,10 +65,10 @@ def used(work: WorkDir, values: Values, owner: Owner, choice: Results | None) ->
     usable = [checkpoint.usable_files(choice) for checkpoint in checkpoints]
     with ExitStack() as stack:
         for checkpoint, files in zip(checkpoints, usable, strict=True):
-            checkpoint.function.kept = stack.enter_context(closing(checkpoint.opened(files)))
+            checkpoint.function.store = stack.enter_context(closing(checkpoint.opened(files)))
         yield
     for checkpoint in checkpoints:
-        checkpoint.store(replace(checkpoint.record, completed=True))
+        checkpoint.save(replace(checkpoint.record, completed=True))
 
 
 def discard(work: WorkDir, table_uuid: str, request: str | None, columns: Sequence[str]) -> None:
@@ -88,7 +89,7 @@ class _Checkpoint:
         self.folder = work.results / _table_folder(owner.table_uuid) / hashlib.sha256(place.encode()).hexdigest()[:32]
         caller = function.caller
         inputs = [f"{column.name} {column.type}" for column in function.inputs]
-        self.record = Record(
+        self.record = CheckpointRecord(
             request=owner.request,
             function=caller.name,
             version=str(caller.settings.version),
@@ -97,11 +98,11 @@ class _Checkpoint:
         )
 
     def usable_files(self, choice: Results | None) -> list[Path]:
-        """Refuse if there are results to carry on from, and the function is not evidently the one that gave them."""
+        """List the results to carry on from. Refuse if the function is not evidently the one that gave them."""
         earlier = _record_in(self.work, self.folder)
         if earlier is None or choice == Results.DISCARD or earlier.version != self.record.version:
             return []
-        if choice is None and not self._carries_on(earlier):
+        if choice is None and not self._resumes(earlier):
             return []
         if not (files := whole_files(self.work, self.folder)):
             return []
@@ -115,19 +116,19 @@ class _Checkpoint:
             )
         return files
 
-    def opened(self, files: list[Path]) -> KeptResults:
+    def opened(self, files: list[Path]) -> ResultStore:
         if not files and _stored(self.work, self.folder):
             self.work.remove(self.folder)
-        self.store(self.record)
-        return KeptResults(self.work, self.folder, files, shared=self.function.caller.settings.pure)
+        self.save(self.record)
+        return ResultStore(self.work, self.folder, files, shared=self.function.caller.settings.pure)
 
-    def store(self, record: Record) -> None:
+    def save(self, record: CheckpointRecord) -> None:
         self.work.update(self.folder / _RECORD, lambda _: encode_record(record))
 
-    def _carries_on(self, earlier: Record) -> bool:
+    def _resumes(self, earlier: CheckpointRecord) -> bool:
         return not earlier.completed or (self.owner.write_begun and earlier.request == self.owner.request)
 
-    def _doubt(self, earlier: Record, files: list[Path]) -> str | None:
+    def _doubt(self, earlier: CheckpointRecord, files: list[Path]) -> str | None:
         if earlier.function != self.record.function:
             return f"the function is now {self.record.function}"
         if self.record.text is None:
@@ -149,11 +150,11 @@ def _stored(work: WorkDir, folder: Path) -> list[Path]:
     return [*in_bucket, *filter(Path.is_file, folder.rglob("*"))]
 
 
-def _record_in(work: WorkDir, folder: Path) -> Record | None:
-    """A record changes, so a copy of the bucket's is never trusted."""
+def _record_in(work: WorkDir, folder: Path) -> CheckpointRecord | None:
+    """Read a folder's record. It changes, so a local copy of the bucket's is never trusted."""
     path = folder / _RECORD
     try:
         content = work.cache.remote.read(path) if work.cache else path.read_bytes()
-        return decode_record(content, Record, path) if content else None
+        return decode_record(content, CheckpointRecord, path) if content else None
     except (FileNotFoundError, NotADirectoryError, Damaged):
         return None

@@ -1,4 +1,4 @@
-"""A Python function as the formula of a column."""
+"""Python functions as the formulas of columns."""
 
 import inspect
 import json
@@ -11,15 +11,11 @@ import pyarrow as pa
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import decoded, same
 from fill_assets.engine.digest import wide_digests
-from fill_assets.engine.sources.function.answers import Answers
-from fill_assets.engine.sources.function.calls import Caller
-from fill_assets.engine.sources.function.forecast import Forecaster
-from fill_assets.engine.sources.function.kept_results import KeptResults, Sample
-from fill_assets.engine.sources.function.module_text import imported
-from fill_assets.engine.sources.function.parameters import Parameters
-from fill_assets.engine.sources.function.runner import Run, Spare
+from fill_assets.engine.sources.function.calls import Caller, Forecaster
+from fill_assets.engine.sources.function.definition import Parameters, common_type, declared_by, declared_type, imported
+from fill_assets.engine.sources.function.result_store import ResultSample, ResultStore
+from fill_assets.engine.sources.function.runner import Answers, Runner, Spare
 from fill_assets.engine.sources.function.settings import AnyFunction, settings_of
-from fill_assets.engine.sources.function.types import common_type, declared_by, declared_type
 from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.sql.expression import split
 from fill_assets.engine.sources.sql.references import SourceTypes
@@ -38,7 +34,7 @@ class Forecast:
 
     column: str
     rows: int
-    """Those whose cell could change."""
+    """The rows whose cell could change."""
     calls: int
     seconds: float
 
@@ -55,13 +51,13 @@ class DryRun:
 
 @dataclass(frozen=True)
 class Functions:
-    """How a source comes by its functions, and what it may do with them."""
+    """The functions of a request: where they come from, and whether they are really called."""
 
     given: Mapping[str, AnyFunction] = field(default_factory=dict)
     """By their assignments. Any other is imported."""
     dry_run: DryRun | None = None
     unused: bool = False
-    """None is imported, so the source can show its copies but not be prepared."""
+    """None is imported, so the source can show its rows but not be prepared."""
 
     def bind(
         self, assignments: Sequence[str], state: TableState, source_types: SourceTypes
@@ -100,6 +96,8 @@ def _require_supported(name: str, called: AnyFunction) -> None:
 
 @dataclass
 class Function:
+    """A Python function, bound to the column that it fills and the columns that it reads."""
+
     column: str
     caller: Caller
     parameters: Parameters
@@ -107,10 +105,10 @@ class Function:
     executor: Executor
     is_costly: bool = True
     key: Sequence[str] = ()
-    kept: KeptResults | None = None
+    store: ResultStore | None = None
     _is_inferred: bool = False
     _spares: Sequence[Spare] = ()
-    _run: Run | None = None
+    _runner: Runner | None = None
 
     @property
     def inputs(self) -> pa.Schema:
@@ -131,13 +129,14 @@ class Function:
     def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
         if (kind := declared_by(self.caller.called, self.caller.settings)) is not None:
             return kind
-        rows, answers = sample(), Answers(None)
-        with closing(Run(self.caller, self.executor)) as run:
+        rows = sample()
+        answers = Answers(None)
+        with closing(Runner(self.caller, self.executor)) as runner:
             if rows.num_rows:
-                run.answer(answers, self._cells(rows))
-        if run.tally.first_failure and not answers.pieces:
-            raise Refused(f"{self.caller.name} failed for each row of a sample:{run.tally.first_failure}Correct it.")
-        run.tally.require_some_fit()
+                runner.answer(answers, self._cells(rows))
+        if runner.tally.first_failure and not answers.pieces:
+            raise Refused(f"{self.caller.name} failed for each row of a sample:{runner.tally.first_failure}Correct it.")
+        runner.tally.require_some_fit()
         if (kind := common_type(results.type for _, results in answers.pieces)) is None:
             raise Refused(
                 f"No sample of {self.caller.name} tells the type of the new column {self.column}. "
@@ -157,37 +156,37 @@ class Function:
         self.parameters.require_unambiguous(self.caller.name, spec)
         self.key = spec.key
 
-    def repeats(self, sample: Sample) -> bool:
+    def repeats(self, sample: ResultSample) -> bool:
         """Call the function for a checkpoint's sample, and tell whether it gives the same results."""
         answers = Answers(sample.results.type)
-        with closing(Run(self.caller, self.executor)) as run:
-            results, reasons = answers.spread(run.answer(answers, sample.inputs))
+        with closing(Runner(self.caller, self.executor)) as runner:
+            results, reasons = answers.spread(runner.answer(answers, sample.inputs))
         return not reasons and bool(same(results, sample.results).all())
 
     @contextmanager
     def running(self, reporter: Reporter) -> Iterator[None]:
         forecaster = Forecaster(self.caller.settings) if self.dry_run else None
         spares = () if self.dry_run else self._spares
-        with closing(Run(self.caller, self.executor, self.kept, forecaster, spares)) as run:
-            self._run = run
+        with closing(Runner(self.caller, self.executor, self.store, forecaster, spares)) as runner:
+            self._runner = runner
             yield
-        run.tally.require_some_fit()
-        counts, name = run.tally.counts, self.caller.name
+        runner.tally.require_some_fit()
+        counts, name = runner.tally.counts, self.caller.name
         if self.dry_run and forecaster:
             self.dry_run.forecasts.append(Forecast(self.column, counts["asked"], forecaster.calls, forecaster.seconds))
         if counts["found"]:
             reporter.say(f"{counts['found']:,} results of {name} came from its checkpoint.")
-        if failure := run.tally.first_failure:
+        if failure := runner.tally.first_failure:
             reporter.warn(
                 f"{name} failed for {counts['failed']:,} inputs, whose rows are skipped. "
                 f"For {failure.inputs}:{failure}The next fill tries them again."
             )
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
-        assert self._run is not None
+        assert self._runner is not None
         answers = Answers(kind, self._is_inferred)
         key = [decoded(rows[name]) for name in self.key]
-        return answers.spread(self._run.answer(answers, self._cells(rows), key))
+        return answers.spread(self._runner.answer(answers, self._cells(rows), key))
 
     def _cells(self, rows: pa.RecordBatch) -> list[pa.Array]:
         return [decoded(rows[name]) for name in self.inputs.names]

@@ -1,7 +1,7 @@
-"""One result of a function as a cell, and cells as Arrow arrays, with no value changed on the way. No I/O."""
+"""Turns what a function returns, for a row or a batch, into Arrow arrays with no value changed. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
@@ -11,6 +11,8 @@ from uuid import UUID
 import numpy as np
 import pyarrow as pa
 
+from fill_assets.engine.cells import decoded
+from fill_assets.errors import Refused
 from fill_assets.iceberg.projection import is_list
 from fill_assets.names import matching_name
 from fill_assets.secrecy import redact_foreign
@@ -25,6 +27,10 @@ _NUMBERS = ({int, float}, {int, Decimal})
 """Arrow joins these exactly, or fails."""
 _UNCONVERTIBLE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 _LONGEST_SHOWN = 80
+Column: TypeAlias = pa.Array | list[Any]
+"""An array, or a list of what `as_cell` gives."""
+
+_ONE_EACH = "Return a list or an array with one result for each."
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ def as_arrays(cells: list[Any], reasons: dict[int, str]) -> Iterator[tuple[list[
 
 
 def _copied(value: Any, kind: pa.DataType | None) -> Any:
-    """A dict is a struct to Arrow, so one that is meant for a map becomes a list of entries."""
+    """Copy a value of any depth. A dict is a struct to Arrow, so one for a map becomes a list of entries."""
     if type(value) in _SIMPLE:
         return value
     if type(value).__name__ in _NO_VALUE:
@@ -146,7 +152,7 @@ def _of_datetime64(value: np.datetime64) -> date | None:
 
 
 def _is_pairs(value: Any) -> bool:
-    """As pyarrow gives a map to Python."""
+    """Recognise a map as pyarrow gives it to Python."""
     return isinstance(value, list) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in value)
 
 
@@ -172,3 +178,72 @@ def _is_mixed(leaves: frozenset[_Leaf]) -> bool:
     for path, kind in leaves:
         by_path[path].add(kind)
     return any(len(kinds) > 1 and kinds not in _NUMBERS for kinds in by_path.values())
+
+
+def as_column(name: str, returned: Any, rows: int, kind: pa.DataType | None) -> Column:
+    """Copy a batch's results, one for each row, since the function may use their container again."""
+    if hasattr(returned, "to_arrow"):
+        returned = returned.to_arrow()
+    is_sequence = isinstance(returned, pa.Array | pa.ChunkedArray | pa.Table | pa.RecordBatch | list | tuple | range)
+    if not is_sequence and getattr(returned, "ndim", 0) == 0:
+        raise Refused(f"{name} returned a {type(returned).__name__} for {rows:,} rows. {_ONE_EACH}")
+    if len(returned) != rows:
+        raise Refused(f"{name} returned {len(returned):,} results for {rows:,} rows. {_ONE_EACH}")
+    if isinstance(returned, pa.Array | pa.ChunkedArray):
+        column = decoded(returned)
+        return _cells(column, kind) if isinstance(column.type, pa.ExtensionType) else pa.concat_arrays([column])
+    if isinstance(returned, pa.Table | pa.RecordBatch):
+        return _of_frame(name, returned.column_names, returned.columns, kind)
+    if hasattr(returned, "iloc"):
+        return _of_pandas(name, returned, kind)
+    if is_sequence or isinstance(returned, np.ma.MaskedArray):
+        return _cells(returned, kind)
+    array = np.asarray(returned)
+    return _of_numbers(array) if array.dtype.kind in "biuf" else _cells(array, kind)
+
+
+def _cells(results: Iterable[Any], kind: pa.DataType | None) -> list[Any]:
+    return [as_cell(result, kind) for result in results]
+
+
+def _of_pandas(name: str, returned: Any, kind: pa.DataType | None) -> Column:
+    """Refuse an index that is out of order: after a sort it should be followed, and after a lookup ignored."""
+    if list(returned.index) != list(range(len(returned))):
+        raise Refused(
+            f"{name} returned a {type(returned).__name__} whose index is not 0, 1, 2 and so on, so its rows may be in "
+            "another order. End with .sort_index() if the index numbers the rows, or with .reset_index(drop=True) if "
+            "they are in order."
+        )
+    if returned.ndim > 1:
+        return _of_frame(name, list(returned.columns), [_of_series(series) for _, series in returned.items()], kind)
+    if isinstance(returned.dtype, np.dtype) and returned.dtype.kind in "biuf":
+        return pa.array(returned.to_numpy(copy=True), from_pandas=True)
+    return _cells(_of_series(returned), kind)
+
+
+def _of_series(series: Any) -> list[Any]:
+    """In pandas, NaN stands for no value."""
+    return [None if absent else value for value, absent in zip(series.array, series.isna(), strict=True)]
+
+
+def _of_frame(name: str, headers: list[Any], columns: list[Any], kind: pa.DataType | None) -> list[Any]:
+    """Make each row a struct, unless the column takes a list of its cells, or its only cell."""
+    if not headers or len(set(headers)) < len(headers):
+        raise Refused(
+            f"{name} returned a data frame with the columns {headers}. Give it at least one, and no two of one name."
+        )
+    has_names = kind is not None and (pa.types.is_struct(kind) or pa.types.is_map(kind))
+    if len(columns) == 1 and not has_names:
+        return _cells(columns[0], kind)
+    rows = zip(*columns, strict=True)
+    if kind is not None and is_list(kind):
+        return _cells(rows, kind)
+    return _cells((dict(zip(headers, row, strict=True)) for row in rows), kind)
+
+
+def _of_numbers(cells: np.ndarray[Any, Any]) -> pa.Array:
+    column = pa.array(cells.flatten())
+    for depth in range(cells.ndim - 1, 0, -1):
+        offsets = np.arange(np.prod(cells.shape[:depth]) + 1) * cells.shape[depth]
+        column = pa.LargeListArray.from_arrays(offsets, column)
+    return column

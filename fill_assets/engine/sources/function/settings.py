@@ -14,7 +14,7 @@ _ATTRIBUTE = "_fill_settings"
 
 
 @dataclass(frozen=True)
-class Settings:
+class FunctionSettings:
     batch: int | None = None
     returns: object = None
     retries: int = 0
@@ -70,7 +70,7 @@ def function(
     `on_error="skip"`, leaves its row. At most `concurrency` calls run at once. A new `version` discards the
     checkpoint of an unfinished fill. With `pure`, rows that have equal inputs may share a call.
     """
-    settings = Settings(batch, returns, retries, on_error, concurrency, version, pure)
+    settings = FunctionSettings(batch, returns, retries, on_error, concurrency, version, pure)
 
     def decorated(inner: AnyFunction) -> AnyFunction:
         if not callable(inner):
@@ -86,27 +86,27 @@ def function(
     return decorated if plain is None else decorated(plain)
 
 
-def settings_of(called: AnyFunction) -> Settings:
+def settings_of(called: AnyFunction) -> FunctionSettings:
     own = getattr(called, _ATTRIBUTE, None)
-    if isinstance(own, Settings):
+    if isinstance(own, FunctionSettings):
         return own
-    return settings_of(called.func) if isinstance(called, functools.partial) else Settings()
+    return settings_of(called.func) if isinstance(called, functools.partial) else FunctionSettings()
 
 
 def name_of(called: AnyFunction) -> str:
-    """MODULE:FUNCTION, which is a label: any number of functions may have the same."""
+    """Spell it as MODULE:FUNCTION. That is only a label: any number of functions may have the same."""
     named = definition_of(called)
     return f"{getattr(named, '__module__', None) or 'builtins'}:{named.__qualname__}"
 
 
 def definition_of(called: AnyFunction) -> AnyFunction:
-    """The function or the class that was written, inside any partials and decorators."""
+    """Find the function or the class that was written, inside any partials and decorators."""
     *_, innermost = _layers(called)
     return innermost if hasattr(innermost, "__qualname__") else type(innermost)
 
 
 def bound_names(called: AnyFunction) -> set[str]:
-    """The parameters that a partial has given a value by name."""
+    """Name the parameters that a partial has given a value by name."""
     return {name for layer in _layers(called) if isinstance(layer, functools.partial) for name in layer.keywords}
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 from duckdb import DuckDBPyConnection, DuckDBPyRelation
+from duckdb.sqltypes import DuckDBPyType
 
 from fill_assets import duck
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import single
 from fill_assets.engine.sources.lossless import Typed
-from fill_assets.engine.sources.sql.duck_results import exact
 from fill_assets.engine.sources.sql.references import References, SourceTypes
 from fill_assets.engine.sources.sql.syntax import ONLY_ITS_ROW, Node, is_null_literal, nodes, operands, parse, to_sql
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
@@ -36,6 +36,9 @@ _ORDERING = re.compile(
 _EQUATING = re.compile(
     "COMPARE_((NOT)?EQUAL|(NOT_)?IN|(NOT_)?DISTINCT_FROM)|nullif|(list|array)_(contains|has|position)"
 )
+_SENT_AS_TEXT = ("hugeint", "uhugeint", "bignum", "bit", "interval", "time with time zone")
+"""Arrow would be given another number, raw bytes or a time without its zone. Their text is exact."""
+_OF_NO_COLUMN = ("union", "variant", "geometry")
 
 
 class Engine:
@@ -224,3 +227,26 @@ def _select(db: DuckDBPyConnection, sql: str, rows: pa.Table, where: str = "") -
 def _fetch(results: DuckDBPyRelation, text: str) -> pa.Array:
     [selected] = exact(results, [repr(text)])
     return single(results.project(selected).to_arrow_table()[0])
+
+
+def exact(relation: DuckDBPyRelation, labels: Sequence[str]) -> list[str]:
+    """Write the SQL by which each column reaches Arrow with its values intact. `labels` name them in a refusal."""
+    selected = []
+    for number, (label, kind) in enumerate(zip(labels, relation.types, strict=True), 1):
+        for name, member in _members(kind):
+            if not name:
+                raise Refused(f"{label} is a struct whose fields have no names. Write it as {{'name': value, ...}}.")
+            if member.id in (*_SENT_AS_TEXT, *_OF_NO_COLUMN):
+                raise Refused(f"{label} holds a {member}, which no column can. Cast that part, such as to VARCHAR.")
+        if kind.id in _OF_NO_COLUMN:
+            raise Refused(f"{label} is a {kind}, which no column can hold. Cast it, such as to VARCHAR.")
+        selected.append(f"#{number}::VARCHAR" if kind.id in _SENT_AS_TEXT else f"#{number}")
+    return selected
+
+
+def _members(kind: DuckDBPyType) -> Iterator[tuple[str, DuckDBPyType]]:
+    is_nested = kind.id in ("struct", "list", "array", "map")
+    for name, member in kind.children if is_nested else ():
+        if isinstance(member, DuckDBPyType):
+            yield name, member
+            yield from _members(member)

@@ -28,7 +28,7 @@ _DROP_AMBIGUOUS = """
 """
 
 
-class Sample(NamedTuple):
+class ResultSample(NamedTuple):
     """A few rows of a file, on which the function can be tried again."""
 
     inputs: list[pa.Array]
@@ -43,17 +43,17 @@ def sample_places(results: pa.Array) -> Indices:
 
 
 def whole_files(work: WorkDir, folder: Path) -> list[Path]:
-    """A file is named by its checksum, and one that does not match is passed over. So none is flushed to the disk."""
+    """List the files whose name is their checksum. A damaged one is skipped, so none needs flushing to the disk."""
     return [path for path in work.fetch_folder(folder) if path.stem == xxhash.xxh3_128_hexdigest(path.read_bytes())]
 
 
-def sample_of(path: Path) -> Sample:
+def sample_of(path: Path) -> ResultSample:
     *inputs, results = pa.ipc.open_stream(_read(path).schema.metadata[_SAMPLE_KEY]).read_next_batch().columns
-    return Sample(inputs, results)
+    return ResultSample(inputs, results)
 
 
-class KeptResults:
-    """Its index is a temporary file, so no number of results fills memory.
+class ResultStore:
+    """Finds and adds results. Its index is a temporary file, so no number of results fills memory.
 
     Unless results are `shared`, each goes to one row. Rows that nothing tells apart, and that got different results,
     get none of them: the table may hold some already.
@@ -86,7 +86,7 @@ class KeptResults:
             rows, places = np.array(pairs).T
             yield rows, _read(self._files[file])["result"].take(places)
 
-    def add(self, digests: Digests, results: pa.Array, sample: Sample) -> None:
+    def add(self, digests: Digests, results: pa.Array, sample: ResultSample) -> None:
         high, low = np.ascontiguousarray(digests.view(np.int64).T)
         columns = [*sample.inputs, sample.results]
         encoded_sample = _encoded(pa.record_batch(columns, [str(place) for place in range(len(columns))]))
@@ -106,10 +106,10 @@ class KeptResults:
             self._index.close()
 
     def _enter(self, path: Path) -> None:
-        kept = _read(path)
-        high, low = kept["high"].to_pylist(), kept["low"].to_pylist()
-        results = repeat(0) if self._shared else wide_digests([kept["result"]]).view(np.int64)[:, 0].tolist()
-        entries = zip(high, low, repeat(len(self._files)), range(kept.num_rows), results, strict=False)
+        stored = _read(path)
+        high, low = stored["high"].to_pylist(), stored["low"].to_pylist()
+        results = repeat(0) if self._shared else wide_digests([stored["result"]]).view(np.int64)[:, 0].tolist()
+        entries = zip(high, low, repeat(len(self._files)), range(stored.num_rows), results, strict=False)
         self._index.executemany("INSERT INTO results VALUES (?, ?, ?, ?, ?)", entries)
         self._files.append(path)
 
@@ -123,6 +123,6 @@ def _encoded(batch: pa.RecordBatch) -> pa.Buffer:
 
 def _read(path: Path) -> pa.RecordBatch:
     with pa.memory_map(str(path)) as file:
-        kept = pa.ipc.open_stream(file).read_next_batch()
-    FORMAT.require_readable(kept.schema.metadata[VERSION_KEY.encode()].decode(), path)
-    return kept
+        stored = pa.ipc.open_stream(file).read_next_batch()
+    FORMAT.require_readable(stored.schema.metadata[VERSION_KEY.encode()].decode(), path)
+    return stored
