@@ -175,7 +175,7 @@ def test_arrow_reads_blocks_as_the_csv_module_reads_the_whole(tmp_path_factory, 
     def read():
         try:
             batches = text_files.read_csv(SourceFile.at(path), ["id"])
-            return [pair for cells, numbers, _ in batches for pair in zip(numbers, cells.to_pylist(), strict=True)]
+            return [pair for cells, numbers, *_ in batches for pair in zip(numbers, cells.to_pylist(), strict=True)]
         except FillError:
             return "refused"
 

@@ -31,7 +31,7 @@ OBJECT_ID = "507f1f77bcf86cd799439011"
 
 class Period(pa.ExtensionType):
     def __init__(self):
-        super().__init__(LONG, "pandas.period")
+        super().__init__(LONG, "example.period")
 
     def __arrow_ext_serialize__(self):
         return b""
@@ -279,17 +279,17 @@ def test_an_unknown_type_is_refused_by_name_where_it_is_used(world, form, values
     table_of(world, id=[1, 2], v=pa.nulls(2, kind), w=pa.nulls(2, TEXT))
     source = given_as(form, pa.table({"id": [1, 2], "v": values, "w": ["a", "b"]}))
     for flags in ({}, {"set": "w = source.v::VARCHAR"}):
-        with pytest.raises(FillError, match=r"column v .* pandas\.period"):
+        with pytest.raises(FillError, match=r"column v .* example\.period"):
             backfill(world.table, source, key="id", **flags)
     backfill(world.table, source, key="id", columns="w")
     assert (column(world), column(world, "w")) == ([None, None], ["a", "b"])
     result = typed(values, kind)
-    assert (result.values.null_count, result.reasons[1]) == (2, "the type pandas.period is not supported")
+    assert (result.values.null_count, result.reasons[1]) == (2, "the type example.period is not supported")
 
 
 def test_an_unknown_type_gives_no_new_column_its_storage(world):
     two_rows(world)
-    with pytest.raises(FillError, match=r"pandas\.period"):
+    with pytest.raises(FillError, match=r"example\.period"):
         backfill(world.table, pa.table({"id": [1, 2], "month": PERIODS}), key="id", add_columns=True)
     assert world.table.schema().column_names == ["id", "v"]
 
