@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import ClassVar
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.options import Results
 from fill_assets.engine.sources.function.definition import text_digest
 from fill_assets.engine.sources.function.formula import Function
 from fill_assets.engine.sources.function.result_store import ResultStore, sample_of, whole_files

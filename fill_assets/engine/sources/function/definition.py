@@ -21,7 +21,8 @@ from fill_assets.engine.sources.function.settings import AnyFunction, FunctionSe
 from fill_assets.engine.sources.values import SOURCE_PREFIX
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.projection import is_list
-from fill_assets.state.spec import FillSpec, matching_name, nearest
+from fill_assets.names import matching_name, nearest
+from fill_assets.state.spec import FillSpec
 
 _OF_THE_TABLE, _OF_THE_SOURCE = "table_", "source_"
 _OF_PYTHON = {
