@@ -58,20 +58,15 @@ class SourceFile:
         return self.place
 
 
-def is_url(place: object) -> bool:
-    """Refuse any URL but a bucket's without repeating it, since it may hold a secret."""
-    if "://" in str(place) and not _URL.fullmatch(str(place)):
-        raise UsageError(
-            Advice("{} takes a path, or s3://, gs:// or az:// with a bucket and a key.", Option("from")),
-            "Download any other address first.",
-        )
-    return "://" in str(place)
-
-
 def files_at(place: str, scratch: Path) -> tuple[str, Generator[SourceFile]]:
     """List the files and tell their kind. A bucket's are fetched into `scratch`, a few ahead of the one in use."""
     if url := _URL.fullmatch(place):
         files, fetched = _in_bucket(CloudBucket(url[1], url[2]), (url[3] or "").strip("/"), scratch)
+    elif "://" in place:  # The message does not repeat the URL, which may hold a secret.
+        raise UsageError(
+            Advice("{} takes a path, or s3://, gs:// or az:// with a bucket and a key.", Option("from")),
+            "Download any other address first.",
+        )
     else:
         files = _on_disk(Path(place))
         fetched = (file for file in files)
