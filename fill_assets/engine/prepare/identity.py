@@ -7,7 +7,9 @@ import secrets
 from dataclasses import dataclass
 
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.sources.values import Values
+from fill_assets.engine.sources.function.definition import text_digest
+from fill_assets.engine.sources.function.formula import Function
+from fill_assets.engine.sources.values import Formula, Values
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import Request
@@ -43,7 +45,7 @@ class Asked:
     @classmethod
     def of(cls, state: TableState, values: Values, request: Request, again: bool) -> "Asked":
         digest, reading = _request_digest(state.uuid, values), _reading_digest(values, request)
-        formulas = sorted(_digest([name, formula.canonical]) for name, formula in values.formulas.items())
+        formulas = sorted(_formula_digest(name, formula) for name, formula in values.formulas.items())
         return cls(request, again, state.uuid, digest, reading, values.sha256, formulas)
 
     @property
@@ -53,6 +55,10 @@ class Asked:
     @property
     def fingerprint(self) -> str:
         return self.digest + self.reading
+
+    def has_formulas(self, digests: list[str]) -> bool:
+        """Its functions' modules have not been edited since. Earlier releases recorded no digests."""
+        return not digests or digests == self.formula_digests
 
     def is_that_of(self, prepared: Prepared) -> bool:
         """It is the same request from the same source. A receipt of release 0.2 has no digests to go by."""
@@ -93,6 +99,11 @@ def _reading_digest(values: Values, request: Request) -> str:
     return _digest([values.known_as or values.sha256, *identity, sorted(options, key=str)])
 
 
+def _formula_digest(column: str, formula: Formula) -> str:
+    text = text_digest(formula.caller.name, formula.caller.called) if isinstance(formula, Function) else None
+    return _digest([column, formula.canonical, text])
+
+
 def _digest(parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
@@ -117,7 +128,7 @@ def require_free(work: WorkDir, state: TableState, asked: Asked) -> None:
     if (sent or has_finished_once) and not (asked.is_that_of(fill.last) or asked.has_options_of(fill.last)):
         raise _taken(name, "had other values, columns or rows")
     if any(p.receipt.prepare_id in sent and not p.receipt.is_idempotent for p in fill.prepares):
-        if fill.finished and asked.is_that_of(fill.last):
+        if fill.finished and asked.is_that_of(fill.last) and asked.has_formulas(fill.last.receipt.formula_digests):
             raise AlreadyDone(name)
         raise _taken(name, "would change its cells a second time")
 

@@ -109,8 +109,9 @@ def resumable(work: WorkDir, state: TableState, standing: Sequence[Applied], ask
 def require_not_done(standing: Sequence[Applied], asked: Asked) -> None:
     """Under the name of a finished fill, the same request does nothing, whichever work directory carried it out."""
     named = [entry for entry in standing if entry.fill == asked.name]
-    if named and named[-1].finished and named[-1].request == asked.fingerprint:
-        raise AlreadyDone(named[-1].fill)
+    for last in named[-1:]:
+        if last.finished and last.request == asked.fingerprint and asked.has_formulas(last.formulas):
+            raise AlreadyDone(last.fill)
 
 
 def require_first(work: WorkDir, standing: Sequence[Applied], spec: FillSpec) -> None:

@@ -1,7 +1,10 @@
 """A fill that would change its own results again is applied once, however it is interrupted and repeated."""
 
 import shlex
+import sys
+from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import msgspec
@@ -101,6 +104,15 @@ def test_a_half_written_fill_is_not_resumed_for_a_function_that_has_changed(pric
     refused(prices, "other results", set={"price": converted})
     refused(prices, "start it anew", set={"price": converted}, results="discard")
     fill(prices, set={"price": converted}, results="keep")
+    assert prices.column("price") == [500, 700]
+
+
+def test_a_function_that_was_corrected_is_refused_under_its_finished_name(prices):
+    for factor, outcome in ((100, nullcontext()), (1000, pytest.raises(FillError, match="another `name`"))):
+        sys.modules.pop("rates", None)
+        Path("rates.py").write_text(f"def cents(price):\n    return price * {factor}\n")
+        with outcome:
+            fill(prices, set=(), call="price = rates:cents", name="cents")
     assert prices.column("price") == [500, 700]
 
 

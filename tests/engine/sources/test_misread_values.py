@@ -334,3 +334,12 @@ def test_int96_is_utc_for_a_timestamptz_and_wherever_spark_wrote_it(world):
     assert filled(world, values=written(spark), columns="local")[1] == ["it has a time zone, and the column has none"]
     assert filled(world, values=written({})) == ([TEN_UTC], [])
     assert (column(world, "times"), column(world, "local")) == ([[TEN_UTC]], [TEN])
+
+
+def test_what_a_spreadsheet_did_to_its_export_is_refused(world):
+    world.orders(
+        [(1, None, "a"), (2, None, "b")], schema=pa.schema({"id": pa.int64(), "n": pa.float64(), "code": pa.string()})
+    )
+    Path("v.tsv").write_text("id\tn\tcode\n1\t1.234\t#REF!\n2\t1.234,5\t1.23457E+15\n")
+    receipt = world.prepare(values="v.tsv", key="id", overwrite="code")
+    assert (receipt.rows_to_fill, receipt.refused_wrong_type_by_column) == (0, {"n": 2, "code": 2})

@@ -144,8 +144,8 @@ def test_an_interrupted_fill_from_the_table_itself_does_not_read_its_own_values(
     family.prepare(from_table=family.name, **flags)
     with pytest.raises(FillError):
         family.write(max_batches=1)
-    with pytest.raises(FillError, match="a second time"):
-        family.prepare(from_table=family.name, **flags)
+    begun = family.journal.prepare_id
+    assert family.prepare(from_table=family.name, **flags).prepare_id == begun
     backfill(family.table, family.table, workdir=family.work.root, **flags)
     assert family.column("value") == [10, 10, 20, 30]
 

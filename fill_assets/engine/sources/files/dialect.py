@@ -22,6 +22,7 @@ _UNREAD_WRAPPER = r'\{\s*"\$(date"\s*:\s*[^"\s]|(binary|timestamp|regularExpress
 _WRAPPER_AS_TEXT = r'\{\s*"\$(oid|date|uuid|number[A-Z]\w+)"\s*:|ObjectId\(.*\)$'
 _SHEET_ERROR = r"^#(N/A|NAME\?|GETTING_DATA|[A-Z]+(/0)?!)$"
 _ROUNDED_BY_A_SHEET = r"^-?\d\.\d{16}E\+(1[5-9]|[2-9]\d|\d{3})$"
+_CUT_BY_A_SHEET = r"^-?\d[.,]\d{1,5}E\+[1-9]\d$"
 _INEXACT_IN_A_SHEET = r"^-?\d\.\d{16}E(\+0\d|-\d+)$"
 _ONE_MARK_BEFORE_THREE_DIGITS = r"^\PN*[1-9\x{ff11}-\x{ff19}]\pN{0,2}[.,\x{ff0e}]\pN{3}\PN*$"
 _DECIMAL_COMMA = r"^\s*[+\x{2212}-]?((\d+|[1-9]\d{0,2}([.\pZ]\d{3})+),\d+([eE][+-]?\d+)?|[1-9]\d{0,2}(\.\d{3}){2,})\s*$"
@@ -58,6 +59,8 @@ class Dialect:
             if not self.has_own_null:
                 words = words | np.asarray(pc.is_in(text, pa.array(_NULL_WORDS)))
             yield words, "it may stand for no value; if so, name it with --null, and if it is a value, give --null ''"
+        if not self.has_own_null:
+            yield matches(text, _SHEET_ERROR), "it is a formula's error; if it stands for no value, name it with --null"
         if pa.types.is_large_string(kind) or pa.types.is_nested(kind):
             wrapper = _UNREAD_WRAPPER if pa.types.is_nested(kind) else f"^(?:{_UNREAD_WRAPPER}|{_WRAPPER_AS_TEXT})"
             yield matches(text, wrapper), "it holds MongoDB's wrapper around a value; export the value itself"
@@ -78,7 +81,6 @@ class SheetDialect(Dialect):
 
     def _doubts(self, text: pa.Array, kind: pa.DataType) -> Iterator[tuple[Mask, str]]:
         yield from super()._doubts(text, kind)
-        yield matches(text, _SHEET_ERROR), "it is a formula's error; if it stands for no value, name it with --null"
         yield matches(text, f"^{NOT_CALCULATED}$"), "its formula was never calculated; recalculate and save the file"
         yield matches(text, f"^{MERGED}$"), "it is merged with a cell of another column; unmerge them"
         if _is_number(kind):
@@ -109,6 +111,11 @@ class CsvDialect(Dialect):
                 matches(text, _ONE_MARK_BEFORE_THREE_DIGITS),
                 "it is ambiguous, as its mark may group thousands in a file with semicolons; save the file with commas",
             )
+        elif _is_number(kind) and (beside := matches(text, _ONE_MARK_BEFORE_THREE_DIGITS)).any():
+            has_decimal_commas = (matches(text, _DECIMAL_COMMA) & ~beside).any()
+            yield beside & has_decimal_commas, "it is ambiguous, as other cells of its column have decimal commas"
+        if pa.types.is_large_string(kind):
+            yield matches(text, _CUT_BY_A_SHEET), "a spreadsheet has cut off its digits; format the column as text"
         if pa.types.is_large_string(kind) and (doubled := matches(text, _ONLY_DOUBLED_BACKSLASHES)).any():
             quoted = self.quotes_everything | matches(text, f"[\r\n{re.escape(self.separator)}]")
             yield (

@@ -179,7 +179,7 @@ class Function:
         if failure := runner.tally.first_failure:
             reporter.warn(
                 f"{name} failed for {counts['failed']:,} inputs, whose rows are skipped. "
-                f"For {failure.inputs}:{failure}The next fill tries them again."
+                f"For {failure.inputs}:{failure}refusals.parquet lists them."
             )
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
