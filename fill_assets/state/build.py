@@ -1,21 +1,23 @@
 """The record of a built batch, kept in `fill/preimage/<prepare>/<build>/` beside its pre-images."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from pathlib import Path
 from typing import ClassVar
 
+import msgspec
 from pyroaring import BitMap
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine.digest import DEFINITION
 from fill_assets.iceberg.new_file import NewFile
-from fill_assets.iceberg.positions import from_text
+from fill_assets.iceberg.positions import from_text, to_text
 from fill_assets.iceberg.store import hash_of
 from fill_assets.parquet import stored
 from fill_assets.request import Mode
 from fill_assets.state import migrations
 from fill_assets.state.journal import Journal
+from fill_assets.state.receipt import all_prepared
 from fill_assets.state.spec import FillSpec
 from fill_assets.storage.files import read_record
 from fill_assets.storage.formats import Damaged, Format
@@ -29,6 +31,13 @@ PREIMAGE = Format(2, _FETCH)
 
 KeptElsewhere = Callable[[Path, str], bool]
 """Says whether a pre-image that is not on this machine is stored elsewhere, with this hash."""
+
+
+class DigestKind(IntEnum):
+    """How rows were digested. It is stored beside the digests, which cannot be converted without their rows."""
+
+    CELLS_AS_TEXT = 1
+    CURRENT = 2
 
 
 class PreimageAbsent(Damaged):
@@ -51,7 +60,7 @@ class Edit:
     columns, where the others are copied."""
     preimage: str = ""
     preimage_hash: str | None = None
-    """XXH3-128 of that file. Format 1 has none."""
+    """XXH3-128 of that file. Without one, the file is checked by reading it."""
     way: str = ""
     encoded: list[int] = field(default_factory=list)
     """The field ids of the columns that were not copied whole."""
@@ -60,7 +69,7 @@ class Edit:
     not_in_store: str | None = None
     """Why the store did not copy, though it was asked to."""
     sharing: str | None = None
-    """The planned positions whose key another row in scope had too, where the prepare tells."""
+    """The planned positions with duplicate keys in the prepare's scope. None if that is not known."""
     erases: bool = False
     """Its fill blanks values, which no manifest of the commit may then hold."""
 
@@ -70,6 +79,10 @@ class Edit:
     def planned_positions(self) -> BitMap:
         return from_text(self.planned)
 
+    def duplicate_key_positions(self) -> BitMap:
+        """The planned positions whose key was, or may have been, on another row in scope."""
+        return from_text(self.planned if self.sharing is None else self.sharing)
+
     def outputs_with_positions(self) -> Iterator[tuple[NewFile, BitMap]]:
         """Each new file, with the original positions of its rows."""
         written, start = self.written_positions(), 0
@@ -78,8 +91,7 @@ class Edit:
             start += output.rows
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(msgspec.Struct, frozen=True):
     FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True, upgrade=migrations.build)
 
     token: str
@@ -87,41 +99,40 @@ class Build:
     field_ids: list[int]
     """Of the columns to fill."""
     edits: list[Edit]
-    spec: FillSpec | None = None
-    """The names that its pre-images use. Format 1 has none."""
-    identity_ids: list[int] = field(default_factory=list)
-    replaced_field_id: int | None = None
-    """Only in format 1: the column that a pre-image's `replaced` is of."""
-    version: int = DEFINITION
-    """The stored name of `definition`."""
+    spec: FillSpec
+    """The names that its pre-images use."""
+    identity_ids: list[int] = []
     schema_id: int | None = None
     mode: Mode | None = None
     """The mode that was asked for, if one was."""
-
-    @property
-    def definition(self) -> int:
-        """Of its digests."""
-        return self.version
+    digest_kind: DigestKind = msgspec.field(name="version", default=DigestKind.CURRENT)
+    undo_by_rows: bool = False
+    """Its pre-images hold digests of whole rows and no cells, so it cannot be undone by cells."""
+    replaced_field_id: int | None = None
+    """The column that `replaced` is of, in such a pre-image."""
 
     @property
     def new_files(self) -> list[NewFile]:
         return [output for edit in self.edits for output in edit.outputs]
 
 
-def build_folder(journal: Journal, token: str) -> Path:
-    return journal.build_folder(token)
-
-
 def load_build(journal: Journal, token: str | None) -> Build:
-    path = journal.work.fetch(build_folder(journal, str(token)) / RECORD)
+    path = journal.work.fetch(journal.build_folder(str(token)) / RECORD)
     if not path.exists():
         raise PreimageAbsent(f"The batch's pre-image {path.parent} is not here.", _FETCH)
-    return read_record(path, Build)
+    build = read_record(path, Build)
+    if all(edit.sharing is not None for edit in build.edits):
+        return build
+    # The prepare did not list its duplicate keys, but its receipt may count none.
+    prepared = all_prepared(journal.work).get(journal.prepare_id)
+    if prepared is None or prepared.receipt.duplicate_ids:
+        return build
+    return msgspec.structs.replace(build, edits=[replace(edit, sharing=to_text(BitMap())) for edit in build.edits])
 
 
 def preimage_path(journal: Journal, build: Build, edit: Edit) -> Path:
     """A pre-image that is here, and whole."""
-    path = journal.work.fetch(build_folder(journal, build.token) / edit.preimage)
+    path = journal.work.fetch(journal.build_folder(build.token) / edit.preimage)
     if not path.exists():
         raise PreimageAbsent(f"The batch's pre-image {path} is not here.", _FETCH)
     if edit.preimage_hash is None:
@@ -139,6 +150,6 @@ def preimage_hash(path: Path) -> str:
 def require_preimages(journal: Journal, build: Build, kept_elsewhere: KeptElsewhere | None = None) -> None:
     """Without its pre-images whole, a batch could not be undone."""
     for edit in build.edits:
-        path = build_folder(journal, build.token) / edit.preimage
+        path = journal.build_folder(build.token) / edit.preimage
         if path.exists() or not (kept_elsewhere and kept_elsewhere(path, str(edit.preimage_hash))):
             preimage_path(journal, build, edit)

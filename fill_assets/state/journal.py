@@ -16,7 +16,7 @@ from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import decode_record, encode_record, now, sync
 
 PREFIX, SUFFIX = "write-journal-", ".jsonl"
-_TURN = threading.Lock()
+_CACHE_LOCK = threading.Lock()
 
 
 def whole_lines(content: bytes) -> list[bytes]:
@@ -31,16 +31,16 @@ def whole_lines(content: bytes) -> list[bytes]:
 
 
 @dataclass
-class _Read:
-    """A journal as this process last saw it. It is read again only if the file is no longer the one stamped."""
+class _CachedLedger:
+    """A journal as this process last saw it. It is read again only if the file's stamp has changed."""
 
     stamp: tuple[int, ...] = ()
     ledger: Ledger = field(default_factory=Ledger)
 
 
 @functools.lru_cache(256)
-def _last_read(_path: Path) -> _Read:
-    return _Read()
+def _cached(_path: Path) -> _CachedLedger:
+    return _CachedLedger()
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -74,8 +74,8 @@ class Journal:
         return [decode_record(line, Line, f"Line {number} of {path}") for number, line in numbered]
 
     def ledger(self) -> Ledger:
-        with _TURN:
-            read, stamp = _last_read(self.path), _stamp(self.path)
+        with _CACHE_LOCK:
+            read, stamp = _cached(self.path), _stamp(self.path)
             if stamp != read.stamp:
                 try:
                     read.stamp, read.ledger = stamp, Ledger(self.lines())
@@ -98,8 +98,8 @@ class Journal:
             self._append_in_bucket(line)
         else:
             self._append_on_disk(line)
-        with _TURN:
-            if (read := _last_read(self.path)).ledger is ledger:
+        with _CACHE_LOCK:
+            if (read := _cached(self.path)).ledger is ledger:
                 ledger.add(line)
                 read.stamp = _stamp(self.path)
         return batch
@@ -113,6 +113,7 @@ class Journal:
         self.work.write(self.path, b"\n".join([*lines, encode_record(line), b""]))
 
     def _append_on_disk(self, line: Line) -> None:
+        """If a crash left the last line without its newline, finish that line if it is whole, or else drop it."""
         with self.path.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
             if file.read() not in (b"", b"\n"):

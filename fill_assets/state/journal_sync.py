@@ -16,7 +16,9 @@ from fill_assets.storage.buckets import Objects
 
 def pull(bucket: Objects, work: WorkDir, prefix: str, preimages: bool = True) -> int:
     """Return how many journals grew. The builds' records always come; only an undo needs their pre-images."""
-    remote, grown, diverged = Remote(bucket, prefix, work.root), 0, list[Path]()
+    remote = Remote(bucket, prefix, work.root)
+    grown = 0
+    diverged: list[Path] = []
     with work.exclusive(work.fill):
         for path in remote.listing(work.preimages):
             if path.match("preimage/*/*/*") and (preimages or path.name == RECORD) and not work.holds(path):
@@ -33,7 +35,9 @@ def pull(bucket: Objects, work: WorkDir, prefix: str, preimages: bool = True) ->
 
 def push(bucket: Objects, work: WorkDir, prefix: str) -> int:
     """Return how many journals grew. Pre-images go first, so that no stored line names one that is missing."""
-    remote, grown, diverged = Remote(bucket, prefix, work.root), 0, list[Path]()
+    remote = Remote(bucket, prefix, work.root)
+    grown = 0
+    diverged: list[Path] = []
     with work.exclusive(work.fill):
         there = remote.listing(work.preimages)
         for journal in journals(work):
@@ -55,16 +59,16 @@ def kept_in(bucket: Objects, work: WorkDir, prefix: str) -> KeptElsewhere:
     remote = Remote(bucket, prefix, work.root)
 
     def kept(path: Path, checksum: str) -> bool:
-        if (noted := remote.checksum(path)) not in (None, checksum):
+        if (stored := remote.checksum(path)) not in (None, checksum):
             remote.fetch(path)
-        return noted == checksum
+        return stored == checksum
 
     return kept
 
 
-def _extended(path: Path, diverged: list[Path], offered: bytes, held: bytes) -> bytes | None:
-    """The offered journal's whole lines, if they are the held ones and more."""
-    lines, kept = whole_lines(offered), whole_lines(held)
+def _extended(path: Path, diverged: list[Path], offered: bytes, existing: bytes) -> bytes | None:
+    """The offered journal's whole lines, if they are the existing ones and more."""
+    lines, kept = whole_lines(offered), whole_lines(existing)
     if any(a != b for a, b in zip(lines, kept, strict=False)):
         diverged.append(path)
         return None
@@ -75,6 +79,6 @@ def _require_none(diverged: list[Path], prefix: str) -> None:
     if diverged:
         raise Refused(
             f"The journal {diverged[0].name} has diverged: the one here and the one under {prefix}/journals/ each have "
-            "lines that the other lacks. Neither was changed. Move one aside; the next prepare settles the other "
-            "from the table's history."
+            "lines that the other lacks. Neither was changed. Move one aside; the next prepare reconciles the other "
+            "with the table's history."
         )

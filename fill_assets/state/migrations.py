@@ -61,13 +61,17 @@ def _request(flags: list[tuple[str, str]]) -> Fields:
 
 
 def line(fields: Fields, number: int) -> Fields:
-    """Up to format 3, every superseded row counted as done."""
-    return fields | {"left": {}}
+    """Up to format 3, every superseded row counted as done. Up to format 2, no commit found duplicate keys."""
+    upgraded = fields | {"left": {}}
+    return upgraded if number > 2 else upgraded | {"sharing": {}}
 
 
 def build(fields: Fields, number: int) -> Fields:
-    """Formats 1 and 2 call an original `source`. Format 1 does not name its digests' definition, the first."""
-    return {"version": 1} | fields | {"edits": [edit | {"original": edit["source"]} for edit in fields["edits"]]}
+    """Formats 1 and 2 call an original `source`. Format 1 names no key, and digests whole rows as text."""
+    upgraded = fields | {"edits": [edit | {"original": edit["source"]} for edit in fields["edits"]]}
+    if number > 1:
+        return upgraded
+    return upgraded | {"spec": {"key": FIRST_KEY, "version": (), "columns": ()}, "version": 1, "undo_by_rows": True}
 
 
 def files(
@@ -75,13 +79,13 @@ def files(
 ) -> list[Fields]:
     """The rows of files.parquet.
 
-    Formats 1 and 2 do not tell which keys are shared. Format 1 lists neither the changes nor the sequence numbers,
-    which its snapshot has while `state` keeps it.
+    Format 1 lists neither the changes nor the sequence numbers, which its snapshot has while `state` keeps it.
     """
-    if listed and "changes" not in listed[0]:
-        by_path, read = {row["path"]: row for row in listed}, state.at(snapshot) if state else None
-        listed = [
-            by_path[path] | {"changes": changes, "sequence": read.sequence_numbers[path] if read else None}
-            for path, changes in count_changes().items()
-        ]
-    return [{"sharing": None} | row for row in listed]
+    if not listed or "changes" in listed[0]:
+        return listed
+    by_path = {row["path"]: row for row in listed}
+    then = state.at(snapshot) if state else None
+    return [
+        by_path[path] | {"changes": changes, "sequence": then.sequence_numbers[path] if then else None}
+        for path, changes in count_changes().items()
+    ]

@@ -1,4 +1,4 @@
-"""What became of a commit, judged from the table's metadata alone."""
+"""The summary properties of this tool's snapshots, and what the table's metadata shows to have become of a commit."""
 
 from dataclasses import replace
 from enum import Enum
@@ -8,6 +8,7 @@ from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.iceberg.history import showing, why_hidden
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.build import DigestKind
 from fill_assets.state.journal import following
 from fill_assets.state.states import Attempt, Batch, Line, advance
 
@@ -25,8 +26,7 @@ TAKEN_BACK_PROPERTY = "fill-comment-fields.taken-back"
 SKIPPED_PROPERTY = "fill-comment-fields.skipped"
 """For an undo: the rows that it restores, and those that --skip-changed leaves."""
 NET_PROPERTY = "fill-comment-fields.net"
-"""For an undo of whole rows: the rows it is meant to add, net, their net fingerprint, and the version of its digests.
-"""
+"""For an undo by whole rows: the fields of a `Net`, with spaces between them."""
 CELLS_PROPERTY = "fill-comment-fields.cells"
 """For an undo that changes only cells: what the plain sum of the rows' digests is meant to gain."""
 UNREAD_PROPERTY = "fill-comment-fields.unread"
@@ -34,11 +34,11 @@ UNREAD_PROPERTY = "fill-comment-fields.unread"
 
 
 class Net(NamedTuple):
-    """What NET_PROPERTY holds. The first release named no definition of its digests, and had only the first."""
+    """What an undo by whole rows is meant to add to the table, less what it removes."""
 
     rows: int = 0
     fingerprint: int = 0
-    digests: int = 1
+    digest_kind: int = DigestKind.CELLS_AS_TEXT
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> "Net":
@@ -61,7 +61,7 @@ def landed(state: TableState, token: str | None, name: str = TOKEN_PROPERTY) -> 
 
 
 def ancestors_with(state: TableState, name: str, value: str) -> list[Snapshot]:
-    """The kept snapshots that led to this one and have this note, newest first."""
+    """The kept snapshots that led to this one and have this summary property, newest first."""
     found = (snapshot for snapshot in state.with_property(name, value) if _led_here(state, snapshot))
     return sorted(found, key=lambda snapshot: -(snapshot.sequence_number or 0))
 

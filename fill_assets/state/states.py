@@ -67,17 +67,31 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     superseded: int | None = None
     superseded_positions: dict[str, str] = {}
     sharing: dict[str, str] | None = None
-    """By file, the planned positions whose key was on a row that came between the prepare and the commit.
+    """By file, the planned positions whose key a concurrent insert duplicated before the commit.
     None if another work directory made the commit."""
     left: dict[str, str] | None = None
     """By file, the superseded positions whose row may have been written anew by another writer, and so still wants
     its value. None if another work directory made the commit."""
     attempt: Attempt | None = None
 
+    def attempt_at(self, snapshot_id: int) -> Attempt | None:
+        """The line's attempt, if it offered this snapshot."""
+        return self.attempt if self.attempt and self.attempt.snapshot["snapshot-id"] == snapshot_id else None
+
+    def superseded_in(self, path: str) -> BitMap:
+        return _positions_in(self.superseded_positions, path)
+
+    def duplicate_keys_in(self, path: str) -> BitMap | None:
+        return None if self.sharing is None else _positions_in(self.sharing, path)
+
     @property
     def left_positions(self) -> dict[str, BitMap]:
         by_file = self.superseded_positions if self.left is None else self.left
         return {path: from_text(positions) for path, positions in by_file.items()}
+
+
+def _positions_in(by_file: dict[str, str], path: str) -> BitMap:
+    return from_text(by_file[path]) if by_file.get(path) else BitMap()
 
 
 @dataclass(frozen=True)
@@ -103,13 +117,13 @@ class Batch:
     @property
     def standing(self) -> str:
         """Its state, as a person should read it."""
-        return {"commit": "rolled back", "undo": f"{self.state}, its undo rolled back"}.get(
-            self.rolled_back or "", self.state
-        )
+        if self.rolled_back == "undo":
+            return f"{self.state}, its undo rolled back"
+        return "rolled back" if self.rolled_back else self.state
 
     @property
     def sequence(self) -> int:
-        """Of its commit, by which batches are ordered in time."""
+        """The sequence number of its commit, which orders batches in time."""
         return (self.commit and self.commit.sequence_after) or 0
 
     @property

@@ -25,15 +25,18 @@ class Chunks:
 
 def chunks_of(file: StoredFile, places: Collection[Place], hashed: bool = True) -> dict[Place, Chunks]:
     file.cache.fetch([range(file.cache.size)] if hashed else [])
-    schema, found = file.footer.schema, {}
+    found = {}
     with file.cache.path.open("rb", buffering=0) as content:
         for field_id, group in places:
             if (index := file.places.get(field_id)) is None or group >= len(file.groups):
                 continue
-            hashes, spans, description = [], [], list[object](every_id(file.schema.field(index)))
+            hashes, spans = [], []
+            description = list[object](every_id(file.schema.field(index)))
             for leaf in file.leaves[index]:
-                chunk, kind = file.groups[group].column(leaf), schema.column(leaf)
-                content.seek((span := chunk_span(chunk)).start)
+                chunk = file.groups[group].column(leaf)
+                kind = file.footer.schema.column(leaf)
+                span = chunk_span(chunk)
+                content.seek(span.start)
                 hashes.append(hash_of(content, len(span)) if hashed else str(len(span)))
                 spans.append(span)
                 stats = chunk.statistics

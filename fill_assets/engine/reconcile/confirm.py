@@ -8,7 +8,7 @@ from pyiceberg.table.snapshots import Snapshot
 from pyroaring import BitMap
 
 from fill_assets import executor
-from fill_assets.engine.digest import DEFINITION, MODULUS, digest_rows, fingerprint, joined, placed, plain_sum
+from fill_assets.engine.digest import MODULUS, digest_rows, fingerprint, joined, placed, plain_sum
 from fill_assets.engine.reconcile.chunks import chunks_of, copied_hash
 from fill_assets.engine.reconcile.difference import file_digests, net_fingerprint, only_in
 from fill_assets.engine.verdict import Verdict
@@ -16,7 +16,7 @@ from fill_assets.executor import in_order
 from fill_assets.iceberg.positions import every, from_indices, ranks, to_indices
 from fill_assets.iceberg.rows import opened
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.build import COPIED, IN_STORE, Build, Edit
+from fill_assets.state.build import COPIED, IN_STORE, Build, DigestKind, Edit
 from fill_assets.state.outcome import CELLS_PROPERTY, UNREAD_PROPERTY, Net, summary_property
 from fill_assets.state.states import Attempt
 
@@ -31,18 +31,16 @@ def files_as_sent(before: TableState, after: TableState, attempt: Attempt) -> Ve
         return state.files.entries[path].data_file.record_count if path in state.files.entries else None
 
     sent = dict.fromkeys(attempt.removed) | attempt.added
-    stray = sorted(
-        p for p in {*after.files.relisted(before.files), *sent} if sent.get(p, rows(before, p)) != rows(after, p)
-    )
-    stray += ["one that is listed twice"] if after.files.lists_a_file_twice else []
-    following = (
-        s.snapshot_id for s in after.history() if s.parent_snapshot_id == attempt.snapshot["parent-snapshot-id"]
-    )
-    children = list(islice(following, 1))
+    touched = {*after.files.relisted(before.files), *sent}
+    stray = sorted(path for path in touched if sent.get(path, rows(before, path)) != rows(after, path))
+    if after.files.lists_a_file_twice:
+        stray.append("one that is listed twice")
+    parent = attempt.snapshot["parent-snapshot-id"]
+    children = list(islice((s.snapshot_id for s in after.history() if s.parent_snapshot_id == parent), 1))
     return Verdict(
         "snapshot",
         not stray and children == [after.snapshot_id],
-        f"the one child of {attempt.snapshot['parent-snapshot-id']}, with only the batch's files added and removed",
+        f"the one child of {parent}, with only the batch's files added and removed",
         f"children {children}, and {len(stray)} other files" + (f", such as {stray[0]}" if stray else ""),
         _UNDO_IT,
     )
@@ -53,14 +51,15 @@ def rows_balance(before: TableState, after: TableState, net_rows: int) -> Verdic
     return Verdict.compare("count", f"a net gain of {net_rows:,} rows", f"a net gain of {gained:,} rows", _UNDO_IT)
 
 
-def rows_as_noted(before: TableState, after: TableState, snapshot: Snapshot) -> Verdict:
+def rows_as_summarized(before: TableState, after: TableState, snapshot: Snapshot) -> Verdict:
     """For an undo: read every row that it touched, and compare them with what its own summary says."""
-    if (cells := summary_property(snapshot, CELLS_PROPERTY)) is not None:
-        return rows_found(
-            None if net_fingerprint(before, after, (), DEFINITION, plain_sum) == int(cells) else _OTHER_ROWS
-        )
-    net, unread = Net.of(snapshot), json.loads(summary_property(snapshot, UNREAD_PROPERTY) or "[]")
-    return rows_found(None if net_fingerprint(before, after, unread, net.digests) == net.fingerprint else _OTHER_ROWS)
+    if (gain := summary_property(snapshot, CELLS_PROPERTY)) is not None:
+        sound = net_fingerprint(before, after, (), DigestKind.CURRENT, plain_sum) == int(gain)
+    else:
+        net = Net.of(snapshot)
+        unread = json.loads(summary_property(snapshot, UNREAD_PROPERTY) or "[]")
+        sound = net_fingerprint(before, after, unread, DigestKind(net.digest_kind)) == net.fingerprint
+    return rows_found(None if sound else _OTHER_ROWS)
 
 
 def rows_as_built(before: TableState | None, after: TableState, build: Build) -> Verdict:
@@ -81,26 +80,26 @@ def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
         if edit.way == IN_STORE and state.store.tag(edit.outputs[0].path) != edit.outputs[0].tag:
             return False  # Its chunks were never hashed, so only its tag can show that it is the file that was proved.
         return (hashed, fingerprint(placed(found))) == (edit.copied_hash, edit.fingerprint)
-    digests = (file_digests(state, output.entry(), definition=build.definition) for output in edit.outputs)
+    digests = (file_digests(state, output.entry(), kind=build.digest_kind) for output in edit.outputs)
     return sum(map(fingerprint, digests)) % MODULUS == edit.fingerprint
 
 
 def _in_place(before: TableState, after: TableState, build: Build) -> bool:
-    went, came = {}, {}
+    removed, added = {}, {}
     for edit in build.edits:
         live = before.live(edit.original)
-        went[edit.original] = live & edit.written_positions()
-        for output, came_from in edit.outputs_with_positions():
-            came[output.path] = every(output.rows) - ranks(came_from, came_from - live)
-    expected = [{path: rows for path, rows in side.items() if rows} for side in (went, came)]
+        removed[edit.original] = live & edit.written_positions()
+        for output, origins in edit.outputs_with_positions():
+            added[output.path] = every(output.rows) - ranks(origins, origins - live)
+    expected = [{path: rows for path, rows in side.items() if rows} for side in (removed, added)]
     return [only_in(before, after), only_in(after, before)] == expected
 
 
 def _old_rows_gone(after: TableState, build: Build) -> bool:
-    """All that can be told once the commit's parent has expired."""
-    return all(file.path in after.data_files for file in build.new_files) and not any(
-        after.live(edit.original) & edit.written_positions() for edit in build.edits
-    )
+    """Check as much as can be checked once the commit's parent has expired."""
+    has_new_files = all(file.path in after.data_files for file in build.new_files)
+    has_old_rows = any(after.live(edit.original) & edit.written_positions() for edit in build.edits)
+    return has_new_files and not has_old_rows
 
 
 def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:
@@ -108,11 +107,9 @@ def superseded_rows(after: TableState, build: Build) -> dict[str, BitMap]:
     superseded = {}
     for edit in build.edits:
         positions = edit.planned_positions() - edit.written_positions()
-        for output, came_from in edit.outputs_with_positions():
-            carried = every(output.rows) - after.live(output.path)
-            positions |= (
-                from_indices(to_indices(came_from)[to_indices(carried & every(len(came_from)))]) if carried else carried
-            )
+        for output, origins in edit.outputs_with_positions():
+            if deleted := every(len(origins)) - after.live(output.path):
+                positions |= from_indices(to_indices(origins)[to_indices(deleted)])
         if positions := positions & edit.planned_positions():
             superseded[edit.original] = positions
     return superseded

@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Iterator
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
-from fill_assets.engine.digest import DEFINITION, MODULUS, Digests, fingerprint, joined
-from fill_assets.engine.reconcile.older.digests import digest_rows_by
+from fill_assets.engine.digest import MODULUS, Digests, fingerprint, joined
+from fill_assets.engine.reconcile.digest_kinds import digest_rows_by
 from fill_assets.executor import in_order
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.build import DigestKind
 
 
 def only_in(state: TableState, other: TableState) -> dict[str, BitMap]:
@@ -19,25 +20,25 @@ def only_in(state: TableState, other: TableState) -> dict[str, BitMap]:
 
 
 def file_digests(
-    state: TableState, file: DataFile, positions: BitMap | None = None, definition: int = DEFINITION
+    state: TableState, file: DataFile, positions: BitMap | None = None, kind: DigestKind = DigestKind.CURRENT
 ) -> Digests:
-    return joined(digest_rows_by(definition, rows.batch) for rows in read_rows(state, file, positions))
+    return joined(digest_rows_by(kind, rows.batch) for rows in read_rows(state, file, positions))
 
 
-def digests_at(state: TableState, positions: dict[str, BitMap], definition: int = DEFINITION) -> Iterator[Digests]:
-    return in_order(lambda path: file_digests(state, state.data_files[path], positions[path], definition), positions)
+def digests_at(state: TableState, positions: dict[str, BitMap], kind: DigestKind = DigestKind.CURRENT) -> Iterator[Digests]:
+    return in_order(lambda path: file_digests(state, state.data_files[path], positions[path], kind), positions)
 
 
 def net_fingerprint(
     before: TableState,
     after: TableState,
     unread: Collection[str],
-    definition: int,
+    kind: DigestKind,
     total: Callable[[Digests], int] = fingerprint,
 ) -> int:
-    """The fingerprint of the rows that came, less that of the rows that went. Rows that only moved cancel."""
-    came = digests_at(after, only_in(after, before), definition)
-    went = digests_at(
-        before, {path: rows for path, rows in only_in(before, after).items() if path not in unread}, definition
-    )
-    return (sum(map(total, came)) - sum(map(total, went))) % MODULUS
+    """The fingerprint of the added rows, less that of the removed ones. Rows that only moved cancel."""
+    added = only_in(after, before)
+    removed = {path: rows for path, rows in only_in(before, after).items() if path not in unread}
+    gained = sum(map(total, digests_at(after, added, kind)))
+    lost = sum(map(total, digests_at(before, removed, kind)))
+    return (gained - lost) % MODULUS

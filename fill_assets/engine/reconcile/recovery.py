@@ -1,4 +1,4 @@
-"""Settles batches from the catalog, and says what the journals forbid. Nothing here commits or deletes."""
+"""Reconciles the journals with the table's history, and refuses what they forbid. Nothing here commits or deletes."""
 
 from dataclasses import dataclass
 
@@ -66,20 +66,21 @@ def check_landed(
     state = state.in_schema(snapshot.schema_id)
     before, after = state.at(snapshot.parent_snapshot_id), state.at(snapshot.snapshot_id)
     assert after is not None
-    attempt = line.attempt if line.attempt and line.attempt.snapshot["snapshot-id"] == snapshot.snapshot_id else None
+    attempt = line.attempt_at(snapshot.snapshot_id)
     build = None if line.undo else load_build(journal, line.build)
     verdicts, counts = [], {}
     try:
         counts = _counts(after, build) if build else _counts_of_undo(snapshot)
+        if before and attempt:
+            verdicts.append(confirm.files_as_sent(before, after, attempt))
         if before:
-            verdicts += [confirm.files_as_sent(before, after, attempt)] if attempt else []
             verdicts.append(confirm.rows_balance(before, after, Net.of(snapshot).rows))
         if intact and attempt:
             verdicts.append(intact)
         elif build:
             verdicts.append(confirm.rows_as_built(before, after, build))
         elif before:
-            verdicts.append(confirm.rows_as_noted(before, after, snapshot))
+            verdicts.append(confirm.rows_as_summarized(before, after, snapshot))
     except UNREADABLE as error:
         verdicts.append(confirm.rows_found(str(error)))
     return verdicts, counts
@@ -89,11 +90,7 @@ def check_again(journal: Journal, batch: Batch, state: TableState) -> list[Verdi
     """The verdicts on a committed batch, made anew. There are none once its snapshot has expired."""
     if not (batch.commit and (snapshot := landed(state, batch.commit.build))):
         return []
-    sent = (
-        line
-        for line in journal.lines()
-        if line.attempt and line.attempt.snapshot["snapshot-id"] == snapshot.snapshot_id
-    )
+    sent = (line for line in journal.lines() if line.attempt_at(snapshot.snapshot_id))
     return check_landed(journal, next(sent, batch.commit), state, snapshot)[0]
 
 
@@ -117,11 +114,11 @@ def _counts(after: TableState, build: Build) -> dict[str, object]:
 
 
 def _counts_of_undo(snapshot: Snapshot) -> dict[str, object]:
-    noted = {
+    properties = {
         "rows_changed": summary_property(snapshot, TAKEN_BACK_PROPERTY),
         "skipped": summary_property(snapshot, SKIPPED_PROPERTY),
     }
-    return {name: None if count is None else int(count) for name, count in noted.items()}
+    return {name: None if count is None else int(count) for name, count in properties.items()}
 
 
 def batches_now(work: WorkDir, state: TableState) -> list[tuple[Journal, Batch]]:
@@ -134,13 +131,15 @@ def reconcile_all(work: WorkDir, state: TableState, reporter: Reporter, *, clear
     foreign = {journal.prepare_id for journal, batch in all_batches(work) if batch.last.table_uuid != state.uuid}
     for prepare_id in sorted(foreign):
         reporter.say(f"The journal of prepare {prepare_id} is of an earlier or other table; it blocks nothing.")
-    closing, verdicts = _to_close(work, state, clear) if clear else set(), Verdicts()
+    closing = _to_close(work, state, clear) if clear else set()
+    verdicts = Verdicts()
     for journal, first in all_batches(work, state.uuid):
         key, batch = (journal.prepare_id, first.number), first
         if key in closing and batch.state == "failed":
             batch = journal.append(following(batch.last, "cleared", undo=False))
         verdicts[key] = []
-        while (found := _settle(journal, batch, state, key in closing)) is not None:  # A commit, and then its undo.
+        # It may take two steps: a commit, and then its undo.
+        while (found := _reconcile_next(journal, batch, state, key in closing)) is not None:
             verdicts[key] += found
             batch = journal.batch(batch.number)
         if batch != first:
@@ -154,10 +153,10 @@ def _to_close(work: WorkDir, state: TableState, clear: Clear) -> set[tuple[str, 
     stuck = {key: b for key, b in batches.items() if (b.state == "failed" and not b.pending_undo) or b.pending}
     if clear.batch is not None:
         named = {key for key in stuck if key[1] == clear.batch and clear.prepare_id in (None, key[0])}
-        if len(named) != 1:
+        if not named:
+            raise Refused(f"Batch {clear.batch} has a failure to clear in no journal.", SEE_STATUS)
+        if len(named) > 1:
             ids = ", ".join(sorted(prepare_id for prepare_id, _ in named))
-            if not named:
-                raise Refused(f"Batch {clear.batch} has a failure to clear in no journal.", SEE_STATUS)
             raise Refused(
                 f"Batch {clear.batch} has a failure to clear in several prepares ({ids}).",
                 Advice("Name one with {}.", Option("prepare")),
@@ -170,14 +169,14 @@ def _to_close(work: WorkDir, state: TableState, clear: Clear) -> set[tuple[str, 
     return harmless | {key for key, batch in stuck.items() if batch.last.at > last_cleared}
 
 
-def _settle(journal: Journal, batch: Batch, state: TableState, close: bool) -> list[Verdict] | None:
+def _reconcile_next(journal: Journal, batch: Batch, state: TableState, close: bool) -> list[Verdict] | None:
     """Journal the next thing that the history shows of a batch, and return its checks; None if there is none."""
     if rollback := rollback_of_undo(state, batch):
         journal.append(rollback)
         return []
     line = batch.pending
     if line is None or line.attempt is None:
-        return _settle_commit_from_elsewhere(journal, batch, state)
+        return _reconcile_commit_from_elsewhere(journal, batch, state)
     result = outcome(state, line.attempt)
     if isinstance(result, Snapshot):
         return _record_or_fail(journal, line, state, result)
@@ -193,15 +192,17 @@ def _settle(journal: Journal, batch: Batch, state: TableState, close: bool) -> l
     return []
 
 
-def _settle_commit_from_elsewhere(journal: Journal, batch: Batch, state: TableState) -> list[Verdict] | None:
+def _reconcile_commit_from_elsewhere(journal: Journal, batch: Batch, state: TableState) -> list[Verdict] | None:
     """A copy of the journal, on a runner that has vanished perhaps, may have committed or undone the batch."""
     if batch.commit is None and (snapshot := landed(state, batch.last.build)):
         return _record_or_fail(journal, batch.last, state, snapshot)
     undo = landed(state, batch.last.build, UNDO_PROPERTY) if batch.can_be_undone else None
-    lines = journal.lines() if undo and batch.number in journal.ledger().ever_failed else []
-    if undo and not any(line.snapshot_after == undo.snapshot_id and line.state == "failed" for line in lines):
-        return record_landed(journal, following(batch.last, "pending", undo=True), state, undo)
-    return None
+    if undo is None:
+        return None
+    lines = journal.lines() if batch.number in journal.ledger().ever_failed else []
+    if any(line.snapshot_after == undo.snapshot_id and line.state == "failed" for line in lines):
+        return None  # That undo is in the journal already, as one that failed its checks.
+    return record_landed(journal, following(batch.last, "pending", undo=True), state, undo)
 
 
 def _record_or_fail(journal: Journal, line: Line, state: TableState, snapshot: Snapshot) -> list[Verdict]:

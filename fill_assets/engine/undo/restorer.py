@@ -7,6 +7,7 @@ import shutil
 from typing import IO
 
 from pyiceberg.manifest import DataFile
+from pyroaring import BitMap
 
 from fill_assets.engine.build.second_reader import require_carried
 from fill_assets.engine.build.sink import Sink
@@ -31,19 +32,19 @@ def restore(sink: Sink, state: TableState, reversal: Reversal, copy_on_write: bo
         if is_replaced_whole(len(going), len(state.live(path)), copy_on_write):
             change.removed.add(path)
             if going != state.live(path):
-                streams.append(_staying(state, path, reversal))
+                streams.append(_staying(state, path, going))
         else:
             change.deleted_rows[path] = going
 
     def write(stream: Returning) -> list[NewFile]:
-        outputs = sink.write(stream.rows(), state.schema, stream.beside)
-        require_read_back(sink, state, outputs, stream.digests, definition=reversal.definition)
+        outputs = sink.write(stream.rows(), state.schema, stream.file)
+        require_read_back(sink, state, outputs, stream.digests)
         restored = dict.fromkeys(stream.restored, stream.positions)
-        require_carried(state, stream.beside, stream.positions, outputs, restored, converted_only=False)
+        require_carried(state, stream.file, stream.positions, outputs, restored, converted_only=False)
         return outputs
 
     for stream, outputs in zip(streams, sink.each(write, streams), strict=True):
-        change.added += [output.entry(beside=stream.beside) for output in outputs]
+        change.added += [output.entry(beside=stream.file) for output in outputs]
     revived = sink.each(lambda old: _revive(sink, state, old.file), reversal.revived)
     for old, output in zip(reversal.revived, revived, strict=True):
         change.added.append(output.entry(beside=old.file))
@@ -54,14 +55,16 @@ def restore(sink: Sink, state: TableState, reversal: Reversal, copy_on_write: bo
     return change
 
 
-def _staying(state: TableState, path: str, reversal: Reversal) -> Returning:
+def _staying(state: TableState, path: str, going: BitMap) -> Returning:
     """The other rows of a file that is replaced whole."""
-    file, positions = state.data_files[path], state.live(path) - reversal.going[path]
-    digests = file_digests(state, file, positions, reversal.definition)
+    file = state.data_files[path]
+    positions = state.live(path) - going
+    digests = file_digests(state, file, positions)
     return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests, positions)
 
 
 def _revive(sink: Sink, state: TableState, file: DataFile) -> NewFile:
+    """Copy an old file to a new name, and check the stored bytes."""
     with state.store.local(file.file_path, file.file_size_in_bytes) as local, local.open("rb") as content:
 
         def write(out: IO[bytes]) -> None:

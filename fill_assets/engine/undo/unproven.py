@@ -1,4 +1,4 @@
-"""The rows that an undo cannot prove to be a batch's: a refusal that names them, or a list of them in a file."""
+"""The rows that an undo cannot take back: refusals that name them, or a list of them in a file."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from fill_assets.advice import Advice, Option, Text
 from fill_assets.engine.cells import row_names
-from fill_assets.engine.undo.moved import UNIQUE
+from fill_assets.engine.undo.proofs.moved import UNIQUE
 from fill_assets.errors import Refused
 from fill_assets.parquet import stored
 from fill_assets.state.journal import Journal
@@ -28,6 +28,13 @@ def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: Text) -> Ref
         f"{_named(rows[:_ROWS_NAMED], key)}{', ...' if rows.num_rows > _ROWS_NAMED else ''}. Nothing was "
         "undone. If a later batch changed them, undo that one first.",
         way_on,
+    )
+
+
+def now_required(name: str) -> Refused:
+    return Refused(
+        f"The column {name} has been made required since the fill, so its NULLs cannot be put back. "
+        "Nothing was undone. Make the column optional again, then undo."
     )
 
 

@@ -1,14 +1,15 @@
-"""Digests by the definition that a build or an undo's summary names. Definition 1 hashed every cell as text."""
+"""Digests rows in the way that a stored digest names, so that the two can be compared."""
 
 import json
 
 import pyarrow as pa
 
 from fill_assets.engine.digest import Digests, digest_rows
+from fill_assets.state.build import DigestKind
 
 
-def digest_rows_by(definition: int, batch: pa.RecordBatch) -> Digests:
-    if definition == 1:
+def digest_rows_by(kind: DigestKind, batch: pa.RecordBatch) -> Digests:
+    if kind == DigestKind.CELLS_AS_TEXT:
         columns = [_as_text(values) for values in batch.columns]
         fields = [field.with_type(values.type) for field, values in zip(batch.schema, columns, strict=True)]
         batch = pa.record_batch(columns, pa.schema(fields))

@@ -1,8 +1,9 @@
-"""Makes up for what an earlier release left out of a build or an attempt."""
+"""Judges new files just before their commit, where a bound is unsafe or no tag vouches for the bytes."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
+import msgspec
 from pyiceberg.manifest import DataFile
 from pyiceberg.schema import index_by_id
 from pyiceberg.types import IntegerType
@@ -20,15 +21,15 @@ SecondReader = Callable[[TableState, DataFile, BitMap, list[NewFile], dict[str, 
 
 
 def fit_to_commit(state: TableState, build: Build, require_carried: SecondReader) -> Build:
-    """Format 1, which has no spec, recorded no tags and asked no second reader, so its files are verified again."""
+    """Drop unsafe bounds. If a file has no tag to show that it is the one that was verified, verify all again."""
     edits = [replace(edit, outputs=[_with_safe_bounds(state, file) for file in edit.outputs]) for edit in build.edits]
-    if build.spec is None:
+    if any(file.tag is None for file in build.new_files):
         edits = [_verified(state, build, edit, require_carried) for edit in edits]
-    return replace(build, edits=edits)
+    return msgspec.structs.replace(build, edits=edits)
 
 
 def _with_safe_bounds(state: TableState, file: NewFile) -> NewFile:
-    """Formats 1 and 2 have bounds of floats with no NaN count, and their original's bounds as they came."""
+    """A bound needs a NULL count, that of a float a NaN count too, and that of an int must be four bytes long."""
     kinds = {key: column.field_type for key, column in index_by_id(state.schema).items()}
 
     def safe(bounds: dict[int, bytes]) -> dict[int, bytes]:
@@ -55,12 +56,7 @@ def _verified(state: TableState, build: Build, edit: Edit, require_carried: Seco
 
 
 def fault_by_size(state: TableState, attempt: Attempt, path: str) -> str | None:
-    """An attempt in format 1 has no tags, so only the size of its files is known."""
+    """A file without a tag is known only by its size."""
     if (size := state.store.size(path)) is None:
         return f"that {path} is gone"
     return None if attempt.sizes[path] in (-1, size) else f"that {path} has another size"
-
-
-def perhaps_sharing(edit: Edit, repeated_keys: int | None) -> BitMap:
-    """Format 2 does not tell which rows share their key. Its receipt, if that is here, counts the repeated keys."""
-    return BitMap() if repeated_keys == 0 else edit.planned_positions()

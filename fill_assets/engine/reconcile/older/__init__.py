@@ -1,1 +1,0 @@
-"""Internal: what the builds and pre-images of earlier releases need."""

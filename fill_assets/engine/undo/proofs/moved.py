@@ -1,0 +1,122 @@
+"""The rows that are no longer where a commit put them, as digests that the second and third proofs can join.
+
+A proof only finds a row. Its cells themselves are compared before it is changed.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from pyroaring import BitMap
+
+from fill_assets.engine.cells import not_null, single
+from fill_assets.engine.digest import Digests, digest_cells, digest_rows, digest_together
+from fill_assets.engine.prepare.fill_file import existing_values, is_changed
+from fill_assets.engine.undo.proofs.later_commits import LaterChanges, snapshots_since
+from fill_assets.engine.undo.proofs.position import is_in_place
+from fill_assets.executor import in_order
+from fill_assets.iceberg.positions import Indices, from_indices
+from fill_assets.iceberg.rows import read_rows
+from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.spec import FILE, POSITION, FillSpec
+from fill_assets.state.states import Line
+
+UNIQUE = "\x1funique"
+"""A column of the moved rows: no other row in the fill's scope had the row's key when it was filled."""
+FOUND = pl.Schema({"row": pl.UInt32, "file": pl.String, "pos": pl.Int64})
+"""What a proof returns: the number of a moved row, and where that row is now."""
+
+
+@dataclass(frozen=True)
+class MovedRows:
+    state: TableState
+    prepare_id: str
+    commit: Line
+    spec: FillSpec
+    rows: pa.Table
+    """Inverse changes, at the places that the commit gave them. Their existing values are what the commit wrote."""
+    later: LaterChanges = field(default_factory=LaterChanges)
+
+    def other_than(self, found: pl.DataFrame) -> pa.Table:
+        return self.rows.filter(~np.isin(np.arange(self.rows.num_rows), found["row"].to_numpy()))
+
+    @cached_property
+    def baseline(self) -> TableState:
+        """The best view of the table as the commit left it: its own snapshot, or else the oldest kept one after it."""
+        later = snapshots_since(self.state, self.commit)
+        oldest = self.state.at(later[-1].snapshot_id) if later else None
+        return self.state.at(self.commit.snapshot_after) or oldest or self.state
+
+    @cached_property
+    def ours(self) -> pl.DataFrame:
+        """The moved rows as the commit wrote them. `in_baseline` marks those that the baseline shows in place."""
+        ours = pl.concat(map(self._as_written, self.rows.to_batches())).with_row_index("row")
+        return pl.concat(
+            of_file.with_columns(in_baseline=is_in_place(self.baseline, str(path), of_file["pos"].to_numpy()))
+            for (path,), of_file in ours.group_by("file")
+        )
+
+    def _as_written(self, rows: pa.RecordBatch) -> pl.DataFrame:
+        """`changed<n>` says whether the commit changed the nth column, and `restored` digests what the undo writes."""
+        spec, count = self.spec, rows.num_rows
+        identity = {name: single(rows[name]) for name in spec.identity}
+        written = {name: existing_values(rows, name) for name in spec.columns}
+        return pl.DataFrame(
+            {
+                "file": pl.Series(rows[FILE]).cast(pl.String),
+                "pos": rows[POSITION].to_numpy(),
+                "has_key": np.logical_and.reduce([np.ones(count, bool), *(not_null(rows[n]) for n in spec.key)]),
+                "unique_in_scope": np.asarray(rows[UNIQUE]),
+                "restored": digest_cells(enumerate(single(rows[name]) for name in spec.columns), count),
+                **self._digests(identity | written, count),
+                **{f"changed{n}": is_changed(rows, name) for n, name in enumerate(spec.columns)},
+            }
+        )
+
+    def _digests(self, cells: Mapping[str, pa.Array], count: int) -> dict[str, Digests]:
+        """Of the key, of the key with the version, and as `cell<n>` of the nth filled column."""
+        return {
+            "key": digest_together([cells[name] for name in self.spec.key], count),
+            "identity": digest_together([cells[name] for name in self.spec.identity], count),
+            **{f"cell{n}": digest_cells([(n, cells[name])], count) for n, name in enumerate(self.spec.columns)},
+        }
+
+    def candidates(
+        self, state: TableState, places: Mapping[str, BitMap], ours: pl.DataFrame, whole: bool = False
+    ) -> pl.DataFrame:
+        """Digest the rows at `places` that have the key of one of `ours`. With no key, that is all of them.
+
+        With `whole` there are three more digests: `whole` of every column, `likeness` of those that later fills
+        changed in no row, and `untouched` of those that they did not change in the moved rows.
+        """
+        keys = np.unique(ours["key"].to_numpy())
+        schema = state.arrow_schema
+        names = schema.names if whole else [*self.spec.identity, *self.spec.columns]
+        never_changed = [name for name in schema.names if name not in self.later.in_any_row]
+        untouched = [name for name in schema.names if name not in self.later.in_moved_rows]
+
+        def digested(path: str, positions: Indices, batch: pa.RecordBatch) -> pl.DataFrame:
+            digests = self._digests({name: batch[name] for name in names}, len(positions))
+            if whole:
+                digests["whole"] = digest_rows(batch)
+                digests["likeness"] = digest_rows(batch.select(never_changed))
+                digests["untouched"] = digest_rows(batch.select(untouched))
+            return pl.DataFrame({"pos": positions, **digests}).with_columns(file=pl.lit(path))
+
+        def with_our_keys(path: str) -> BitMap:
+            found = BitMap()
+            for positions, batch in read_rows(state, state.data_files[path], places[path], self.spec.key):
+                digests = digest_together([batch[name] for name in self.spec.key], len(positions))
+                nearest = keys[np.searchsorted(keys[:-1], digests)]
+                found |= from_indices(positions[nearest == digests])
+            return found
+
+        def of_file(path: str) -> list[pl.DataFrame]:
+            positions = with_our_keys(path) if self.spec.key else places[path]
+            return [digested(path, *rows) for rows in read_rows(state, state.data_files[path], positions, names)]
+
+        empty = digested("", np.empty(0, np.int64), pa.RecordBatch.from_pylist([], schema))
+        return pl.concat([empty, *(frame for frames in in_order(of_file, places) for frame in frames)])
