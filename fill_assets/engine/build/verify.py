@@ -12,7 +12,7 @@ from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.cells import Mask, not_null, same
 from fill_assets.engine.digest import DEFINITION, Digests, digest_cells, digest_rows, joined
 from fill_assets.engine.prepare.fill_file import existing_values, is_changed
-from fill_assets.engine.reconcile.older.digests import digest_rows_by
+from fill_assets.engine.reconcile.digest_kinds import digest_rows_by
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.projection import field_id

@@ -25,7 +25,7 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.request import Mode, WriteOptions
 from fill_assets.state import applied
-from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent, build_folder
+from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent
 from fill_assets.state.journal import Journal, following
 from fill_assets.state.outcome import BATCH_PROPERTY, COLUMNS_PROPERTY, FILL_PROPERTY, PREPARE_PROPERTY, landed
 from fill_assets.state.receipt import FILES, FILES_FORMAT, FILL, Prepared
@@ -186,6 +186,6 @@ class BatchWriter:
     def _discard(self, token: str | None, new_files: list[str]) -> None:
         try:
             if token and len(delete_unreferenced(self.catalog, new_files)) == len(new_files):
-                shutil.rmtree(build_folder(self.journal, token), ignore_errors=True)
+                shutil.rmtree(self.journal.build_folder(token), ignore_errors=True)
         except FillError as error:
             self.reporter.say(Advice("The files of a batch are left for {}. {}", Command("sweep"), error.advice))

@@ -11,7 +11,7 @@ from fill_assets.advice import Advice, Command
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.reconcile import recovery
-from fill_assets.engine.reconcile.older.builds import fault_by_size
+from fill_assets.engine.reconcile.reverify import fault_by_size
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.errors import Refused, Unfinished
 from fill_assets.executor import in_order, threads

@@ -1,7 +1,7 @@
 """Loads a build for its commit, making sure that it is still whole."""
 
 from fill_assets.engine.build.second_reader import require_carried
-from fill_assets.engine.reconcile.older.builds import fit_to_commit
+from fill_assets.engine.reconcile.reverify import fit_to_commit
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
