@@ -25,7 +25,9 @@ def file_digests(
     return joined(digest_rows_by(kind, rows.batch) for rows in read_rows(state, file, positions))
 
 
-def digests_at(state: TableState, positions: dict[str, BitMap], kind: DigestKind = DigestKind.CURRENT) -> Iterator[Digests]:
+def digests_at(
+    state: TableState, positions: dict[str, BitMap], kind: DigestKind = DigestKind.CURRENT
+) -> Iterator[Digests]:
     return in_order(lambda path: file_digests(state, state.data_files[path], positions[path], kind), positions)
 
 

@@ -14,10 +14,9 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.schema import index_by_id
 from pyroaring import BitMap
 
-from fill_assets.advice import Advice, Command
 from fill_assets.engine.build.second_reader import row_hashes
 from fill_assets.engine.cells import Mask
-from fill_assets.engine.digest import DEFINITION, MODULUS, Digests, fingerprint, joined, partners
+from fill_assets.engine.digest import MODULUS, Digests, fingerprint, joined, partners
 from fill_assets.engine.reconcile.difference import digests_at, file_digests, only_in
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.proofs import likeness
@@ -28,7 +27,6 @@ from fill_assets.iceberg.positions import Indices, from_indices, to_indices
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.audits import is_condemned
 from fill_assets.state.journal import Journal
 from fill_assets.state.spec import FILE, POSITION, FillSpec
 from fill_assets.state.states import Line
@@ -84,7 +82,8 @@ class Reversal:
 def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str], copy_on_write: bool) -> Reversal:
     """Both snapshots of the commit must be kept. `key` narrows the search for moved rows, and may be empty."""
     before, after = state.at(commit.snapshot_before), state.at(commit.snapshot_after)
-    assert before and after
+    assert before is not None
+    assert after is not None
     _require_no_newly_required(state, after)
     removed = only_in(before, after)
     added, unread, added_digests = _split_by_readability(after, only_in(after, before))

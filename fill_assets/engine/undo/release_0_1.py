@@ -55,7 +55,7 @@ def _committed_preimage(journal: Journal, commit: Line, build: Build) -> pa.Tabl
 
 
 def _locate(state: TableState, commit: Line, build: Build, preimage: pa.Table) -> Iterator[tuple[str, BitMap, Indices]]:
-    """Yield each file with rows of the pre-image, their positions, and their indices in it. Refuse if any is missing."""
+    """Yield, file by file, the positions of our rows and their indices in the pre-image. Refuse if one is missing."""
     key = build.spec.key
     wanted_keys = digest_together([single(preimage[name]) for name in key], preimage.num_rows)
     wanted_rows = preimage["digest_after"].to_numpy()
