@@ -123,7 +123,7 @@ def load_build(journal: Journal, token: str | None) -> Build:
     build = read_record(path, Build)
     if all(edit.sharing is not None for edit in build.edits):
         return build
-    # The prepare did not list its duplicate keys, but its receipt may count none.
+    # The prepare did not list its duplicate keys, so any key may be one, unless its receipt counts none.
     prepared = all_prepared(journal.work).get(journal.prepare_id)
     if prepared is None or prepared.receipt.duplicate_ids:
         return build

@@ -75,7 +75,8 @@ def test_a_last_line_torn_at_any_byte_is_survived(journal):
 
 def test_damage_before_the_last_line_and_a_newer_format_are_refused(journal):
     whole = journal.path.read_bytes()
-    for content, reason in ((b"{oops\n" + whole, "Line 1 .* damaged"), (whole.replace(b'n":3', b'n":9'), "version 9")):
+    newer = whole.replace(b'"format_version":%d' % Line.FORMAT.version, b'"format_version":9')
+    for content, reason in ((b"{oops\n" + whole, "Line 1 .* damaged"), (newer, "version 9")):
         journal.path.write_bytes(content)
         with pytest.raises(Refused, match=reason):
             journal.batches()

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-from collections.abc import Sequence
 from pathlib import Path
 
 from fill_assets.advice import Advice, Command, Option
@@ -17,9 +16,8 @@ from fill_assets.engine.context import Context
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.reconcile.confirm import rows_as_built
 from fill_assets.engine.sources.function import checkpoint
-from fill_assets.engine.undo import unproven
-from fill_assets.engine.undo.by_cells import Unfill, names_now, unfill
-from fill_assets.engine.undo.by_rows import reverse
+from fill_assets.engine.undo import by_rows, release_0_1, unproven
+from fill_assets.engine.undo.by_cells import Inverter
 from fill_assets.engine.undo.restorer import restore
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
@@ -28,10 +26,9 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import UndoOptions
 from fill_assets.state import applied
 from fill_assets.state.audits import is_condemned
-from fill_assets.state.build import Build, load_build
+from fill_assets.state.build import Build, DigestKind, load_build
 from fill_assets.state.fills import name_of
 from fill_assets.state.journal import Journal
-from fill_assets.state.migrations import FIRST_KEY
 from fill_assets.state.outcome import (
     BATCH_PROPERTY,
     CELLS_PROPERTY,
@@ -50,13 +47,16 @@ from fill_assets.state.workdir import WorkDir, scratch_folder
 from fill_assets.storage.files import now
 from fill_assets.storage.formats import Damaged
 
+Properties = dict[str, str]
+"""The summary properties of a snapshot."""
+
 
 class Overtaken(Refused):
     """The table is not at the snapshot that the undo was meant for."""
 
 
 def undo_batch(context: Context, number: int, expected: int, options: UndoOptions) -> tuple[Journal, Batch]:
-    """The table's ref is never moved back: DuckDB would then fail its next write."""
+    """Undo one batch as a new commit. The table's ref is never moved back: DuckDB would then fail its next write."""
     work = context.work
     with work.exclusive(work.fill):
         state = context.catalog.load()
@@ -67,7 +67,7 @@ def undo_batch(context: Context, number: int, expected: int, options: UndoOption
         return journal, take_back(context, state, journal, batch, options)
 
 
-def take_back(context: Context, state: TableState, journal: Journal, batch: Batch, how: UndoOptions) -> Batch:
+def take_back(context: Context, state: TableState, journal: Journal, batch: Batch, options: UndoOptions) -> Batch:
     """Within the work directory's mutex, with the journals reconciled as of `state`."""
     committer = Committer(context.catalog, context.policy.require_lock, context.reporter)
     committer.require_lock()
@@ -78,7 +78,7 @@ def take_back(context: Context, state: TableState, journal: Journal, batch: Batc
     if batch.pending_undo:
         verdicts = committer.resend(journal, batch.pending_undo, state)
     else:
-        pending, intact = _pending(state, journal, batch, how)
+        pending, intact = _pending(state, journal, batch, options)
         verdicts = committer.commit(journal, pending, state, intact)
     if verdicts is None:
         require_at(context.catalog.load(), state.snapshot_id or 0)
@@ -122,21 +122,22 @@ def require_at(state: TableState, expected: int) -> None:
         )
 
 
-def _pending(state: TableState, journal: Journal, batch: Batch, how: UndoOptions) -> tuple[Line, Verdict]:
+def _pending(state: TableState, journal: Journal, batch: Batch, options: UndoOptions) -> tuple[Line, Verdict]:
     assert batch.commit is not None
     state.require_writable()
-    notes = {
+    properties = {
         PREPARE_PROPERTY: journal.prepare_id,
         BATCH_PROPERTY: str(batch.number),
         UNDO_PROPERTY: str(batch.commit.build),
     }
     with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
-        change, noted = _taken_back(sink, state, journal, batch.commit, how, scratch)
+        change, of_change = _taken_back(sink, state, journal, batch.commit, options, scratch)
         if prepared := all_prepared(journal.work).get(journal.prepare_id):
-            notes[FILL_PROPERTY] = prepared.receipt.fill_name
-        notes |= applied.after_undo(state, journal.prepare_id, skips_rows=SKIPPED_PROPERTY in noted)
-        attempt = propose(sink, state, change, secrets.token_hex(8), notes | noted)
-        (intact := files_intact(state, attempt)).require()
+            properties[FILL_PROPERTY] = prepared.receipt.fill_name
+        properties |= applied.after_undo(state, journal.prepare_id, skips_rows=SKIPPED_PROPERTY in of_change)
+        attempt = propose(sink, state, change, secrets.token_hex(8), properties | of_change)
+        intact = files_intact(state, attempt)
+        intact.require()
     return Line(
         batch.number,
         "pending",
@@ -151,55 +152,78 @@ def _pending(state: TableState, journal: Journal, batch: Batch, how: UndoOptions
 
 
 def _taken_back(
-    sink: Sink, state: TableState, journal: Journal, commit: Line, how: UndoOptions, scratch: Path
-) -> tuple[Change, dict[str, str]]:
-    """A sound batch is undone by its cells, and any other by whole rows. Return the change and its notes."""
-    key: Sequence[str] = ()
+    sink: Sink, state: TableState, journal: Journal, commit: Line, options: UndoOptions, scratch: Path
+) -> tuple[Change, Properties]:
+    """A sound batch is undone by its cells, and any other by whole rows."""
+    key: tuple[str, ...] = ()
     try:
         build = load_build(journal, commit.build)
-        how = how.model_copy(update={"mode": how.mode or build.mode})
-        key = names_now(state, build)[0].key if build.spec else FIRST_KEY
-        if build.spec and not is_condemned(journal, commit) and _is_sound(state, commit, build):
-            back = unfill(state, journal, commit, build, scratch / FILL)
-            return _by_cells(sink, state, journal, commit, back, how)
+        options = options.model_copy(update={"mode": options.mode or build.mode})
+        key = build.spec.key
+        if not build.undo_by_rows:
+            inverter = Inverter(state, journal, commit, build)
+            key = inverter.spec.key
+            if not is_condemned(journal, commit) and _is_sound(state, commit, build):
+                return _by_cells(sink, inverter, options, scratch)
     except Damaged:
-        if not (state.at(commit.snapshot_before) and state.at(commit.snapshot_after)):
+        if not _has_both_snapshots(state, commit):
             raise
-    copy_on_write = _is_copy_on_write(state, journal, how)
-    reversal = reverse(state, journal, commit, [n for n in key if n in state.arrow_schema.names], copy_on_write)
-    notes = {
-        NET_PROPERTY: f"{reversal.net_rows} {reversal.net_fingerprint} {reversal.definition}",
+    copy_on_write = _is_copy_on_write(state, journal, options)
+    reversal = _reversal(state, journal, commit, key, copy_on_write)
+    properties = {
+        NET_PROPERTY: f"{reversal.net_rows} {reversal.net_fingerprint} {DigestKind.CURRENT.value}",
         TAKEN_BACK_PROPERTY: str(commit.rows_changed or len(reversal.returning_digests)),
     }
     if reversal.unread:
-        notes[UNREAD_PROPERTY] = json.dumps(reversal.unread)
-    return restore(sink, state, reversal, copy_on_write), notes
+        properties[UNREAD_PROPERTY] = json.dumps(reversal.unread)
+    return restore(sink, state, reversal, copy_on_write), properties
 
 
-def _by_cells(
-    sink: Sink, state: TableState, journal: Journal, commit: Line, back: Unfill, how: UndoOptions
-) -> tuple[Change, dict[str, str]]:
-    rows, copy_on_write = back.fill.rows_by_file(), _is_copy_on_write(state, journal, how)
-    notes = {
-        CELLS_PROPERTY: str(back.gain),
-        COLUMNS_PROPERTY: ",".join(
-            str(field.field_id) for field in state.schema.fields if field.name in back.spec.columns
-        ),
-        TAKEN_BACK_PROPERTY: str(sum(rows.values())),
+def _reversal(
+    state: TableState, journal: Journal, commit: Line, key: tuple[str, ...], copy_on_write: bool
+) -> by_rows.Reversal:
+    if _has_both_snapshots(state, commit):
+        key_columns = [name for name in key if name in state.arrow_schema.names]
+        return by_rows.reverse(state, journal, commit, key_columns, copy_on_write)
+    if commit.state != "verified" or is_condemned(journal, commit):
+        raise Refused(
+            f"Batch {commit.batch} is damaged or was never verified, and snapshot {commit.snapshot_before}, "
+            "which holds its rows as they were, has expired.",
+            Advice("Repair the rows by hand, then run {}.", Command.of("write", clear_failure=True)),
+        )
+    return release_0_1.reverse(state, journal, commit)
+
+
+def _has_both_snapshots(state: TableState, commit: Line) -> bool:
+    return bool(state.at(commit.snapshot_before) and state.at(commit.snapshot_after))
+
+
+def _by_cells(sink: Sink, inverter: Inverter, options: UndoOptions, scratch: Path) -> tuple[Change, Properties]:
+    state, journal, number = inverter.state, inverter.journal, inverter.commit.batch
+    inverse = inverter.write(scratch / FILL)
+    rows_by_file = inverse.fill.rows_by_file()
+    field_ids = [field.field_id for field in state.schema.fields if field.name in inverse.spec.columns]
+    properties = {
+        CELLS_PROPERTY: str(inverse.gain),
+        COLUMNS_PROPERTY: ",".join(map(str, field_ids)),
+        TAKEN_BACK_PROPERTY: str(sum(rows_by_file.values())),
     }
-    unproven.list_path(journal, commit.batch).unlink(missing_ok=True)
-    if back.unproven is not None:
-        if not how.skip_changed:
-            raise unproven.refusal(commit.batch, back.unproven, back.spec.key, unproven.SKIP_THEM)
-        unproven.save(journal, commit.batch, back.unproven)
-        notes[SKIPPED_PROPERTY] = str(back.unproven.num_rows)
-    made = sink.each(lambda path: edit_file(sink, FileChanges(state, back.spec, back.fill, path, copy_on_write)), rows)
-    return rebased(state, [edit for edit, _ in made]), notes
+    unproven.list_path(journal, number).unlink(missing_ok=True)
+    if inverse.unproven is not None:
+        if not options.skip_changed:
+            raise unproven.refusal(number, inverse.unproven, inverse.spec.key, unproven.SKIP_THEM)
+        unproven.save(journal, number, inverse.unproven)
+        properties[SKIPPED_PROPERTY] = str(inverse.unproven.num_rows)
+    copy_on_write = _is_copy_on_write(state, journal, options)
+    edited = sink.each(
+        lambda path: edit_file(sink, FileChanges(state, inverse.spec, inverse.fill, path, copy_on_write)), rows_by_file
+    )
+    return rebased(state, [edit for edit, _ in edited]), properties
 
 
-def _is_copy_on_write(state: TableState, journal: Journal, how: UndoOptions) -> bool:
+def _is_copy_on_write(state: TableState, journal: Journal, options: UndoOptions) -> bool:
     prepared = all_prepared(journal.work).get(journal.prepare_id)
-    return is_copy_on_write(state, how.mode, prepared.receipt if prepared else None)
+    return is_copy_on_write(state, options.mode, prepared.receipt if prepared else None)
 
 
 def _is_sound(state: TableState, commit: Line, build: Build) -> bool:

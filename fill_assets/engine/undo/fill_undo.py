@@ -20,8 +20,10 @@ _MOST_LOST_RACES = 3
 
 def undo_fill(context: Context, name: str, options: UndoOptions) -> Iterator[tuple[Journal, Batch]]:
     """Yield each batch once it is undone. No commit but these undos may follow the expected snapshot."""
-    work, catalog, reporter, expected = context.work, context.catalog, context.reporter, options.expected_snapshot
-    fill, lost = fills.named(work, name), 0
+    work = context.work
+    expected = options.expected_snapshot
+    fill = fills.named(work, name)
+    lost_races = 0
     if expected is None and context.policy.needs_lock:
         raise UsageError(
             "This table has other writers that share a lock, so an undo must name the snapshot that was reviewed.",
@@ -29,29 +31,32 @@ def undo_fill(context: Context, name: str, options: UndoOptions) -> Iterator[tup
         )
     while True:
         with work.exclusive(work.fill):
-            recovery.reconcile_all(work, state := catalog.load(), reporter)
+            state = context.catalog.load()
+            recovery.reconcile_all(work, state, context.reporter)
         if state.uuid != fill.last.receipt.table_uuid:
             raise Refused(f"{state.name} has been rebuilt since the fill {name}, so none of its rows can be found.")
         batches = fill.batches(work, state)
-        if not (standing := [pair for pair in batches if pair[1].can_be_undone]):
+        if not (to_undo := [pair for pair in batches if pair[1].can_be_undone]):
             break
         if expected is not None:
             require_at(_before_the_undos(state, fill, expected), expected)
-        standing.sort(key=lambda pair: (bool(pair[1].pending_undo), pair[1].sequence))
+        to_undo.sort(key=lambda pair: (bool(pair[1].pending_undo), pair[1].sequence))
         try:
             at = state.snapshot_id
-            for journal, batch in reversed(standing):
+            for journal, batch in reversed(to_undo):
                 with work.exclusive(work.fill):
-                    state, now = catalog.recent(), journal.batch(batch.number)
+                    state = context.catalog.recent()
+                    now = journal.batch(batch.number)
                     if state.snapshot_id != at or now.last != batch.last or now.pending_undo != batch.pending_undo:
-                        break  # Someone else was at work, so all is settled and judged again.
+                        break  # Someone else was at work, so all is reconciled and judged again.
                     undone = take_back(context, state, journal, batch, options)
                 at = undone.last.snapshot_after
                 yield journal, undone
                 if batch.pending_undo:
-                    break  # Any other pending undo has just lost its place, and must be settled.
+                    break  # Any other pending undo has just lost its place, and must be reconciled.
         except Overtaken:
-            if expected is not None or (lost := lost + 1) > _MOST_LOST_RACES:
+            lost_races += 1
+            if expected is not None or lost_races > _MOST_LOST_RACES:
                 raise
     if any(batch.pending for _, batch in batches):
         raise Refused(
@@ -64,9 +69,7 @@ def _before_the_undos(state: TableState, fill: Fill, expected: int) -> TableStat
     for snapshot in state.history():
         if snapshot.snapshot_id == expected:
             return state.at(expected) or state
-        if not (
-            summary_property(snapshot, UNDO_PROPERTY)
-            and summary_property(snapshot, PREPARE_PROPERTY) in fill.prepare_ids
-        ):
+        is_undo = summary_property(snapshot, UNDO_PROPERTY)
+        if not is_undo or summary_property(snapshot, PREPARE_PROPERTY) not in fill.prepare_ids:
             break
     return state
