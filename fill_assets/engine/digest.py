@@ -21,8 +21,6 @@ Digests = npt.NDArray[np.uint64]
 MODULUS = 2**64
 _GOLDEN = 0x9E3779B97F4A7C15
 _BLOCK = 1 << 15
-DEFINITION = 2
-"""Stored beside the digests. journal/older has the first."""
 
 
 def digest_cells(cells: Iterable[tuple[int, pa.Array]], rows: int) -> Digests:

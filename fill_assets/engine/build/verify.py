@@ -10,9 +10,8 @@ from fill_assets.advice import Advice
 from fill_assets.engine.build.apply import Aligned
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.cells import Mask, not_null, same
-from fill_assets.engine.digest import DEFINITION, Digests, digest_cells, digest_rows, joined
+from fill_assets.engine.digest import Digests, digest_cells, digest_rows, joined
 from fill_assets.engine.prepare.fill_file import existing_values, is_changed
-from fill_assets.engine.reconcile.digest_kinds import digest_rows_by
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.projection import field_id
@@ -77,19 +76,14 @@ def _require_as_prepared(aligned: Aligned, name: str, as_prepared: Mask) -> None
 
 
 def require_read_back(
-    sink: Sink,
-    state: TableState,
-    outputs: list[NewFile],
-    expected: Digests,
-    nulls: Counter[str] | None = None,
-    definition: int = DEFINITION,
+    sink: Sink, state: TableState, outputs: list[NewFile], expected: Digests, nulls: Counter[str] | None = None
 ) -> None:
     """Read the new files from storage: they must hold exactly the expected rows, in order."""
 
     def batches(output: NewFile) -> Iterator[pa.RecordBatch]:
         return checking_nan_counts(output, (rows.batch for rows in sink.watched(read_rows(state, output.entry()))))
 
-    require_rows((batch for output in outputs for batch in batches(output)), expected, nulls, definition)
+    require_rows((batch for output in outputs for batch in batches(output)), expected, nulls)
 
 
 def checking_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -110,12 +104,10 @@ def checking_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> I
     ).require()
 
 
-def require_rows(
-    batches: Iterable[pa.RecordBatch], expected: Digests, nulls: Counter[str] | None, definition: int = DEFINITION
-) -> None:
+def require_rows(batches: Iterable[pa.RecordBatch], expected: Digests, nulls: Counter[str] | None) -> None:
     seen, found_nulls = 0, Counter[str]()
     for batch in batches:
-        digests = digest_rows_by(definition, batch)
+        digests = digest_rows(batch)
         wanted = expected[seen : seen + len(digests)]
         if not np.array_equal(digests, wanted):
             index = seen + int(np.argmax(np.append(digests[: len(wanted)] != wanted, True)))

@@ -11,7 +11,6 @@ from fill_assets.advice import Advice, Command
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.reconcile import recovery
-from fill_assets.engine.reconcile.reverify import fault_by_size
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.errors import Refused, Unfinished
 from fill_assets.executor import in_order, threads
@@ -108,11 +107,13 @@ def _rejected(state: TableState, answer: Answer) -> Refused:
 
 
 def files_intact(state: TableState, attempt: Attempt) -> Verdict:
-    """Check that each file of the attempt is still the one that was verified."""
+    """Check that each file of the attempt is still the one that was verified: by its tag, or else by its size."""
 
     def fault(path: str) -> str | None:
         if not (tag := attempt.tags.get(path)):
-            return fault_by_size(state, attempt, path)
+            if (size := state.store.size(path)) is None:
+                return f"that {path} is gone"
+            return None if attempt.sizes[path] in (-1, size) else f"that {path} has another size"
         if (found := state.store.tag(path, like=tag)) is None:
             return f"that {path} is gone"
         return None if found == tag else f"that {path} has changed"
