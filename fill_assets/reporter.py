@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from inflection import pluralize
 from tqdm import tqdm
 
 from fill_assets.advice import Text
@@ -28,6 +29,16 @@ class _Lines(io.StringIO):
         if text.strip():
             print(text.strip(), file=sys.stderr, flush=True)
         return len(text)
+
+
+def counted(count: int, noun: str) -> str:
+    """A count with its noun: "1 row", "1,200 rows", "2 data files"."""
+    return f"{count:,} {noun if count == 1 else pluralize(noun)}"
+
+
+def counted_are(count: int, noun: str) -> str:
+    """A count as the subject of a sentence: "1 row is", "1,200 rows are"."""
+    return f"{counted(count, noun)} {'is' if count == 1 else 'are'}"
 
 
 def printable(text: str) -> str:

@@ -11,6 +11,7 @@ from fill_assets.errors import UsageError
 EVERYTHING = "all"
 _COMPARISON = re.compile(r"\s*([^=<>!]+?)\s*(>=|<=|!=|<>|<|>)\s*(.*?)\s*")
 _FILTER = "filter:"
+_VALUES_SHOWN = 5
 
 Conditions = tuple[tuple[str, str], ...]
 
@@ -65,5 +66,10 @@ class Scope:
 
     def __str__(self) -> str:
         names = dict.fromkeys(name for name, _ in self.conditions)
-        each = [" or ".join(f"{name}={value}" for other, value in self.conditions if other == name) for name in names]
+        each = []
+        for name in names:
+            values = [f"{name}={value}" for other, value in self.conditions if other == name]
+            if len(values) > _VALUES_SHOWN:
+                values[_VALUES_SHOWN:] = [f"{len(values) - _VALUES_SHOWN:,} more"]
+            each.append(" or ".join(values))
         return ", ".join(each if self.filter is None else [*each, self.filter]) or "the whole table"

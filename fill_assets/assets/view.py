@@ -1,4 +1,4 @@
-"""Brings what the UI shows up to date with the work directory and the table. Each outcome is the Judge's."""
+"""Brings what the UI shows up to date with the work directory and the table. Each outcome is FillProgress's."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from fill_assets.assets.partitions import batch_keys, on_disk
 from fill_assets.assets.step import Checked, Made, Results, Step
 from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.engine.reconcile.recovery import batches_now
-from fill_assets.engine.report.status import Judge, Judgement
+from fill_assets.engine.report.status import FillProgress, Judgement
 from fill_assets.engine.verdict import Verdict
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import BATCH_BYTES
@@ -45,7 +45,7 @@ def refresh(step: Step, state: TableState, budget: int | None = BATCH_BYTES) -> 
 
 def judged(step: Step, fill: fills.Fill, state: TableState) -> Judgement:
     """A state of another table says nothing of this fill."""
-    return Judge(step.work, fill, state if state.name == fill.last.receipt.table else None).judgement()
+    return FillProgress(step.work, fill, state if state.name == fill.last.receipt.table else None).judgement()
 
 
 def of_fills(step: Step, state: TableState) -> Iterator[Checked]:

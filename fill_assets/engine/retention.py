@@ -20,7 +20,7 @@ from fill_assets.storage.files import encode_record
 
 
 def forget(work: WorkDir, name: str, open_table: Callable[[], Context], reporter: Reporter) -> None:
-    """The receipts go last, so a `forget` that is cut short can be run again.
+    """Delete the fill's files. The receipts go last, so a `forget` that is cut short can be run again.
 
     Even a journal holds values, in its reasons and in the folders of its files. So do an expression and a scope.
     """
@@ -62,8 +62,9 @@ def _drop_previews(work: WorkDir, fill: Fill, open_table: Callable[[], Context])
 
 
 def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> None:
-    """A fill keeps its key and the columns that it fills, and of a struct every field.
+    """Warn of other fills that keep the same values.
 
+    A fill keeps its key and the columns that it fills, and of a struct every field.
     An erased value may be anywhere else too: in a saved source, a scope, a refusal or a function's input.
     """
     last = forgotten.last.receipt
@@ -82,9 +83,9 @@ def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> N
 
 
 def _require_over(work: WorkDir, fill: Fill) -> None:
-    """A repeatable fill that another has followed can be left where it stands."""
+    """Refuse an unfinished fill, unless it is idempotent and another has followed it."""
     batches = [batch for _, batch in fill.batches(work, None)]
-    open_ended = fill.last.is_current or not fill.last.receipt.repeatable
+    open_ended = fill.last.is_current or not fill.last.receipt.is_idempotent
     half_done = not fill.finished and open_ended and any(batch.can_be_undone for batch in batches)
     if half_done or any(batch.pending or batch.blocks_everything for batch in batches):
         raise Refused(

@@ -80,10 +80,8 @@ def _table(section: Section, columns: int | None = None) -> str:
     alignment = ["right" if isinstance(value, int) else "left" for value in section.rows[0].values()]
     names = list(section.rows[0])
     widths = [max(len(name) + 2, *(len(row[index]) for row in rows)) for index, name in enumerate(names)]
-    room, texts = (
-        (columns or shutil.get_terminal_size((120, 24)).columns) - 2 * len(names),
-        [i for i, a in enumerate(alignment) if a == "left"],
-    )
+    room = (columns or shutil.get_terminal_size((120, 24)).columns) - 2 * len(names)
+    texts = [index for index, side in enumerate(alignment) if side == "left"]
     while sum(widths) > room and (loose := [i for i in texts if widths[i] > len(names[i]) + 2]):
         widths[max(loose, key=widths.__getitem__)] -= 1
     wrapped = [["\n".join(textwrap.wrap(cell, width)) for cell, width in zip(row, widths, strict=True)] for row in rows]

@@ -1,9 +1,10 @@
 """The work directory: the place of every stored file, and the mutex over `fill/`."""
 
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -217,7 +218,7 @@ class WorkDir:
         self.create()
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:
-            with self._refreshing() if self.cache else nullcontext():
+            with self._refreshing():
                 try:
                     held.enter_context(self._mutex(folder))
                 except Timeout:
@@ -226,11 +227,19 @@ class WorkDir:
                     self.cache.refresh()
             yield
 
+    def is_busy(self) -> bool:
+        """Whether a command on this machine is at work in fill/. One that starts meanwhile waits for this look."""
+        if not os.access(self.fill, os.W_OK):
+            return False
+        with self._refreshing(), suppress(Timeout), self._mutex(self.fill):
+            return False
+        return True
+
     def _mutex(self, folder: Path) -> BaseFileLock:
         return FileLock(self.root / f".{folder.name}.lock", blocking=False)
 
     def _refreshing(self) -> BaseFileLock:
-        """Whoever takes a mutex of a cache waits for this first, and so is never refused because of a mere reader."""
+        """Whoever takes a mutex waits for this first, and so is never refused because of a mere reader."""
         self.create()
         return FileLock(self.root / ".refresh.lock")
 

@@ -91,7 +91,7 @@ def test_an_undo_shows_on_the_overview_and_the_next_fill_is_not_audited_until_it
     assert launch("undo", fill="first").success
     overview = shown.overview(instance, "batch_commits")
     assert (overview["state"], overview["rows taken back"], "rows changed" in overview) == ("undone", 2, False)
-    assert overview["outcome"].startswith("Undone: 1 of 1 batches were taken back, with 2 rows")
+    assert overview["outcome"].startswith("Undone: 1 of 1 batch was taken back, with 2 rows")
     after_the_undo = shown.checks(instance, "fill", "all")
     assert launch("refresh").success
     assert shown.checks(instance, "fill", "all") == after_the_undo
@@ -122,7 +122,7 @@ def test_a_batch_is_listed_by_its_fill_and_keeps_a_key_of_the_first_release(worl
     instance.add_dynamic_partitions("batches", [old])
     assert launch("commit_every_batch").success
     assert launch("prepare_for_review", name="a, [b]...", where="country=DE", overwrite="channel", **LOWER).success
-    assert "would be changed, replacing 1 held values" in shown.overview(instance, "fill")["when prepared"]
+    assert "would be changed, replacing 1 existing value" in shown.overview(instance, "fill")["when prepared"]
     made = require_current(world.work).receipt
     new = f"{made.prepare_id}:0"
     assert instance.get_dynamic_partitions("batches") == [
@@ -133,7 +133,7 @@ def test_a_batch_is_listed_by_its_fill_and_keeps_a_key_of_the_first_release(worl
     job = build_definitions(Settings(world.work.root)).resolve_job_def("write")
     result = job.execute_in_process(instance=instance, partition_key=new)
     assert (world.column("channel"), shown.batches(instance)) == (["de", "fr"], {old: True, new: True})
-    assert any("are changed, replacing 1 held values" in line for line in shown.told(instance, result))
+    assert any("changed, replacing 1 existing value" in line for line in shown.told(instance, result))
     assert shown.checks(instance, "batch_commits", old) == SOUND
 
 

@@ -25,7 +25,7 @@ def test_a_row_that_a_rival_updated_is_left_until_run_fills_it(rest, cli, key):
 
     code, output = cli("write", "--workdir", rest.work.root)
 
-    assert (code, "1 rows are left" in output, "Finished" in output) == (3, True, False), output
+    assert (code, "1 row is left" in output, "Finished" in output) == (3, True, False), output
     found = standing(rest.work, rest.catalog.load())
     assert (found.outcome, found.rows_moved, found.keys_moved) == ("partly written", 1, ("2",) if key else ())
     assert cli("run", *flags)[0] == 0

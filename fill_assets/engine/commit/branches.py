@@ -1,6 +1,6 @@
 """The branches on which a prepare is previewed, as the table's own refs show them.
 
-A preview's snapshot has none of the notes of a batch, so nothing can take it for a commit on main.
+A preview's snapshot has none of the summary properties of a batch, so nothing can take it for a commit on main.
 """
 
 from collections.abc import Collection
@@ -24,18 +24,23 @@ class Preview:
 
     @property
     def queries(self) -> dict[str, str]:
-        """By engine. The table's name may need its catalog's in front."""
+        """A query for each engine. Spark and Trino look for the table in the session's catalog."""
         parts = self.table.split(".")
-        spark, standard = (".".join(f"{q}{part.replace(q, q + q)}{q}" for part in parts) for q in ("`", '"'))
+        namespace, _, name = self.table.rpartition(".")
+        in_duckdb = "lake." + _quoted([namespace, name])
         return {
-            "Spark": f"SELECT * FROM {spark} VERSION AS OF '{self.branch}'",
-            "Trino": f"SELECT * FROM {standard} FOR VERSION AS OF '{self.branch}'",
-            "DuckDB": f"SELECT * FROM {standard} AT (VERSION => {self.snapshot_id})",
+            "Spark": f"SELECT * FROM {_quoted(parts, '`')} VERSION AS OF '{self.branch}'",
+            "Trino": f"SELECT * FROM {_quoted(parts)} FOR VERSION AS OF '{self.branch}'",
+            "DuckDB": f"SELECT * FROM {in_duckdb} AT (VERSION => {self.snapshot_id}) /* catalog attached as lake */",
         }
 
 
+def _quoted(parts: list[str], quote: str = '"') -> str:
+    return ".".join(quote + part.replace(quote, 2 * quote) + quote for part in parts)
+
+
 def previews(state: TableState, prepare_id: str | None = None) -> list[Preview]:
-    """A branch to which anyone else has committed is no longer one."""
+    """The table's previews, or one prepare's. A branch to which anyone else has committed is no longer one."""
     heads = {
         name: state.table.snapshot_by_id(ref.snapshot_id)
         for name, ref in state.table.refs().items()
@@ -50,7 +55,7 @@ def previews(state: TableState, prepare_id: str | None = None) -> list[Preview]:
 
 
 def drop(catalog: Catalog, preview: Preview) -> None:
-    """The snapshot goes with its branch, unless another ref needs it.
+    """Remove the branch, and its snapshot too unless another ref needs it.
 
     Left to be expired, it would count as one that was rolled back, whose files Java's incremental clean-up deletes.
     """
@@ -61,13 +66,13 @@ def drop(catalog: Catalog, preview: Preview) -> None:
 
 
 def is_in_a_preview(state: TableState, prepare_id: str, paths: Collection[str]) -> bool:
-    """A preview's snapshot outlives its branch under another ref, or if someone else has dropped the branch."""
+    """Whether a kept snapshot of a preview has any of the files. It may have outlived its branch."""
     kept = (replace(state, snapshot=snapshot) for snapshot in state.with_property(PREVIEW_PROPERTY, prepare_id))
     return any(path in preview.data_files for preview in kept for path in paths)
 
 
 def require_unpublished(state: TableState, receipt: Receipt) -> None:
-    """Another engine can move main to a preview. The fill is then in the table, and no journal says so."""
+    """Refuse if another engine has moved main to the preview. The fill is then in the table, but in no journal."""
     for snapshot in state.with_property(PREVIEW_PROPERTY, receipt.prepare_id):
         if snapshot.snapshot_id in state.ancestors:
             raise Refused(

@@ -1,4 +1,4 @@
-"""Write, start to end: settle what earlier runs left, then build and commit batch after batch."""
+"""Write, start to end: reconcile what earlier runs left, then build and commit batch after batch."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -17,15 +17,13 @@ from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.reconcile import recovery
 from fill_assets.errors import Refused, Unfinished
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import counted, counted_are
 from fill_assets.request import RepairOptions, WriteOptions
 from fill_assets.state import fills
 from fill_assets.state.build import KeptElsewhere
 from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.outcome import as_of
-from fill_assets.state.receipt import (
-    Prepared,
-    require_current,
-)
+from fill_assets.state.receipt import Prepared, require_current
 from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import encode_record
@@ -109,6 +107,8 @@ class _FillWriter:
         branches.require_unpublished(state, self.receipt)
         if not (self.options.accept_drift or branches.previews(state, self.receipt.prepare_id)):
             checks.no_drift(self.writer.prepared).require()
+        if not self.options.build_only:
+            self._require_as_previewed(state)
         add_planned_columns(self.catalog, self.receipt, self.writer.committer.require_lock, self.reporter)
         previewed = [] if self.options.build_only else self._drop_previews(state)
         resent = 0 if self.options.build_only else self._resend_pending()
@@ -139,10 +139,8 @@ class _FillWriter:
                 if self._is_erasing_cut_short(state):
                     break
         if len(left) > len(plans):
-            raise MoreBatches(
-                Advice("{} is reached, and {} batches are left.", Option("max-batches"), len(left) - len(plans)),
-                "Run it again.",
-            )
+            batches = counted_are(len(left) - len(plans), "batch")
+            raise MoreBatches(Advice("{} is reached, and {} left.", Option("max-batches"), batches), "Run it again.")
         self._require_nothing_left(only, previewed)
 
     def _is_erasing_cut_short(self, state: TableState) -> bool:
@@ -157,8 +155,8 @@ class _FillWriter:
         stale, moved = sum(batch.state == "stale" for batch in batches), sum(batch.rows_moved for batch in batches)
         if stale or moved:
             raise staleness.Stale(
-                f"{stale} batches are stale: other writers got to their files first." if stale else "",
-                f"{moved:,} rows are left, since other writers have moved them." if moved else "",
+                f"{counted_are(stale, 'batch')} stale: other writers got to the files first." if stale else "",
+                f"{counted_are(moved, 'row')} left, which other writers have moved." if moved else "",
                 f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
                 self.receipt.way_past_rivals,
             )
@@ -167,8 +165,21 @@ class _FillWriter:
         if other := fills.taken_back_since(self.work, self.catalog.recent(), self.writer.prepared):
             raise staleness.Stale(f"The fill {other} was taken back after this prepare.", self.receipt.way_on)
 
+    def _require_as_previewed(self, state: TableState) -> None:
+        """Refuse a previewed prepare that can no longer be written whole, while the preview is still there."""
+        for preview in branches.previews(state, self.receipt.prepare_id):
+            plans = batches_left(originals_of(self.writer.prepared, state), self.journal.batches(), None)
+            try:
+                staleness.require_present(state, (file for plan in plans for file in plan.files))
+            except staleness.Stale as error:
+                drop = Command.of("preview", branch=preview.branch, drop=True)
+                raise staleness.Stale(
+                    f"The preview on {preview.branch} is stale: {error}. Nothing was committed, and the branch stays.",
+                    Advice("Run {} again, or {} to let the other batches be written.", Command("prepare"), drop),
+                ) from None
+
     def _drop_previews(self, state: TableState) -> list[str]:
-        """Before the first commit: a branch that expired later could take files with it that main then has."""
+        """Drop the fill's previews before its first commit, since their expiry could delete files that main has."""
         own = fills.named(self.work, None).prepare_ids
         found = [preview for preview in branches.previews(state) if preview.prepare_id in own]
         for preview in found:
@@ -194,7 +205,7 @@ class _FillWriter:
                 )
 
     def _resend_pending(self) -> int:
-        """Return how many batches of this prepare that committed."""
+        """Send each pending commit again. Return how many of this prepare's batches were so committed."""
         landed_here = 0
         for journal, batch in all_batches(self.work, self.receipt.table_uuid):
             if batch.pending_undo:
@@ -230,8 +241,6 @@ def describe(batch: Batch) -> str:
     line = batch.last
     if batch.state == "verified":
         left = f" {line.superseded:,} more had been deleted or replaced by another writer." if line.superseded else ""
-        return (
-            f"Batch {batch.number}: {line.rows_changed:,} rows changed, "
-            f"verified as snapshot {line.snapshot_after}.{left}"
-        )
+        rows = counted(line.rows_changed or 0, "row")
+        return f"Batch {batch.number}: {rows} changed, verified as snapshot {line.snapshot_after}.{left}"
     return f"Batch {batch.number}: {batch.state}" + (f" ({line.reason})." if line.reason else ".")

@@ -43,18 +43,18 @@ def preview(context: Context, branch: str, options: WriteOptions, selection: Sel
         )
     work, catalog, reporter = context.work, context.catalog, context.reporter
     context.policy.require_lock()
-    _ours(catalog.load(), branch)
+    _preview_on(catalog.load(), branch)
     write(context, options.model_copy(update={"build_only": True, "max_batches": None}), selection, {})
     with work.exclusive(work.fill):
         prepared = require_current(work)
         for _ in range(1 + retries()):
-            if earlier := _ours(catalog.load(), branch):
+            if earlier := _preview_on(catalog.load(), branch):
                 branches.drop(catalog, earlier)
             state = catalog.load()
             snapshot = Snapshot.model_validate(_proposed(work, state, prepared, options).snapshot)
             context.policy.require_lock()
             answer, now = catalog.commit(state, snapshot, branch, DAYS), catalog.load()
-            if (made := _ours(now, branch)) and made.snapshot_id == snapshot.snapshot_id:
+            if (made := _preview_on(now, branch)) and made.snapshot_id == snapshot.snapshot_id:
                 reporter.say(describe(made))
                 return made
             unmoved = now.table.metadata.next_sequence_number() == snapshot.sequence_number
@@ -67,9 +67,9 @@ def preview(context: Context, branch: str, options: WriteOptions, selection: Sel
 
 
 def drop(context: Context, branch: str) -> None:
-    """The batches stay built."""
+    """Remove the preview on that branch. Its batches stay built."""
     context.policy.require_lock()
-    if found := _ours(context.catalog.load(), branch):
+    if found := _preview_on(context.catalog.load(), branch):
         branches.drop(context.catalog, found)
     context.reporter.say(
         f"Dropped the branch {branch}." if found else f"{context.catalog.table} has no branch {branch}."
@@ -89,7 +89,7 @@ def describe(made: Preview) -> Text:
     )
 
 
-def _ours(state: TableState, branch: str) -> Preview | None:
+def _preview_on(state: TableState, branch: str) -> Preview | None:
     found = next((preview for preview in branches.previews(state) if preview.branch == branch), None)
     if found is None and branch in state.table.refs():
         raise Refused(
@@ -104,7 +104,9 @@ def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: Wri
     checks.same_table(receipt, state).require()
     state.require_writable(receipt.spec.whole.columns)
     if any(batch.pending for _, batch in all_batches(work, state.uuid)):
-        raise Refused("A commit is pending, and may yet land.", Advice("{} says how to settle it.", Command("status")))
+        raise Refused(
+            "A commit is pending, and may yet land.", Advice("{} says how to reconcile it.", Command("status"))
+        )
     batches = journal.batches()
     if not (plans := batches_left(originals_of(prepared, state), batches, options.batch_limit)):
         raise Refused(f"No batch of {receipt.fill_name} is left to write, so there is nothing to preview.")
@@ -116,10 +118,10 @@ def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: Wri
         change = rebased(state, [edit for build in builds for edit in build.edits])
     except staleness.Stale as error:
         raise staleness.Stale(f"The fill cannot be previewed: {error}.", receipt.way_past_rivals) from None
-    notes = {PREVIEW_PROPERTY: receipt.prepare_id}
+    properties = {PREVIEW_PROPERTY: receipt.prepare_id}
     if not receipt.is_idempotent:  # Another engine may move main to the preview.
-        notes |= applied.after_commit(state, repetition.entry_of(state, receipt, len(plans), finished=True))
+        properties |= applied.after_commit(state, repetition.entry_of(state, receipt, len(plans), finished=True))
     with Sink(state, options.writers) as sink:
-        attempt = propose(sink, state, change, secrets.token_hex(8), notes)
+        attempt = propose(sink, state, change, secrets.token_hex(8), properties)
         files_intact(state, attempt).require()
     return attempt

@@ -1,19 +1,16 @@
 """Whether a prepare can still be written: its digest, its counts, and its table."""
 
-from typing import TYPE_CHECKING
-
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.sections import differing_parts
 from fill_assets.engine.verdict import Verdict
+from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
+from fill_assets.reporter import counted
 from fill_assets.state.receipt import DRIFT, DRIFT_FORMAT, FILL, Prepared, Receipt
 from fill_assets.state.states import Batch
 from fill_assets.storage.files import sha256_of
-
-if TYPE_CHECKING:
-    from fill_assets.iceberg.table_state import TableState
 
 _FEWEST_COMPARED = 20
 
@@ -31,45 +28,42 @@ def counts_add_up(prepared: Prepared) -> Verdict:
     receipt, fill = prepared.receipt, FillFile(prepared.file(FILL))
     rows = sum(fill.rows_by_file().values())
     cells = {name: fill.count(name) + receipt.blanked_by_column.get(name, 0) for name in receipt.columns}
-    stated = {c: receipt.cells_by_column.get(c, 0) + receipt.replaced_by_column.get(c, 0) for c in receipt.columns}
+    in_receipt = {c: receipt.cells_by_column.get(c, 0) + receipt.replaced_by_column.get(c, 0) for c in receipt.columns}
     matched = receipt.catalog_rows - receipt.unread - receipt.other_version_only
     return Verdict(
         "counts_add_up",
-        rows == receipt.rows_to_fill <= matched and cells == stated,
-        f"{receipt.rows_to_fill:,} rows and {sum(stated.values()):,} values, among {matched:,} matched rows",
-        f"{rows:,} rows and {sum(cells.values()):,} values",
+        rows == receipt.rows_to_fill <= matched and cells == in_receipt,
+        f"{counted(receipt.rows_to_fill, 'row')} and {counted(sum(in_receipt.values()), 'value')}, "
+        f"among {counted(matched, 'matched row')}",
+        f"{counted(rows, 'row')} and {counted(sum(cells.values()), 'value')}",
         receipt.way_on,
     )
 
 
 def no_drift(prepared: Prepared) -> Verdict:
-    """Where most of the values that a column holds differ from the source's, the new ones are suspect too."""
+    """Fail if most of a column's existing values differ from the source's, since the new ones are then suspect."""
     receipt, expected = prepared.receipt, "values that mostly agree with those that the table holds"
     for name, compared in receipt.held_compared_by_column.items():
-        if (
-            compared >= _FEWEST_COMPARED
-            and 2 * (differing := receipt.held_mismatches_by_column.get(name, 0)) > compared
-        ):
-            example = next(
-                e for e in stored.read(prepared.file(DRIFT), DRIFT_FORMAT).to_pylist() if e["column"] == name
-            )
-            held, read = differing_parts(example["held"], example["read"])
-            found = (
-                f"that {differing:,} of {compared:,} compared cells of {name} differ; "
-                f"for {example['row']} the table holds {held} and the source states {read}"
-            )
-            remedy = Advice(
-                "{} To fill only the NULLs all the same, give {}.",
-                example["hint"] or "Check the source.",
-                Option("accept-drift", True),
-            )
-            return Verdict("no_drift", False, expected, found, remedy)
-    most = sum(receipt.held_compared_by_column.values())
-    found = f"{sum(receipt.held_mismatches_by_column.values()):,} of {most:,} compared cells differ"
-    return Verdict("no_drift", True, expected, found, "")
+        differing = receipt.held_mismatches_by_column.get(name, 0)
+        if compared < _FEWEST_COMPARED or 2 * differing <= compared:
+            continue
+        examples = stored.read(prepared.file(DRIFT), DRIFT_FORMAT).to_pylist()
+        example = next(example for example in examples if example["column"] == name)
+        existing, given = differing_parts(example["held"], example["read"])
+        found = (
+            f"that {differing:,} of {counted(compared, 'compared cell')} of {name} differ; "
+            f"for {example['row']} the table holds {existing} and the source gives {given}"
+        )
+        hint = example["hint"] or "Check the source."
+        remedy = Advice("{} To fill only the NULLs all the same, give {}.", hint, Option("accept-drift", True))
+        return Verdict("no_drift", False, expected, found, remedy)
+    differing = sum(receipt.held_mismatches_by_column.values())
+    cells = counted(sum(receipt.held_compared_by_column.values()), "compared cell")
+    differ = "differs" if differing == 1 else "differ"
+    return Verdict("no_drift", True, expected, f"{differing:,} of {cells} {differ}", "")
 
 
-def same_table(receipt: Receipt, state: "TableState") -> Verdict:
+def same_table(receipt: Receipt, state: TableState) -> Verdict:
     found = expected = "the table and schema that prepare read"
     if state.uuid != receipt.table_uuid:
         found = f"a table that was rebuilt or is another one (UUID {state.uuid}, was {receipt.table_uuid})"
@@ -78,20 +72,18 @@ def same_table(receipt: Receipt, state: "TableState") -> Verdict:
     return Verdict.compare("snapshot_usable", expected, found, receipt.way_on)
 
 
-def _is_as_planned(receipt: Receipt, state: "TableState") -> bool:
+def _is_as_planned(receipt: Receipt, state: TableState) -> bool:
     return bool(receipt.added) and state.schema.as_struct() == receipt.view(state).schema.as_struct()
 
 
-def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: "TableState") -> Verdict:
+def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: TableState) -> Verdict:
     """Positions stay valid for as long as their files are in the table, whatever else is committed."""
     if not (verdict := same_table(prepared.receipt, state)).passed:
         return verdict
     sent = {path for batch in journaled.values() if batch.commit or batch.pending for path in batch.last.files}
     files_left = {file.path for file in originals_of(prepared)} - sent
     present = sum(path in state.data_files for path in files_left)
-    return Verdict.compare(
-        "snapshot_usable",
-        f"{len(files_left)} files to change, all in the table",
-        f"{len(files_left)} files to change, {'all' if present == len(files_left) else present} in the table",
-        Advice("The others were compacted or rewritten. {}", prepared.receipt.way_past_rivals),
-    )
+    to_change = f"{counted(len(files_left), 'file')} to change"
+    found = f"{to_change}, {'all' if present == len(files_left) else present} in the table"
+    remedy = Advice("The others were compacted or rewritten. {}", prepared.receipt.way_past_rivals)
+    return Verdict.compare("snapshot_usable", f"{to_change}, all in the table", found, remedy)

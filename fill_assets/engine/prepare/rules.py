@@ -83,7 +83,7 @@ def source_rows_agree(matched: Matched, name: str) -> Mask:
 
 def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: ReadExisting) -> Decision:
     matched = same_version(candidates, schema)
-    judge, numbers = _Judge(matched, values, held), matched.rows[c.ROW].to_numpy()
+    judge, numbers = _ColumnRules(matched, values, held), matched.rows[c.ROW].to_numpy()
     changes = {c.ROW: pa.array(numbers), **{name: matched.column(name) for name in values.spec.identity}}
     changed = np.zeros(len(numbers), bool)
     for index, name in enumerate(values.spec.columns):
@@ -105,7 +105,7 @@ def decide(candidates: pa.Table, values: Values, schema: pa.Schema, held: ReadEx
     return judge.decision
 
 
-class _Judge:
+class _ColumnRules:
     """What becomes of the cells that are not simply filled: replaced, refused, in conflict, or compared for drift."""
 
     def __init__(self, matched: Matched, values: Values, held: ReadExisting) -> None:
@@ -196,6 +196,10 @@ class _Judge:
             was, now = (spelled(side[at : at + 1])[0].as_py() for side in (held, new))
             [row] = row_names(self.matched.rows.slice(np.flatnonzero(self.sampled)[at], 1), self.spec.key)
             hint = self.values.rules[name].hint(was) if name in self.values.rules else None
+            in_rows = np.flatnonzero(self.sampled)[at]
+            if (refused := self.matched.column(c.UNFIT + name)[in_rows].as_py()) is not None:
+                reason = self.matched.column(c.REASON + name)[in_rows].as_py()
+                now, hint = refused, f"That value was refused ({reason}), so check the source."
             self.decision.drift[name] = {"column": name, "row": row, "held": was, "read": now, "hint": hint}
 
     def _held(self, name: str) -> pa.Array:

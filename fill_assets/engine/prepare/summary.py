@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyiceberg.schema import Schema
 from pyroaring import BitMap
 
 from fill_assets.engine.cells import not_null, row_names, single, spelled
@@ -34,13 +35,13 @@ def rows(receipt: Receipt) -> Section:
         "in the table": receipt.table_rows,
         f"in scope ({receipt.extent})": receipt.catalog_rows,
         "to fill": receipt.rows_to_fill,
-        "left: the source has no copy": receipt.unread,
-        f"left: copies only of another {', '.join(receipt.version)}": receipt.other_version_only
+        "left: the source has no such row": receipt.unread,
+        f"left: source rows only of another {', '.join(receipt.version)}": receipt.other_version_only
         if receipt.version
         else None,
         "with a NULL key": receipt.null_keys or None,
-        "keys held by several rows": receipt.duplicate_ids,
-        "copies that match no row in scope": receipt.values_unmatched or None,
+        "keys that several rows share": receipt.duplicate_ids,
+        "source rows that match no row in scope": receipt.values_unmatched or None,
     }
     return Section.of("Rows", ({"rows": name, "count": count} for name, count in counts.items() if count is not None))
 
@@ -63,6 +64,17 @@ def cells(receipt: Receipt) -> Section:
     )
 
 
+def new_column_types(receipt: Receipt) -> dict[str, str]:
+    """The columns that the fill adds to the table."""
+    names = [".".join(path) for path in receipt.added]
+    return {name: str(Schema.model_validate_json(receipt.planned_schema or "").find_type(name)) for name in names}
+
+
+def new_columns(receipt: Receipt) -> Section:
+    lines = ({"column": name, "type": kind} for name, kind in new_column_types(receipt).items())
+    return Section.of("New columns, which even a preview adds to the table for good", lines)
+
+
 def changes(prepared: Prepared, state: TableState | None = None) -> Section:
     """Some changes of each kind to each column, spread over the table.
 
@@ -77,13 +89,10 @@ def changes(prepared: Prepared, state: TableState | None = None) -> Section:
         found: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for path in _spread(paths, _FILES_LOOKED_AT):
             rows = next(t for t in fill.changes(path, wanted) if is_changed(t, name).any())
-            held, new = not_null(existing_values(rows, name)), not_null(rows[name])
-            for kind, chosen in {"fills": ~held & new, "replaces": held & new, "blanks": held & ~new}.items():
-                found[kind] += (
-                    _lines(rows.take(_spread(np.flatnonzero(chosen).tolist(), most)), path, name, receipt.key)
-                    if chosen.any()
-                    else []
-                )
+            old, new = not_null(existing_values(rows, name)), not_null(rows[name])
+            for kind, chosen in {"fills": ~old & new, "replaces": old & new, "blanks": old & ~new}.items():
+                if at := _spread(np.flatnonzero(chosen).tolist(), most):
+                    found[kind] += _lines(rows.take(at), path, name, receipt.key)
         sample += [line for lines in found.values() for line in _spread(lines, most)]
     inputs = _inputs(receipt, state, sample) if state and receipt.formula_reads else {}
     for line in sample:
@@ -101,14 +110,11 @@ def _spread(items: list[T], most: int) -> list[T]:
 
 
 def _lines(rows: pa.Table, path: str, name: str, key: Sequence[str]) -> list[dict[str, Any]]:
-    """A row with no key is named by where it is stored."""
-    positions, held, new = rows[POSITION].to_pylist(), existing_values(rows, name), single(rows[name])
-    sides = pc.if_else(is_blanked(new, held), _HIDDEN, spelled(held)), spelled(new)
-    names = (
-        row_names(rows, key)
-        if key
-        else [f"row {at + 1:,} of ...{path.removesuffix('.parquet')[-8:]}" for at in positions]
-    )
+    """A line for each change. A row with no key is named by where it is stored."""
+    positions, old, new = rows[POSITION].to_pylist(), existing_values(rows, name), single(rows[name])
+    sides = pc.if_else(is_blanked(new, old), _HIDDEN, spelled(old)), spelled(new)
+    file = path.removesuffix(".parquet")[-8:]
+    names = row_names(rows, key) if key else [f"row {at + 1:,} of ...{file}" for at in positions]
     shown = (visibly_different(*pair) for pair in zip(*(side.to_pylist() for side in sides), strict=True))
     return [
         {"row": row, "column": name, "before": before, "after": after, _PLACE: (path, at)}
@@ -117,11 +123,9 @@ def _lines(rows: pa.Table, path: str, name: str, key: Sequence[str]) -> list[dic
 
 
 def _inputs(receipt: Receipt, state: TableState, sample: list[dict[str, Any]]) -> dict[tuple[str, int], dict[str, str]]:
-    """As the prepare saw them, while its files are kept."""
-    then, names = (
-        receipt.view(state.at(receipt.snapshot) or state),
-        {n for ns in receipt.formula_reads.values() for n in ns},
-    )
+    """The cells that formulas read in each sampled row, if the table still keeps the row's file."""
+    then = receipt.view(state.at(receipt.snapshot) or state)
+    names = {name for read in receipt.formula_reads.values() for name in read}
     places: dict[str, BitMap] = defaultdict(BitMap)
     for path, position in (line[_PLACE] for line in sample):
         places[path].add(position)
@@ -186,15 +190,12 @@ def batches(prepared: Prepared, plans: list[BatchPlan], copy_on_write: bool) -> 
     )
 
 
-def _first_rows(prepared: Prepared, name: str, kind: Format, count: int) -> list[pa.RecordBatch]:
-    with stored.opened(prepared.file(name), kind) as file:
-        return list(islice(file.iter_batches(count), 1))
-
-
 def _listed(prepared: Prepared, name: str, kind: Format, count: int, *own: str) -> Iterator[dict[str, Any]]:
     """The first rows of a listing: the key as `row`, and those of the `own` columns that its version has."""
     spec = prepared.receipt.spec
-    for batch in _first_rows(prepared, name, kind, count):
+    with stored.opened(prepared.file(name), kind) as file:
+        first = list(islice(file.iter_batches(count), 1))
+    for batch in first:
         cells = {
             column: batch[spec.own(column)].to_pylist() for column in own if spec.own(column) in batch.column_names
         }

@@ -1,6 +1,6 @@
 """How many rows of a scope have a value in each column, in all and by group."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from fill_assets.engine.prepare.fill_file import FillFile, is_changed
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.executor import in_order
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.scope import Conditions
+from fill_assets.scope import Scope
 from fill_assets.state.spec import POSITION
 
 ROWS = "rows"
@@ -30,22 +30,18 @@ class Grouping:
 def coverage(
     state: TableState,
     columns: Sequence[str],
-    where: Conditions = (),
+    scope: Scope,
     groupings: Sequence[Grouping] = (),
-    forecast: FillFile | None = None,
-    unwritten: Collection[str] = (),
-    predicate: str | None = None,
+    unwritten: Mapping[str, FillFile] | None = None,
 ) -> pl.DataFrame:
     """A row for each combination of groups `g0`, `g1`..., with its `rows` and the values in columns `c0`, `c1`...
 
-    The `unwritten` files are counted as they will be once `forecast` is applied to them.
+    The `unwritten` files are counted as they will be once their changes are applied to them.
     """
-    table, names = TableRows(state, where, predicate), state.arrow_schema.names
-    present = {name: state.arrow_schema.field(name).type for name in columns if name in names}
-    groups, counted = (
-        ["all", *(f"g{n}" for n in range(len(groupings)))],
-        [ROWS, *(f"c{n}" for n in range(len(columns)))],
-    )
+    table = TableRows(state, scope.conditions, scope.filter)
+    present = {field.name: field.type for field in state.arrow_schema if field.name in columns}
+    groups = ["all", *(f"g{n}" for n in range(len(groupings)))]
+    counted = [ROWS, *(f"c{n}" for n in range(len(columns)))]
     empty = pl.DataFrame(schema=dict.fromkeys(groups, pl.String) | dict.fromkeys(counted, pl.Int64))
 
     def total(frames: list[pl.DataFrame]) -> pl.DataFrame:
@@ -53,19 +49,19 @@ def coverage(
 
     def count(aligned: Aligned, full: set[str], changing: list[str]) -> pl.DataFrame:
         batch, size = aligned.rows.batch, aligned.rows.batch.num_rows
-        stated = {n: not_null(batch[n]) if n in batch.column_names else np.full(size, n in full) for n in columns}
+        valued = {n: not_null(batch[n]) if n in batch.column_names else np.full(size, n in full) for n in columns}
         for name in changing:
             changed = is_changed(aligned.changes, name)
-            stated[name][aligned.at[changed]] = not_null(aligned.changes[name])[changed]
+            valued[name][aligned.at[changed]] = not_null(aligned.changes[name])[changed]
         texts = [pl.Series(spelled(batch[g.column])).str.head(g.characters).fill_null("none") for g in groupings]
-        cells = [pl.repeat("", size, eager=True), *texts, np.ones(size, bool), *stated.values()]
+        cells = [pl.repeat("", size, eager=True), *texts, np.ones(size, bool), *valued.values()]
         frame = pl.DataFrame(dict(zip([*groups, *counted], cells, strict=True)))
         return frame.group_by(groups).agg(pl.all().sum().cast(pl.Int64))
 
     def count_file(index: int) -> pl.DataFrame:
         frames, path = [], table.files[index].file_path
         changing, changes = [], iter([pa.table({POSITION: pa.array([], pa.int64())})])
-        if forecast and path in unwritten:
+        if unwritten and (forecast := unwritten.get(path)):
             changing = forecast.changed_columns(path, list(present))
             changes = forecast.changes(path, {name: present[name] for name in changing})
         for stored, positions in table.in_scope(index):
@@ -78,5 +74,5 @@ def coverage(
 
 
 def nulls(state: TableState, columns: Sequence[str]) -> dict[str, int]:
-    counts = coverage(state, columns)
+    counts = coverage(state, columns, Scope())
     return {name: int(counts[ROWS].sum()) - int(counts[f"c{n}"].sum()) for n, name in enumerate(columns)}

@@ -45,10 +45,9 @@ def diff(
 
     def lines() -> Iterator[pa.Table]:
         for path in fill.rows_by_file() if chosen is None else chosen:
-            changing = fill.changed_columns(path, columns)
-            for changes in (
-                fill.changes(path, {name: types[name] for name in (*spec.key, *changing)}) if changing else ()
-            ):
+            if not (changing := fill.changed_columns(path, columns)):
+                continue
+            for changes in fill.changes(path, {name: types[name] for name in (*spec.key, *changing)}):
                 if chosen is not None:
                     changes = changes.filter(np.isin(changes[POSITION].to_numpy(), chosen[path]))
                 if not spec.key:
@@ -60,10 +59,8 @@ def diff(
 
 
 def _in_scope(prepared: Prepared, fill: FillFile, request: Rows, now: TableState) -> dict[str, Indices]:
-    state, planned = (
-        (now.at(prepared.receipt.snapshot) or now).in_schema(prepared.receipt.schema_id),
-        fill.rows_by_file(),
-    )
+    state = (now.at(prepared.receipt.snapshot) or now).in_schema(prepared.receipt.schema_id)
+    planned = fill.rows_by_file()
     if not planned.keys() <= state.data_files.keys():
         raise Refused("The snapshot that prepare read is gone, so its rows cannot be narrowed. Leave the scope out.")
     table = TableRows(state, where_of(state, request), request.scope.filter)
@@ -84,7 +81,7 @@ def _by_cell(changes: pa.Table, key: list[str], columns: Sequence[str], schema: 
 
 
 def save(schema: pa.Schema, lines: Iterator[pa.Table], path: Path) -> int:
-    """Return how many cells were listed."""
+    """Write the lines as CSV or Parquet, and return their number."""
     if (kind := path.suffix.lower()) not in (".csv", ".parquet"):
         raise UsageError(f"{path} ends in neither .csv nor .parquet. Name the file as one of those.")
     count, as_text = 0, pa.schema((name, _TEXT) for name in _inert(pa.array(schema.names)).to_pylist())
@@ -101,7 +98,7 @@ def save(schema: pa.Schema, lines: Iterator[pa.Table], path: Path) -> int:
 
 
 def _inert(text: pa.Array) -> pa.Array:
-    """A spreadsheet takes a cell that starts with one of these for a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before each cell that a spreadsheet would take for a formula."""
     starts = pc.is_in(pc.binary_slice(text.cast(pa.large_binary()), 0, 1), pa.array([*"=+-@\t\r"], pa.large_binary()))
     return pc.replace_substring_regex(text, r"^([=+\-@\t\r])", r"'\1") if starts.true_count else text
 

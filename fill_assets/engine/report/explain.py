@@ -1,8 +1,7 @@
-"""For one key: its rows, its copies, and what the fill does to each cell or the rule that leaves it."""
+"""For one key: its rows, its source rows, and what the fill does to each cell or the rule that leaves it."""
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fill_assets.engine.cells import decoded, spelled
-from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.matcher import identities, may_have
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sections import Section, as_text, differing_parts
@@ -37,13 +35,6 @@ _ORIGIN, _IN_SCOPE = "\x1forigin", "\x1fin scope"
 _MOST_SHOWN = 20
 
 
-@dataclass(frozen=True)
-class Explanation:
-    copies: Section
-    rows: list[Section]
-    """For each row of the key, a line for each column: what it held, the `verdict`, and the detail."""
-
-
 def as_told(
     prepared: Prepared,
     now: TableState,
@@ -59,58 +50,19 @@ def as_told(
             values = source.open(planned, last.request, Path(scratch))
         except FillError as error:
             values = None
-            told.append(f"The source cannot be read, so its copies are not shown. {error}")
+            told.append(f"The source cannot be read, so its rows are not shown. {error}")
         if values and (values.sha256, values.shape or last.shape) != (last.reads_sha256, last.shape or values.shape):
             values = None
-            told.append(f"{last.reads} has changed since the prepare, so its copies are not shown.")
+            told.append(f"{last.reads} has changed since the prepare, so its rows are not shown.")
         width = len(last.key) or len(words)
         for key in (words[start : start + width] for start in range(0, len(words), width)):
-            found = explain(work, now, prepared, values, key, unreadable(work, key[0]))
+            explainer = _KeyExplainer(prepared, now, values, key, unreadable(work, key[0]))
+            rows = explainer.table_rows()
             named = ", ".join(f"{column} {value}" for column, value in zip(last.key, key, strict=True))
             heading = f"{named}, in the fill {last.fill_name}"
-            told.append(heading if found.rows else f"{heading}: the table has no such row.")
-            told.append(as_text([found.copies, *found.rows]))
+            told.append(heading if rows else f"{heading}: the table has no such row.")
+            told.append(as_text([explainer.source_section(), *rows]))
     return "\n".join(told).rstrip()
-
-
-def explain(
-    work: WorkDir,
-    now: TableState,
-    prepared: Prepared,
-    values: Values | None,
-    key: Sequence[str],
-    unreadable: Sequence[str] = (),
-) -> Explanation:
-    """`values` is None where the source is no longer as prepare read it."""
-    last, spec = prepared.receipt, prepared.receipt.spec
-    if not spec.key or len(key) != len(spec.key):
-        raise UsageError(
-            f"The prepare's key is {', '.join(spec.key) or 'empty'}. Give one value for each of its columns."
-        )
-    state = last.view(now.at(last.snapshot) or now)
-    table = TableRows(state, tuple(zip(spec.key, key, strict=True)))
-    rows = [row for found in in_order(lambda index: _rows(table, index, spec), table.in_reach) for row in found]
-    copies = _copies(table, values, values.copies) if values and values.copies is not None else []
-    is_computed = last.request.source is None
-    planned, conflicts, refusals = [
-        _listed(prepared.file(name), kind, table.wanted)
-        for name, kind in (
-            (receipt.FILL, receipt.FILL_FORMAT),
-            (receipt.CONFLICTS, receipt.CONFLICTS_FORMAT),
-            (receipt.REFUSALS, receipt.REFUSALS_FORMAT),
-        )
-    ]
-    judge = _Judge(
-        work, now, prepared, planned, conflicts, refusals, copies if values else None, is_computed, unreadable
-    )
-    versions = [
-        {"origin": c[_ORIGIN], **{name: c[name] for name in (*spec.version, *(values.source_types if values else ()))}}
-        for c in copies[:_MOST_SHOWN]
-    ]
-    return Explanation(
-        Section.of(f"Copies ({len(copies):,})", versions),
-        [judge.row(row, number, len(rows), state.snapshot_id) for number, row in enumerate(rows[:_MOST_SHOWN], 1)],
-    )
 
 
 def _spelled(cells: pa.Table | pa.RecordBatch) -> list[Cells]:
@@ -138,7 +90,7 @@ def _rows(table: TableRows, index: int, spec: FillSpec) -> list[Cells]:
     return found
 
 
-def _copies(table: TableRows, values: Values, units: Sequence[Unit]) -> list[Cells]:
+def _source_rows(table: TableRows, values: Values, units: Sequence[Unit]) -> list[Cells]:
     spec, schema = values.spec, table.state.arrow_schema
 
     def of_unit(unit: Unit) -> list[Cells]:
@@ -151,7 +103,7 @@ def _copies(table: TableRows, values: Values, units: Sequence[Unit]) -> list[Cel
         return _spelled(pa.table({_ORIGIN: unit.origins(at), **cells}))
 
     first = table.wanted[spec.key[0]].to_pylist()
-    return [copy for found in in_order(of_unit, (unit for unit in units if may_have(unit, first))) for copy in found]
+    return [row for found in in_order(of_unit, (unit for unit in units if may_have(unit, first))) for row in found]
 
 
 def _listed(path: Path, kind: Format, wanted: dict[str, pa.Array]) -> list[Cells]:
@@ -166,76 +118,97 @@ def _listed(path: Path, kind: Format, wanted: dict[str, pa.Array]) -> list[Cells
     return [row for found in in_order(of_group, range(footer.num_row_groups)) for row in found]
 
 
-@dataclass(frozen=True)
-class _Judge:
-    work: WorkDir
-    now: TableState
-    prepared: Prepared
-    planned: list[Cells]
-    conflicts: list[Cells]
-    refusals: list[Cells]
-    copies: list[Cells] | None
-    is_computed: bool
-    """Each row is its own one copy."""
-    unreadable: Sequence[str]
+class _KeyExplainer:
+    """Reads what the prepare's files record of one key. Only a cell that they do not list needs its rule found."""
 
-    def row(self, row: Cells, number: int, count: int, snapshot: int | None) -> Section:
-        spec = self.prepared.receipt.spec
-        version = "".join(f", {name} {row[name] or 'NULL'}" for name in spec.version)
-        lines = []
-        for name in spec.columns:
-            verdict, detail = self._cell(row, name, snapshot == self.prepared.receipt.snapshot)
-            lines.append(
-                {"column": name, "held": differing_parts(row[name], None, 40)[0], "verdict": verdict, "detail": detail}
-            )
-        return Section.of(f"Row {number} of {count:,}, as of snapshot {snapshot}{version}", lines)
+    def __init__(
+        self, prepared: Prepared, now: TableState, values: Values | None, key: Sequence[str], unreadable: Sequence[str]
+    ) -> None:
+        """`values` is None where the source is no longer as prepare read it."""
+        self.prepared = prepared
+        self.now = now
+        self.values = values
+        self.unreadable = unreadable
+        self.last = prepared.receipt
+        self.spec = self.last.spec
+        if not self.spec.key or len(key) != len(self.spec.key):
+            columns = ", ".join(self.spec.key) or "empty"
+            raise UsageError(f"The prepare's key is {columns}. Give one value for each of its columns.")
+        then = self.last.view(now.at(self.last.snapshot) or now)
+        self.table = TableRows(then, tuple(zip(self.spec.key, key, strict=True)))
+        self.source_rows = _source_rows(self.table, values, values.copies) if values and values.copies else []
+        self.planned = _listed(prepared.file(receipt.FILL), receipt.FILL_FORMAT, self.table.wanted)
+        self.conflicts = _listed(prepared.file(receipt.CONFLICTS), receipt.CONFLICTS_FORMAT, self.table.wanted)
+        self.refusals = _listed(prepared.file(receipt.REFUSALS), receipt.REFUSALS_FORMAT, self.table.wanted)
 
-    def _cell(self, row: Cells, name: str, in_place: bool) -> tuple[str, str]:
-        spec = self.prepared.receipt.spec
+    def source_section(self) -> Section:
+        names = (*self.spec.version, *(self.values.source_types if self.values else ()))
+        lines = (
+            {"origin": row[_ORIGIN]} | {name: row[name] for name in names} for row in self.source_rows[:_MOST_SHOWN]
+        )
+        return Section.of(f"Source rows ({len(self.source_rows):,})", lines)
 
-        def of_version(listed: list[Cells]) -> list[Cells]:
-            return [other for other in listed if all(other[column] == row[column] for column in spec.version)]
+    def table_rows(self) -> list[Section]:
+        """For each row of the key, a line for each column: its existing value, the verdict, and the detail."""
+        by_file = in_order(lambda index: _rows(self.table, index, self.spec), self.table.in_reach)
+        rows = [row for of_file in by_file for row in of_file]
+        sections = []
+        for number, row in enumerate(rows[:_MOST_SHOWN], 1):
+            version = "".join(f", {name} {row[name] or 'NULL'}" for name in self.spec.version)
+            title = f"Row {number} of {len(rows):,}, as of snapshot {self.table.state.snapshot_id}{version}"
+            sections.append(Section.of(title, (self._line(row, name) for name in self.spec.columns)))
+        return sections
 
-        for change in of_version(self.planned):
-            here = not in_place or (change[FILE], change[POSITION]) == (row[FILE], row[POSITION])
-            if here and (change[name] is not None or change.get(EXISTING + name) is not None):
+    def _line(self, row: Cells, name: str) -> Cells:
+        verdict, detail = self._recorded(row, name) or self._why_left(row, name)
+        existing = differing_parts(row[name], None, 40)[0]
+        return {"column": name, "existing": existing, "verdict": verdict, "detail": detail}
+
+    def _of_version(self, listed: list[Cells], row: Cells) -> list[Cells]:
+        return [other for other in listed if all(other[column] == row[column] for column in self.spec.version)]
+
+    def _recorded(self, row: Cells, name: str) -> tuple[str, str] | None:
+        """The change, refusal or conflict that the prepare lists for the cell."""
+        own = self.spec.own
+        positions_hold = self.table.state.snapshot_id == self.last.snapshot
+        for change in self._of_version(self.planned, row):
+            is_this_row = not positions_hold or (change[FILE], change[POSITION]) == (row[FILE], row[POSITION])
+            if is_this_row and (change[name] is not None or change.get(EXISTING + name) is not None):
                 return self._change(change, name)
         if not row[_IN_SCOPE]:
-            return "out of scope", f"the prepare covers {self.prepared.receipt.extent}"
-        copies = [row] if self.is_computed else of_version(self.copies or [])
-        refusal = next((r for r in of_version(self.refusals) if r[spec.own("column")] == name), None)
-        if refusal and (row[name] is None or name in spec.overwrite or EXISTING + name in self._fill_names):
-            told = refusal.get(spec.own("reason"), "see refusals.parquet"), refusal.get(spec.own("value"))
-            return "refused", ": ".join(filter(None, told))
-        if row[name] is not None and name not in spec.overwrite:
-            return "held", "the cell has a value, which a fill keeps"
-        if conflict := next((c for c in of_version(self.conflicts) if c[spec.own("column")] == name), None):
-            return "conflict", f"the copies state {conflict[spec.own('values')]}"
-        if self.copies is None and not self.is_computed:
-            return "left", "the source is no longer as prepare read it, so it cannot tell why"
-        if not copies and self.unreadable:
-            return "unreadable object", "; ".join(self.unreadable)
-        if not copies:
-            return (
-                ("other version", f"no copy has this row's {', '.join(spec.version)}")
-                if self.copies
-                else ("no copy", "the source has no row with this key")
-            )
-        return (
-            ("no value stated", "the source gives NULL")
-            if row[name] is None
-            else ("held", "the source states no other value")
-        )
+            return "out of scope", f"the prepare covers {self.last.extent}"
+        is_open = row[name] is None or name in self.spec.overwrite
+        may_be_replaced = name in self.last.refused_not_additive_by_column
+        for refusal in self._of_version(self.refusals, row):
+            if refusal[own("column")] == name and (is_open or may_be_replaced):
+                told = refusal.get(own("reason"), "see refusals.parquet"), refusal.get(own("value"))
+                return "refused", ": ".join(filter(None, told))
+        for conflict in self._of_version(self.conflicts, row):
+            if conflict[own("column")] == name and is_open:
+                return "conflict", f"the source rows give {conflict[own('values')]}"
+        return None
 
-    @property
-    def _fill_names(self) -> list[str]:
-        return FillFile(self.prepared.file(receipt.FILL)).names
+    def _why_left(self, row: Cells, name: str) -> tuple[str, str]:
+        if row[name] is not None and name not in self.spec.overwrite:
+            return "existing", "the cell has a value, which a fill keeps"
+        has_a_source = self.last.request.source is not None
+        if has_a_source and self.values is None:
+            return "left", "the source is no longer as prepare read it, so it cannot tell why"
+        if has_a_source and not self._of_version(self.source_rows, row):
+            if self.unreadable:
+                return "unreadable object", "; ".join(self.unreadable)
+            if self.source_rows:
+                return "other version", f"no source row has this row's {', '.join(self.spec.version)}"
+            return "no source row", "the source has no row with this key"
+        if row[name] is None:
+            return "no value given", "the source gives NULL"
+        return "existing", "the source gives no other value"
 
     def _change(self, change: Cells, name: str) -> tuple[str, str]:
         before, after = differing_parts(change.get(EXISTING + name), change[name])
-        verb = ("fills", "filled") if change.get(EXISTING + name) is None else ("replaces", "replaced")
-        detail = f"with {after}" if verb[0] == "fills" else f"{before} with {after}"
-        for journaled in Journal(self.work, self.prepared.receipt.prepare_id).batches().values():
+        does, did = ("fills", "filled") if change.get(EXISTING + name) is None else ("replaces", "replaced")
+        detail = f"with {after}" if does == "fills" else f"{before} with {after}"
+        for journaled in Journal(self.prepared.work, self.last.prepare_id).batches().values():
             batch = as_of(self.now, journaled)
             if change[FILE] not in batch.last.files or not (batch.commit or batch.state == "stale"):
                 continue
@@ -243,6 +216,6 @@ class _Judge:
             if gone and int(change[POSITION]) in from_text(gone):
                 return "superseded", "another writer deleted or replaced the row before the commit"
             if batch.standing == "verified":
-                return verb[1], f"{detail}, in batch {batch.number}"
-            return batch.standing, f"batch {batch.number}, which {verb[0]} it {detail}"
-        return verb[0], detail
+                return did, f"{detail}, in batch {batch.number}"
+            return batch.standing, f"batch {batch.number}, which {does} it {detail}"
+        return does, detail

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fill_assets.engine.report.status import Judge
+from fill_assets.engine.report.status import FillProgress
 from fill_assets.engine.sections import Section
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state import fills
@@ -25,17 +25,17 @@ class PastFill:
 
 
 def line_of(work: WorkDir, fill: Fill, state: TableState | None) -> PastFill:
-    """A state of another table says nothing of this fill."""
+    """The fill's line of history. `state` is ignored if it is of another table."""
     last = fill.last.receipt
-    judge = Judge(work, fill, state if state and state.name == last.table else None)
-    outcome = "failed" if judge.is_condemned else judge.judgement().outcome
+    progress = FillProgress(work, fill, state if state and state.name == last.table else None)
+    outcome = "failed" if progress.has_a_wrong_batch else progress.judgement().outcome
     return PastFill(
-        fill.name, fill.started_at, last.table, last.columns, last.reads, last.extent, judge.rows_changed, outcome
+        fill.name, fill.started_at, last.table, last.columns, last.reads, last.extent, progress.rows_changed, outcome
     )
 
 
 def history(work: WorkDir, state: TableState | None = None) -> list[PastFill]:
-    """Newest first."""
+    """Every fill, forgotten ones too, newest first."""
     lines = {
         f.name: PastFill(f.name, f.started_at, f.table, f.columns, f.source, f.scope, f.rows_changed, f.outcome, True)
         for f in fills.all_forgotten(work)

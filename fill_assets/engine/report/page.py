@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from itertools import islice
 from pathlib import Path
 
 import jinja2
@@ -13,10 +13,11 @@ from fill_assets.engine.prepare import checks, summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.report.coverage import ROWS, Grouping, coverage
-from fill_assets.engine.report.status import standing
+from fill_assets.engine.report.status import FillProgress, skipped_rows, standing
 from fill_assets.engine.sections import Section
 from fill_assets.engine.sources.sql.predicate import Predicate
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import counted
 from fill_assets.request import BATCH_BYTES
 from fill_assets.scope import Scope
 from fill_assets.state import fills, receipt
@@ -49,55 +50,72 @@ def write_report(
     more: Sequence[Section] = (),
     name: str | None = None,
 ) -> Path:
-    fill, found = fills.named(work, name), standing(work, state, name)
-    prepared, result = fills.with_files(fill), fill.last.receipt
-    journaled = Journal(work, result.prepare_id).batches()
+    fill = fills.named(work, name)
+    prepared = fills.with_files(fill)
+    last = prepared.receipt
     checks.digest_matches(prepared).require()
-    earliest = next(filter(None, (state.at(earlier.receipt.snapshot) for earlier in fill.prepares)), state)
-    commits = [batch.last for _, batch in fill.batches(work, state) if batch.commit]
-    last = max(commits, key=lambda line: line.sequence_after or 0, default=None)
-    latest = (last and not prepared.is_current and state.at(last.snapshot_after)) or state
-    goes_on = found.outcome in ("forecast", "partly written")
-    to_come = batches_left(originals_of(prepared), journaled, BATCH_BYTES) if goes_on else []
+    to_come = []
+    if FillProgress(work, fill, state).judgement().outcome in ("forecast", "partly written"):
+        to_come = batches_left(originals_of(prepared), Journal(work, last.prepare_id).batches(), BATCH_BYTES)
+    start, end = _span(work, fill, state)
+    if to_come:
+        end = state
 
-    own = result.view(state).arrow_schema.names
-    groupings = [grouping for grouping in groupings if grouping.column in own and grouping.column not in result.erased]
-    counted = (result.columns, tuple(pair for pair in result.spec.where if pair[0] in own), groupings)
+    columns = last.view(state).arrow_schema.names
+    groupings = [group for group in groupings if group.column in columns and group.column not in last.erased]
+    conditions = tuple(condition for condition in last.spec.where if condition[0] in columns)
     # A filter that reads a filled column would choose other rows after the fill than before it.
-    reads = Predicate(result.view(earliest), result.filter).reads if result.filter else ()
-    predicate = None if set(reads) & set(result.spec.whole.columns) else result.filter
-    before = coverage(result.view(earliest), *counted, predicate=predicate)
-    after = coverage(
-        result.view(latest),
-        *counted,
-        FillFile(prepared.file(receipt.FILL)),
-        {p for plan in to_come for p in plan.paths},
-        predicate,
-    )
+    filter_reads = Predicate(last.view(start), last.filter).reads if last.filter else ()
+    predicate = None if set(filter_reads) & set(last.spec.whole.columns) else last.filter
+    scope = Scope(conditions, predicate)
+    unwritten = dict.fromkeys((path for plan in to_come for path in plan.paths), FillFile(prepared.file(receipt.FILL)))
+    before = coverage(last.view(start), last.columns, scope, groupings)
+    after = coverage(last.view(end), last.columns, scope, groupings, unwritten)
+
+    skipped = ({"row": row} for row in islice(skipped_rows(work, fill, state), _MOST_LISTED))
+    if_any = [summary.new_columns(last), Section.of(f"Rows that an undo skipped (first {_MOST_LISTED})", skipped)]
+    unmatched = summary.unmatched(prepared, _MOST_LISTED)
     page = _template().render(
-        receipt=result,
-        standing=found,
-        extent=result.shown(Scope(Scope.from_key(result.scope).conditions, predicate)),
+        receipt=last,
+        standing=standing(work, state, name),
+        extent=last.shown(Scope(Scope.from_key(last.scope).conditions, predicate)),
         forecast=bool(to_come),
-        before_snapshot=earliest.snapshot_id,
-        after_snapshot=latest.snapshot_id,
+        before_snapshot=start.snapshot_id,
+        after_snapshot=end.snapshot_id,
         made_at=now(),
-        total=_group("All rows", before, after, result.columns),
-        charts={g.title: _groups(f"g{n}", before, after, result.columns) for n, g in enumerate(groupings)},
+        counted=counted,
+        total=_group("All rows", before, after, last.columns),
+        charts={g.title: _groups(f"g{n}", before, after, last.columns) for n, g in enumerate(groupings)},
         sections=[
-            summary.rows(result),
-            summary.cells(result),
+            *(section for section in if_any if section.rows),
+            summary.rows(last),
+            summary.cells(last),
             summary.changes(prepared, state),
             summary.conflicts(prepared, _MOST_LISTED),
             summary.refusals(prepared, _MOST_LISTED),
-            *filter(attrgetter("rows"), [summary.unmatched(prepared, _MOST_LISTED)]),
+            *([unmatched] if unmatched.rows else []),
             *more,
             _timeline(work, fill),
-            summary.batches(prepared, to_come[:_MOST_EVENTS], is_copy_on_write(state, None, result)),
+            summary.batches(prepared, to_come[:_MOST_EVENTS], is_copy_on_write(state, None, last)),
         ],
     )
     write_bytes(work.report, page.encode())
     return work.report
+
+
+def _span(work: WorkDir, fill: Fill, state: TableState) -> tuple[TableState, TableState]:
+    """The table just before the fill's first commit and just after its last, as far as those snapshots are kept.
+
+    What others did earlier or later is so left out. A fill with no cell in the table spans nothing.
+    """
+    batches = [batch for _, batch in fill.batches(work, state) if batch.commit and batch.rolled_back != "commit"]
+    if not any(map(fills.leaves_cells, batches)):
+        return state, state
+    commits = [batch.commit for batch in sorted(batches, key=lambda batch: batch.sequence) if batch.commit]
+    starts = (state.at(commit.snapshot_before) for commit in commits)
+    newest = max((batch.last for batch in batches), key=lambda line: line.sequence_after or 0)
+    end = state.at(newest.snapshot_after) or state
+    return next(filter(None, starts), end), end
 
 
 def _template() -> jinja2.Template:

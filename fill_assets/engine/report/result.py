@@ -10,7 +10,7 @@ import msgspec
 
 from fill_assets.engine.commit.branches import Preview, previews
 from fill_assets.engine.prepare import summary
-from fill_assets.engine.report.status import Judge
+from fill_assets.engine.report.status import FillProgress
 from fill_assets.engine.sections import Section
 from fill_assets.engine.sources.function.formula import Forecast
 from fill_assets.iceberg.table_state import TableState
@@ -87,7 +87,7 @@ def result_of(work: WorkDir, fill: Fill, state: TableState, counted: Receipt | N
     if counted is None:
         first_written = commits[0].prepare_id if commits else fill.last.receipt.prepare_id
         counted = fill.prepares[fill.prepare_ids.index(first_written)].receipt
-    judgement = Judge(work, fill, state).judgement()
+    judgement = FillProgress(work, fill, state).judgement()
     return FillResult(
         workdir=place_of(work),
         name=fill.name,
@@ -106,7 +106,7 @@ def _sections(counted: Receipt, last: Prepared) -> list[Section]:
     if not last.has(receipt.FILL):
         return [summary.cells(counted)]
     samples = (summary.changes, summary.conflicts, summary.refusals, summary.unmatched)
-    return [summary.cells(counted), *(sample(last) for sample in samples)]
+    return [summary.cells(counted), *(sample(last) for sample in samples), summary.new_columns(counted)]
 
 
 def place_of(work: WorkDir) -> Path | str:
@@ -114,7 +114,7 @@ def place_of(work: WorkDir) -> Path | str:
 
 
 def as_data(result: FillResult | Audit | Undo) -> dict[str, Any]:
-    """As JSON can hold it."""
+    """The result as plain data, for JSON."""
     fields = {name: value for name, value in vars(result).items() if name != "sections" and not name.startswith("_")}
     if isinstance(result, FillResult):
         fields["sample"] = result.sample

@@ -32,8 +32,9 @@ def of_prepare(made: Prepared, state: TableState, options: BuildOptions) -> Revi
     copy_on_write = is_copy_on_write(state, options.mode, made.receipt)
     plans = batches_left(originals_of(made), {}, options.batch_limit)
     sample = summary.changes(made, None if options.scheduler else state)
+    counts = [summary.rows(made.receipt), summary.cells(made.receipt), summary.new_columns(made.receipt)]
     return Review(
-        [summary.rows(made.receipt), summary.cells(made.receipt), sample, summary.unmatched(made)],
+        [*counts, sample, summary.unmatched(made)],
         summary.conflicts(made),
         summary.refusals(made),
         summary.batches(made, plans, copy_on_write),

@@ -15,7 +15,7 @@ from fill_assets.state.spec import FILE, POSITION
 from fill_assets.storage.files import whole_file
 from fill_assets.storage.formats import Format
 
-SKIPPED = Format(1, "It only lists rows, and nothing reads it.")
+SKIPPED = Format(1, "It only lists the rows that an undo skipped, so delete it.")
 SKIP_THEM = Advice("To undo the other rows and have these listed in a file, add {}.", Option("skip-changed"))
 REPAIR_THEM = "This batch is undone by whole rows, of which none can be skipped, so otherwise repair it by hand."
 _ROWS_NAMED = 10

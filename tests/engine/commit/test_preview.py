@@ -6,6 +6,7 @@ import pytest
 
 from fill_assets import FillError, backfill, open_fill
 from fill_assets.engine.report.status import standing
+from fill_assets.request import PreviewOptions, RunOptions, request_and
 from tests.support import faults
 
 ROWS = [[(n, "DE") for n in range(4)], [(n, "FR") for n in range(4, 8)]]
@@ -26,7 +27,8 @@ def test_the_files_that_were_reviewed_reach_main_whatever_other_writers_did(rest
     work, main = ("--workdir", rest.work.root), rest.snapshot_id
     code, output = cli("preview", *work, "--branch", "review", "--batch-bytes", 1)
     assert (code, rest.snapshot_id, "FOR VERSION AS OF 'review'" in output) == (0, main, True), output
-    query = output.partition("DuckDB: ")[2].splitlines()[0].replace("FROM ", "FROM lake.")
+    query = output.partition("DuckDB: ")[2].splitlines()[0]
+    assert "attached as lake" in query
     assert {row["channel"] for row in rest.sql(query)} == {"web"}
     assert {row["channel"] for row in rest.sql("SELECT * FROM TABLE")} == {None}
     branch = rest.table.refs()["review"]
@@ -47,12 +49,39 @@ def test_the_files_that_were_reviewed_reach_main_whatever_other_writers_did(rest
     assert [verdict.passed for verdict in rest.audit()] == [True, True]
 
 
-def test_a_batch_that_goes_stale_after_its_preview_is_said_to_differ(orders):
-    orders.preview()
-    orders.compact(list(orders.catalog.load().data_files)[:1])
-    assert "will differ from the preview" in standing(orders.work, orders.catalog.load()).summary
-    with pytest.raises(FillError, match="differs from the preview on review"):
-        orders.write()
+@pytest.mark.parametrize("way_on", ["prepare", "run", "drop"])
+def test_a_preview_that_went_stale_stays_and_nothing_is_committed(world, way_on):
+    asked = {"set": "country = country || '!'", "overwrite": "country", "key": "order_id"}
+    world.orders(*ROWS).prepare(**asked)
+    made = world.preview()
+    world.compact(list(world.catalog.load().data_files)[:1])
+    assert "will differ from the preview" in standing(world.work, world.catalog.load()).summary
+    with pytest.raises(FillError, match="Nothing was committed, and the branch stays"):
+        world.write()
+    assert (world.table.refs()["review"].snapshot_id, world.commits()) == (made.snapshot_id, [])
+
+    if way_on == "drop":
+        world.service().preview(PreviewOptions(branch="review", drop=True))
+        with pytest.raises(FillError, match="1 batch is stale"):
+            world.write()
+    if way_on == "run":
+        world.service().run(*request_and(RunOptions, asked))
+    else:
+        world.prepare(**asked)
+        world.write()
+    assert (set(world.column("country")), set(world.table.refs())) == ({"DE!", "FR!"}, {"main"})
+
+
+def test_a_run_goes_on_with_a_begun_fill_whose_preview_went_stale(world):
+    asked = {"set": "country = country || '!'", "overwrite": "country", "key": "order_id"}
+    world.orders(*ROWS, [(8, "US")]).prepare(**asked)
+    planned = set(world.catalog.load().data_files)
+    with pytest.raises(FillError, match="2 batches are left"):
+        world.write(max_batches=1)
+    world.preview()
+    world.compact(sorted(planned & set(world.catalog.load().data_files))[:1])
+    world.service().run(*request_and(RunOptions, asked))
+    assert (set(world.column("country")), set(world.table.refs())) == ({"DE!", "FR!", "US!"}, {"main"})
 
 
 def test_a_preview_is_replaced_and_dropped_but_no_other_branch_is(orders, cli):

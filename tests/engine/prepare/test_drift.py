@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow as pa
 import pytest
 
 from fill_assets.errors import Refused
@@ -53,3 +54,11 @@ def test_a_table_with_row_digests_beside_it_is_refused(world):
     for command in (world.write, world.prepare):
         with pytest.raises(Refused, match="etl_receipts"):
             command()
+
+
+def test_drift_from_a_refused_value_names_that_value(world):
+    schema = pa.schema({"order_id": pa.int64(), "count": pa.int32()})
+    world.orders([*((n, n) for n in range(30)), (30,)], schema=schema)
+    world.prepare(set="count = if(order_id < 30, 'many', '1')", key="order_id")
+    with pytest.raises(Refused, match=r"the source gives many\. That value was refused \(\w"):
+        world.write()

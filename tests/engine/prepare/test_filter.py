@@ -166,7 +166,7 @@ def test_one_month_of_twelve_opens_only_its_files_and_status_names_the_filter(wo
         assert cli("run", *work, "--set", "out = 'x'", "--filter", text, "--key", "id")[0] == 0
     assert {call.args[1].partition[0] for call in spy.call_args_list} == {(2013 - 1970) * 12 + 9}
     assert world.table.scan(row_filter="out = 'x'").to_arrow()["d"].to_pylist() == [dt.date(2013, 10, 28)]
-    assert f"1 of 1 rows of default.orders ({text})" in cli("status", *work)[1]
+    assert f"1 of 1 row of default.orders ({text})" in cli("status", *work)[1]
     assert ("out of scope" in (explained := cli("explain", *work, 10)[1]), "filled" in explained) == (True, True)
     assert cli("report", *work)[0] == 0
 

@@ -44,7 +44,7 @@ def test_a_field_is_filled_and_its_siblings_are_carried(users, cli):
     work = ("--workdir", users.work.root)
     assert "2\taddress.state\tNULL\tCA" in cli("diff", *work)[1]
     explained = cli("explain", *work, 3)[1]
-    assert ("held" in explained, "WA" in explained) == (True, True), explained
+    assert ("which a fill keeps" in explained, "WA" in explained) == (True, True), explained
     assert cli("report", *work)[0] == 0
     result.audit()
     result.undo()

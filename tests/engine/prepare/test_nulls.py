@@ -69,7 +69,7 @@ def test_a_planned_null_follows_a_row_that_another_writer_moves(people):
     request = {"set": "phone = phone || raw", "overwrite": "phone", "on_null": "blank"}
     people.append([{"id": 3, "phone": "333"}])
     people.prepare(key="id", **request)
-    with pytest.raises(FillError, match="1 batches are left"):
+    with pytest.raises(FillError, match="1 batch is left"):
         people.write(max_batches=1)
     people.compact()
     fill(people, **request)

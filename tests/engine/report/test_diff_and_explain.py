@@ -63,12 +63,17 @@ def test_explain_gives_each_reason_for_leaving_a_comments_cell(world, explained)
     world.create(rows).publish(objects).read().prepare("A-1")
 
     reasons = {name: explained(name)[1]["subtype"] for name in ("none", "broken", "old", "far")}
-    assert reasons == {"none": "no copy", "broken": "unreadable object", "old": "other version", "far": "out of scope"}
+    assert reasons == {
+        "none": "no source row",
+        "broken": "unreadable object",
+        "old": "other version",
+        "far": "out of scope",
+    }
     output, of_a = explained("a")
     expected = {
-        "title": "held",
+        "title": "existing",
         "subtype": "conflict",
-        "first_name": "no value stated",
+        "first_name": "no value given",
         "attachments_json": "refused",
         "category": "fills",
     }
@@ -130,4 +135,4 @@ def test_explain_serves_a_file_with_a_composite_key_and_an_expression(world, exp
     assert explained(1, "FR")[1]["channel"] == "left"
 
     world.prepare(key="country", set="note = channel")
-    assert [explained(country)[1]["note"] for country in ("DE", "FR")] == ["fills", "no value stated"]
+    assert [explained(country)[1]["note"] for country in ("DE", "FR")] == ["fills", "no value given"]

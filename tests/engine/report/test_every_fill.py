@@ -63,11 +63,11 @@ def test_a_run_forecasts_its_own_batches_and_the_bytes_of_wide_values(world, sai
     assert 0.8 < sum(forecast) / written < 1.25
 
 
-def test_an_overwrite_says_that_held_values_are_replaced(world, said):
+def test_an_overwrite_says_that_existing_values_are_replaced(world, said):
     world.prepare(set="country = lower(country)", overwrite="country")
-    assert "would be changed, replacing 100 held values" in said("status")
+    assert "would be changed, replacing 100 existing values" in said("status")
     world.write()
-    assert "are changed, replacing 100 held values" in said("status")
+    assert "are changed, replacing 100 existing values" in said("status")
 
 
 def test_the_sample_has_each_kind_of_change_from_all_over_the_table_with_what_was_read(world, said):

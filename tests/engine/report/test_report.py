@@ -52,7 +52,7 @@ def test_an_undone_or_stale_prepare_forecasts_nothing(world, cli):
     world.prepare()
     world.compact()
     page = report(world, cli)
-    assert (outcome_of(page)[:5], coverage_of(page, "subtype")) == ("Stale", ("0.0", "50.0"))
+    assert (outcome_of(page)[:5], coverage_of(page, "subtype")) == ("Stale", ("50.0", "50.0")), "it is a new fill"
 
 
 def test_a_replaced_list_shows_the_part_that_differs(world, cli):

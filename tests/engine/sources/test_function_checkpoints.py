@@ -150,7 +150,7 @@ def test_a_second_prepare_computes_afresh_until_the_write_has_begun(world):
     for rate in ("19", "2"):
         os.environ["RATE"] = rate
         prepare(world, text)
-    with pytest.raises(FillError, match="batches are left"):
+    with pytest.raises(FillError, match=r"batch(es are| is) left"):
         world.write(max_batches=1)
     world.compact()
     last = prepare(world, text)
@@ -166,7 +166,7 @@ def test_no_token_is_given_twice_when_a_half_written_fill_is_prepared_again(worl
     Path("mine.py").write_text("import uuid\ndef token(net): return uuid.uuid4()")
     again = partial(world.prepare, call="token = mine:token", key=key)
     again()
-    with pytest.raises(FillError, match="batches are left"):
+    with pytest.raises(FillError, match=r"batch(es are| is) left"):
         world.write(max_batches=1)
     world.compact()
     with pytest.raises(FillError, match="other results"):

@@ -140,7 +140,7 @@ def test_lambdas_and_expressions_mix_beside_a_file(world, cli):
         ["title 0+zero", None, "title 2+two"],
         [6, None, 20],
     ]
-    assert "Copies (2)" in cli("explain", "--workdir", world.work.root, 0)[1]
+    assert "Source rows (2)" in cli("explain", "--workdir", world.work.root, 0)[1]
     fill(world, values, set={"size": lambda id, factor: id * factor}, overwrite="size")
     assert world.column("size") == [0, None, 20]
 
