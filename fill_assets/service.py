@@ -32,6 +32,7 @@ from fill_assets.engine.sources.values import Source
 from fill_assets.engine.undo import batch_undo, fill_undo, unproven
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused, UsageError
+from fill_assets.reporter import counted
 from fill_assets.request import (
     AuditOptions,
     BuildOptions,
@@ -72,7 +73,7 @@ class Service(Workspace):
     def prepare(self, request: Request, options: PrepareOptions) -> FillResult:
         """Work out every change, and show it for review. With ReviewOptions, the archive is read first."""
         context = self._context_to_prepare(request)
-        with _running(context, options), self._unless_done(context) as done:
+        with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
             if isinstance(options, ReviewOptions):
                 request = self._gather(context, request, options)
             self._prepare(context, request, options, Functions(self.functions))
@@ -81,7 +82,7 @@ class Service(Workspace):
     def write(self, options: WriteOptions, selection: Selection | None = None) -> FillResult:
         """Build, verify and commit the current prepare's batches."""
         context = self._context_of(whole_current(self.work))
-        with _running(context, options):
+        with executor.running(options.memory, options.scheduler):
             self._write(context, options, selection or Selection())
         return self._result(context)
 
@@ -91,7 +92,7 @@ class Service(Workspace):
             previewer.drop(self._context_of(self._prepared(options.fill)), options.branch)
             return None
         context = self._context_of(whole_current(self.work))
-        with _running(context, options):
+        with executor.running(options.memory, options.scheduler):
             previewer.preview(context, options.branch, _to_write(options), Selection())
         return self._result(context)
 
@@ -110,7 +111,7 @@ class Service(Workspace):
             context.policy.require_lock()  # First, so that its absence does not show only after a read of hours.
         if options.clear_failure:
             self._reconcile(context, options)
-        with _running(context, options), self._unless_done(context) as done:
+        with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
             first = self._prepare_and_write(context, self._gather(context, request, options), options)
         return done[0] if done else self._result(context, first)
 
@@ -140,7 +141,7 @@ class Service(Workspace):
             if dry_run:
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fill-"))
                 context = replace(context, work=WorkDir.at(scratch))
-            with _running(context, options), self._unless_done(context) as done:
+            with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
                 request = self._gather(context, request, options)
                 made = self._prepare(context, request, options, Functions(self.functions, dry_run))
             result = done[0] if done else self._result(context, made.receipt)
@@ -148,7 +149,7 @@ class Service(Workspace):
         if dry_run is None or done:
             return result
         rows = max([result.rows_to_fill, *(forecast.rows for forecast in dry_run.forecasts)])
-        summary = f"About {rows:,} rows would be filled. Each function was called only for a sample."
+        summary = f"About {counted(rows, 'row')} would be filled. Each function was called only for a sample."
         self.reporter.say("\n".join([summary, *map(str, dry_run.forecasts)]))
         return replace(result, rows_to_fill=rows, summary=summary, forecasts=tuple(dry_run.forecasts))
 
@@ -160,7 +161,8 @@ class Service(Workspace):
     def _prepare(self, context: Context, request: Request, options: PrepareOptions, functions: Functions) -> Prepared:
         made = preparer.prepare(context, _source_of(context.work, request, functions), request, options)
         receipt = made.receipt
-        self.reporter.say(f"Prepared {receipt.fill_name}: {receipt.rows_to_fill:,} rows to fill in {receipt.table}.")
+        rows = counted(receipt.rows_to_fill, "row")
+        self.reporter.say(f"Prepared {receipt.fill_name}: {rows} to fill in {receipt.table}.")
         to_build = options if isinstance(options, BuildOptions) else BuildOptions(scheduler=options.scheduler)
         shown = review.of_prepare(made, context.catalog.load(), to_build)
         self.reporter.say(as_text(shown.sections))
@@ -181,9 +183,9 @@ class Service(Workspace):
         if audits_too:
             self._audit_what_is_new(context)
         if not options.build_only:
-            self._finish(context)
+            self._finish()
 
-    def _finish(self, context: Context) -> None:
+    def _finish(self) -> None:
         """Mark a fill that is wholly written. It comes last, so that a command that is cut short before is resumed."""
         last = require_current(self.work).receipt
         if fills.has_finished(self.work, last):
@@ -241,7 +243,7 @@ class Service(Workspace):
                 Advice("Check the work directory and the table, or run {} first.", Command("write")),
             )
         _require_passed([verdict for _, verdict in audited])
-        self.reporter.say(f"Audited {len(audited)} committed batches.")
+        self.reporter.say(f"Audited {counted(len(audited), 'committed batch')}.")
         return Audit([commit for commit, _ in audited], [verdict.found for _, verdict in audited])
 
     def _by_table(self, batches: Batches) -> list[Batches]:
@@ -265,7 +267,7 @@ class Service(Workspace):
             self.reporter.say(error.advice)
             verdict = auditor.unproven("its table cannot be loaded", error.advice)
             return [(Commit.of(journal, batch.last), verdict) for journal, batch in batches]
-        with _running(context, options):
+        with executor.running(options.memory, options.scheduler):
             return self._audit(context, batches)
 
     def _audit_what_is_new(self, context: Context) -> None:
@@ -300,7 +302,7 @@ class Service(Workspace):
                 Advice("{} lists the fills.", Command("history")),
             )
         context, undone = self._context_of(self._prepared(options.fill, options.prepare)), []
-        with _running(context, options):
+        with executor.running(options.memory, options.scheduler):
             for journal, batch in _undone(context, options):
                 self.reporter.say(batch_undo.describe(journal, batch))
                 undone.append((journal, batch))
@@ -352,12 +354,6 @@ class Service(Workspace):
         return explain.as_told(prepared, self.table(name), source, keys, unreadable)
 
 
-@contextmanager
-def _running(context: Context, resources: Resources) -> Iterator[None]:
-    with executor.running(resources.memory, resources.scheduler):
-        yield
-
-
 def _source_of(work: WorkDir, request: Request, functions: Functions, snapshot: int | None = None) -> Source:
     if plugin.is_for(request):
         return plugin.comments().source(work)
@@ -381,5 +377,5 @@ def _require_passed(verdicts: list[Verdict]) -> None:
     failed = [verdict for verdict in verdicts if not verdict.passed]
     if failed:
         wrong = sum(verdict.conclusive for verdict in failed)
-        counts = f"Of {len(verdicts)} batches, {wrong} are wrong and {len(failed) - wrong} could not be checked."
+        counts = f"Of {counted(len(verdicts), 'batch')}, {wrong} failed and {len(failed) - wrong} could not be checked."
         raise Refused(counts, failed[0].advice)

@@ -14,9 +14,7 @@ from fill_assets.errors import FillError, Refused
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter
-from fill_assets.request import (
-    Request,
-)
+from fill_assets.request import Request
 from fill_assets.settings import R2, Settings, variable
 from fill_assets.state import fills
 from fill_assets.state.journal import journals

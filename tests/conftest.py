@@ -51,9 +51,13 @@ JSONFileLoader.load_file = staticmethod(
 )  # Or each boto3 session parses S3's API anew.
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The tests of the whole product, directly in this folder, are the longest. Last, they would leave a core idle."""
-    items.sort(key=lambda item: item.path.parent.name != "tests")
+    """Every test in `system/` is of that tier. They are the longest: last, they would leave a core idle."""
+    for item in items:
+        if item.path.parent.name == "system":
+            item.add_marker(pytest.mark.system)
+    items.sort(key=lambda item: item.path.parent.name != "system")
 
 
 def pytest_collection_finish():

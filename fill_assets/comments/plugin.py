@@ -26,7 +26,6 @@ from fill_assets.state.workdir import WorkDir
 class CommentsPlugin:
     source = ArchiveSource
     require_its_table = staticmethod(require_comments)
-    status = staticmethod(review.status)
     unreadable_for = staticmethod(review.unreadable_for)
 
     def is_its_table(self, state: TableState) -> bool:

@@ -103,7 +103,7 @@ def test_a_manifest_as_csv_or_one_key_a_line(world, cli, name, text):
 
 
 def test_the_program_tells_its_version(cli):
-    assert cli("--version") == (0, "fill-comment-fields 0.3.0\n")
+    assert cli("--version") == (0, "fill-comment-fields 0.4.0\n")
 
 
 def test_the_engine_knows_no_comments():

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 
 from fill_assets.engine.digest import digest_cells, fingerprint
-from fill_assets.engine.reconcile.digest_kinds import digest_rows_by
+from fill_assets.engine.reconcile.difference import digest_rows_by
 
 
 def digest(*cells):

@@ -1,6 +1,6 @@
 """DuckDB's UPDATE says what each drawn request means. A fill that ends well has left the table equal to it.
 
-FILL_CASES=1000 runs more than the few that every test run has, and FILL_SEED chooses others.
+CASES=1000 runs more than the few that every test run has, and SEED chooses others.
 """
 
 import json
@@ -21,7 +21,7 @@ from fill_assets import FillError, backfill
 from fill_assets.engine.commit.batch_writer import BatchWriter
 from tests.support.world import World
 
-CASES, SEED, SHARDS = int(os.environ.get("FILL_CASES", 40)), int(os.environ.get("FILL_SEED", 0)), 2
+CASES, SEED, SHARDS = int(os.environ.get("CASES", 40)), int(os.environ.get("SEED", 0)), 2
 INT, TEXT = pa.int64(), pa.string()
 SCHEMA = pa.schema({"n": INT, "id": INT, "country": TEXT, "amount": INT, "label": TEXT, "note": TEXT})
 SOURCE = pa.schema({"id": INT, "amount": INT, "label": TEXT})
@@ -305,6 +305,7 @@ class Case:
                 yield f"refused: {cause}"
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_a_fill_that_ends_well_equals_duckdbs_update(tmp_path, shard):
     outcomes = Counter()
@@ -312,6 +313,6 @@ def test_a_fill_that_ends_well_equals_duckdbs_update(tmp_path, shard):
         try:
             outcomes.update(Case(seed, Path(tmp_path, str(seed))).run())
         except AssertionError as error:
-            raise AssertionError(f"FILL_SEED={seed} FILL_CASES=1: {error}") from error
+            raise AssertionError(f"SEED={seed} CASES=1: {error}") from error
     print(dict(outcomes))
     assert 3 * outcomes["filled"] >= 2 * outcomes.total(), outcomes

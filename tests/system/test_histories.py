@@ -31,7 +31,7 @@ from tests.support.rest_catalog import RestFront
 from tests.support.world import LakeWorld, World
 
 HISTORIES = int(os.environ.get("HISTORIES", "5"))
-SEED = int(os.environ.get("HISTORIES_SEED", "0"))
+SEED = int(os.environ.get("SEED", "0"))
 EXPECTED = "spends this prepare|undo` again first|rolled back|changed schema"
 OF_DAMAGE = "damaged|has changed|failed before its commit"
 
@@ -291,6 +291,7 @@ class Histories(RuleBasedStateMachine):
         assert comments.in_order(rows) == comments.in_order(self.rows.values())
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("kind", [Comments, Orders])
 def test_no_history_loses_doubles_or_revives_a_row(tmp_path, kind):
     limits = settings(

@@ -23,7 +23,7 @@ from tests.support import faults, other_writer, readers
 from tests.support.identities import Model, Row
 
 HISTORIES = int(os.environ.get("HISTORIES", "2"))
-FIRST = int(os.environ.get("HISTORIES_SEED", "0"))
+FIRST = int(os.environ.get("SEED", "0"))
 STEPS = 12
 SCHEMA = pa.schema({"k": pa.int64(), "part": pa.string(), "a": pa.string(), "x": pa.int64(), "note": pa.string()})
 NOT_FOUND = "changed or deleted|skip-changed"
@@ -279,6 +279,7 @@ class History:
         return f"text {self.random.randrange(10**9)}"
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + HISTORIES))
 @pytest.mark.parametrize("key", [None, "k"], ids=["no-key", "repeated-keys"])
 def test_no_history_changes_a_cell_twice_or_undoes_a_strangers_row(world, key, seed):

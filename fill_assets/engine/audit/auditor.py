@@ -17,6 +17,7 @@ from fill_assets.engine.reconcile.recovery import batches_now
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import FillError, first_line
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import counted
 from fill_assets.state import audits
 from fill_assets.state.journal import Journal
 from fill_assets.state.receipt import FILL, PREPARE_AGAIN, Receipt, all_prepared
@@ -89,7 +90,7 @@ class _Auditor:
         except (duckdb.Error, FillError, OSError, ValueError) as error:
             remedy = "That does not show the batch to be wrong. Mend the cause, and audit again."
             return unproven(f"a file could not be read ({first_line(error)})", remedy)
-        found = "; ".join(faults) or f"{changed:,} rows changed as planned, and no other"
+        found = "; ".join(faults) or f"{counted(changed, 'row')} changed as planned, and no other"
         found += ", but its undo was rolled back" if batch.rolled_back else ""
         return Verdict("audit", not faults, _EXPECTED, found, "Undo the batch.")
 

@@ -1,12 +1,13 @@
 """The rows that one snapshot shows and another does not, found by position and read as digests."""
 
+import json
 from collections.abc import Callable, Collection, Iterator
 
+import pyarrow as pa
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
-from fill_assets.engine.digest import MODULUS, Digests, fingerprint, joined
-from fill_assets.engine.reconcile.digest_kinds import digest_rows_by
+from fill_assets.engine.digest import MODULUS, Digests, digest_rows, fingerprint, joined
 from fill_assets.executor import in_order
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.iceberg.table_state import TableState
@@ -44,3 +45,27 @@ def net_fingerprint(
     gained = sum(map(total, digests_at(after, added, kind)))
     lost = sum(map(total, digests_at(before, removed, kind)))
     return (gained - lost) % MODULUS
+
+
+def digest_rows_by(kind: DigestKind, batch: pa.RecordBatch) -> Digests:
+    if kind == DigestKind.CELLS_AS_TEXT:
+        columns = [_as_text(values) for values in batch.columns]
+        fields = [field.with_type(values.type) for field, values in zip(batch.schema, columns, strict=True)]
+        batch = pa.record_batch(columns, pa.schema(fields))
+    return digest_rows(batch)
+
+
+def _as_text(values: pa.Array) -> pa.Array:
+    kind = values.type
+    if pa.types.is_dictionary(kind):
+        return pa.DictionaryArray.from_arrays(values.indices, _as_text(values.dictionary))
+    if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_large_binary(kind):
+        return values
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        return values.cast(pa.large_string())
+    if pa.types.is_floating(kind):
+        return _as_text(values.cast(pa.float64()).view(pa.int64()))
+    if pa.types.is_temporal(kind):
+        return _as_text(values.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
+    spelled = (None if value is None else json.dumps(value, default=str) for value in values.to_pylist())
+    return pa.array(spelled, pa.large_string())

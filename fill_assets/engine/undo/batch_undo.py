@@ -23,6 +23,7 @@ from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.reporter import counted
 from fill_assets.request import UndoOptions
 from fill_assets.state import applied
 from fill_assets.state.audits import is_condemned
@@ -241,7 +242,7 @@ def _is_sound(state: TableState, commit: Line, build: Build) -> bool:
 
 def describe(journal: Journal, batch: Batch) -> str:
     line = batch.last
-    taken = "" if line.rows_changed is None else f" {line.rows_changed:,} rows were taken back."
+    taken = "" if line.rows_changed is None else f" It took back {counted(line.rows_changed, 'row')}."
     text = f"Batch {batch.number} of {name_of(journal)} is undone, as snapshot {line.snapshot_after}.{taken}"
     if line.skipped:
         text += f" {line.skipped:,} were skipped, and are listed in {unproven.list_path(journal, batch.number)}."

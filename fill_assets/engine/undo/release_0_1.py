@@ -14,8 +14,7 @@ from pyroaring import BitMap
 
 from fill_assets.engine.cells import single
 from fill_assets.engine.digest import Digests, digest_rows, digest_together, joined, partners
-from fill_assets.engine.reconcile.difference import digests_at, file_digests
-from fill_assets.engine.reconcile.digest_kinds import digest_rows_by
+from fill_assets.engine.reconcile.difference import digest_rows_by, digests_at, file_digests
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.by_rows import Returning, Reversal
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict

@@ -10,6 +10,7 @@ from fill_assets.engine.cells import row_names
 from fill_assets.engine.undo.proofs.moved import UNIQUE
 from fill_assets.errors import Refused
 from fill_assets.parquet import stored
+from fill_assets.reporter import counted
 from fill_assets.state.journal import Journal
 from fill_assets.state.spec import FILE, POSITION
 from fill_assets.storage.files import whole_file
@@ -23,7 +24,7 @@ _ROWS_NAMED = 10
 
 def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: Text) -> Refused:
     return Refused(
-        f"{rows.num_rows:,} rows of batch {batch} have been changed or deleted since it wrote them, or "
+        f"Batch {batch} has {counted(rows.num_rows, 'row')} that others have changed or deleted since, or that "
         "cannot be told from other rows: "
         f"{_named(rows[:_ROWS_NAMED], key)}{', ...' if rows.num_rows > _ROWS_NAMED else ''}. Nothing was "
         "undone. If a later batch changed them, undo that one first.",

@@ -50,6 +50,7 @@ def fill_and_undo(world, *dockets):
     assert readers.duckdb_rows(world.table) == whole
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "3"))))
 def test_columns_of_every_type_survive_a_pilot_a_fill_and_their_undo(world, seed):
     random = Random(seed)

@@ -64,6 +64,7 @@ def is_copy(request):
     return "x-amz-copy-source" in request.headers
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "3"))))
 def test_a_file_made_in_the_store_equals_the_uploaded_one(lake, seed):
     random, store, folder = Random(seed), lake.orders().catalog.load().store, lake.table.location()

@@ -76,6 +76,7 @@ def assert_true_of_its_values(file, schema):
     return bounded
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "3"))))
 def test_every_new_entry_is_true_of_its_file_for_every_primitive_type(world, tmp_path, seed):
     """The pilot writes rows, the next fill encodes every column, and the last one copies them."""

@@ -109,6 +109,7 @@ def flags_of(world, source, copies):
     return {"values": "values.parquet", "set": None if source == "file" else formulas}
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "15"))))
 def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch, seed):
     random, source = Random(seed), SOURCES[seed % len(SOURCES)]

@@ -95,6 +95,7 @@ def kept(table):
     return sorted(number for slices in rows for _, batch in slices for number in batch["id"].to_pylist())
 
 
+@pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "4"))))
 def test_pruning_never_changes_a_result(world, seed):
     rows, state, pruned = random_table(world, random := Random(seed)), world.catalog.load(), 0

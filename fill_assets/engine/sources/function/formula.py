@@ -24,7 +24,7 @@ from fill_assets.engine.targets import fill_name, locate
 from fill_assets.errors import Refused, UsageError
 from fill_assets.executor import Executor, current
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter
+from fill_assets.reporter import Reporter, counted
 from fill_assets.state.spec import FillSpec
 
 
@@ -39,7 +39,8 @@ class Forecast:
     seconds: float
 
     def __str__(self) -> str:
-        return f"{self.column}: {self.calls:,} calls for {self.rows:,} rows, in about {self.seconds:,.0f} seconds."
+        calls, rows = counted(self.calls, "call"), counted(self.rows, "row")
+        return f"{self.column}: {calls} for {rows}, in about {counted(round(self.seconds), 'second')}."
 
 
 @dataclass(frozen=True)

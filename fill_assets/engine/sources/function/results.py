@@ -15,6 +15,7 @@ from fill_assets.engine.cells import decoded
 from fill_assets.errors import Refused
 from fill_assets.iceberg.projection import is_list
 from fill_assets.names import matching_name
+from fill_assets.reporter import counted
 from fill_assets.secrecy import redact_foreign
 
 _Leaf: TypeAlias = tuple[tuple[object, ...], object]
@@ -186,9 +187,9 @@ def as_column(name: str, returned: Any, rows: int, kind: pa.DataType | None) -> 
         returned = returned.to_arrow()
     is_sequence = isinstance(returned, pa.Array | pa.ChunkedArray | pa.Table | pa.RecordBatch | list | tuple | range)
     if not is_sequence and getattr(returned, "ndim", 0) == 0:
-        raise Refused(f"{name} returned a {type(returned).__name__} for {rows:,} rows. {_ONE_EACH}")
+        raise Refused(f"{name} returned a {type(returned).__name__} for {counted(rows, 'row')}. {_ONE_EACH}")
     if len(returned) != rows:
-        raise Refused(f"{name} returned {len(returned):,} results for {rows:,} rows. {_ONE_EACH}")
+        raise Refused(f"{name} returned {counted(len(returned), 'result')} for {counted(rows, 'row')}. {_ONE_EACH}")
     if isinstance(returned, pa.Array | pa.ChunkedArray):
         column = decoded(returned)
         return _cells(column, kind) if isinstance(column.type, pa.ExtensionType) else pa.concat_arrays([column])
