@@ -1,8 +1,8 @@
-"""Candidates whose values come from formulas, and whether computing them again would change their rows again."""
+"""Evaluates formulas into candidates, and finds out whether a second fill would change their rows again."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,22 +12,14 @@ from fill_assets.engine.cells import merged, not_null, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
 from fill_assets.engine.sources.lossless import Typed
-from fill_assets.engine.sources.values import NOT_EVALUATED, Typing, Values
+from fill_assets.engine.sources.values import NOT_EVALUATED, Values
 from fill_assets.errors import Refused
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.rows import SLICE_BYTES
 from fill_assets.reporter import Reporter
 from fill_assets.state.spec import EXISTING
 
-DOUBT = "\x1fdoubt "
-"""Before the name of a copy's column: why that cell of its file could mean two things."""
-RENAMED = "\x1frenamed "
-"""Before the name of a candidate's column: its cells come from the source row as they are, typed by their own file."""
 _FIRST_PIECE_ROWS, _MOST_PIECE_ROWS = 256, 1 << 18
-
-
-def may_feed_on_itself(values: Values) -> bool:
-    return bool(values.formulas) and bool(values.replaceable or values.reads & set(values.spec.whole.columns))
 
 
 @runtime_checkable
@@ -39,42 +31,23 @@ class Running(Protocol):
 
 class Piece(NamedTuple):
     candidates: pa.Table
-    changes_twice: bool
-    """Of these rows or earlier ones: a second fill would change some again."""
+    is_idempotent: bool
 
 
-@dataclass
-class Computing:
-    values: Values
-    schema: pa.Schema
-    typing: Typing | None = None
-    """That of the copies, if there are any."""
-    changes_twice: bool = False
-    _piece_rows: int = _FIRST_PIECE_ROWS
-
-    @classmethod
-    def of(cls, values: Values, schema: pa.Schema) -> "Computing":
-        """It leaves the copies out, so that it is small enough to send to a worker."""
-        return cls(replace(values, copies=None), schema, values.copies[0].typing if values.copies else None)
-
-    @property
-    def calls_a_function(self) -> bool:
-        """It then stays here, where the results are kept, and only the calls go to a cluster."""
-        return any(formula.is_costly for formula in self.values.formulas.values())
-
-    @property
-    def is_repeatable(self) -> bool:
-        """As far as the rows so far show. A function is never tried on its own results, so what it reads decides."""
-        spec = self.values.spec
+class Evaluator:
+    def __init__(self, values: Values, schema: pa.Schema) -> None:
+        spec = values.spec
+        self.values = replace(values, source_rows=None)  # So it is small enough to send to a worker.
+        self.schema = schema
+        self.reads = {*spec.identity, *spec.columns, *values.reads, *map(spec.root_of, spec.columns)}
+        self.may_feed_on_itself = bool(values.replaceable or values.reads & set(spec.whole.columns))
+        self.functions = [formula for formula in values.formulas.values() if formula.is_costly]
+        """With any, it stays in this process, where their results are kept. Only the calls go to a cluster."""
         overwritten = {spec.root_of(name) for name in spec.overwrite}
-        costly = (formula for formula in self.values.formulas.values() if formula.is_costly)
-        return not (self.changes_twice or any(overwritten.intersection(formula.reads) for formula in costly))
-
-    @property
-    def names(self) -> set[str]:
-        """The columns of a row that `candidates` needs."""
-        spec = self.values.spec
-        return {*spec.identity, *spec.columns, *self.values.reads, *map(spec.root_of, spec.columns)}
+        self.is_idempotent = not any(overwritten.intersection(function.reads) for function in self.functions)
+        """As far as the rows so far show. A function is never tried on its own results, so what it reads decides."""
+        self._source_typing = values.source_rows[0].typing if values.source_rows else None
+        self._piece_rows = _FIRST_PIECE_ROWS
 
     def with_replaceable(self, bits: c.Bits, rows: pa.RecordBatch) -> c.Bits:
         for name in self.values.replaceable:
@@ -97,29 +70,29 @@ class Computing:
         start = 0
         while start < len(numbers):
             end = int(np.searchsorted(numbers, numbers[start : start + self._piece_rows][-1], side="right"))
-            origins = {c.ORIGIN: rows[c.ORIGIN][start:end]} if c.ORIGIN in rows.column_names else {}
-            piece = pa.table(
-                {c.ROW: numbers[start:end], **origins, **self._candidates(rows[start:end], bits[start:end])}
-            )
+            some = rows[start:end]
+            columns = self._computed(some, bits[start:end])
+            if self.may_feed_on_itself and self.is_idempotent and self._changes_twice(some, columns):
+                self.is_idempotent = False
+            origins = {c.ORIGIN: some[c.ORIGIN]} if c.ORIGIN in some.column_names else {}
+            piece = pa.table({c.ROW: numbers[start:end], **origins, **columns})
             fitting = max(1, SLICE_BYTES * piece.num_rows // piece.nbytes)
-            self._piece_rows, start = min(fitting, 16 * self._piece_rows, _MOST_PIECE_ROWS), end
-            yield Piece(piece, self.changes_twice)
-
-    def _candidates(self, rows: pa.RecordBatch, bits: c.Bits) -> dict[str, pa.Array]:
-        columns = self._computed(rows, bits)
-        if may_feed_on_itself(self.values) and self.is_repeatable and self._changes_twice(rows, columns):
-            self.changes_twice = True
-        return columns
+            self._piece_rows = min(fitting, 16 * self._piece_rows, _MOST_PIECE_ROWS)
+            start = end
+            yield Piece(piece, self.is_idempotent)
 
     def _computed(self, rows: pa.RecordBatch, bits: c.Bits, again: bool = False) -> dict[str, pa.Array]:
         values = self.values
         columns = {c.BITS: pa.array(bits), **{name: rows[name] for name in values.spec.identity}}
-        columns |= {name.removeprefix(RENAMED): rows[name] for name in rows.column_names if name.startswith(RENAMED)}
+        columns |= {n.removeprefix(c.RENAMED): rows[n] for n in rows.column_names if n.startswith(c.RENAMED)}
         for name, formula in values.formulas.items():
-            if name in values.renames:
+            if name in values.renames or (again and formula.is_costly):
                 continue
-            wanted = c.could_change(values, name, bits) if formula.is_costly else c.looked_at(values, name, bits)
-            if wanted.any() and not (again and formula.is_costly):
+            if formula.is_costly:  # It is called only for the cells that could change.
+                wanted = (bits & c.column_bit(values.spec.columns.index(name)) != 0) | (name in values.replaceable)
+            else:
+                wanted = c.looked_at(values, name, bits)
+            if wanted.any():
                 found = self._evaluated(name, rows if wanted.all() else rows.filter(wanted), again)
                 at = np.cumsum(wanted) - 1
                 columns |= found if wanted.all() else {n: pick(cells, at, wanted) for n, cells in found.items()}
@@ -128,24 +101,27 @@ class Computing:
     def _evaluated(self, name: str, rows: pa.RecordBatch, again: bool) -> dict[str, pa.Array]:
         formula, kind = self.values.formulas[name], self.schema.field(name).type
         results, failures = formula.evaluate(rows, kind, again)
-        for doubts in (rows[DOUBT + read] for read in formula.source_reads if DOUBT + read in rows.column_names):
+        for doubts in (rows[c.DOUBT + read] for read in formula.source_reads if c.DOUBT + read in rows.column_names):
             failures = failures | {int(at): doubts[at].as_py() for at in np.flatnonzero(not_null(doubts))}
         if formula.is_costly:
             result = Typed(results, {})
-            if spared := [at for at, reason in failures.items() if reason == NOT_EVALUATED]:
+            if skipped := [at for at, reason in failures.items() if reason == NOT_EVALUATED]:
                 failures = {at: reason for at, reason in failures.items() if reason != NOT_EVALUATED}
                 if name in self.values.replaceable:  # A NULL would blank the cell.
-                    at = np.array(sorted(spared))
+                    at = np.array(sorted(skipped))
                     result = Typed(merged(results, at, rows[name].take(at), np.ones(len(at), bool)), {})
-        elif self.typing and formula.source_reads and results.type in (pa.string(), pa.large_string()):
-            result = self.typing(results.cast(pa.large_string()), kind)  # It may still be as its file spells it.
+        elif self._source_typing and formula.source_reads and results.type in (pa.string(), pa.large_string()):
+            result = self._source_typing(
+                results.cast(pa.large_string()), kind
+            )  # It may still be as its file spells it.
         else:
             result = self.values.typed(name, results, kind)
         return c.columns_of(name, results, result, failures)
 
     def _changes_twice(self, rows: pa.RecordBatch, columns: dict[str, pa.Array]) -> bool:
         """Whether a second fill would change any of these rows, once they are filled from their candidates."""
-        if not len((changes := self._changes(rows, columns))[c.ROW]):
+        changes = self._changes(rows, columns)
+        if not len(changes[c.ROW]):
             return False
         filled = self._applied(rows, changes)
         bits = self.with_replaceable(c.null_bits(filled, self.values.spec.columns), filled)
@@ -157,16 +133,17 @@ class Computing:
     def _changes(self, rows: pa.RecordBatch, columns: dict[str, pa.Array], again: bool = False) -> dict[str, pa.Array]:
         """What the rules make of the candidates, each taken for a row of its own and numbered by its index."""
 
-        def held(at: Indices, names: Sequence[str]) -> pa.Table:
+        def existing(at: Indices, names: Sequence[str]) -> pa.Table:
             return pa.table(rows.select(names).take(at))
 
         bits = columns[c.BITS].to_numpy() & ~(c.SEVERAL_SOURCE_ROWS | c.SAMPLED)
-        unasked = {name: rows[name] for name, formula in self.values.formulas.items() if again and formula.is_costly}
-        candidates = pa.table({c.ROW: np.arange(rows.num_rows), **columns, **unasked, c.BITS: bits})
-        return {c.ROW: pa.array([], pa.int64())} | decide(candidates, self.values, self.schema, held).changes
+        uncalled = {name: rows[name] for name, formula in self.values.formulas.items() if again and formula.is_costly}
+        candidates = pa.table({c.ROW: np.arange(rows.num_rows), **columns, **uncalled, c.BITS: bits})
+        return {c.ROW: pa.array([], pa.int64())} | decide(candidates, self.values, self.schema, existing).changes
 
     def _applied(self, rows: pa.RecordBatch, changes: dict[str, pa.Array]) -> pa.RecordBatch:
-        at, cells, spec = changes[c.ROW].to_numpy(), {name: rows[name] for name in rows.column_names}, self.values.spec
+        at, spec = changes[c.ROW].to_numpy(), self.values.spec
+        cells = {name: rows[name] for name in rows.column_names}
         for name in {*spec.columns, *spec.whole.columns}:
             new, old = (changes.get(column, pa.nulls(len(at), rows[name].type)) for column in (name, EXISTING + name))
             cells[name] = merged(rows[name], at, new, not_null(new) | not_null(old))

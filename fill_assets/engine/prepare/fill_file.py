@@ -1,6 +1,6 @@
 """Reads fill.parquet, or a pre-image, which is a part of one. Its row groups never span two data files.
 
-A cell changes where it has a new value or a held one. So a held value alone means that the cell is blanked.
+A cell changes where it has a new value or an existing one. So an existing value alone means that the cell is blanked.
 """
 
 import threading
@@ -31,16 +31,16 @@ def is_changed(changes: pa.RecordBatch | pa.Table, name: str) -> Mask:
     return new | not_null(changes[EXISTING + name]) if EXISTING + name in changes.column_names else new
 
 
-def is_blanked(new: pa.Array, held: pa.Array) -> Mask:
+def is_blanked(new: pa.Array, existing: pa.Array) -> Mask:
     """Where a value becomes NULL, or a struct loses the value of a field."""
-    fields = map(is_blanked, new.flatten(), held.flatten()) if pa.types.is_struct(new.type) else ()
-    return np.asarray(np.logical_or.reduce([not_null(held) & ~not_null(new), *fields]))
+    fields = map(is_blanked, new.flatten(), existing.flatten()) if pa.types.is_struct(new.type) else ()
+    return np.asarray(np.logical_or.reduce([not_null(existing) & ~not_null(new), *fields]))
 
 
 def existing_values(changes: pa.RecordBatch | pa.Table, name: str) -> pa.Array:
     """What prepare saw in the cells that it changes."""
-    stated = EXISTING + name in changes.column_names
-    return single(changes[EXISTING + name]) if stated else pa.nulls(changes.num_rows, changes[name].type)
+    has_any = EXISTING + name in changes.column_names
+    return single(changes[EXISTING + name]) if has_any else pa.nulls(changes.num_rows, changes[name].type)
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,17 @@ class FillFile:
 
     def value_bytes(self, data_file: str, columns: Sequence[str]) -> int:
         """What the new values of these columns take here, which is about what they will add to the table."""
-        paths = [self._footer.schema.column(leaf).path for leaf in range(self._footer.num_columns)]
-        leaves = [n for n, path in enumerate(paths) if any(f"{path}.".startswith(f"{name}.") for name in columns)]
-        groups = self._groups.get(data_file, {}).values()
-        return sum(group.column(n).total_compressed_size for group in groups for n in leaves)
+        return sum(chunk.total_compressed_size for chunk in self._chunks(data_file, columns))
+
+    def decoded_bytes(self, data_file: str, columns: Sequence[str]) -> int:
+        """About the least that the new values of these columns take in memory."""
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks(data_file, columns))
+
+    def _chunks(self, data_file: str, columns: Sequence[str]) -> Iterator[pq.ColumnChunkMetaData]:
+        prefixes = tuple(f"{name}." for name in columns)
+        paths = (self._footer.schema.column(leaf).path for leaf in range(self._footer.num_columns))
+        leaves = [leaf for leaf, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
+        return (group.column(leaf) for group in self._groups.get(data_file, {}).values() for leaf in leaves)
 
     def count(self, name: str, data_file: str | None = None) -> int:
         """The values in a column, for one data file or for all."""
@@ -114,12 +121,6 @@ class FillFile:
                     yield group.column(self._flat[name]).statistics.num_values
                 else:
                     yield group.num_rows - file.read_row_group(index, [name], use_threads=False)[0].null_count
-
-    def decoded_bytes(self, data_file: str, columns: Sequence[str]) -> int:
-        """About the least that the new values of these columns take in memory."""
-        chunks = (group.column(n) for group in self._groups[data_file].values() for n in range(group.num_columns))
-        starts = tuple(f"{name}." for name in columns)
-        return sum(chunk.total_uncompressed_size for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts))
 
     def changed_columns(self, data_file: str, columns: Sequence[str]) -> list[str]:
         return [name for name in columns if any(any(self._counts(side + name, data_file)) for side in ("", EXISTING))]

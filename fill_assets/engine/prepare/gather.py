@@ -1,4 +1,4 @@
-"""Makes the candidates, in table order: from matched copies, or by computing values from the rows."""
+"""Makes the candidates, in table order: from matched source rows, or by computing values from the table's rows."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -14,13 +14,11 @@ from fill_assets import executor
 from fill_assets.engine.cells import not_null, pick, single
 from fill_assets.engine.digest import Digests, digest_together
 from fill_assets.engine.prepare import candidates as c
-from fill_assets.engine.prepare.evaluator import Computing, Piece, may_feed_on_itself
-from fill_assets.engine.prepare.matcher import identities, repeated
-from fill_assets.engine.prepare.spill import Scratch, Spill
-from fill_assets.engine.prepare.statements import ForFormulas, OfValues
+from fill_assets.engine.prepare.evaluator import Evaluator, Piece
+from fill_assets.engine.prepare.matcher import Matcher, duplicates, identities
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.engine.prepare.unmatched import checked_match
-from fill_assets.engine.sources.values import Unit, Values
+from fill_assets.engine.sources.values import Values
+from fill_assets.engine.spool import Scratch, Spool
 from fill_assets.executor import in_order
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.projection import is_list
@@ -36,162 +34,158 @@ class Gathered:
     ranges: list[Callable[[], pa.Table]]
     """Each loads the candidates of one range of rows, in any order within it."""
     counts: Counter[str]
-    sharing: BitMap64
+    duplicate_keys: BitMap64
     """The rows whose key another row in scope has too."""
-    repeatable: bool = True
-    """A second fill would change nothing more."""
+    idempotent: bool = True
 
 
 def gather(table: TableRows, values: Values, scratch: Scratch, reporter: Reporter) -> Gathered:
-    if values.copies is None:
-        return _compute(table, Computing.of(values, table.state.arrow_schema), scratch, reporter)
-    gathered = _carry(table, values, values.copies, scratch, reporter)
-    if not values.formulas:
-        return gathered
-    computing = Computing.of(values, table.state.arrow_schema)
-    spill = _for_results(scratch, computing)
-    runner = executor.current().local if computing.calls_a_function else executor.current()
-
-    def compute(load: Callable[[], pa.Table]) -> None:
-        for piece in runner.stream(_beside_copies, table, computing, load().sort_by(c.ROW)):
-            _keep(piece, computing, spill)
-
-    with (
-        reporter.progress("compute", len(gathered.ranges), "ranges of rows") as advance,
-        executor.reader_threads() as pool,
-        computing.running(reporter),
-    ):
-        for _ in in_order(compute, gathered.ranges, pool):
-            advance(1)
-    return replace(gathered, ranges=_ranges(spill), repeatable=computing.is_repeatable)
+    matched = None if values.source_rows is None else _from_source(table, values, scratch, reporter)
+    if matched and not values.formulas:
+        return matched
+    evaluator = Evaluator(values, table.state.arrow_schema)
+    kinds = (evaluator.schema.field(name).type for name in values.spec.columns)
+    has_float_lists = any(is_list(kind) and pa.types.is_floating(kind.value_type) for kind in kinds)
+    results = Spool(scratch, None if has_float_lists else "lz4")  # Embeddings hardly compress.
+    computation = _Computation(table, evaluator, results, reporter)
+    gathered = computation.over_matches(matched) if matched else computation.over_table(Spool(scratch))
+    return replace(gathered, ranges=results.loaders(), idempotent=evaluator.is_idempotent)
 
 
-def _for_results(scratch: Scratch, computing: Computing) -> Spill:
-    """Lists of floats, such as embeddings, hardly compress."""
-    kinds = (computing.schema.field(name).type for name in computing.values.spec.columns)
-    return Spill(scratch, None if any(is_list(k) and pa.types.is_floating(k.value_type) for k in kinds) else "lz4")
+def _from_source(table: TableRows, values: Values, scratch: Scratch, reporter: Reporter) -> Gathered:
+    """Match the source rows, and carry their cells from the source's order into the table's."""
+    matcher = Matcher(table, values, scratch, reporter)
+    matcher.run()
+    matcher.account_for_unmatched()
+    spec, schema, units = values.spec, table.state.arrow_schema, matcher.units
+    matched_units = matcher.pairs.finish()
+    carried = list(values.source_types if values.formulas else spec.columns)
+    sampled = (units[index] for index in matched_units[:: 1 + len(matched_units) // 3])
+    row_bytes = max([1, *(unit.load([*spec.key, *carried]).nbytes // unit.rows for unit in sampled)])
+    range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // row_bytes))
+    spool = Spool(scratch, "lz4")
 
-
-def _beside_copies(table: TableRows, computing: Computing, carried: pa.Table) -> Iterator[Piece]:
-    """The formulas see each copy beside its row. Copies that give different results are then a conflict."""
-    numbers, owners = np.unique(carried[c.ROW].to_numpy(), return_inverse=True)
-    names = computing.names if may_feed_on_itself(computing.values) else computing.values.reads
-    own = table.held(numbers, sorted(names - set(carried.column_names)))
-    cells = {name: single(carried[name]) for name in carried.column_names}
-    cells |= {name: single(own[name]).take(owners) for name in own.column_names}
-    return computing.pieces(numbers[owners], pa.record_batch(cells), carried[c.BITS].to_numpy())
-
-
-def _keep(piece: Piece, computing: Computing, spill: Spill) -> None:
-    """As a range of its own. What a worker found out of repetition comes home with it."""
-    if piece.changes_twice:
-        computing.changes_twice = True
-    spill.add(piece.candidates, np.full(piece.candidates.num_rows, piece.candidates[c.ROW][0].as_py()))
-
-
-def _ranges(spill: Spill) -> list[Callable[[], pa.Table]]:
-    return [partial(spill.take, bucket) for bucket in spill.finish()]
-
-
-def _carry(table: TableRows, values: Values, units: Sequence[Unit], scratch: Scratch, reporter: Reporter) -> Gathered:
-    """Carry the values of the matched copies from the source's order into the table's."""
-    spec, schema, spill = values.spec, table.state.arrow_schema, Spill(scratch, "lz4")
-    matches = checked_match(table, values, units, scratch, reporter)
-    chosen = matches.pairs.finish()
-    carried = list(values.source_types) if values.formulas else list(spec.columns)
-    sampled = (units[i].load([*spec.key, *carried]).nbytes // units[i].rows for i in chosen[:: 1 + len(chosen) // 3])
-    range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // max(1, max(sampled, default=1))))
-
-    def carry_unit(index: int) -> None:
+    def carry(index: int) -> None:
         unit = units[index]
         cells = unit.load(list(dict.fromkeys([*spec.identity, *carried])))
         keys = identities(unit, cells, spec, schema)
-        statement = (ForFormulas if values.formulas else OfValues)(values, unit, cells, schema)
-        for paired in matches.pairs.slices(index, 2 * range_rows):
-            at, row, bits = (paired[name].to_numpy() for name in ("at", "row", "bits"))
+        offer = (c.FormulaInputs if values.formulas else c.GivenValues)(values, unit, cells, schema)
+        for pairs in matcher.pairs.slices(index, 2 * range_rows):
+            at, row, bits = (pairs[name].to_numpy() for name in ("at", "row", "bits"))
             if values.replaceable:
-                bits = bits | statement.may_differ(at, paired["held"].to_numpy()) * c.MAY_DIFFER
-            useful = np.flatnonzero(bits & (statement.stated[at] | c.SAMPLED | c.SEVERAL_SOURCE_ROWS | c.MAY_DIFFER))
+                bits = bits | offer.may_differ(at, pairs["existing"].to_numpy()) * c.MAY_DIFFER
+            useful = np.flatnonzero(bits & (offer.given[at] | c.SAMPLED | c.SEVERAL_SOURCE_ROWS | c.MAY_DIFFER))
             useful = useful[np.argsort(row[useful])]
             at, row, bits = at[useful].astype(np.int64), row[useful].astype(np.int64), bits[useful]
-            columns = {name: key.take(at) for name, key in keys.items()} | statement.columns(at, bits)
+            columns = {name: key.take(at) for name, key in keys.items()} | offer.columns(at, bits)
             if (several := bits & c.SEVERAL_SOURCE_ROWS != 0).any():
                 columns[c.ORIGIN] = pick(unit.origins(at[several]), np.cumsum(several) - 1, several)
-            spill.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), row // range_rows)
+            spool.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), row // range_rows)
 
-    with reporter.progress("gather", len(chosen), "runs of copies") as advance:
-        for _ in in_order(carry_unit, chosen):
+    with reporter.progress("gather", len(matched_units), "runs of source rows") as advance:
+        for _ in in_order(carry, matched_units):
             advance(1)
-    return Gathered(_ranges(spill), matches.counts, matches.sharing)
+    return Gathered(spool.loaders(), matcher.counts, matcher.duplicate_keys)
 
 
 class _Keys(NamedTuple):
-    """Of a slice of rows, once its pieces have come."""
+    """Follows the pieces of a slice of rows: the keys that have no NULL, and what to count."""
 
     digests: Digests
     numbers: Indices
     rows: int
-    passed_over: int
+    skipped: int
 
 
-def _compute(table: TableRows, computing: Computing, scratch: Scratch, reporter: Reporter) -> Gathered:
-    """Each row is its own one copy."""
-    spec, spill, ids = computing.values.spec, _for_results(scratch, computing), Spill(scratch)
-    buckets = np.uint64(1 + table.rows_in_reach // (16 * BUCKET_ROWS))
+@dataclass(frozen=True)
+class _Computation:
+    """Runs the formulas, and spools each piece of their results as a range of its own."""
 
-    def results(index: int) -> Iterator[Piece | _Keys]:
-        start, names = int(table.starts[index]), computing.names
-        if computing.calls_a_function:
-            return _computed(computing, start, table.scan(index, partial(_with_bits, spec.columns, names), names))
-        return table.scan(index, partial(_read_and_computed, computing, start), names)
+    table: TableRows
+    evaluator: Evaluator
+    results: Spool
+    reporter: Reporter
 
-    def compute_file(index: int) -> Counter[str]:
-        counts = Counter[str]()
-        for found in results(index):
-            if isinstance(found, Piece):
-                _keep(found, computing, spill)
-                advance(found.candidates.num_rows)
-            else:
-                ids.scatter({"id": found.digests, "row": found.numbers}, found.digests % buckets)
-                counts.update(catalog_rows=found.rows, null_keys=found.rows - len(found.digests) if spec.key else 0)
-                advance(found.passed_over)
-        return counts
+    def over_matches(self, matched: Gathered) -> Gathered:
+        runner = executor.current().local if self.evaluator.functions else executor.current()
 
-    total = Counter[str]()
-    with (
-        reporter.progress("compute", table.rows_in_reach, "rows") as advance,
-        executor.reader_threads() as pool,
-        computing.running(reporter),
-    ):
-        for index, found in zip(table.in_reach, in_order(compute_file, table.in_reach, pool), strict=True):
-            total += found
-            advance(table.files[index].record_count - found["catalog_rows"])
-    sharing = BitMap64()
-    for piece in (piece for bucket in ids.finish() if (piece := ids.take(bucket))):
-        keys, numbers = repeated(piece["id"].to_numpy(), piece["row"].to_numpy())
-        total["duplicate_ids"] += keys
-        sharing |= numbers
-    return Gathered(_ranges(spill), total, sharing, computing.is_repeatable)
+        def compute(load: Callable[[], pa.Table]) -> None:
+            for piece in runner.stream(_evaluate_matches, self.table, self.evaluator, load().sort_by(c.ROW)):
+                self._keep(piece)
+
+        progress = self.reporter.progress("compute", len(matched.ranges), "ranges of rows")
+        with progress as advance, executor.reader_threads() as pool, self.evaluator.running(self.reporter):
+            for _ in in_order(compute, matched.ranges, pool):
+                advance(1)
+        return matched
+
+    def over_table(self, keys: Spool) -> Gathered:
+        """Compute from the rows in scope alone. Their keys are spooled on the way, to find the duplicates."""
+        table, has_key = self.table, bool(self.evaluator.values.spec.key)
+        buckets = np.uint64(1 + table.rows_in_reach // (16 * BUCKET_ROWS))
+
+        def compute(index: int) -> Counter[str]:
+            counts = Counter[str]()
+            for found in self._evaluate_file(index):
+                if isinstance(found, Piece):
+                    self._keep(found)
+                    advance(found.candidates.num_rows)
+                else:
+                    keys.scatter({"id": found.digests, "row": found.numbers}, found.digests % buckets)
+                    counts.update(catalog_rows=found.rows, null_keys=found.rows - len(found.digests) if has_key else 0)
+                    advance(found.skipped)
+            advance(table.files[index].record_count - counts["catalog_rows"])
+            return counts
+
+        progress = self.reporter.progress("compute", table.rows_in_reach, "rows")
+        with progress as advance, executor.reader_threads() as pool, self.evaluator.running(self.reporter):
+            total = sum(in_order(compute, table.in_reach, pool), Counter[str]())
+        duplicate_keys = BitMap64()
+        for bucket in map(keys.take, keys.finish()):
+            count, rows = duplicates(bucket["id"].to_numpy(), bucket["row"].to_numpy())
+            total["duplicate_ids"] += count
+            duplicate_keys |= rows
+        return Gathered([], total, duplicate_keys)
+
+    def _evaluate_file(self, index: int) -> Iterator[Piece | _Keys]:
+        """A cluster's workers read the rows, and evaluate them too unless a function is called."""
+        evaluator, names = self.evaluator, self.evaluator.reads
+        read = partial(_read, evaluator.values.spec.columns, names)
+        evaluate = partial(_evaluate_rows, evaluator, int(self.table.starts[index]))
+        if evaluator.functions:
+            return evaluate(self.table.scan(index, read, names))
+        return self.table.scan(index, lambda stored, positions: evaluate(read(stored, positions)), names)
+
+    def _keep(self, piece: Piece) -> None:
+        if not piece.is_idempotent:  # A worker has its own evaluator, whose finding would otherwise be lost.
+            self.evaluator.is_idempotent = False
+        first_row = piece.candidates[c.ROW][0].as_py()
+        self.results.add(piece.candidates, np.full(piece.candidates.num_rows, first_row))
 
 
-def _with_bits(
-    columns: Sequence[str], names: Collection[str], stored: StoredFile, positions: Indices
+def _evaluate_matches(table: TableRows, evaluator: Evaluator, carried: pa.Table) -> Iterator[Piece]:
+    """Show the formulas each source row beside its table row. Those that give different results are a conflict."""
+    numbers, owners = np.unique(carried[c.ROW].to_numpy(), return_inverse=True)
+    names = evaluator.reads if evaluator.may_feed_on_itself else evaluator.values.reads
+    existing = table.existing(numbers, sorted(names - set(carried.column_names)))
+    cells = {name: single(carried[name]) for name in carried.column_names}
+    cells |= {name: single(existing[name]).take(owners) for name in existing.column_names}
+    return evaluator.pieces(numbers[owners], pa.record_batch(cells), carried[c.BITS].to_numpy())
+
+
+def _read(
+    filled: Sequence[str], names: Collection[str], file: StoredFile, at: Indices
 ) -> Iterator[tuple[Rows, c.Bits]]:
-    return ((rows, c.row_bits(rows, columns, positions)) for rows in stored.rows(positions, names))
+    return ((rows, c.row_bits(rows, filled, at)) for rows in file.rows(at, names))
 
 
-def _read_and_computed(
-    computing: Computing, start: int, stored: StoredFile, positions: Indices
-) -> Iterator[Piece | _Keys]:
-    return _computed(computing, start, _with_bits(computing.values.spec.columns, computing.names, stored, positions))
-
-
-def _computed(computing: Computing, start: int, slices: Iterable[tuple[Rows, c.Bits]]) -> Iterator[Piece | _Keys]:
+def _evaluate_rows(evaluator: Evaluator, start: int, slices: Iterable[tuple[Rows, c.Bits]]) -> Iterator[Piece | _Keys]:
     for (positions, batch), nulls in slices:
-        bits, key = computing.with_replaceable(nulls, batch), [batch[name] for name in computing.values.spec.key]
+        bits = evaluator.with_replaceable(nulls, batch)
         useful = bits != 0
         kept = batch if useful.all() else batch.filter(useful)
-        yield from computing.pieces(positions[useful] + start, kept, bits[useful])
+        yield from evaluator.pieces(positions[useful] + start, kept, bits[useful])
+        key = [batch[name] for name in evaluator.values.spec.key]
         keyed = np.logical_and.reduce([np.full(batch.num_rows, bool(key)), *map(not_null, key)])
         digests = digest_together(key, batch.num_rows)[keyed]
         yield _Keys(digests, positions[keyed] + start, batch.num_rows, batch.num_rows - kept.num_rows)

@@ -1,8 +1,9 @@
-"""Writes a prepare's Parquet files from its decisions, and states their columns."""
+"""Writes a prepare's Parquet files from its decisions, and defines their columns."""
 
+import math
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,87 +13,77 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap, BitMap64
 
+from fill_assets import executor
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.cells import single
-from fill_assets.engine.digest import digest_together
+from fill_assets.engine.cells import not_null, single
+from fill_assets.engine.digest import Digests, digest_together, joined
 from fill_assets.engine.prepare.candidates import ROW
-from fill_assets.engine.prepare.fill_file import FillFile
-from fill_assets.engine.prepare.hidden_rows import files_hiding
+from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_blanked
 from fill_assets.engine.prepare.rules import Decision
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Values
 from fill_assets.errors import Refused
-from fill_assets.iceberg.positions import from_indices, from_numbers, to_text
+from fill_assets.executor import in_order
+from fill_assets.iceberg.positions import every, from_indices, from_numbers, to_text
+from fill_assets.iceberg.rows import read_rows
+from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.state import receipt
 from fill_assets.state.spec import EXISTING, FILE, POSITION, FillSpec
 
 ROW_GROUP_ROWS = 1 << 17
 _TEXT = pa.large_string()
-FILES_SCHEMA = pa.schema(
-    [
-        ("path", _TEXT),
-        *((name, pa.int64()) for name in ("rows", "bytes", "sequence", "changes")),
-        ("sharing", _TEXT),
-        ("hides_blanked", pa.bool_()),
-    ]
-)
+_NUMBERS = dict.fromkeys(("rows", "bytes", "sequence", "changes"), pa.int64())
+FILES_SCHEMA = pa.schema({"path": _TEXT, **_NUMBERS, "sharing": _TEXT, "hides_blanked": pa.bool_()})
 DRIFT_SCHEMA = pa.schema((name, _TEXT) for name in ("column", "row", "held", "read", "hint"))
+_LISTINGS = {
+    receipt.CONFLICTS: {"column": _TEXT, "keys": pa.large_list(_TEXT), "values": pa.large_list(_TEXT)},
+    receipt.REFUSALS: {"column": _TEXT, "value": _TEXT, "reason": _TEXT},
+    receipt.UNMATCHED: {"side": _TEXT, "origin": _TEXT},
+}
 
 
 def fill_schema(table: pa.Schema, spec: FillSpec, replaceable: Sequence[str]) -> pa.Schema:
     """Values have the type of their column in the table."""
     structs = dict.fromkeys(path[0] for path in spec.fields)
-    new = [pa.field(name, table.field(name).type) for name in (*spec.columns, *structs)]
-    held = [pa.field(EXISTING + name, table.field(name).type) for name in (*replaceable, *structs)]
-    return pa.schema(
-        [*_identity(table, spec), (FILE, pa.dictionary(pa.int32(), _TEXT)), (POSITION, pa.int64()), *new, *held]
-    )
+    identity = [(name, table.field(name).type) for name in spec.identity]
+    new = [(name, table.field(name).type) for name in (*spec.columns, *structs)]
+    existing = [(EXISTING + name, table.field(name).type) for name in (*replaceable, *structs)]
+    return pa.schema([*identity, (FILE, pa.dictionary(pa.int32(), _TEXT)), (POSITION, pa.int64()), *new, *existing])
 
 
-def conflicts_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
-    return _listing(table, spec, keys=pa.large_list(_TEXT), values=pa.large_list(_TEXT))
-
-
-def refusals_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
-    return _listing(table, spec, value=_TEXT, reason=_TEXT)
-
-
-def unmatched_schema(table: pa.Schema, spec: FillSpec) -> pa.Schema:
-    return pa.schema([*_identity(table, spec), *((spec.own(name), _TEXT) for name in ("side", "origin"))])
-
-
-def _identity(table: pa.Schema, spec: FillSpec) -> list[pa.Field]:
-    return [pa.field(name, table.field(name).type) for name in spec.identity]
-
-
-def _listing(table: pa.Schema, spec: FillSpec, **own: pa.DataType) -> pa.Schema:
-    return pa.schema([*_identity(table, spec), *((spec.own(n), kind) for n, kind in {"column": _TEXT, **own}.items())])
+def listing_schema(table: pa.Schema, spec: FillSpec, file: str) -> pa.Schema:
+    """A list of conflicts, refusals or unmatched rows has the key and the version, then its own columns."""
+    identity = [(name, table.field(name).type) for name in spec.identity]
+    return pa.schema([*identity, *((spec.own(name), kind) for name, kind in _LISTINGS[file].items())])
 
 
 def write_outputs(
-    decisions: Iterable[Decision], table: TableRows, values: Values, sharing: BitMap64, out: Path
+    decisions: Iterable[Decision], table: TableRows, values: Values, duplicate_keys: BitMap64, out: Path
 ) -> Counter[tuple[str, str]]:
     """Return the counts. The rows of fill.parquet are in table order, and no row group spans two data files."""
     types, spec = table.state.arrow_schema, values.spec
-    schema, counts = fill_schema(types, spec, values.replaceable), Counter[tuple[str, str]]()
-    changes, drift = Counter[int](), dict[str, dict[str, str | None]]()
-    sharing_by_file = defaultdict[int, BitMap](BitMap)
+    schema = fill_schema(types, spec, values.replaceable)
+    of_conflicts, of_refusals = (listing_schema(types, spec, file) for file in (receipt.CONFLICTS, receipt.REFUSALS))
+    counts, changes = Counter[tuple[str, str]](), Counter[int]()
+    drift: dict[str, dict[str, str | None]] = {}
+    duplicates_by_file = defaultdict[int, BitMap](BitMap)
     with (
         stored.writer(out / receipt.FILL, schema, receipt.FILL_FORMAT, **_encodings(schema, spec)) as fill,
-        stored.writer(out / receipt.CONFLICTS, conflicts_schema(types, spec), receipt.CONFLICTS_FORMAT) as conflicts,
-        stored.writer(out / receipt.REFUSALS, refusals_schema(types, spec), receipt.REFUSALS_FORMAT) as refusals,
+        stored.writer(out / receipt.CONFLICTS, of_conflicts, receipt.CONFLICTS_FORMAT) as conflicts,
+        stored.writer(out / receipt.REFUSALS, of_refusals, receipt.REFUSALS_FORMAT) as refusals,
         closing(sqlite3.connect("")) as listed,
     ):
         listed.execute("CREATE TABLE listed (name, version, PRIMARY KEY (name, version)) WITHOUT ROWID")
         for decision in decisions:
             for index, rows in _by_file(decision, table, schema):
-                fill.write_table(rows, -(-rows.num_rows // max(1, round(rows.num_rows / ROW_GROUP_ROWS))))
+                groups = max(1, round(rows.num_rows / ROW_GROUP_ROWS))
+                fill.write_table(rows, math.ceil(rows.num_rows / groups))
                 changes[index] += rows.num_rows
-                if sharing:
+                if duplicate_keys:
                     start = int(table.starts[index])
-                    shared = sharing & from_numbers(rows[POSITION].to_numpy() + start)
-                    sharing_by_file[index] |= from_indices(np.array(shared.to_array(), np.int64) - start)
+                    numbers = duplicate_keys & from_numbers(rows[POSITION].to_numpy() + start)
+                    duplicates_by_file[index] |= from_indices(np.array(numbers.to_array(), np.int64) - start)
             for name, versions in decision.conflicts.items():
                 conflicts.write_table(new := _unlisted(name, versions, spec, listed).cast(conflicts.schema))
                 counts["conflicted_versions_by_column", name] += new.num_rows
@@ -104,21 +95,17 @@ def write_outputs(
     for name in spec.overwrite:
         if blanked := counts["blanked_by_column", name] + counts["partly_blanked_by_column", name]:
             _require_meant(values, name, blanked)
-            hiding |= files_hiding(table.state, FillFile(out / receipt.FILL), spec.key, name)
-    sequences = table.state.sequence_numbers
-    files = [
-        (
-            file.file_path,
-            file.record_count,
-            file.file_size_in_bytes,
-            sequences[file.file_path],
-            changes[index],
-            to_text(sharing_by_file[index]),
-            file.file_path in hiding,
-        )
-        for index, file in enumerate(table.files)
-    ]
-    stored.write(out / receipt.FILES, pa.table(list(zip(*files, strict=True)), FILES_SCHEMA), receipt.FILES_FORMAT)
+            hiding |= _files_hiding(table.state, FillFile(out / receipt.FILL), spec.key, name)
+    files = {
+        "path": [file.file_path for file in table.files],
+        "rows": [file.record_count for file in table.files],
+        "bytes": [file.file_size_in_bytes for file in table.files],
+        "sequence": [table.state.sequence_numbers[file.file_path] for file in table.files],
+        "changes": [changes[index] for index in range(len(table.files))],
+        "sharing": [to_text(duplicates_by_file[index]) for index in range(len(table.files))],
+        "hides_blanked": [file.file_path in hiding for file in table.files],
+    }
+    stored.write(out / receipt.FILES, pa.table(files, FILES_SCHEMA), receipt.FILES_FORMAT)
     stored.write(out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), DRIFT_SCHEMA), receipt.DRIFT_FORMAT)
     return counts
 
@@ -169,7 +156,7 @@ def in_file(cells: dict[str, pa.Array], data_file: str, schema: pa.Schema) -> pa
 
 
 def _unlisted(name: str, versions: pa.Table, spec: FillSpec, listed: sqlite3.Connection) -> pa.Table:
-    """Several rows may hold one version, whose conflict is listed once. `listed` is a temporary file."""
+    """Drop the conflicts that another row of the same version has listed. `listed` is a set in a temporary file."""
     digests = digest_together([single(versions[column]) for column in spec.identity], versions.num_rows).view(np.int64)
     new = [
         index
@@ -177,3 +164,38 @@ def _unlisted(name: str, versions: pa.Table, spec: FillSpec, listed: sqlite3.Con
         if listed.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (name, int(digest))).rowcount
     ]
     return versions.take(pa.array(sorted(new), pa.int64()))
+
+
+def _files_hiding(state: TableState, fill: FillFile, key: Sequence[str], column: str) -> set[str]:
+    """The files with a deleted row that has a value in `column`, and the key of a row in which that is blanked.
+
+    Without a key, the value itself is sought. The scope does not apply: a row may have moved into it since.
+    """
+    paths = [path for path, file in state.data_files.items() if len(state.live(path)) < file.record_count]
+    if not paths:
+        return set()
+    blanked = np.unique(joined(_blanked_rows(state, fill, key, column)))
+
+    def hides_one(path: str) -> bool:
+        return bool(np.isin(_deleted_rows(state, path, key, column), blanked).any())
+
+    return {path for path, hides in zip(paths, in_order(hides_one, paths), strict=True) if hides}
+
+
+def _blanked_rows(state: TableState, fill: FillFile, key: Sequence[str], column: str) -> Iterator[Digests]:
+    types = {name: state.arrow_schema.field(name).type for name in (*key, column)}
+    for path in fill.rows_by_file():
+        for changes in fill.changes(path, types):
+            existing = existing_values(changes, column)
+            yield _digests(changes, key, existing)[is_blanked(single(changes[column]), existing)]
+
+
+@executor.task
+def _deleted_rows(state: TableState, path: str, key: Sequence[str], column: str) -> Digests:
+    file = state.data_files[path]
+    deleted = read_rows(state, file, every(file.record_count) - state.live(path), [*key, column])
+    return joined(_digests(batch, key, batch[column])[not_null(batch[column])] for _, batch in deleted)
+
+
+def _digests(rows: pa.Table | pa.RecordBatch, key: Sequence[str], values: pa.Array) -> Digests:
+    return digest_together([single(rows[name]) for name in key] or [values], rows.num_rows)
