@@ -1,15 +1,20 @@
-"""The least and the greatest value that a file may hold in a column, by its bounds and its partition. No I/O."""
+"""Which values a data file may hold in a column, by its bounds and its partition. No I/O.
+
+pyiceberg's evaluators are not used: they miss the rows of a UUID partition, and fail on a bound of another width.
+"""
 
 import datetime as dt
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import pyarrow as pa
 from pyiceberg import transforms, types
 from pyiceberg.manifest import DataFile
 
-from fill_assets.iceberg.ordered import FLOATS, bound, ordered
+from fill_assets.iceberg.ordered import FLOATS, bound, ordered, partitioner
 from fill_assets.iceberg.table_state import TableState
 
 _HOUR = 3_600_000_000
@@ -23,17 +28,49 @@ Range = tuple[Any, Any]
 
 def bounds_by_file(state: TableState, files: Sequence[DataFile], column: types.NestedField) -> pa.Table:
     """A row for each file: `low` and `high`, NULL where unknown, and whether it may have `values` and `nulls`."""
-    kind, key = state.arrow_schema.field(column.name).type, column.field_id
+    kind = state.arrow_schema.field(column.name).type
     kind = getattr(kind, "storage_type", kind)
     least, most, values, nulls = [], [], [], []
     for file in files:
-        ranges = list(ranges_of(state, file, column))
+        ranges = list(_ranges(state, file, column))
         least.append(_cell(max((low for low, _ in ranges if low is not None), default=None), kind))
         most.append(_cell(min((high for _, high in ranges if high is not None), default=None), kind))
-        count = (file.null_value_counts or {}).get(key)
-        values.append(count != file.record_count)
-        nulls.append(count != 0)
+        values.append(_may_have_values(file, column))
+        nulls.append((file.null_value_counts or {}).get(column.field_id) != 0)
     return pa.table({"low": pa.array(least, kind), "high": pa.array(most, kind), "values": values, "nulls": nulls})
+
+
+def may_hold_one_of(state: TableState, column: types.NestedField, values: pa.Array) -> Callable[[DataFile], bool]:
+    """Make a test of files. Floats and NULL rule out none, since bounds say nothing of NaN or NULL."""
+    if pa.types.is_floating(values.type) or values.null_count:
+        return lambda _: True
+    if pa.types.is_temporal(values.type):
+        values = values.view(pa.int32() if values.type.bit_width == 32 else pa.int64())
+    cells = sorted(map(ordered, values.to_pylist()))
+
+    @cache
+    def partitions(spec_id: int) -> dict[int, set[Any]]:
+        """For each place in a partition that comes from the column, the values that the cells have there."""
+        return {
+            place: set(map(partition_of, cells))
+            for place, field in enumerate(state.specs[spec_id].fields)
+            if field.source_id == column.field_id and not may_be_local(field.transform, column.field_type)
+            if (partition_of := partitioner(field, column.field_type))
+        }
+
+    def has_one_within(low: Any, high: Any) -> bool:
+        first = 0 if low is None else bisect_left(cells, low)
+        return first < len(cells) and (high is None or bool(cells[first] <= high))
+
+    return lambda file: (
+        all(ordered(file.partition[place]) in allowed for place, allowed in partitions(file.spec_id).items())
+        and _may_have_values(file, column)
+        and all(has_one_within(low, high) for low, high in _ranges(state, file, column))
+    )
+
+
+def _may_have_values(file: DataFile, column: types.NestedField) -> bool:
+    return bool((file.null_value_counts or {}).get(column.field_id) != file.record_count)
 
 
 def may_be_local(transform: transforms.Transform[Any, Any], kind: types.IcebergType) -> bool:
@@ -41,8 +78,8 @@ def may_be_local(transform: transforms.Transform[Any, Any], kind: types.IcebergT
     return isinstance(transform, transforms.TimeTransform) and isinstance(kind, types.TimestamptzType)
 
 
-def ranges_of(state: TableState, file: DataFile, column: types.NestedField) -> Iterator[Range]:
-    """Each holds all of the file's values in the column."""
+def _ranges(state: TableState, file: DataFile, column: types.NestedField) -> Iterator[Range]:
+    """Yield ranges of which each holds all of the file's values in the column."""
     kind, key = column.field_type, column.field_id
     lower, upper = (bound(kind, (side or {}).get(key)) for side in (file.lower_bounds, file.upper_bounds))
     if lower is not None and upper is not None and lower <= upper:  # Some writers order UUIDs as signed numbers.
@@ -60,28 +97,22 @@ def _of_partition(transform: transforms.Transform[Any, Any], value: Any, kind: t
         return value, value
     if isinstance(transform, transforms.TruncateTransform) and isinstance(value, bytes):
         return value, None
-    if (
-        isinstance(transform, transforms.TruncateTransform)
-        and isinstance(value, int)
-        and value > -(2**31) + transform.width
-    ):
-        return (value, value + transform.width - 1) if value < 2**31 - transform.width else (None, None)
+    if isinstance(transform, transforms.TruncateTransform) and isinstance(value, int):
+        may_have_wrapped = abs(value) >= 2**31 - transform.width
+        return (None, None) if may_have_wrapped else (value, value + transform.width - 1)
     if isinstance(transform, transforms.TimeTransform) and value > 0:  # Old writers were one off before 1970.
         margin = DAY if may_be_local(transform, kind) else 0
         if isinstance(transform, transforms.HourTransform):
             return value * _HOUR - margin, (value + 1) * _HOUR - 1 + margin
         months = 12 if isinstance(transform, transforms.YearTransform) else 1
-        days = (
-            (value, value + 1)
-            if isinstance(transform, transforms.DayTransform)
-            else (_day(value * months), _day((value + 1) * months))
-        )
+        is_daily = isinstance(transform, transforms.DayTransform)
+        first, following = (part if is_daily else _first_day(part * months) for part in (value, value + 1))
         unit = 1 if isinstance(kind, types.DateType) else DAY
-        return days[0] * unit - margin, days[1] * unit - 1 + margin
+        return first * unit - margin, following * unit - 1 + margin
     return None, None
 
 
-def _day(month: int) -> int:
+def _first_day(month: int) -> int:
     return (dt.date(1970 + month // 12, 1 + month % 12, 1) - _EPOCH).days
 
 

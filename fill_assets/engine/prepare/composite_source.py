@@ -1,4 +1,4 @@
-"""A source made of a file or a table, of formulas, or of both, held against the table."""
+"""Turns a request's file or table, its formulas, or both, into the values of a fill."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from fill_assets.engine.sources.files.text_files import TextOptions
 from fill_assets.engine.sources.function.formula import Functions
 from fill_assets.engine.sources.sql.expression import Expression, bind_expressions
 from fill_assets.engine.sources.table import TableSource
-from fill_assets.engine.sources.values import Formula, SourceRows, Supply, Values
+from fill_assets.engine.sources.values import Formula, SourceRows, Values
 from fill_assets.engine.targets import fill_name, resolve
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.positions import Indices
@@ -25,103 +25,90 @@ from fill_assets.names import matching_name, nearest
 from fill_assets.request import FromFile, FromTable, Request
 from fill_assets.state.spec import identity_of, where_of
 
-Binder = Callable[[TableState, Mapping[str, pa.DataType] | None], list[tuple[str, Formula]]]
-"""Gives formulas, each with its column as it was typed. It is told the columns of the copies, if there are any."""
-
 _SAMPLE_ROWS = 8
 
 
 @dataclass(frozen=True)
 class CompositeSource:
-    supply: Supply | None
-    binders: Sequence[Binder] = ()
-    stated: Sequence[str] = ()
-    """The formulas, as they were typed."""
-
-    @classmethod
-    def of(cls, request: Request, functions: Functions, snapshot: int | None = None) -> "CompositeSource":
-        """A source that is a table is read at `snapshot`, or else as it is now."""
-        supply: Supply | None = None
-        if isinstance(source := request.source, FromFile):
-            supply = FileSource(source.path, TextOptions(source.null, source.encoding))
-        elif isinstance(source, FromTable):
-            supply = TableSource(source.table.strip(), snapshot)
-        binders: list[Binder] = [partial(bind_expressions, request.set)] if request.set else []
-        if request.call:
-            binders.append(partial(functions.bind, request.call))
-        return cls(supply, binders, [*request.set, *request.call])
+    functions: Functions
+    snapshot: int | None = None
+    """A source that is a table is read at this snapshot, or else as it is now."""
 
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
-        if self.supply and not identity_of(state, request)[0]:
-            raise Refused(
-                f"{state.name} has no identifier fields.",
-                Advice("Name the columns that identify a row with {}.", Option("key")),
-            )
-        copies = self.supply.open(state, request, scratch) if self.supply else None
-        if copies and not self.binders:
-            return _stated_by(copies, state, request)
-        formulas = self._formulas(state, request, copies)
+        source = self._source_rows(state, request, scratch)
+        if source is None:
+            return self._computed(state, request, None)
+        has_formulas = request.set or request.call
+        values = self._computed(state, request, source) if has_formulas else _given(state, request, source)
+        return replace(
+            values,
+            sha256=source.sha256,
+            is_meant_to_match=True,
+            snapshot=source.snapshot,
+            known_as=source.known_as,
+            is_own=source.is_own,
+        )
+
+    def _source_rows(self, state: TableState, request: Request, scratch: Path) -> SourceRows | None:
+        if not isinstance(source := request.source, FromFile | FromTable):
+            return None
+        if not identity_of(state, request)[0]:
+            advice = Advice("Name the columns that identify a row with {}.", Option("key"))
+            raise Refused(f"{state.name} has no identifier fields.", advice)
+        if isinstance(source, FromFile):
+            return FileSource(source.path, TextOptions(source.null, source.encoding)).open(state, request, scratch)
+        return TableSource(source.table.strip(), self.snapshot).open(state, request, scratch)
+
+    def _computed(self, state: TableState, request: Request, source: SourceRows | None) -> Values:
+        formulas = self._formulas(state, request, source)
         types = {
-            name: partial(f.result_type, partial(_sample, state, request, f, copies)) for name, f in formulas.items()
+            name: partial(f.result_type, partial(_sample, state, request, f, source)) for name, f in formulas.items()
         }
         spec = resolve(state, request, list(formulas), types)
-        read = {name: copies.types[name] for f in formulas.values() for name in f.source_reads} if copies else {}
         formulas = dict(zip(spec.columns, formulas.values(), strict=True))
         expressions = {name: formula for name, formula in formulas.items() if isinstance(formula, Expression)}
+        null_literals = [name for name, found in expressions.items() if found.is_null]
+        added = {".".join(path) for path in spec.added}
+        for name in null_literals:
+            if name not in added and name not in spec.overwrite:
+                raise UsageError(
+                    Advice("Setting {} to NULL changes nothing without {}.", name, Option("overwrite", name))
+                )
         values = Values(
             spec,
             None,
-            "; ".join(self.stated),
+            "; ".join([*request.set, *request.call]),
             formulas=formulas,
             renames={name: found.renames for name, found in expressions.items() if found.renames},
-            null_literals=[name for name, found in expressions.items() if found.is_null],
+            null_literals=null_literals,
             on_null=request.on_null,
         )
-        _require_blanked(values)
-        if copies is None:
+        if source is None:
             return values
         for found in expressions.values():
-            _require_one_reading(found, copies)
-        return replace(
-            values,
-            copies=copies.units,
-            name=f"{copies.name}; {values.name}",
-            sha256=copies.sha256,
-            source_types=read,
-            is_meant_to_match=True,
-            snapshot=copies.snapshot,
-            known_as=copies.known_as,
-            is_own=copies.is_own,
-        )
+            _require_one_reading(found, source)
+        read = {name: source.types[name] for formula in formulas.values() for name in formula.source_reads}
+        return replace(values, source_rows=source.units, name=f"{source.name}; {values.name}", source_types=read)
 
-    def _formulas(self, state: TableState, request: Request, copies: SourceRows | None) -> dict[str, Formula]:
+    def _formulas(self, state: TableState, request: Request, source: SourceRows | None) -> dict[str, Formula]:
         formulas: dict[str, Formula] = {}
-        for bind in self.binders:
-            for typed_name, formula in bind(state, copies.types if copies else None):
-                if (name := fill_name(state, typed_name)) in formulas:
-                    raise UsageError(f"{name} is given twice. Give each column one expression or function.")
-                formulas[name] = formula
+        types = source.types if source else None
+        expressions = bind_expressions(request.set, state, types) if request.set else []
+        for typed_name, formula in (*expressions, *self.functions.bind(request.call, state, types)):
+            if (name := fill_name(state, typed_name)) in formulas:
+                raise UsageError(f"{name} is given twice. Give each column one expression or function.")
+            formulas[name] = formula
         chosen = [fill_name(state, name) for name in request.columns]
         if unset := [name for name in chosen if name not in formulas]:
-            raise UsageError(
-                Advice("{} names {}, which no {} does.", Option("columns"), unset[0], Option("set")),
-                "Correct one of them.",
-            )
+            problem = Advice("{} names {}, which no {} does.", Option("columns"), unset[0], Option("set"))
+            raise UsageError(problem, "Correct one of them.")
         return {name: formulas[name] for name in chosen} or formulas
 
 
-def _require_blanked(values: Values) -> None:
-    """NULL can only be meant to blank a column, which it would not do without being allowed to overwrite it."""
-    added = {".".join(path) for path in values.spec.added}
-    for name in values.null_literals:
-        if name not in added and name not in values.spec.overwrite:
-            raise UsageError(Advice("Setting {} to NULL changes nothing without {}.", name, Option("overwrite", name)))
-
-
-def _require_one_reading(expression: Expression, copies: SourceRows) -> None:
+def _require_one_reading(expression: Expression, source: SourceRows) -> None:
     """As text, 9 comes after 10, and 1.0 is not 1. Cells without a digit are neither numbers nor dates."""
-    for name in (name for name in expression.compares if name in copies.untyped):
-        cells = (unit.load([name])[name].cast(pa.large_string()) for unit in copies.units)
+    for name in (name for name in expression.compares if name in source.untyped):
+        cells = (unit.load([name])[name].cast(pa.large_string()) for unit in source.units)
         if any(pc.any(pc.match_substring_regex(text, "[0-9]")).as_py() for text in cells):
             column = name if name.isidentifier() else '"' + name.replace('"', '""') + '"'
             raise Refused(
@@ -131,43 +118,33 @@ def _require_one_reading(expression: Expression, copies: SourceRows) -> None:
             )
 
 
-def _stated_by(copies: SourceRows, state: TableState, request: Request) -> Values:
+def _given(state: TableState, request: Request, source: SourceRows) -> Values:
+    """Fill the columns that the request names, or else all that the source has, from its cells as they are."""
     identity = [name for names in identity_of(state, request) for name in names]
-    own = {fill_name(state, name): name for name in copies.types}
+    own = {fill_name(state, name): name for name in source.types}
     chosen = [fill_name(state, name) for name in request.columns]
     for name in chosen:
         if name not in own and (name in state.arrow_schema.names or matching_name(name, own) is None):
             raise Refused(
-                f"{copies.name} has no column named {name}. {nearest(name, own)} Correct its header, or else that name."
+                f"{source.name} has no column named {name}. {nearest(name, own)} Correct its header, or else that name."
             )
     chosen = [matching_name(name, own) or name for name in chosen]
-    chosen = chosen or [name for name, header in own.items() if header not in (*identity, *copies.incidental)]
-    types = {name: partial(copies.types.__getitem__, own[name]) for name in chosen}
+    chosen = chosen or [name for name, header in own.items() if header not in (*identity, *source.incidental)]
+    types = {name: partial(source.types.__getitem__, own[name]) for name in chosen}
     spec = resolve(state, request, chosen, types, of_headers=True)
     headers = own | {name: name for name in identity}
-    units = [replace(unit, load=partial(_load_as, unit.load, headers)) for unit in copies.units]
-    return Values(
-        spec,
-        units,
-        copies.name,
-        copies.sha256,
-        on_null=request.on_null,
-        is_meant_to_match=True,
-        complete=False,
-        snapshot=copies.snapshot,
-        known_as=copies.known_as,
-        is_own=copies.is_own,
-    )
+    units = [replace(unit, load=partial(_load_as, unit.load, headers)) for unit in source.units]
+    return Values(spec, units, source.name, on_null=request.on_null, complete=False)
 
 
 def _load_as(load: Callable[[Sequence[str]], pa.Table], headers: Mapping[str, str], names: Sequence[str]) -> pa.Table:
     return load([headers[name] for name in names]).rename_columns(list(names))
 
 
-def _sample(state: TableState, request: Request, formula: Formula, copies: SourceRows | None) -> pa.RecordBatch:
+def _sample(state: TableState, request: Request, formula: Formula, source: SourceRows | None) -> pa.RecordBatch:
     """The first rows in scope. Beside a file or a table, it is not yet known which of them match."""
     table = TableRows(state, where_of(state, request), request.scope.filter)
-    for index in () if copies else table.in_reach:
+    for index in () if source else table.in_reach:
         for rows in table.scan(index, partial(_first_rows, formula.reads), formula.reads):
             return rows
     return pa.RecordBatch.from_pylist([], pa.schema(map(state.arrow_schema.field, formula.reads)))

@@ -76,12 +76,6 @@ class SourceRows:
     """The columns that are text only because their file has no types."""
 
 
-class Supply(Protocol):
-    def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
-        """Open rows that have the request's key and version. `scratch` lasts for as long as they are used."""
-        ...
-
-
 class Formula(Protocol):
     """Works out one column from a row, and from its source row if there is one."""
 
@@ -124,8 +118,8 @@ class Rule:
 @dataclass(frozen=True)
 class Values:
     spec: FillSpec
-    copies: Sequence[Unit] | None
-    """The source rows. None where the values are computed from the table's rows alone."""
+    source_rows: Sequence[Unit] | None
+    """None where the values are computed from the table's rows alone."""
     name: str
     sha256: str | None = None
     formulas: Mapping[str, Formula] = field(default_factory=dict)

@@ -14,8 +14,8 @@ from fill_assets.iceberg.positions import from_text
 from fill_assets.state import receipt
 
 
-@pytest.mark.parametrize("memory", [None, "3GB"])
-def test_a_spill_of_many_buckets_makes_few_pieces_and_loses_no_row(tmp_path, monkeypatch, memory):
+@pytest.mark.parametrize("memory", [None, 3 * 10**9])
+def test_a_spool_of_many_buckets_makes_few_pieces_and_loses_no_row(tmp_path, monkeypatch, memory):
     pieces, random = [], np.random.default_rng(0)
     for way in ("_write", "_hold"):
         honest = getattr(spill.Spill, way)
@@ -48,7 +48,7 @@ def test_rows_are_numbered_past_32_bits(world, tmp_path, source):
 
 
 @pytest.mark.parametrize(
-    ("memory", "threads", "limit"), [("1GB", 2, "476.8 MiB"), (None, 4, "953.6 MiB"), ("8g", 10, "3.7 GiB")]
+    ("memory", "threads", "limit"), [(10**9, 2, "476.8 MiB"), (None, 4, "953.6 MiB"), (8 * 10**9, 10, "3.7 GiB")]
 )
 def test_threads_and_duckdb_follow_from_the_budget(tmp_path, monkeypatch, memory, threads, limit):
     monkeypatch.setattr(executor, "cores", lambda: 64)
@@ -72,7 +72,7 @@ def test_two_threads_keep_their_own_budgets():
         return (*seen, gigabytes())
 
     with ThreadPoolExecutor(2) as host:
-        assert list(host.map(command, ["3GB", "7GB"])) == [(3, 3, 2), (7, 7, 2)]
+        assert list(host.map(command, [3 * 10**9, 7 * 10**9])) == [(3, 3, 2), (7, 7, 2)]
 
 
 def test_the_flag_and_the_argument_set_the_budget(world, cli):
