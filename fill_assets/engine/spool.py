@@ -68,8 +68,8 @@ class Spool:
                 self._groups = self._groups or Spool(self._scratch, self._compression)
             self._groups.add(rows.append_column(self._name, pa.array(buckets.astype(np.uint32))), buckets // GROUP)
             return
-        edges, fits = [*starts.tolist(), len(buckets)], self._scratch.reserve(size)
-        for start, end in pairwise(edges):
+        fits = self._scratch.reserve(size)
+        for start, end in pairwise([*starts.tolist(), len(buckets)]):
             (self._hold if fits else self._write)(int(buckets[start]), rows[start:end])
         with self._mutex:
             self._reserved += size if fits else 0
@@ -80,7 +80,7 @@ class Spool:
         self.add(pa.table({name: values[order] for name, values in columns.items()}), buckets[order].astype(np.int64))
 
     def finish(self) -> list[int]:
-        """Call it after the last addition. It returns the buckets that have rows."""
+        """End the additions, and list the buckets that have rows."""
         if groups := self._groups:
             self._groups = None
             list(in_order(lambda group: self._sort_out(groups, group), groups.finish()))
@@ -89,7 +89,7 @@ class Spool:
     def loaders(self) -> list[Callable[[], pa.Table]]:
         return [partial(self.take, bucket) for bucket in self.finish()]
 
-    def take(self, bucket: int) -> pa.Table:
+    def take(self, bucket: int) -> pa.Table | None:
         """Remove a bucket and return its rows, or None if it has none."""
         return next(iter(list(self.slices(bucket))), None)
 

@@ -61,9 +61,8 @@ class CompositeSource:
 
     def _computed(self, state: TableState, request: Request, source: SourceRows | None) -> Values:
         formulas = self._formulas(state, request, source)
-        types = {
-            name: partial(f.result_type, partial(_sample, state, request, f, source)) for name, f in formulas.items()
-        }
+        sample = partial(_sample, state, request, source)
+        types = {name: partial(f.result_type, partial(sample, f.reads)) for name, f in formulas.items()}
         spec = resolve(state, request, list(formulas), types)
         formulas = dict(zip(spec.columns, formulas.values(), strict=True))
         expressions = {name: formula for name, formula in formulas.items() if isinstance(formula, Expression)}
@@ -71,9 +70,8 @@ class CompositeSource:
         added = {".".join(path) for path in spec.added}
         for name in null_literals:
             if name not in added and name not in spec.overwrite:
-                raise UsageError(
-                    Advice("Setting {} to NULL changes nothing without {}.", name, Option("overwrite", name))
-                )
+                overwrite = Option("overwrite", name)
+                raise UsageError(Advice("Setting {} to NULL changes nothing without {}.", name, overwrite))
         values = Values(
             spec,
             None,
@@ -141,14 +139,14 @@ def _load_as(load: Callable[[Sequence[str]], pa.Table], headers: Mapping[str, st
     return load([headers[name] for name in names]).rename_columns(list(names))
 
 
-def _sample(state: TableState, request: Request, formula: Formula, source: SourceRows | None) -> pa.RecordBatch:
+def _sample(state: TableState, request: Request, source: SourceRows | None, reads: Sequence[str]) -> pa.RecordBatch:
     """The first rows in scope. Beside a file or a table, it is not yet known which of them match."""
     table = TableRows(state, where_of(state, request), request.scope.filter)
+
+    def first_rows(file: StoredFile, positions: Indices) -> Iterator[pa.RecordBatch]:
+        yield next(file.rows(positions[:_SAMPLE_ROWS], reads)).batch
+
     for index in () if source else table.in_reach:
-        for rows in table.scan(index, partial(_first_rows, formula.reads), formula.reads):
+        for rows in table.scan(index, first_rows, reads):
             return rows
-    return pa.RecordBatch.from_pylist([], pa.schema(map(state.arrow_schema.field, formula.reads)))
-
-
-def _first_rows(columns: Sequence[str], stored: StoredFile, positions: Indices) -> Iterator[pa.RecordBatch]:
-    yield next(stored.rows(positions[:_SAMPLE_ROWS], columns)).batch
+    return pa.RecordBatch.from_pylist([], pa.schema(map(state.arrow_schema.field, reads)))

@@ -1,9 +1,9 @@
 """Evaluates formulas into candidates, and finds out whether a second fill would change their rows again."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ import pyarrow as pa
 from fill_assets.engine.cells import merged, not_null, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
+from fill_assets.engine.sources.function.formula import Function
 from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.values import NOT_EVALUATED, Values
 from fill_assets.errors import Refused
@@ -20,13 +21,6 @@ from fill_assets.reporter import Reporter
 from fill_assets.state.spec import EXISTING
 
 _FIRST_PIECE_ROWS, _MOST_PIECE_ROWS = 256, 1 << 18
-
-
-@runtime_checkable
-class Running(Protocol):
-    """A formula that is evaluated only within a block. Leaving it stops every thread that is still at it."""
-
-    def running(self, reporter: Reporter) -> AbstractContextManager[None]: ...
 
 
 class Piece(NamedTuple):
@@ -41,7 +35,7 @@ class Evaluator:
         self.schema = schema
         self.reads = {*spec.identity, *spec.columns, *values.reads, *map(spec.root_of, spec.columns)}
         self.may_feed_on_itself = bool(values.replaceable or values.reads & set(spec.whole.columns))
-        self.functions = [formula for formula in values.formulas.values() if formula.is_costly]
+        self.functions = [formula for formula in values.formulas.values() if isinstance(formula, Function)]
         """With any, it stays in this process, where their results are kept. Only the calls go to a cluster."""
         overwritten = {spec.root_of(name) for name in spec.overwrite}
         self.is_idempotent = not any(overwritten.intersection(function.reads) for function in self.functions)
@@ -56,10 +50,10 @@ class Evaluator:
 
     @contextmanager
     def running(self, reporter: Reporter) -> Iterator[None]:
+        """Functions can be called only within this block. Leaving it stops every thread that is still in one."""
         with ExitStack() as stack:
-            for formula in self.values.formulas.values():
-                if isinstance(formula, Running):
-                    stack.enter_context(formula.running(reporter))
+            for function in self.functions:
+                stack.enter_context(function.running(reporter))
             yield
 
     def pieces(self, numbers: Indices, rows: pa.RecordBatch, bits: c.Bits) -> Iterator[Piece]:

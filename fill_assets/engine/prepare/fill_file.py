@@ -4,7 +4,7 @@ A cell changes where it has a new value or an existing one. So an existing value
 """
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -105,15 +105,14 @@ class FillFile:
         leaves = [leaf for leaf, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
         return (group.column(leaf) for group in self._groups.get(data_file, {}).values() for leaf in leaves)
 
-    def count(self, name: str, data_file: str | None = None) -> int:
-        """The values in a column, for one data file or for all."""
-        return sum(self._counts(name, data_file))
+    def count(self, name: str) -> int:
+        """Count the values of a column that are not NULL."""
+        return sum(self._counts(name, self._groups))
 
-    def _counts(self, name: str, data_file: str | None) -> Iterator[int]:
+    def _counts(self, name: str, paths: Iterable[str]) -> Iterator[int]:
         """A row group at a time, since a nested column has to be read."""
         if name not in self.names:
             return
-        paths = self._groups if data_file is None else [data_file]
         groups = {index: group for path in paths for index, group in self._groups.get(path, {}).items()}
         with self._opened() as file:
             for index, group in groups.items():
@@ -123,7 +122,7 @@ class FillFile:
                     yield group.num_rows - file.read_row_group(index, [name], use_threads=False)[0].null_count
 
     def changed_columns(self, data_file: str, columns: Sequence[str]) -> list[str]:
-        return [name for name in columns if any(any(self._counts(side + name, data_file)) for side in ("", EXISTING))]
+        return [name for name in columns if any(any(self._counts(side + name, [data_file])) for side in ("", EXISTING))]
 
     def row_groups(self, data_file: str) -> list[int]:
         return list(self._groups.get(data_file, ()))

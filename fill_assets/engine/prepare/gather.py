@@ -1,7 +1,7 @@
 """Makes the candidates, in table order: from matched source rows, or by computing values from the table's rows."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -141,7 +141,8 @@ class _Computation:
         with progress as advance, executor.reader_threads() as pool, self.evaluator.running(self.reporter):
             total = sum(in_order(compute, table.in_reach, pool), Counter[str]())
         duplicate_keys = BitMap64()
-        for bucket in map(keys.take, keys.finish()):
+        for load in keys.loaders():
+            bucket = load()
             count, rows = duplicates(bucket["id"].to_numpy(), bucket["row"].to_numpy())
             total["duplicate_ids"] += count
             duplicate_keys |= rows
@@ -150,7 +151,11 @@ class _Computation:
     def _evaluate_file(self, index: int) -> Iterator[Piece | _Keys]:
         """A cluster's workers read the rows, and evaluate them too unless a function is called."""
         evaluator, names = self.evaluator, self.evaluator.reads
-        read = partial(_read, evaluator.values.spec.columns, names)
+        filled = evaluator.values.spec.columns
+
+        def read(file: StoredFile, positions: Indices) -> Iterator[tuple[Rows, c.Bits]]:
+            return ((rows, c.row_bits(rows, filled, positions)) for rows in file.rows(positions, names))
+
         evaluate = partial(_evaluate_rows, evaluator, int(self.table.starts[index]))
         if evaluator.functions:
             return evaluate(self.table.scan(index, read, names))
@@ -171,12 +176,6 @@ def _evaluate_matches(table: TableRows, evaluator: Evaluator, carried: pa.Table)
     cells = {name: single(carried[name]) for name in carried.column_names}
     cells |= {name: single(existing[name]).take(owners) for name in existing.column_names}
     return evaluator.pieces(numbers[owners], pa.record_batch(cells), carried[c.BITS].to_numpy())
-
-
-def _read(
-    filled: Sequence[str], names: Collection[str], file: StoredFile, at: Indices
-) -> Iterator[tuple[Rows, c.Bits]]:
-    return ((rows, c.row_bits(rows, filled, at)) for rows in file.rows(at, names))
 
 
 def _evaluate_rows(evaluator: Evaluator, start: int, slices: Iterable[tuple[Rows, c.Bits]]) -> Iterator[Piece | _Keys]:

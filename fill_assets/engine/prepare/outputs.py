@@ -94,7 +94,12 @@ def write_outputs(
     hiding = set[str]()
     for name in spec.overwrite:
         if blanked := counts["blanked_by_column", name] + counts["partly_blanked_by_column", name]:
-            _require_meant(values, name, blanked)
+            if values.null_rule(name) is None:  # A formula's NULL could mean "no answer", or "erase".
+                keep, blank = Option("on-null", "keep"), Option("on-null", "blank")
+                raise Refused(
+                    f"The results for {name} would replace existing values with NULL, in {blanked:,} of its cells.",
+                    Advice("Give {} to leave those values as they are, or {} to erase them.", keep, blank),
+                )
             hiding |= _files_hiding(table.state, FillFile(out / receipt.FILL), spec.key, name)
     files = {
         "path": [file.file_path for file in table.files],
@@ -108,19 +113,6 @@ def write_outputs(
     stored.write(out / receipt.FILES, pa.table(files, FILES_SCHEMA), receipt.FILES_FORMAT)
     stored.write(out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), DRIFT_SCHEMA), receipt.DRIFT_FORMAT)
     return counts
-
-
-def _require_meant(values: Values, name: str, blanked: int) -> None:
-    """A NULL from an expression or a function could mean that there is no answer, or that the value is to go."""
-    if values.null_rule(name) is None:
-        raise Refused(
-            f"The results for {name} would replace existing values with NULL, in {blanked:,} of its cells.",
-            Advice(
-                "Give {} to leave those values as they are, or {} to erase them.",
-                Option("on-null", "keep"),
-                Option("on-null", "blank"),
-            ),
-        )
 
 
 def _encodings(schema: pa.Schema, spec: FillSpec) -> dict[str, Any]:

@@ -122,7 +122,7 @@ class _Decider:
     def _complete_structs(self, name: str) -> None:
         """Complete each struct from the existing one. Only then can a required field be found missing."""
         kind = self.schema.field(name).type
-        if self.values.states_in_part(name, kind):
+        if self.values.gives_in_part(name, kind):
             whole = completed(self._column(name).cast(optional_fields(kind)), self._existing(name))
             self._revise(name, whole, typed(whole, kind))
 

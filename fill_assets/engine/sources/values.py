@@ -162,14 +162,14 @@ class Values:
             return OnNull.BLANK
         return None if name in self.formulas and name not in self.renames else OnNull.KEEP
 
-    def states_in_part(self, name: str, kind: pa.DataType) -> bool:
+    def gives_in_part(self, name: str, kind: pa.DataType) -> bool:
         """Tell whether the column is a struct whose existing fields are kept wherever the source gives none."""
         return name in self.spec.overwrite and self.null_rule(name) == OnNull.KEEP and pa.types.is_struct(kind)
 
     def typed(self, name: str, values: pa.Array, kind: pa.DataType, typing: Typing = typed) -> Typed:
         if name in self.converters:
             return self.converters[name](values)
-        return typing(values, optional_fields(kind) if self.states_in_part(name, kind) else kind)
+        return typing(values, optional_fields(kind) if self.gives_in_part(name, kind) else kind)
 
 
 class Source(Protocol):

@@ -82,7 +82,7 @@ def test_the_flag_and_the_argument_set_the_budget(world, cli):
     table = world.orders([(1,)]).table
     backfill(table, set={"channel": memory_in_gb}, memory="5GB", workdir=world.work.root)
     assert (world.column("channel"), executor.current().budget.memory) == (["5"], budget.DEFAULT)
-    with pytest.raises(FillError, match="`memory=8` is too little"):
+    with pytest.raises(FillError, match=r"`memory` cannot be 8\. Give 1GB or more"):
         backfill(table, set={"channel": "'a'"}, memory=8)
     code, output = cli("audit", "--workdir", world.work.root, "--memory", "lots")
     assert (code, "Give 1GB or more" in output) == (2, True), output
