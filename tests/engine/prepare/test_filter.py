@@ -180,7 +180,7 @@ def test_one_month_of_twelve_opens_only_its_files_and_status_names_the_filter(wo
         ({"filter": "ordr_id > 0"}, "nearest names are order_id"),
         ({"filter": "order_id IN (SELECT 1)"}, "only its own row"),
         ({"filter": e.EqualTo("nothing", 1)}, "does not fit the table"),
-        ({"where": "order_id > 0"}, "SQL as `filter`"),
+        ({"where": "order_id > 0"}, "give `filter='order_id > 0'`"),
     ],
 )
 def test_a_bad_scope_is_refused(world, arguments, message):
@@ -203,3 +203,12 @@ def test_the_manuals_command_runs_as_written(world, cli):
     [(_, command)] = blocks("docs/columns-and-rows.md", "sh")
     assert cli(*shlex.split(command.replace("\\\n", ""))[1:], "--workdir", world.work.root)[0] == 0
     assert world.owner.load_table("air.flights").scan().to_arrow()["speed"].to_pylist() == [None, 200, None]
+
+
+def test_many_conditions_and_a_filter_are_one_predicate(world):
+    """The filter would fail on the row that `where` leaves out, and no value is read as SQL."""
+    schema = pa.schema({"id": pa.int64(), "s": pa.string(), "n": pa.string()})
+    world.orders([(1, "a') OR ('1'='1", "1"), (2, "b", "x"), (3, "k7", "0")], [(4, "z", "1")], schema=schema)
+    where = (("s", "a') OR ('1'='1"), *(("s", f"k{n}") for n in range(100_000)))
+    table = TableRows(world.catalog.load(), where, "n::INTEGER > 0")
+    assert (kept(table), len(table.in_reach)) == ([1], 1)

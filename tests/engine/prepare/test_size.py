@@ -85,4 +85,4 @@ def test_the_flag_and_the_argument_set_the_budget(world, cli):
     with pytest.raises(FillError, match=r"`memory` cannot be 8\. Give 1GB or more"):
         backfill(table, set={"channel": "'a'"}, memory=8)
     code, output = cli("audit", "--workdir", world.work.root, "--memory", "lots")
-    assert (code, "Give 1GB or more" in output) == (2, True), output
+    assert (code, "Give a size such as" in output) == (2, True), output
