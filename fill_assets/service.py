@@ -357,7 +357,7 @@ class Service(Workspace):
 def _source_of(work: WorkDir, request: Request, functions: Functions, snapshot: int | None = None) -> Source:
     if plugin.is_for(request):
         return plugin.comments().source(work)
-    return CompositeSource.of(request, functions, snapshot)
+    return CompositeSource(functions, snapshot)
 
 
 def _to_write(options: BuildOptions) -> WriteOptions:

@@ -92,7 +92,7 @@ def _request_digest(table_uuid: str, values: Values) -> str:
 
 def _reading_digest(values: Values, request: Request) -> str:
     """Of the source rows, if there are any, of how they are read and matched, and of what a NULL does."""
-    if values.copies is None:
+    if values.source_rows is None:
         return request.on_null or ""
     options = [(o.name, o.value) for o in request.as_options() if o.name in ("null", "encoding", "on-null")]
     identity = [sorted(values.spec.key), sorted(values.spec.version), sorted(request.source_names.items())]

@@ -12,11 +12,11 @@ from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, identity, repetition, rows_left, rules
 from fill_assets.engine.prepare.gather import Gathered, gather
 from fill_assets.engine.prepare.outputs import write_outputs
-from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.reconcile.recovery import abandon_built, reconcile_all, require_no_committed_failure
 from fill_assets.engine.sources.function import checkpoint
 from fill_assets.engine.sources.values import Source, Values
+from fill_assets.engine.spool import Scratch
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order
 from fill_assets.iceberg.table_state import TableState
@@ -88,12 +88,12 @@ class _Preparer:
         owner = checkpoint.Owner(state.uuid, asked.digest, fill.name, is_begun)
         with checkpoint.used(work, values, owner, self.results):
             gathered = gather(table, values, Scratch(self.scratch), self.reporter)
-            if not (gathered.repeatable or asked.again):
+            if not (gathered.idempotent or asked.again):
                 repetition.require_first(work, standing, values.spec)
             if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
                 raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
             result = self._decide(fill, table, values, gathered)
-            return self._publish(replace(result, repeatable=gathered.repeatable and not adds_up))
+            return self._publish(replace(result, repeatable=gathered.idempotent and not adds_up))
 
     def _is_overtaken(self, fill: Fill, values: Values) -> bool:
         """Other writers replaced files of a function's last prepare before any of it could be written."""
@@ -150,12 +150,12 @@ class _Preparer:
         def decisions() -> Iterator[rules.Decision]:
             with self.reporter.progress("decide", len(gathered.ranges), "ranges of rows") as advance:
                 for decision in in_order(
-                    lambda load: rules.decide(load(), values, table.state.arrow_schema, table.held), gathered.ranges
+                    lambda load: rules.decide(load(), values, table.state.arrow_schema, table.existing), gathered.ranges
                 ):
                     yield decision
                     advance(1)
 
-        counts = write_outputs(decisions(), table, values, gathered.sharing, self.scratch)
+        counts = write_outputs(decisions(), table, values, gathered.duplicate_keys, self.scratch)
         sha256 = sha256_of(self.scratch / receipt.FILL)
         return Receipt(
             prepare_id=f"{state.snapshot_id}-{sha256[:12]}-{secrets.token_hex(4)}",

@@ -95,14 +95,14 @@ def _source_rows(table: TableRows, values: Values, units: Sequence[Unit]) -> lis
 
     def of_unit(unit: Unit) -> list[Cells]:
         keys = identities(unit, unit.load(spec.identity), spec, schema)
-        if not len(at := _having(keys, table.wanted)):
+        if not len(at := _having(keys, table.predicate.values)):
             return []
         cells = {name: keys[name].take(at) for name in keys}
         if read := [name for name in values.source_types if name not in cells]:
             cells |= dict(zip(read, unit.load(read).take(at).columns, strict=True))
         return _spelled(pa.table({_ORIGIN: unit.origins(at), **cells}))
 
-    first = table.wanted[spec.key[0]].to_pylist()
+    first = table.predicate.values[spec.key[0]].to_pylist()
     return [row for found in in_order(of_unit, (unit for unit in units if may_have(unit, first))) for row in found]
 
 
@@ -136,10 +136,12 @@ class _KeyExplainer:
             raise UsageError(f"The prepare's key is {columns}. Give one value for each of its columns.")
         then = self.last.view(now.at(self.last.snapshot) or now)
         self.table = TableRows(then, tuple(zip(self.spec.key, key, strict=True)))
-        self.source_rows = _source_rows(self.table, values, values.copies) if values and values.copies else []
-        self.planned = _listed(prepared.file(receipt.FILL), receipt.FILL_FORMAT, self.table.wanted)
-        self.conflicts = _listed(prepared.file(receipt.CONFLICTS), receipt.CONFLICTS_FORMAT, self.table.wanted)
-        self.refusals = _listed(prepared.file(receipt.REFUSALS), receipt.REFUSALS_FORMAT, self.table.wanted)
+        self.source_rows = _source_rows(self.table, values, values.source_rows) if values and values.source_rows else []
+        self.planned = _listed(prepared.file(receipt.FILL), receipt.FILL_FORMAT, self.table.predicate.values)
+        self.conflicts = _listed(
+            prepared.file(receipt.CONFLICTS), receipt.CONFLICTS_FORMAT, self.table.predicate.values
+        )
+        self.refusals = _listed(prepared.file(receipt.REFUSALS), receipt.REFUSALS_FORMAT, self.table.predicate.values)
 
     def source_section(self) -> Section:
         names = (*self.spec.version, *(self.values.source_types if self.values else ()))

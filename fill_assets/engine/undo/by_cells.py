@@ -17,7 +17,7 @@ from fill_assets.engine.cells import not_null, single
 from fill_assets.engine.digest import MODULUS, plain_sum
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_changed
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_file
-from fill_assets.engine.undo.on_disk import on_disk, taken
+from fill_assets.engine.spool import on_disk, taken
 from fill_assets.engine.undo.proofs import likeness, position, unique_key
 from fill_assets.engine.undo.proofs.later_commits import later_changes
 from fill_assets.engine.undo.proofs.moved import UNIQUE, MovedRows

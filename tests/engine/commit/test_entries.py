@@ -25,8 +25,8 @@ from fill_assets.engine.commit import proposal
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import Refused
 from fill_assets.iceberg import manifests
+from fill_assets.iceberg.column_bounds import may_hold_one_of
 from fill_assets.iceberg.new_file import NewFile
-from fill_assets.iceberg.pruning import may_hold
 from tests.support import faults, readers
 from tests.support.any_type import KEY_TYPES, PRIMITIVES, random_value
 
@@ -256,7 +256,7 @@ def test_pruning_never_drops_a_row_and_does_drop_files(world):
         stored = {file: pq.ParquetFile(path).read() for path, file in state.data_files.items()}
         for name in kinds:
             wanted = next(iter(stored.values()))[name].combine_chunks()
-            kept = set(filter(may_hold(state, {name: wanted}), stored))
+            kept = set(filter(may_hold_one_of(state, state.schema.find_field(name), wanted), stored))
             assert {f for f, rows in stored.items() if plain(rows[name]) == plain(wanted)} <= kept, (step, name)
             assert len(kept) < len(stored), (step, name)
         if not world.commits():

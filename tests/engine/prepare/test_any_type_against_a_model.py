@@ -11,7 +11,8 @@ import pytest
 from pyiceberg.transforms import IdentityTransform, TruncateTransform
 
 from fill_assets import budget, executor
-from fill_assets.engine.prepare import gather, matcher, spill
+from fill_assets.engine import spool
+from fill_assets.engine.prepare import gather, matcher
 from fill_assets.errors import Refused
 from tests.support import other_writer, readers
 from tests.support.any_type import KEY_TYPES, random_type, random_value
@@ -121,7 +122,7 @@ def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch,
     schema = pa.schema({**identity, **own, **given, "part": pa.int32()})
     for module in (matcher, gather):
         monkeypatch.setattr(module, "BUCKET_ROWS", random.choice([2, 7, 1000]))
-    monkeypatch.setattr(spill, "GROUP", 2 + seed % 3)
+    monkeypatch.setattr(spool, "GROUP", 2 + seed % 3)
     memory = budget.Budget(budget.DEFAULT + [0, 2_000, 10**9][seed % 4 % 3])
     monkeypatch.setattr(executor, "current", partial(executor.Executor, memory))
 

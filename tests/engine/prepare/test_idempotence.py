@@ -4,9 +4,9 @@ import pyarrow as pa
 
 from fill_assets.engine.prepare.composite_source import CompositeSource
 from fill_assets.engine.prepare.gather import gather
-from fill_assets.engine.prepare.spill import Scratch
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.function.formula import Functions
+from fill_assets.engine.spool import Scratch
 from fill_assets.reporter import Reporter
 from fill_assets.request import Request
 from tests.engine.sources.test_exported_values import TEXT, saved, table_of
@@ -35,6 +35,6 @@ def test_it_is_decided_from_the_data(world, tmp_path):
     ):
         request, scratch = Request.of(flags), tmp_path / str(number)
         scratch.mkdir()
-        values = CompositeSource.of(request, Functions()).open(state, request, scratch)
+        values = CompositeSource(Functions()).open(state, request, scratch)
         gathered = gather(TableRows(state, values.spec.where), values, Scratch(scratch), Reporter())
-        assert gathered.repeatable == repeatable, flags
+        assert gathered.idempotent == repeatable, flags

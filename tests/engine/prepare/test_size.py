@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets import FillError, backfill, budget, duck, executor
-from fill_assets.engine.prepare import batches, spill
+from fill_assets.engine import spool
+from fill_assets.engine.prepare import batches
 from fill_assets.iceberg.positions import from_text
 from fill_assets.state import receipt
 
@@ -18,10 +19,10 @@ from fill_assets.state import receipt
 def test_a_spool_of_many_buckets_makes_few_pieces_and_loses_no_row(tmp_path, monkeypatch, memory):
     pieces, random = [], np.random.default_rng(0)
     for way in ("_write", "_hold"):
-        honest = getattr(spill.Spill, way)
-        monkeypatch.setattr(spill.Spill, way, lambda *given, honest=honest: pieces.append(honest(*given)))
+        honest = getattr(spool.Spool, way)
+        monkeypatch.setattr(spool.Spool, way, lambda *given, honest=honest: pieces.append(honest(*given)))
     with executor.running(memory):
-        rows, numbers = spill.Spill(spill.Scratch(tmp_path)), random.permutation(200_000)
+        rows, numbers = spool.Spool(spool.Scratch(tmp_path)), random.permutation(200_000)
     for part in np.split(numbers, 100):
         rows.scatter({"n": part}, part % 2_000)
     buckets = rows.finish()
