@@ -69,10 +69,6 @@ class FillFile:
         with self._opened() as file:
             return file.schema_arrow
 
-    @cached_property
-    def names(self) -> list[str]:
-        return list(self.schema.names)
-
     def _opened(self) -> AbstractContextManager[pq.ParquetFile]:
         return stored.opened(
             self.path, self.format, metadata=self._footer, binary_type=pa.large_binary(), list_type=pa.LargeListType
@@ -111,7 +107,7 @@ class FillFile:
 
     def _counts(self, name: str, paths: Iterable[str]) -> Iterator[int]:
         """A row group at a time, since a nested column has to be read."""
-        if name not in self.names:
+        if name not in self.schema.names:
             return
         groups = {index: group for path in paths for index, group in self._groups.get(path, {}).items()}
         with self._opened() as file:
@@ -135,7 +131,8 @@ class FillFile:
         return self.changes_in(self.row_groups(data_file), types)
 
     def changes_in(self, row_groups: Sequence[int], types: Mapping[str, pa.DataType]) -> Iterator[pa.Table]:
-        wanted = {**types, **{EXISTING + name: kind for name, kind in types.items() if EXISTING + name in self.names}}
+        existing = {EXISTING + name: kind for name, kind in types.items() if EXISTING + name in self.schema.names}
+        wanted = {**types, **existing}
         if not row_groups:
             yield pa.schema({POSITION: pa.int64(), **wanted}).empty_table()
         with self._opened() as file:
