@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fill_assets.advice import Advice, Option
+from fill_assets.engine import spool
 from fill_assets.engine.sources.files.listing import CSV, JSON_LINES, PARQUET, WORKBOOK, SourceFile, files_at
 from fill_assets.engine.sources.files.parquet_types import ParquetTypes
 from fill_assets.engine.sources.files.text_files import PLAIN, SourceBatch, TextOptions, read_csv, read_json
@@ -164,17 +165,16 @@ def _cut_up(source: SourceFile, footer: pq.FileMetaData) -> Iterator[SourceBatch
 
 
 def _spooled(source: SourceFile, batches: Iterable[SourceBatch], scratch: Path) -> Iterator[_RawUnit]:
-    def read(spool: Path, names: list[str]) -> pa.Table:
-        with pa.OSFile(str(spool)) as file:
-            return pa.ipc.open_file(file).read_all().select(names)
+    def read(path: Path, names: list[str]) -> pa.Table:
+        with pa.OSFile(str(path)) as file:
+            return spool.load(file).select(names)
 
     for index, (cells, numbers, typing, noun) in enumerate(batches):
-        spool = scratch / f"values-{hashlib.sha256(bytes(source.path)).hexdigest()[:16]}-{index}"
-        with pa.ipc.new_file(str(spool), cells.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as out:
-            out.write_table(cells)
+        path = scratch / f"values-{hashlib.sha256(bytes(source.path)).hexdigest()[:16]}-{index}"
+        spool.dump([cells], cells.schema, path, "lz4")
         gapless = numbers[-1] - numbers[0] == len(numbers) - 1
         kept = range(numbers[0], numbers[-1] + 1) if gapless else np.array(numbers, np.uint32).data
-        yield _RawUnit(cells.schema, kept, partial(read, spool), typing=typing, noun=noun)
+        yield _RawUnit(cells.schema, kept, partial(read, path), typing=typing, noun=noun)
 
 
 def _unit(file: SourceFile, piece: _RawUnit, headers: dict[str, str]) -> Unit:
