@@ -93,7 +93,7 @@ def test_three_nightly_fills_are_listed_audited_and_undone_from_a_fourth_machine
         assert listed == [("wednesday", 4), ("tuesday", 4), ("monday", 4)]
         assert not list(disk.rglob("fill.parquet"))
         assert cli("audit", "--fill", "monday")[0] == 0
-        assert len(list(disk.rglob("fill.parquet"))) == 1
+        assert len({path.stat().st_ino for path in disk.rglob("fill.parquet")}) == 1
         assert cli("undo", "--fill", "tuesday")[0] == 0
     assert (prices.column("price"), prices.column("note")) == ([1, 2, 3, 4], ["ab"] * 4)
     outcomes = [line.outcome for line in fill_assets.history(workdir=url)]
@@ -131,7 +131,7 @@ def test_a_machine_never_writes_the_request_that_another_prepared_meanwhile(pric
         write(*arguments)
 
     with (
-        patch("fill_assets.api.library.write", overtaken),
+        patch("fill_assets.engine.commit.fill_writer.write", overtaken),
         pytest.raises(Refused, match="Another command has prepared"),
     ):
         fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
@@ -167,8 +167,8 @@ def test_a_fill_that_is_killed_again_and_again_goes_on_from_an_empty_disk(prices
     assert_once(prices, minio, url, seen)
 
 
-@pytest.mark.parametrize("boundary", [0, 29, 46])
-def test_a_second_machine_runs_the_same_request_in_the_middle_of_the_first(prices, minio, url, boundary):
+@pytest.mark.parametrize(("boundary", "error"), [(0, Overtaken), (29, Refused), (46, Overtaken)])
+def test_a_second_machine_runs_the_same_request_in_the_middle_of_the_first(prices, minio, url, boundary, error):
     """Before the first has prepared, once it has, and as it commits."""
     seen = []
 
@@ -178,7 +178,11 @@ def test_a_second_machine_runs_the_same_request_in_the_middle_of_the_first(price
             fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
         seen.append(journals(minio, url))
 
-    with patch.object(faults, "STEPS", STEPS), faults.at_boundary(boundary, second), pytest.raises(Overtaken):
+    with (
+        patch.object(faults, "STEPS", STEPS),
+        faults.at_boundary(boundary, second),
+        pytest.raises(error, match="Another"),
+    ):
         fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
     assert_once(prices, minio, url, seen)
 

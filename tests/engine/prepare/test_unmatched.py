@@ -22,7 +22,8 @@ def fill(world, ids, column="channel", **arguments):
 
 
 def lists(world):
-    return list(world.work.root.rglob("unmatched.parquet"))
+    """The current prepare's has a second name, in fill/ itself."""
+    return list({path.stat().st_ino: path for path in world.work.root.rglob("unmatched.parquet")}.values())
 
 
 @pytest.mark.parametrize(

@@ -188,7 +188,7 @@ def gross(id, net):
 
 
 @pytest.mark.parametrize("front_end", ["python", "cli"])
-def test_a_compaction_during_the_prepare_repeats_only_a_few_calls(world, cli, front_end):
+def test_a_compaction_during_the_prepare_repeats_no_call(world, cli, front_end):
     Path("mine.py").write_text(COMPACTED)
     sys.path.insert(0, os.getcwd())
     mine = importlib.import_module("mine")
@@ -199,7 +199,7 @@ def test_a_compaction_during_the_prepare_repeats_only_a_few_calls(world, cli, fr
         code, output = cli("run", "--workdir", world.work.root, "--key", "id", "--call", "gross = mine:gross")
         assert code == 0, output
     assert (world.column("gross"), stored(world)) == (times(2), [])
-    assert ROWS < len(mine.calls) <= ROWS + 8
+    assert len(mine.calls) == ROWS
 
 
 @pytest.mark.parametrize("pattern", ["*.arrow", "*.json"])
