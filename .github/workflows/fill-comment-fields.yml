@@ -1,4 +1,4 @@
-# A concurrency group does not span repositories, so this file must run in the ETL's. See docs/runbook.md.
+# A concurrency group does not span repositories, so this file must run in the ETL's. See docs/comments/runbook.md.
 name: Fill comment fields
 
 on:

@@ -16,7 +16,7 @@ class Damaged(Refused):
 
 @dataclass(frozen=True)
 class Format:
-    """This release writes `version`, and reads every version from 1 up to it. docs/formats.md lists them."""
+    """This release writes `version`, and reads every version from 1 up to it. docs/reference/formats.md lists them."""
 
     version: int
     remedy: Text

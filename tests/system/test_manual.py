@@ -49,7 +49,7 @@ def test_the_readmes_three_lines_fill_a_table(typed):
 
 def test_fill_any_table_leads_from_a_csv_to_a_commit_and_back(typed):
     printed, names = "", {}
-    for language, block in blocks("docs/any-table.md", "sh", "text", "python"):
+    for language, block in blocks("docs/tutorial.md", "sh", "text", "python"):
         if language == "sh":
             printed = "".join(typed(line) for line in block.splitlines())
         elif language == "text":
@@ -68,7 +68,7 @@ def test_the_runbook_fills_a_table_from_a_workstation(lake, bucket, cloudflare, 
     found = dict(github.states)
     del os.environ["SPICY_REGS_CATALOG_LOCK"]
 
-    for command in (line for line in commands("docs/runbook.md") if "work/real" in line):
+    for command in (line for line in commands("docs/comments/runbook.md") if "work/real" in line):
         if command.startswith("eval"):
             printed = subprocess.check_output(in_bash(f"{command}; printenv SPICY_REGS_CATALOG_LOCK"), text=True)
             os.environ["SPICY_REGS_CATALOG_LOCK"] = printed.strip()
@@ -83,7 +83,7 @@ def test_one_deployment_fills_two_tables_beside_its_own_assets(world, instance):
     world.owner.create_namespace("shop")
     for name in ("orders", "returns"):
         world.owner.create_table(f"shop.{name}", ORDERS).append(pa.Table.from_pylist([{"order_id": 1}], ORDERS))
-    exec(blocks("docs/dagster.md", "python")[0][1], names := {})
+    exec(blocks("docs/guides/dagster.md", "python")[0][1], names := {})
     dg.Definitions.validate_loadable(defs := names["defs"])
 
     for name in ("orders", "returns"):
@@ -99,7 +99,7 @@ def test_one_deployment_fills_two_tables_beside_its_own_assets(world, instance):
 
 
 def test_the_manual_names_the_op_under_which_each_jobs_config_goes():
-    page = (REPOSITORY / "docs/dagster.md").read_text()
+    page = (REPOSITORY / "docs/guides/dagster.md").read_text()
     listed = re.findall(r"(?m)^\| `(\w+)` \| `(\w+)` \| It", page)
     defs = build_definitions(name="orders", archive=False)
     assert (len(listed), "`orders_fill_table`" in page) == (8, True)

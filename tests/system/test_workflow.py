@@ -114,8 +114,8 @@ def test_the_runbook_fills_the_upstream_table_with_its_columns_and_shape(
     lake.create([row("a")], schema=pa.schema(field for field in SCHEMA if field.name not in lacking))
     lake.publish({key("a"): source("a", [LETTER, WITHHELD], title="Read", subtype="S")})
     pq.write_table(pa.table({"key": [key("a")]}), "manifest.parquet")
-    [before], typed = lake.rows(), [line for line in commands("docs/runbook.md") if "work/upstream" in line]
-    [(_, columns)] = blocks("docs/runbook.md", "text")
+    [before], typed = lake.rows(), [line for line in commands("docs/comments/runbook.md") if "work/upstream" in line]
+    [(_, columns)] = blocks("docs/comments/runbook.md", "text")
     (tmp_path / "work/upstream").mkdir()
     for command in typed:
         code, output = cli(*shlex.split(command.replace("COLUMNS", columns.strip()))[1:])

@@ -200,7 +200,7 @@ def test_the_manuals_command_runs_as_written(world, cli):
     )
     world.owner.create_namespace("air")
     world.owner.create_table("air.flights", flights.schema).append(flights)
-    [(_, command)] = blocks("docs/columns-and-rows.md", "sh")
+    [(_, command)] = blocks("docs/guides/rows-and-columns.md", "sh")
     assert cli(*shlex.split(command.replace("\\\n", ""))[1:], "--workdir", world.work.root)[0] == 0
     assert world.owner.load_table("air.flights").scan().to_arrow()["speed"].to_pylist() == [None, 200, None]
 

@@ -48,8 +48,8 @@ def test_the_manuals_command_fills_and_later_commands_never_import_the_function(
     world.orders([(1, "https://a.example/x", None), (2, None, None), (3, "http://[", "held")], schema=schema)
     before, work = readers.duckdb_rows(world.table), ("--workdir", world.work.root)
     Path("mylib").mkdir()
-    Path("mylib/urls.py").write_text(blocks("docs/functions.md", "python")[0][1])
-    [command] = commands("docs/functions.md")
+    Path("mylib/urls.py").write_text(blocks("docs/guides/functions.md", "python")[0][1])
+    [command] = commands("docs/guides/functions.md")
     ours = {"W": world.work.root, "crm.users": ".".join(world.table.name())}
     code, output = cli(*(ours.get(word, word) for word in shlex.split(command)[1:]), "--key", "id")
     assert (code, world.column("host")) == (0, ["a.example", None, "held"]), output
@@ -68,7 +68,7 @@ def test_the_manuals_embeddings_are_forecast_and_then_added(world, capsys):
         sizes.append(len(texts))
         return np.array([[len(text), 0.5] for text in texts], np.float32)
 
-    exec(blocks("docs/functions.md", "python")[1][1], {"table": world.table, "model": SimpleNamespace(encode=encode)})
+    exec(blocks("docs/guides/functions.md", "python")[1][1], {"table": world.table, "model": SimpleNamespace(encode=encode)})
     assert "vector: 3 calls for 600 rows" in capsys.readouterr().out
     assert (sum(sizes), max(sizes)) == (8 + 16 + 600, 256), "the dry run takes a sample for the type, and one for time"
     assert str(world.table.schema().find_type("vector")) == "list<float>"
