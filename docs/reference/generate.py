@@ -22,6 +22,7 @@ COMMANDS: dict[str, tuple[type[Options], ...]] = {
     "stage": (request.StageOptions,),
     "attributes": (request.AttributesOptions,),
 }
+FIRST_GROUPS = (request.VALUES, request.ROWS, request.WRITING, request.MACHINES)
 INTRODUCTION = """\
 # Options
 
@@ -59,7 +60,7 @@ def row(*cells: str) -> str:
 def page() -> str:
     """One table for each group of `--help`. An option outside the groups comes under its command."""
     commands_of = defaultdict(list)
-    sections: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    sections: dict[str, list[tuple[str, str]]] = defaultdict(list, {group: [] for group in FIRST_GROUPS})
     for command, models in COMMANDS.items():
         for option in (declared for model in models for declared in model.declared()):
             described = (usage(option), meaning(option))

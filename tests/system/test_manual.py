@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 
@@ -9,7 +10,10 @@ import dagster as dg
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyiceberg.catalog import load_catalog
+from typer.main import get_command
 
+from fill_assets.cli.app import app
 from fill_assets.definitions import build_definitions
 from tests.support.comments import key
 from tests.support.manual import blocks, commands, in_bash
@@ -17,7 +21,8 @@ from tests.support.minio import REPOSITORY
 from tests.support.world import ORDERS
 
 DEMO, TESTS, *ANY_TABLE, _ = commands("README.md")
-PAGES = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")]
+PAGES = [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/**/*.md")]
+GENERATOR = runpy.run_path(str(REPOSITORY / "docs/reference/generate.py"))
 
 
 @pytest.fixture
@@ -39,15 +44,21 @@ def test_the_demo_prints_what_the_readme_shows():
     assert set(shown.splitlines()) <= set(done.stdout.splitlines())
 
 
-def test_ci_ends_with_the_readmes_test_command():
-    assert (REPOSITORY / ".ci/run").read_text().splitlines()[-1] == TESTS
+def test_ci_ends_with_the_readmes_test_command_and_the_system_tier():
+    assert (REPOSITORY / ".ci/run").read_text().splitlines()[-2:] == [TESTS, f"{TESTS} -m system"]
 
 
-def test_the_readmes_three_lines_fill_a_table(typed):
+def test_the_readmes_three_lines_and_its_call_fill_a_table(typed):
     assert "979 rows changed as planned" in list(map(typed, ANY_TABLE))[-1]
 
+    table = load_catalog("sandbox", uri="sqlite:///work/shop/sandbox/catalog.db").load_table("shop.orders")
+    [(_, call)] = blocks("README.md", "python")
+    exec(call, {"table": table})
+    rows = table.scan().to_arrow().to_pylist()
+    assert [row["email_lower"] == row["email"].lower() for row in rows] == [True] * 1000
 
-def test_fill_any_table_leads_from_a_csv_to_a_commit_and_back(typed):
+
+def test_the_tutorial_leads_from_a_csv_to_a_commit_and_back(typed):
     printed, names = "", {}
     for language, block in blocks("docs/tutorial.md", "sh", "text", "python"):
         if language == "sh":
@@ -115,11 +126,31 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings], page.name
 
 
+def test_the_readme_lists_every_page():
+    readme = (REPOSITORY / "README.md").read_text()
+    unlisted = [page.name for page in PAGES if f"({page.relative_to(REPOSITORY)})" not in readme]
+    assert unlisted == ["README.md"]
+
+
+def test_the_page_of_options_is_current():
+    assert GENERATOR["PAGE"].read_text() == GENERATOR["page"](), "Run docs/reference/generate.py."
+
+
+def test_the_page_of_options_has_the_flags_of_each_command():
+    general = {"--workdir", "--catalog", "--table", "--archive", "--json"}
+    own = {"diff": {"--column", "--out", "--fill"}, "plan": {"--shape"}}
+    for name, models in GENERATOR["COMMANDS"].items():
+        listed = {f"--{option.flag}" for model in models for option in model.declared()}
+        taken = {parameter.opts[0] for parameter in get_command(app).commands[name].params}
+        assert taken - general == listed | own.get(name, set()), name
+
+
 def test_the_reference_names_every_setting():
     source = "".join(
         p.read_text() for top in ("fill_assets", "resources", "sensors") for p in (REPOSITORY / top).rglob("*.py")
     )
     settings = set(re.findall(r"\b(?:variable|required|number)\(\s*[\"'](\w+)", source))
-    reference = (REPOSITORY / "docs/reference.md").read_text()
+    pages = ("docs/reference/commands.md", "docs/comments/reference.md")
+    reference = "".join((REPOSITORY / page).read_text() for page in pages)
     internal = {"FILL_INPUTS", "GITHUB_STEP_SUMMARY", "PYICEBERG_HOME"}
     assert {name for name in settings if f"`{name}`" not in reference} == internal
