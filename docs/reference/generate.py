@@ -28,8 +28,8 @@ INTRODUCTION = """\
 
 <!-- generate.py writes this page from fill_assets/request.py. -->
 
-In Python and in Dagster's config, an option has the name of its flag with `_` for `-`. An unknown option is an error, and
-so is a second use of a flag that is not repeatable.
+In Python and in Dagster's config, an option has the name of its flag with `_` for `-`. An unknown option is an error,
+and so is a second use of a flag that is not repeatable.
 """
 
 

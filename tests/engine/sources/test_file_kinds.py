@@ -62,7 +62,9 @@ def test_the_manuals_commands_run_as_written(world, aws, cli):
     aws.s3.put_object(Bucket="lake", Key="export/state=NY/", Body=b"")
     os.environ["FILL_WORKDIR"] = str(world.work.root)
     for (_, command), (key, origin) in zip(
-        blocks("docs/guides/sources.md", "sh"), [("UA", "United"), (2, "erase.xlsx, row 4"), (1, "0.csv, line 2")], strict=True
+        blocks("docs/guides/sources.md", "sh"),
+        [("UA", "United"), (2, "erase.xlsx, row 4"), (1, "0.csv, line 2")],
+        strict=True,
     ):
         code, output = cli(*shlex.split(command.replace("\\\n", ""))[1:], "--workdir", world.work.root)
         assert code == 0, output

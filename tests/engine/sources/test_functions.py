@@ -68,7 +68,10 @@ def test_the_manuals_embeddings_are_forecast_and_then_added(world, capsys):
         sizes.append(len(texts))
         return np.array([[len(text), 0.5] for text in texts], np.float32)
 
-    exec(blocks("docs/guides/functions.md", "python")[1][1], {"table": world.table, "model": SimpleNamespace(encode=encode)})
+    exec(
+        blocks("docs/guides/functions.md", "python")[1][1],
+        {"table": world.table, "model": SimpleNamespace(encode=encode)},
+    )
     assert "vector: 3 calls for 600 rows" in capsys.readouterr().out
     assert (sum(sizes), max(sizes)) == (8 + 16 + 600, 256), "the dry run takes a sample for the type, and one for time"
     assert str(world.table.schema().find_type("vector")) == "list<float>"
