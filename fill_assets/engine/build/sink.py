@@ -1,4 +1,4 @@
-"""The one door through which files reach the table's storage. docs/concepts/how-it-works.md states its memory contract."""
+"""The one door through which files reach the table's storage. docs/concepts/how-it-works.md bounds its memory."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
