@@ -58,7 +58,9 @@ def test_hive_hanging_up_on_a_commit_is_no_fault_of_this_machine(hive):
     server, world = hive
     world.ready()
     server.hang_up_after_commit, answers, commit = True, [], Catalog.commit
-    with patch.object(Catalog, "commit", lambda *given: answers.append(commit(*given)) or answers[-1]):
+    with patch.object(
+        Catalog, "commit", lambda *given, **named: answers.append(commit(*given, **named)) or answers[-1]
+    ):
         world.write()
     assert [answer.kind.name for answer in answers] == ["UNSURE"]
     assert (world.states(), world.column("channel")) == (["verified"], ["web"] * 2)

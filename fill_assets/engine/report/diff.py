@@ -98,9 +98,12 @@ def save(schema: pa.Schema, lines: Iterator[pa.Table], path: Path) -> int:
 
 
 def _inert(text: pa.Array) -> pa.Array:
-    """Put an apostrophe before each cell that a spreadsheet would take for a formula."""
+    """Put an apostrophe before each cell that a spreadsheet would take for a formula. A negative number is none."""
     starts = pc.is_in(pc.binary_slice(text.cast(pa.large_binary()), 0, 1), pa.array([*"=+-@\t\r"], pa.large_binary()))
-    return pc.replace_substring_regex(text, r"^([=+\-@\t\r])", r"'\1") if starts.true_count else text
+    if not starts.true_count:
+        return text
+    is_number = pc.match_substring_regex(text, r"^-\d+(\.\d+)?(e[+-]?\d+)?$")
+    return pc.if_else(is_number, text, pc.replace_substring_regex(text, r"^([=+\-@\t\r])", r"'\1"))
 
 
 def as_lines(schema: pa.Schema, lines: Iterator[pa.Table]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from pyroaring import BitMap
 
 from fill_assets.engine.build.second_reader import row_hashes
 from fill_assets.engine.cells import Mask
-from fill_assets.engine.digest import MODULUS, Digests, fingerprint, joined, partners
+from fill_assets.engine.digest import MODULUS, Digests, digest_together, fingerprint, joined, partners
 from fill_assets.engine.reconcile.difference import digests_at, file_digests, only_in
 from fill_assets.engine.undo import unproven
 from fill_assets.engine.undo.proofs import likeness
@@ -91,6 +91,8 @@ def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str
         if state.live(path) != positions:
             raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
     removed_digests = joined(digests_at(before, removed))
+    if key and state.snapshot_id != after.snapshot_id:
+        _require_no_successor(state, after, _keys_in(before, removed, key), _keys_in(after, added, key), key)
 
     if all(positions == state.live(path) for path, positions in added.items()):
         revived = [Revived(before.data_files[path], rows | state.live(path)) for path, rows in removed.items()]
@@ -128,6 +130,29 @@ def _require_no_newly_required(state: TableState, after: TableState) -> None:
     for key, column in index_by_id(state.schema).items():
         if column.required and key in then and not then[key].required:
             raise unproven.now_required(column.name)
+
+
+def _require_no_successor(
+    state: TableState, after: TableState, removed: Digests, added: Digests, key: Sequence[str]
+) -> None:
+    """Refuse to bring back a row that the commit lost, if another writer has since inserted one with its key."""
+    lost = removed[partners(removed, added) < 0]
+    if not len(lost):
+        return
+    come, gone = _keys_in(state, only_in(state, after), key), _keys_in(after, only_in(after, state), key)
+    if np.isin(come[partners(come, gone) < 0], lost).any():
+        raise Refused(
+            "The batch lost a row, and another writer has since inserted one with its key. Nothing was undone, since "
+            "the table would hold both. Delete the newer row and undo again, or repair the batch by hand."
+        )
+
+
+def _keys_in(state: TableState, positions: dict[str, BitMap], key: Sequence[str]) -> Digests:
+    return joined(
+        digest_together([batch[name] for name in key], len(at))
+        for path, of_file in positions.items()
+        for at, batch in read_rows(state, state.data_files[path], of_file, key)
+    )
 
 
 def _where_now(

@@ -74,8 +74,8 @@ def test_a_404_just_after_a_sound_commit_is_asked_again(world):
     world.standard(files=1).prepare()
     commit, open_file, missing = Catalog.commit, PyArrowFile.open, []
 
-    def commit_then_lose_a_file(*arguments):
-        answer = commit(*arguments)
+    def commit_then_lose_a_file(*arguments, **named):
+        answer = commit(*arguments, **named)
         missing.append(FileNotFoundError())
         return answer
 

@@ -169,7 +169,7 @@ def test_a_false_entry_is_refused_or_else_found_by_the_audit(world, claim):
     assert (verdict.passed, verdict.conclusive, claim in verdict.found) == (False, True, True)
 
 
-@pytest.mark.parametrize("writer", ["copying", "fragment"])
+@pytest.mark.parametrize("writer", ["chunk_copier", "fragment"])
 def test_a_false_nan_count_is_refused_or_else_found_by_the_audit(world, writer):
     scores(world)
     with (

@@ -36,7 +36,7 @@ def test_in_a_csv_a_formula_stays_text_and_a_blank_differs_from_an_empty_string(
     world.prepare(key="order_id", set="channel = country", overwrite="channel", on_null="blank")
     assert cli("diff", "--workdir", world.work.root, "--out", "changes.csv")[0] == 0
     with open("changes.csv", newline="") as file:
-        assert [line[::3] for line in csv.reader(file)][1:3] == [["'-1", "'=1+1"], ["2", "'@a\n"]]
+        assert [line[::3] for line in csv.reader(file)][1:3] == [["-1", "'=1+1"], ["2", "'@a\n"]]
         file.seek(0)
         assert file.read().splitlines()[-2:] == ['"3","channel",,""', '"4","channel","\'+x",']
 

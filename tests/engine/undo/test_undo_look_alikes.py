@@ -1,9 +1,11 @@
 """An undo leaves a stranger's row alone, whatever later fills have made it look like."""
 
 from itertools import permutations
+from unittest.mock import DEFAULT, patch
 
 import pytest
 
+from fill_assets.engine.build import file_editor
 from fill_assets.engine.undo import by_cells
 from fill_assets.errors import Refused
 from tests.engine.undo.test_undo_proofs import misreading
@@ -231,3 +233,23 @@ def test_the_undo_of_a_sibling_batch_does_not_hide_that_our_row_has_gone(world):
     before = cells(world)
     refused_undo(world, 1)
     assert cells(world) == before
+
+
+@pytest.mark.parametrize("inserted", [1, 9])
+def test_a_lost_row_does_not_come_back_beside_its_successor(world, inserted):
+    world.orders([(1, "DE"), (2, "FR")]).prepare(key="order_id", set="channel = 'web'")
+    with (
+        faults.sabotaged("drops-a-row"),
+        faults.unverified(),
+        patch.multiple(file_editor, Verdict=DEFAULT, second_reader=DEFAULT),
+        pytest.raises(Refused, match="committed and failed"),
+    ):
+        world.write()
+    world.append([{"order_id": inserted, "country": "IT"}])
+    if inserted == 1:
+        with pytest.raises(Refused, match="inserted one with its key"):
+            world.undo(0)
+        assert world.column("order_id") == [1, 2]
+    else:
+        world.undo(0)
+        assert (world.column("order_id"), world.column("channel")) == ([1, 2, 9], [None] * 3)
