@@ -54,9 +54,7 @@ def backfill(table: Table, values: object = None, *, workdir: str | Path | None 
 def _signature() -> inspect.Signature:
     """For `help` and for a notebook's completion."""
     table, values, workdir, _ = inspect.signature(backfill).parameters.values()
-    declared = [
-        option for option in (*Request.declared(), *RunOptions.declared()) if option.name not in _GIVEN_AS_VALUES
-    ]
+    declared = [o for o in (*Request.declared(), *RunOptions.declared()) if o.name not in _GIVEN_AS_VALUES]
     options = [workdir.replace(name=o.name, default=o.default, annotation=workdir.empty) for o in declared]
     return inspect.Signature([table, values, workdir, *options], return_annotation=Result)
 

@@ -61,17 +61,6 @@ def merged(existing: pa.Array, at: Indices, new: pa.Array, changed: Mask) -> pa.
     return pa.concat_arrays([existing, new]).take(taken)
 
 
-def completed(new: pa.Array, existing: pa.Array) -> pa.Array:
-    """Each struct of `new`, with what `existing` has in the fields that it leaves NULL, at any depth."""
-    if not pa.types.is_struct(new.type):
-        return new
-    fields = [
-        merged(kept.cast(given.type), np.arange(len(new)), completed(given, kept), not_null(given))
-        for given, kept in zip(new.flatten(), existing.flatten(), strict=True)
-    ]
-    return pa.StructArray.from_arrays(fields, fields=list(new.type), mask=new.is_null())
-
-
 def same(left: pa.Array, right: pa.Array) -> Mask:
     """Where two columns of one type hold the same value. Two NULLs are the same; 0.0 and -0.0 are not."""
     left, right = plain(decoded(left)), plain(decoded(right))

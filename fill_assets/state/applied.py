@@ -68,13 +68,12 @@ def _decoded(state: TableState, text: str) -> list[Applied]:
 def _as_release_0_3_noted_it(snapshot: Snapshot) -> Applied | None:
     if summary_property(snapshot, "fill-comment-fields.repeatable") != "false":
         return None
+    field_ids = (summary_property(snapshot, COLUMNS_PROPERTY) or "").split(",")
     return Applied(
         prepare_id=str(summary_property(snapshot, PREPARE_PROPERTY)),
         fill=str(summary_property(snapshot, FILL_PROPERTY)),
         request=str(summary_property(snapshot, "fill-comment-fields.request")),
-        columns=[
-            int(field_id) for field_id in (summary_property(snapshot, COLUMNS_PROPERTY) or "").split(",") if field_id
-        ],
+        columns=[int(field_id) for field_id in field_ids if field_id],
         batches=int(summary_property(snapshot, "fill-comment-fields.batches") or 1),
         finished=summary_property(snapshot, "fill-comment-fields.rows-left") == "0",
         sequence=snapshot.sequence_number or 0,

@@ -24,6 +24,7 @@ from fill_assets.storage.files import decode_record, delete, encode_record, writ
 from fill_assets.storage.formats import Format
 
 _URL = re.compile(r"(s3|gs|az)://([a-z0-9][\w.-]*)((?:/[\w=+-][\w.=+-]*)*)/*", re.ASCII)
+_TURN, _REMOVALS = "turn", "fill/removed"
 
 
 class Overtaken(Refused):
@@ -56,22 +57,12 @@ class Cache:
         root = user_cache_path("fill-comment-fields").resolve() / hashlib.sha256(url.encode()).hexdigest()[:24]
         return cls(url, Remote(CloudBucket(scheme, bucket), path.lstrip("/"), root))
 
-    @property
-    def _fill(self) -> Path:
-        return self.remote.root / "fill"
-
-    @property
-    def _removals(self) -> Path:
-        return self._fill / "removed"
-
-    @property
-    def _turn(self) -> Path:
-        return self.remote.root / "turn"
-
     def refresh(self) -> None:
         """Make fill/ what the bucket has. A prepare's tables and the builds are fetched only when they are needed."""
-        turn, index = self.remote.read(self._turn), self.remote.root / ".fetched.json"
-        listed = self.remote.listing(self._fill) | self.remote.journals()
+        root = self.remote.root
+        fill, index = root / "fill", root / ".fetched.json"
+        turn = self.remote.read(root / _TURN)
+        listed = self.remote.listing(fill) | self.remote.journals()
         known: dict[str, str] = {}
         with suppress(FileNotFoundError, msgspec.DecodeError):
             known = msgspec.json.decode(index.read_bytes(), type=dict[str, str])
@@ -84,22 +75,22 @@ class Cache:
         with threads(16) as pool:
             fetched = dict(zip(changed, in_order(self.remote.read, changed, pool), strict=True))
         for path, content in fetched.items():
-            if content and path.parent == self._removals and not path.exists():
+            if content and path.parent == root / _REMOVALS and not path.exists():
                 for name in filter(is_plain, decode_record(content, Removal, f"{self.url}/{path.name}").paths):
-                    delete(self.remote.root / name)
+                    delete(root / name)
         for path, content in fetched.items():
             if content is not None:
                 write_bytes(path, content)
-        for top in self._fill.glob("*"):
+        for top in fill.glob("*"):
             for path in () if top.name == "preimage" else (top, *top.rglob("*")):
                 if path.is_file() and path not in listed:
                     path.unlink(missing_ok=True)
         if changed:
             write_bytes(index, msgspec.json.encode({str(path): stamp(path) for path in small}))
-        write_bytes(self._turn, turn or b"")
+        write_bytes(root / _TURN, turn or b"")
 
     def take_turn(self) -> None:
-        self.replace(self._turn, secrets.token_hex(16).encode())
+        self.replace(self.remote.root / _TURN, secrets.token_hex(16).encode())
 
     def replace(self, path: Path, content: bytes) -> None:
         """Write a small file, if the bucket's is still the one that is here."""
@@ -111,7 +102,7 @@ class Cache:
         write_bytes(path, content)
 
     def remove(self, paths: tuple[Path, ...]) -> None:
-        record = self._removals / f"{secrets.token_hex(8)}.json"
+        record = self.remote.root / _REMOVALS / f"{secrets.token_hex(8)}.json"
         content = encode_record(Removal([path.relative_to(self.remote.root).as_posix() for path in paths]))
         self.remote.update(record, lambda _: content)
         for path in paths:

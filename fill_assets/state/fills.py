@@ -11,14 +11,7 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import nearest
 from fill_assets.state.journal import Journal
 from fill_assets.state.outcome import as_of
-from fill_assets.state.receipt import (
-    FILL,
-    PREPARE_AGAIN,
-    Prepared,
-    Receipt,
-    all_prepared,
-    require_current,
-)
+from fill_assets.state.receipt import FILL, PREPARE_AGAIN, Prepared, Receipt, all_prepared, require_current
 from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import now, read_record, write_record
@@ -118,16 +111,12 @@ def all_fills(work: WorkDir) -> list[Fill]:
     by_name: dict[str, list[Prepared]] = {}
     for prepared in all_prepared(work).values():
         by_name.setdefault(prepared.receipt.fill_name, []).append(prepared)
-    return [
-        Fill(
-            name,
-            prepares[0].receipt.started_at or prepares[0].receipt.prepared_at,
-            prepares[-1].receipt.fingerprint,
-            tuple(prepares),
-            has_finished(work, prepares[-1].receipt),
-        )
-        for name, prepares in by_name.items()
-    ]
+    found = []
+    for name, prepares in by_name.items():
+        first, last = prepares[0].receipt, prepares[-1].receipt
+        started_at = first.started_at or first.prepared_at
+        found.append(Fill(name, started_at, last.fingerprint, tuple(prepares), has_finished(work, last)))
+    return found
 
 
 def named(work: WorkDir, name: str | None) -> Fill:
@@ -159,7 +148,8 @@ def name_of(journal: Journal) -> str:
 
 def taken_back_since(work: WorkDir, state: TableState | None, prepared: Prepared) -> str | None:
     """Another fill whose values the prepare saw in its columns, and which has since been undone or rolled back."""
-    receipt = prepared.receipt
+    receipt, snapshot = prepared.receipt, prepared.receipt.snapshot
+    read_a_rolled_back_snapshot = state and snapshot in state.snapshots and snapshot not in state.ancestors
     for fill in all_fills(work):
         other = fill.last.receipt
         is_other = fill.name != receipt.fill_name and other.table_uuid == receipt.table_uuid
@@ -170,13 +160,9 @@ def taken_back_since(work: WorkDir, state: TableState | None, prepared: Prepared
                 continue
             if batch.standing == "undone" and batch.last.at > receipt.prepared_at:
                 return fill.name
-            if state and batch.rolled_back == "commit" and _read_a_rolled_back_snapshot(state, receipt):
+            if batch.rolled_back == "commit" and read_a_rolled_back_snapshot:
                 return fill.name
     return None
-
-
-def _read_a_rolled_back_snapshot(state: TableState, receipt: Receipt) -> bool:
-    return receipt.snapshot in state.snapshots and receipt.snapshot not in state.ancestors
 
 
 def batches_of(work: WorkDir, state: TableState, receipt: Receipt) -> list[Batch]:

@@ -52,10 +52,7 @@ def push(bucket: Objects, work: WorkDir, prefix: str) -> int:
 
 
 def kept_in(bucket: Objects, work: WorkDir, prefix: str) -> KeptElsewhere:
-    """Lets a commit confirm a pre-image without downloading it.
-
-    One whose hash the bucket does not bear out is fetched.
-    """
+    """Lets a commit confirm a pre-image without downloading it. One with another hash in the bucket is fetched."""
     remote = Remote(bucket, prefix, work.root)
 
     def kept(path: Path, checksum: str) -> bool:

@@ -61,9 +61,8 @@ class FillSpec:
 def identity_of(state: "TableState", request: Request) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The key and the version."""
     identifiers = [field.name for field in state.schema.fields if field.field_id in state.schema.identifier_field_ids]
-    key, version = (
-        table_names(state, names) for names in (request.key_columns or identifiers, request.version_columns)
-    )
+    key = table_names(state, request.key_columns or identifiers)
+    version = table_names(state, request.version_columns)
     for name in (*key, *version):
         kind = state.schema.find_type(name)
         if not kind.is_primitive or (name in key and str(kind) in ("float", "double")):

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -33,11 +34,32 @@ class Sandbox:
     table: str = "default.comments"
 
 
+def _below_root(name: str) -> cached_property[Path]:
+    return cached_property(lambda work: work.root / name)
+
+
 @dataclass(frozen=True)
 class WorkDir:
     root: Path
     cache: "Cache | None" = None
     """Set when the work directory is a URL. `root` is then only its cache."""
+
+    plans = _below_root("plan")
+    parts = _below_root("parts")
+    unreadable = _below_root("read/unreadable")
+    profiles = _below_root("profiles")
+    fetched_reads = _below_root("reads.parquet")
+    fetched_record = _below_root("fetched.json")
+    lock_record = _below_root("lock/lock.json")
+    fill = _below_root("fill")
+    preimages = _below_root("fill/preimage")
+    results = _below_root("results")
+    """A function's results. Store each with `keep`, and bring them back with `fetch_folder`."""
+    saved_values = _below_root("values")
+    report = _below_root("report.html")
+    dagster_home = _below_root("dagster")
+    sandbox_record = _below_root("sandbox/sandbox.json")
+    manifest = _below_root("manifest.parquet")
 
     @classmethod
     def at(cls, location: str | Path) -> "WorkDir":
@@ -60,67 +82,6 @@ class WorkDir:
 
         cache = Cache.of(stated)
         return cls(cache.remote.root, cache)
-
-    @property
-    def plans(self) -> Path:
-        return self.root / "plan"
-
-    @property
-    def parts(self) -> Path:
-        return self.root / "parts"
-
-    @property
-    def unreadable(self) -> Path:
-        return self.root / "read" / "unreadable"
-
-    @property
-    def profiles(self) -> Path:
-        return self.root / "profiles"
-
-    @property
-    def fetched_reads(self) -> Path:
-        return self.root / "reads.parquet"
-
-    @property
-    def fetched_record(self) -> Path:
-        return self.root / "fetched.json"
-
-    @property
-    def lock_record(self) -> Path:
-        return self.root / "lock" / "lock.json"
-
-    @property
-    def fill(self) -> Path:
-        return self.root / "fill"
-
-    @property
-    def preimages(self) -> Path:
-        return self.fill / "preimage"
-
-    @property
-    def results(self) -> Path:
-        """A function's results. Store each with `keep`, and bring them back with `fetch_folder`."""
-        return self.root / "results"
-
-    @property
-    def saved_values(self) -> Path:
-        return self.root / "values"
-
-    @property
-    def report(self) -> Path:
-        return self.root / "report.html"
-
-    @property
-    def dagster_home(self) -> Path:
-        return self.root / "dagster"
-
-    @property
-    def sandbox_record(self) -> Path:
-        return self.root / "sandbox" / "sandbox.json"
-
-    @property
-    def manifest(self) -> Path:
-        return self.root / "manifest.parquet"
 
     @property
     def location(self) -> str:

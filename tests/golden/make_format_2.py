@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
+from fill_assets.engine.prepare.preparing import prepare
 from fill_assets.stated import Stated
 from resources.reporter import Reporter
 
-from fill_assets.engine.prepare.preparing import prepare
 from tests.support import faults
 from tests.support.world import World
 

@@ -3,17 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import TYPE_CHECKING
 
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.errors import Refused
+from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.state import migrations
 from fill_assets.state.receipt import FILES, FILES_FORMAT, FILL, PREPARE_AGAIN, Prepared
 from fill_assets.state.states import Batch
-
-if TYPE_CHECKING:
-    from fill_assets.iceberg.table_state import TableState
 
 _REPLACE_FROM = 0.25
 
@@ -63,7 +60,7 @@ class BatchPlan:
         return sum(file.bytes_to_write(copy_on_write) for file in self.files)
 
 
-def originals_of(prepared: Prepared, state: "TableState | None" = None) -> list[Original]:
+def originals_of(prepared: Prepared, state: TableState | None = None) -> list[Original]:
     """The data files to rewrite: those that hide a blanked value, and then the others that have a change."""
     listed = stored.read(prepared.file(FILES), FILES_FORMAT).to_pylist()
     listed = migrations.files(

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.prepare.table_rows import TableRows
-from fill_assets.engine.sources.files.source import FileSource
-from fill_assets.engine.sources.files.text_files import TextOptions
+from fill_assets.engine.sources.files.source import open_files
 from fill_assets.engine.sources.function.formula import Functions
+from fill_assets.engine.sources.headers import Naming
 from fill_assets.engine.sources.sql.expression import Expression, bind_expressions
-from fill_assets.engine.sources.table import TableSource
+from fill_assets.engine.sources.table import open_table
 from fill_assets.engine.sources.values import Formula, SourceRows, Values
 from fill_assets.engine.targets import fill_name, resolve
 from fill_assets.errors import Refused, UsageError
@@ -56,8 +56,8 @@ class CompositeSource:
             advice = Advice("Name the columns that identify a row with {}.", Option("key"))
             raise Refused(f"{state.name} has no identifier fields.", advice)
         if isinstance(source, FromFile):
-            return FileSource(source.path, TextOptions(source.null, source.encoding)).open(state, request, scratch)
-        return TableSource(source.table.strip(), self.snapshot).open(state, request, scratch)
+            return open_files(source, Naming.of(state, request), scratch)
+        return open_table(state, source.table.strip(), self.snapshot, request)
 
     def _computed(self, state: TableState, request: Request, source: SourceRows | None) -> Values:
         formulas = self._formulas(state, request, source)

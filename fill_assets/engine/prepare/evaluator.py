@@ -12,7 +12,7 @@ from fill_assets.engine.cells import merged, not_null, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
 from fill_assets.engine.sources.function.formula import Function
-from fill_assets.engine.sources.lossless import Typed
+from fill_assets.engine.sources.lossless import Typed, is_text
 from fill_assets.engine.sources.values import NOT_EVALUATED, Values
 from fill_assets.errors import Refused
 from fill_assets.iceberg.positions import Indices
@@ -104,10 +104,8 @@ class Evaluator:
                 if name in self.values.replaceable:  # A NULL would blank the cell.
                     at = np.array(sorted(skipped))
                     result = Typed(merged(results, at, rows[name].take(at), np.ones(len(at), bool)), {})
-        elif self._source_typing and formula.source_reads and results.type in (pa.string(), pa.large_string()):
-            result = self._source_typing(
-                results.cast(pa.large_string()), kind
-            )  # It may still be as its file spells it.
+        elif self._source_typing and formula.source_reads and is_text(results.type):  # Its file may have spelled it.
+            result = self._source_typing(results.cast(pa.large_string()), kind)
         else:
             result = self.values.typed(name, results, kind)
         return c.columns_of(name, results, result, failures)

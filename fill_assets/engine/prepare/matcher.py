@@ -17,7 +17,7 @@ from pyroaring import BitMap64
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import Mask, decoded, not_null, row_names, single, spelled
-from fill_assets.engine.digest import digest_cells, digest_together
+from fill_assets.engine.digest import digest_cells, digest_together, joined
 from fill_assets.engine.prepare.candidates import SEVERAL_SOURCE_ROWS, Bits, row_bits
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, listing_schema
 from fill_assets.engine.prepare.table_rows import TableRows
@@ -37,7 +37,6 @@ _FEW_ROWS = 200_000
 """With no more rows in scope, source rows of other keys are skipped before the join."""
 _MOST_PAIRS_OF_A_KEY = 100_000_000
 _NO_ROWS: Indices = np.empty(0, np.int64)
-_NO_HASHES: Bits = np.empty(0, np.uint64)
 _SOURCE_SIDE = pl.Schema({"id": pl.UInt64(), "version": pl.UInt64(), "unit": pl.UInt32(), "at": pl.UInt32()})
 MOST_UNMATCHED_TABLE_ROWS = 1_000_000
 """No more are listed, so that a small source does not cost a copy of a huge table's keys."""
@@ -76,7 +75,7 @@ class Matcher:
             if self._few is not None and not self._lists_unmatched:
                 keys = sorted({key for column, _ in self._few for key in column.drop_null().to_pylist()})
                 chosen = [index for index in chosen if may_have(self.units[index], keys)]
-                ids = pl.Series(np.concatenate([_NO_HASHES, *(hashes for _, hashes in self._few)]))
+                ids = pl.Series(joined(hashes for _, hashes in self._few))
             for index, without_key in zip(chosen, in_order(partial(self._scan_unit, ids), chosen), strict=True):
                 self._unmatched_source_rows |= without_key
                 advance(self.units[index].rows)
@@ -129,7 +128,7 @@ class Matcher:
         source = (pl.DataFrame(spooled) if spooled else pl.DataFrame(schema=_SOURCE_SIDE)).with_row_index("source_row")
         most = int(np.unique(source["id"].to_numpy(), return_counts=True)[1].max(initial=1))
         counts, used, pairs = Counter[str](), np.zeros(source.height, bool), 0
-        ids, numbers, table_rows = [_NO_HASHES], [_NO_ROWS], [_NO_ROWS]
+        ids, numbers, table_rows = list[Bits](), [_NO_ROWS], [_NO_ROWS]
         for piece in self._table_side.slices(bucket, max(1, 4 * BUCKET_ROWS // most)):
             rows = pl.DataFrame(piece).with_row_index("n")
             same_key = rows.join(source, on="id")
@@ -152,7 +151,7 @@ class Matcher:
                 table_rows.append(np.delete(numbers[-1], np.flatnonzero(with_version)))
         unused = source.filter(~used) if self._lists_unmatched else source.clear()
         source_rows = from_numbers(self._unit_starts[unused["unit"].to_numpy()] + unused["at"].to_numpy())
-        keys, duplicate_keys = duplicates(np.concatenate(ids), np.concatenate(numbers))
+        keys, duplicate_keys = duplicates(joined(ids), np.concatenate(numbers))
         counts.update(values_unmatched=-int(used.sum()), duplicate_ids=keys)
         return counts, duplicate_keys, source_rows, np.concatenate(table_rows)
 

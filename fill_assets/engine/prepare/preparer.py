@@ -3,7 +3,8 @@
 import secrets
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,11 @@ from fill_assets.engine.spool import Scratch
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter
 from fill_assets.request import PrepareOptions, Request, Results
-from fill_assets.state import prepares, receipt
+from fill_assets.state import receipt
 from fill_assets.state.fills import Fill
 from fill_assets.state.receipt import START_ANEW, LastAsked, Prepared, Receipt
-from fill_assets.state.workdir import WorkDir, scratch_folder
+from fill_assets.state.workdir import scratch_folder
 from fill_assets.storage.files import now, sha256_of
 
 _MOST_ROWS_OF_A_FILE = 2**32 - 1
@@ -52,25 +52,13 @@ def prepare(context: Context, source: Source, request: Request, options: Prepare
         return prepared
 
 
-@dataclass(frozen=True)
 class _Preparer:
-    context: Context
-    state: TableState
-    asked: identity.Asked
-    results: Results | None
-    scratch: Path
-
-    @property
-    def work(self) -> WorkDir:
-        return self.context.work
-
-    @property
-    def reporter(self) -> Reporter:
-        return self.context.reporter
-
-    @property
-    def request(self) -> Request:
-        return self.asked.request
+    def __init__(
+        self, context: Context, state: TableState, asked: identity.Asked, results: Results | None, scratch: Path
+    ) -> None:
+        self.work, self.reporter, self.catalog = context.work, context.reporter, context.catalog
+        self.state, self.asked, self.request = state, asked, asked.request
+        self.results, self.scratch = results, scratch
 
     def prepare(self, values: Values) -> Prepared:
         work, state, asked = self.work, self.state, self.asked
@@ -85,7 +73,7 @@ class _Preparer:
             repetition.require_first(work, standing, values.spec)
         table = self._rows_in_scope(values)
         is_begun = fill.is_being_written(work) or self._is_overtaken(fill, values)
-        owner = checkpoint.Owner(state.uuid, asked.digest, fill.name, is_begun)
+        owner = checkpoint.Owner(state.uuid, asked.digest, is_begun)
         with checkpoint.used(work, values, owner, self.results):
             gathered = gather(table, values, Scratch(self.scratch), self.reporter)
             if not (gathered.idempotent or asked.again):
@@ -115,7 +103,7 @@ class _Preparer:
             self.reporter.say(f"Resuming {fill.name}: a new prepare would change its cells a second time.")
             if not last.is_current:
                 abandon_built(self.work, self.state.uuid)
-                prepares.make_current(last)
+                receipt.make_current(last)
             return last
         self.reporter.say(f"Resuming {fill.name}, for the rows that other writers have moved.")
         planned = rows_left.as_source(last, self.state, values.spec)
@@ -129,7 +117,7 @@ class _Preparer:
         """The plan holds the results of a function as it was when the fill began."""
         if self.results == Results.DISCARD:
             raise Refused(f"The fill {fill.name} has already written some of its results.", START_ANEW)
-        owner = checkpoint.Owner(self.state.uuid, self.asked.digest, fill.name, write_begun=True)
+        owner = checkpoint.Owner(self.state.uuid, self.asked.digest, write_begun=True)
         with checkpoint.used(self.work, values, owner, self.results):
             pass
 
@@ -148,10 +136,9 @@ class _Preparer:
         state, spec = self.state, values.spec
 
         def decisions() -> Iterator[rules.Decision]:
+            decide = partial(rules.decide, values=values, schema=table.state.arrow_schema, existing=table.existing)
             with self.reporter.progress("decide", len(gathered.ranges), "ranges of rows") as advance:
-                for decision in in_order(
-                    lambda load: rules.decide(load(), values, table.state.arrow_schema, table.existing), gathered.ranges
-                ):
+                for decision in in_order(lambda load: decide(load()), gathered.ranges):
                     yield decision
                     advance(1)
 
@@ -184,7 +171,7 @@ class _Preparer:
             formula_reads={name: list(f.reads) for name, f in values.formulas.items() if f.reads},
             reads_snapshot=values.snapshot,
             request=self.request,
-            catalog=self.context.catalog.label,
+            catalog=self.catalog.label,
             default_mode=values.default_mode,
             fill=fill.name,
             started_at=fill.started_at,
@@ -199,7 +186,7 @@ class _Preparer:
         if result.rows_to_fill and (limit := result.limit_of_undo):
             self.reporter.say(limit)
         abandon_built(self.work, self.state.uuid)
-        prepares.make_current(prepared := prepares.store(self.work, self.scratch, result))
+        receipt.make_current(prepared := receipt.store(self.work, self.scratch, result))
         return prepared
 
 

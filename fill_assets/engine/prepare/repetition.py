@@ -59,9 +59,8 @@ def _unrecorded(work: WorkDir, state: TableState) -> list[Applied]:
         batches = fills.batches_of(work, state, receipt)
         count = sum(fills.leaves_cells(batch) or batch.state == "pending" for batch in batches)
         count += sum(_is_back(state, batch) for batch in batches)
-        count += any(
-            preview.snapshot_id in state.ancestors for preview in state.with_property(PREVIEW_PROPERTY, prepare_id)
-        )
+        previews = state.with_property(PREVIEW_PROPERTY, prepare_id)
+        count += any(preview.snapshot_id in state.ancestors for preview in previews)
         if count:
             found.append(entry_of(state, receipt, count, not fills.rows_left(receipt, batches)))
     return found
@@ -123,11 +122,10 @@ def require_first(work: WorkDir, standing: Sequence[Applied], spec: FillSpec) ->
     if last.finished:
         way_on = Advice("{} takes it back.", undo)
     else:
-        resume = Command("run")
         way_on = Advice(
             "It is partly written or partly undone: {} with the same source and flags resumes it unless an undo has "
             "begun, and {} takes back all of it but the rows that an undo skipped.",
-            resume,
+            Command("run"),
             undo,
         )
     if last.prepare_id not in all_prepared(work):

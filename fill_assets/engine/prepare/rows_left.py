@@ -6,7 +6,7 @@ can be changed twice.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,16 +26,8 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.request import OnNull
 from fill_assets.state import fills
-from fill_assets.state.receipt import (
-    CONFLICTS,
-    CONFLICTS_FORMAT,
-    FILL,
-    REFUSALS,
-    REFUSALS_FORMAT,
-    START_ANEW,
-    Prepared,
-    Receipt,
-)
+from fill_assets.state import receipt as files
+from fill_assets.state.receipt import FILL, START_ANEW, Prepared, Receipt
 from fill_assets.state.spec import EXISTING, POSITION, FillSpec
 from fill_assets.state.states import Batch
 
@@ -110,11 +102,10 @@ def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
 
 def continuing(earlier: Prepared, result: Receipt, folder: Path) -> Receipt:
     """Make `result` the sequel of a prepare. The cells which that one left are still left, so it lists them too."""
-    for name, kind in ((CONFLICTS, CONFLICTS_FORMAT), (REFUSALS, REFUSALS_FORMAT)):
+    for name, kind in ((files.CONFLICTS, files.CONFLICTS_FORMAT), (files.REFUSALS, files.REFUSALS_FORMAT)):
         own = stored.read(folder / name, kind)
-        stored.write(
-            folder / name, pa.concat_tables([stored.read(earlier.file(name), kind).cast(own.schema), own]), kind
-        )
+        inherited = stored.read(earlier.file(name), kind).cast(own.schema)
+        stored.write(folder / name, pa.concat_tables([inherited, own]), kind)
     before = earlier.receipt
     refused = Counter(before.refused_wrong_type_by_column) + Counter(result.refused_wrong_type_by_column)
     return replace(
@@ -153,32 +144,21 @@ def _origins(indices: Indices) -> pa.Array:
     return pa.array(["the fill's plan"] * len(indices), pa.large_string())
 
 
-@dataclass(frozen=True)
 class _Planned:
     """A formula that gives a cell its planned value, and leaves a cell that had no planned change as it is."""
 
-    column: str
-    is_costly: bool = False
+    is_costly = False
 
-    @property
-    def reads(self) -> Sequence[str]:
-        return [self.column]
-
-    @property
-    def source_reads(self) -> Sequence[str]:
-        return [self.column, EXISTING + self.column]
-
-    @property
-    def canonical(self) -> str:
-        return self.column
+    def __init__(self, column: str) -> None:
+        self.column = self.canonical = column
+        self.reads, self.source_reads = [column], [column, EXISTING + column]
 
     def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
         raise AssertionError("The fill has added its columns already.")
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
-        now, planned, before = (
-            decoded(rows[side + self.column]) for side in ("", SOURCE_PREFIX, SOURCE_PREFIX + EXISTING)
-        )
+        sides = ("", SOURCE_PREFIX, SOURCE_PREFIX + EXISTING)
+        now, planned, before = (decoded(rows[side + self.column]) for side in sides)
         has_change = not_null(planned) | not_null(before)
         as_planned = has_change & same(now, before)
         overtaken = has_change & ~as_planned & ~same(now, planned)

@@ -11,19 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fill_assets.engine.cells import (
-    Mask,
-    completed,
-    decoded,
-    merged,
-    not_null,
-    only,
-    pick,
-    row_names,
-    same,
-    single,
-    spelled,
-)
+from fill_assets.engine.cells import Mask, decoded, merged, not_null, only, pick, row_names, same, single, spelled
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.fill_file import is_blanked
 from fill_assets.engine.sources.lossless import Typed, optional_fields, refusing, typed
@@ -93,9 +81,8 @@ class _Decider:
         kept = {name: cells for name, cells in changes.items() if cells is not None and cells.null_count < len(cells)}
         self.decision.changes = kept if rows.all() else {name: cells.filter(rows) for name, cells in kept.items()}
         for root in dict.fromkeys(path[0] for path in self.spec.fields):
-            self._add_whole_struct(
-                {path: changed[".".join(path)][rows] for path in self.spec.fields if path[0] == root}, root
-            )
+            of_root = {path: changed[".".join(path)][rows] for path in self.spec.fields if path[0] == root}
+            self._add_whole_struct(of_root, root)
         self._count("held_rows_sampled", "", self.sampled)
         self._count("rows_to_fill", "", rows)
         return self.decision
@@ -123,7 +110,7 @@ class _Decider:
         """Complete each struct from the existing one. Only then can a required field be found missing."""
         kind = self.schema.field(name).type
         if self.values.gives_in_part(name, kind):
-            whole = completed(self._column(name).cast(optional_fields(kind)), self._existing(name))
+            whole = _completed(self._column(name).cast(optional_fields(kind)), self._existing(name))
             self._revise(name, whole, typed(whole, kind))
 
     def _require_struct(self, name: str) -> None:
@@ -241,6 +228,17 @@ class _Decider:
         identity = {column: decoded(self._column(column).filter(rows)) for column in self.spec.identity}
         own = {"column": pa.repeat(name, int(rows.sum())), **cells}
         return pa.table(identity | {self.spec.own(column): cells for column, cells in own.items()})
+
+
+def _completed(new: pa.Array, existing: pa.Array) -> pa.Array:
+    """Each struct of `new`, with what `existing` has in the fields that it leaves NULL, at any depth."""
+    if not pa.types.is_struct(new.type):
+        return new
+    fields = [
+        merged(kept.cast(given.type), np.arange(len(new)), _completed(given, kept), not_null(given))
+        for given, kept in zip(new.flatten(), existing.flatten(), strict=True)
+    ]
+    return pa.StructArray.from_arrays(fields, fields=list(new.type), mask=new.is_null())
 
 
 def _with_field(struct: pa.Array, path: FieldPath, new: pa.Array | None, changed: Mask) -> pa.Array:

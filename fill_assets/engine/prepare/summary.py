@@ -1,6 +1,6 @@
 """A prepare as a person reviews it: counts, samples and the batches to come."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
@@ -31,14 +31,13 @@ _HIDDEN = "(hidden)"
 
 
 def rows(receipt: Receipt) -> Section:
+    version = ", ".join(receipt.version)
     counts = {
         "in the table": receipt.table_rows,
         f"in scope ({receipt.extent})": receipt.catalog_rows,
         "to fill": receipt.rows_to_fill,
         "left: the source has no such row": receipt.unread,
-        f"left: source rows only of another {', '.join(receipt.version)}": receipt.other_version_only
-        if receipt.version
-        else None,
+        f"left: source rows only of another {version}": receipt.other_version_only if version else None,
         "with a NULL key": receipt.null_keys or None,
         "keys that several rows share": receipt.duplicate_ids,
         "source rows that match no row in scope": receipt.values_unmatched or None,
@@ -47,21 +46,16 @@ def rows(receipt: Receipt) -> Section:
 
 
 def cells(receipt: Receipt) -> Section:
-    return Section.of(
-        "Cells per column",
-        (
-            {
-                "column": name,
-                "fill": receipt.cells_by_column.get(name, 0),
-                "replace": receipt.replaced_by_column.get(name, 0),
-                "conflicts": receipt.conflicted_versions_by_column.get(name, 0),
-                "refused": receipt.refused_not_additive_by_column.get(name, 0)
-                + receipt.refused_wrong_type_by_column.get(name, 0),
-                "drift": receipt.held_mismatches_by_column.get(name, 0),
-            }
-            for name in receipt.columns
-        ),
-    )
+    refused = Counter(receipt.refused_not_additive_by_column) + Counter(receipt.refused_wrong_type_by_column)
+    counts = {
+        "fill": receipt.cells_by_column,
+        "replace": receipt.replaced_by_column,
+        "conflicts": receipt.conflicted_versions_by_column,
+        "refused": refused,
+        "drift": receipt.held_mismatches_by_column,
+    }
+    lines = ({"column": name} | {kind: counts[kind].get(name, 0) for kind in counts} for name in receipt.columns)
+    return Section.of("Cells per column", lines)
 
 
 def new_column_types(receipt: Receipt) -> dict[str, str]:
@@ -98,10 +92,8 @@ def changes(prepared: Prepared, state: TableState | None = None) -> Section:
     for line in sample:
         place = line.pop(_PLACE)
         if inputs:
-            line["from"] = ", ".join(
-                f"{read} = {inputs.get(place, {}).get(read, '?')}"
-                for read in receipt.formula_reads.get(line["column"], ())
-            )
+            reads, cells = receipt.formula_reads.get(line["column"], ()), inputs.get(place, {})
+            line["from"] = ", ".join(f"{read} = {cells.get(read, '?')}" for read in reads)
     return Section.of("Sample of changes", sample)
 
 
@@ -140,14 +132,12 @@ def _inputs(receipt: Receipt, state: TableState, sample: list[dict[str, Any]]) -
 
 
 def conflicts(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
-    return Section.of(
-        f"Conflicts, left as they are (first {most})",
-        (
-            {"row": row["row"], "column": row["column"], "value": value, "origin": origin}
-            for row in _listed(prepared, files.CONFLICTS, files.CONFLICTS_FORMAT, most, "column", "keys", "values")
-            for origin, value in islice(zip(row["keys"], row["values"], strict=True), SAMPLE_ROWS)
-        ),
+    lines = (
+        {"row": row["row"], "column": row["column"], "value": value, "origin": origin}
+        for row in _listed(prepared, files.CONFLICTS, files.CONFLICTS_FORMAT, most, "column", "keys", "values")
+        for origin, value in islice(zip(row["keys"], row["values"], strict=True), SAMPLE_ROWS)
     )
+    return Section.of(f"Conflicts, left as they are (first {most})", lines)
 
 
 def refusals(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
@@ -163,31 +153,22 @@ def unmatched(prepared: Prepared, most: int = SAMPLE_ROWS) -> Section:
         with stored.opened(prepared.file(files.UNMATCHED), files.UNMATCHED_FORMAT) as file:
             for group in range(file.num_row_groups):
                 first = next(file.iter_batches(most, [group]))
-                listed.setdefault(first[side][0].as_py(), []).extend(
-                    {"row": visibly_different(row, None)[0], "only in the": own, "origin": place or ""}
-                    for row, own, place in zip(
-                        row_names(first, spec.identity), first[side].to_pylist(), first[origin].to_pylist(), strict=True
-                    )
-                )
+                names, sides = row_names(first, spec.identity), first[side].to_pylist()
+                for row, own, place in zip(names, sides, first[origin].to_pylist(), strict=True):
+                    line = {"row": visibly_different(row, None)[0], "only in the": own, "origin": place or ""}
+                    listed.setdefault(sides[0], []).append(line)
     lines = (line for of_side in listed.values() for line in of_side[:most])
     return Section.of(f"Unmatched keys (first {most} of each side)", lines)
 
 
 def batches(prepared: Prepared, plans: list[BatchPlan], copy_on_write: bool) -> Section:
     fill, columns = FillFile(prepared.file(files.FILL)), prepared.receipt.columns
-    return Section.of(
-        "Batches to come",
-        (
-            {
-                "batch": p.number,
-                "files": len(p.files),
-                "rows to change": p.changes,
-                "bytes to write (about)": p.bytes_to_write(copy_on_write)
-                + sum(fill.value_bytes(path, columns) for path in p.paths),
-            }
-            for p in plans
-        ),
-    )
+    lines = []
+    for plan in plans:
+        size = plan.bytes_to_write(copy_on_write) + sum(fill.value_bytes(path, columns) for path in plan.paths)
+        counts = {"files": len(plan.files), "rows to change": plan.changes, "bytes to write (about)": size}
+        lines.append({"batch": plan.number, **counts})
+    return Section.of("Batches to come", lines)
 
 
 def _listed(prepared: Prepared, name: str, kind: Format, count: int, *own: str) -> Iterator[dict[str, Any]]:
@@ -196,8 +177,7 @@ def _listed(prepared: Prepared, name: str, kind: Format, count: int, *own: str) 
     with stored.opened(prepared.file(name), kind) as file:
         first = list(islice(file.iter_batches(count), 1))
     for batch in first:
-        cells = {
-            column: batch[spec.own(column)].to_pylist() for column in own if spec.own(column) in batch.column_names
-        }
+        present = [column for column in own if spec.own(column) in batch.column_names]
+        cells = {column: batch[spec.own(column)].to_pylist() for column in present}
         for index, row in enumerate(row_names(batch, spec.key)):
             yield {"row": row, **{column: values[index] for column, values in cells.items()}}

@@ -48,10 +48,6 @@ class Naming:
         zoned = [field.name for field in state.arrow_schema if _has_a_zone(field.type)]
         return cls(own, *identity_of(state, request), differing, zoned)
 
-    @property
-    def key_headers(self) -> list[str]:
-        return [self.pairs.get(name, name) for name in self.key]
-
     def offered(self, source: object, headers: Iterable[str]) -> dict[str, str]:
         """Map each column that the source offers to its header, under the table's name for it if there is one.
 

@@ -30,10 +30,7 @@ _DAY_FORMATS = (
 _CLOCK_FORMATS = ("%H:%M:%S", "%H:%M:%S.%f", "%H:%M", "%I:%M:%S%p", "%I:%M:%S.%f%p", "%I:%M%p")
 _HEX = re.compile(r"\\x([0-9a-f]{2})*|(\\x[0-9A-Fa-f]{2})+")
 """As PostgreSQL writes bytes, or with each byte escaped."""
-_TRUTH = {
-    **dict.fromkeys(("true", "t", "yes", "y", "1"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "0"), False),
-}
+_TRUTH = {**dict.fromkeys(("true", "t", "yes", "y", "1"), True), **dict.fromkeys(("false", "f", "no", "n", "0"), False)}
 _EXACT = Context(prec=2000)
 _SPREADSHEETS_ROUND_FROM, _DOUBLES_ROUND_FROM, _DOUBLES_TAKE_AN_EXPONENT_FROM = 10**11, 2**53, 10**16
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,47 +38,42 @@ class _Span:
     bounds: tuple[Any, Any] | None
 
 
-@dataclass(frozen=True)
-class TableSource:
-    name: str
-    snapshot: int | None = None
-    """By default the current one."""
+def open_table(state: TableState, name: str, snapshot: int | None, request: Request) -> SourceRows:
+    """Read the table of this name at a snapshot, by default its current one."""
+    source = _state_of(state, name, snapshot)
+    naming = Naming.of(state, request)
+    source.require_readable()
+    offered = naming.offered(source.name, source.arrow_schema.names)
+    headers = naming.paired(offered)
+    naming.require(source.name, headers, (*naming.key, *naming.version))
+    if not source.row_count:
+        raise Refused(f"{source.name} holds no row of values.", Advice("Check {}.", Option("from-table")))
+    first_key = source.schema.fields[source.arrow_schema.names.index(headers[naming.key[0]])].field_id
+    with threads(_FOOTER_READERS) as pool:
+        of_files = in_order(partial(_spans, source, first_key), source.data_files, pool)
+        runs = unit_runs(chain.from_iterable(of_files), lambda span: (len(span.live), span.size))
+        units = [_unit(source, run, headers) for run in runs]
+    return SourceRows(
+        source.name,
+        units,
+        {name: source.arrow_schema.field(header).type for name, header in offered.items()},
+        hashlib.sha256(f"{source.uuid} {source.snapshot_id}".encode()).hexdigest(),
+        sorted(naming.incidental(offered)),
+        source.snapshot_id,
+        known_as=source.uuid,
+        is_own=source.uuid == state.uuid,
+    )
 
-    def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
-        source = self._state(state)
-        naming = Naming.of(state, request)
-        source.require_readable()
-        offered = naming.offered(source.name, source.arrow_schema.names)
-        headers = naming.paired(offered)
-        naming.require(source.name, headers, (*naming.key, *naming.version))
-        if not source.row_count:
-            raise Refused(f"{source.name} holds no row of values.", Advice("Check {}.", Option("from-table")))
-        first_key = source.schema.fields[source.arrow_schema.names.index(headers[naming.key[0]])].field_id
-        with threads(_FOOTER_READERS) as pool:
-            of_files = in_order(partial(_spans, source, first_key), source.data_files, pool)
-            runs = unit_runs(chain.from_iterable(of_files), lambda span: (len(span.live), span.size))
-            units = [_unit(source, run, headers) for run in runs]
-        return SourceRows(
-            source.name,
-            units,
-            {name: source.arrow_schema.field(header).type for name, header in offered.items()},
-            hashlib.sha256(f"{source.uuid} {source.snapshot_id}".encode()).hexdigest(),
-            sorted(naming.incidental(offered)),
-            source.snapshot_id,
-            known_as=source.uuid,
-            is_own=source.uuid == state.uuid,
-        )
 
-    def _state(self, filled: TableState) -> TableState:
-        if self.name == filled.name:
-            now = filled
-        else:
-            now = (filled.catalog or Catalog.of(filled.table)).beside(self.name, Option("from-table")).load()
-        if self.snapshot is None:
-            return now
-        if (then := now.at(self.snapshot)) is None:
-            raise Refused(f"{self.name} no longer keeps its snapshot {self.snapshot}.")
-        return then
+def _state_of(filled: TableState, name: str, snapshot: int | None) -> TableState:
+    now = filled
+    if name != filled.name:
+        now = (filled.catalog or Catalog.of(filled.table)).beside(name, Option("from-table")).load()
+    if snapshot is None:
+        return now
+    if (then := now.at(snapshot)) is None:
+        raise Refused(f"{name} no longer keeps its snapshot {snapshot}.")
+    return then
 
 
 @executor.task

@@ -175,4 +175,3 @@ class Values:
 class Source(Protocol):
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         """Refuse bad input here, before anything is written. `scratch` lasts for as long as the values are used."""
-        ...

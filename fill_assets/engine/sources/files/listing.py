@@ -13,10 +13,7 @@ from fill_assets.executor import in_order, threads
 from fill_assets.storage.buckets import CloudBucket
 
 PARQUET, CSV, JSON_LINES, WORKBOOK = "Parquet", "CSV", "JSON Lines", "Excel"
-_TEXT = {
-    **dict.fromkeys((".csv", ".tsv", ".txt"), CSV),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON_LINES),
-}
+_TEXT = {**dict.fromkeys((".csv", ".tsv", ".txt"), CSV), **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSON_LINES)}
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 _KINDS = {
     **_TEXT,

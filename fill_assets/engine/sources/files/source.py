@@ -17,7 +17,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.engine import spool
 from fill_assets.engine.sources.files.listing import CSV, JSON_LINES, PARQUET, WORKBOOK, SourceFile, files_at
 from fill_assets.engine.sources.files.parquet_types import ParquetTypes
-from fill_assets.engine.sources.files.text_files import PLAIN, SourceBatch, TextOptions, read_csv, read_json
+from fill_assets.engine.sources.files.text_files import SourceBatch, read_csv, read_json
 from fill_assets.engine.sources.files.workbook import read_workbook
 from fill_assets.engine.sources.headers import Naming, header_for
 from fill_assets.engine.sources.lossless import typed
@@ -25,10 +25,9 @@ from fill_assets.engine.sources.values import UNIT_BYTES, UNIT_ROWS, SourceRows,
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.projection import constant
-from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import alike
 from fill_assets.parquet import stored
-from fill_assets.request import Request
+from fill_assets.request import FromFile
 from fill_assets.storage.files import sha256_of
 from fill_assets.storage.formats import Format
 
@@ -45,34 +44,20 @@ class _RawUnit:
     noun: str = "row"
 
 
-@dataclass(frozen=True)
-class FileSource:
-    place: str
-    """A path, or the URL of a bucket."""
-    options: TextOptions = PLAIN
-
-    def open(self, state: TableState, request: Request, scratch: Path) -> SourceRows:
-        naming = Naming.of(state, request)
-        kind, files = files_at(self.place, scratch)
-        if kind == PARQUET and self.options != PLAIN:
-            raise UsageError(
-                Advice(
-                    "{} and {} are for text files, and {} is Parquet.", Option("null"), Option("encoding"), self.place
-                ),
-                "Leave them out.",
-            )
-        with closing(files):
-            return self._rows(kind, files, naming, scratch)
-
-    def _rows(self, kind: str, files: Iterable[SourceFile], naming: Naming, scratch: Path) -> SourceRows:
-        read: list[SourceFile] = []
-        units: list[Unit] = []
-        types: dict[str, pa.DataType] = {}
-        seen: dict[str, str] = {}
-        incidental: set[str] = set()
+def open_files(source: FromFile, naming: Naming, scratch: Path) -> SourceRows:
+    kind, files = files_at(source.path, scratch)
+    if kind == PARQUET and (source.null or source.encoding is not None):
+        sentence = "{} and {} are for text files, and {} is Parquet."
+        raise UsageError(Advice(sentence, Option("null"), Option("encoding"), source.path), "Leave them out.")
+    read: list[SourceFile] = []
+    units: list[Unit] = []
+    types: dict[str, pa.DataType] = {}
+    seen: dict[str, str] = {}
+    incidental: set[str] = set()
+    with closing(files):
         for file in files:
             read.append(file)
-            for piece in self._pieces(kind, file, naming, scratch):
+            for piece in _pieces(source, kind, file, naming, scratch):
                 schema = _with_partitions(piece.schema, file)
                 offered = naming.offered(file, schema.names)
                 headers = naming.paired(offered)
@@ -82,19 +67,23 @@ class FileSource:
                 incidental |= {name for name, header in offered.items() if _is_pandas_index(header, schema)}
                 incidental |= naming.incidental(offered)
                 units.append(_unit(file, piece, headers))
-        if not units:
-            raise Refused(f"{self.place} holds no row of values.", Advice("Check {}.", Option("from")))
-        naming.require(self.place, seen, naming.version)
-        untyped = list(types) if kind in (CSV, WORKBOOK) else [n for n in types if alike(n, read[0].partitions)]
-        return SourceRows(self.place, units, types, _checksum(read), sorted(incidental), untyped=untyped)
+    if not units:
+        raise Refused(f"{source.path} holds no row of values.", Advice("Check {}.", Option("from")))
+    naming.require(source.path, seen, naming.version)
+    untyped = list(types) if kind in (CSV, WORKBOOK) else [n for n in types if alike(n, read[0].partitions)]
+    return SourceRows(source.path, units, types, _checksum(read), sorted(incidental), untyped=untyped)
 
-    def _pieces(self, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_RawUnit]:
-        if kind == PARQUET:
-            return _parquet_pieces(file, naming, scratch)
-        if kind == JSON_LINES:
-            return _spooled(file, read_json(file, naming.own, self.options), scratch)
-        key = [name for name in naming.key_headers if header_for(name, file.partitions) is None]
-        return _spooled(file, (read_csv if kind == CSV else read_workbook)(file, key, self.options), scratch)
+
+def _pieces(source: FromFile, kind: str, file: SourceFile, naming: Naming, scratch: Path) -> Iterator[_RawUnit]:
+    if kind == PARQUET:
+        return _parquet_pieces(file, naming, scratch)
+    if kind == JSON_LINES:
+        return _spooled(file, read_json(file, naming.own, source.null, source.encoding), scratch)
+    key_headers = (naming.pairs.get(name, name) for name in naming.key)
+    key = [name for name in key_headers if header_for(name, file.partitions) is None]
+    if kind == CSV:
+        return _spooled(file, read_csv(file, key, source.null, source.encoding), scratch)
+    return _spooled(file, read_workbook(file, key, source.null), scratch)
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:

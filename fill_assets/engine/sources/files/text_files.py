@@ -6,7 +6,6 @@ import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from itertools import chain, islice, starmap
 from pathlib import Path
@@ -64,24 +63,17 @@ class SourceBatch(NamedTuple):
     """What the numbers count."""
 
 
-@dataclass(frozen=True)
-class TextOptions:
-    nulls: tuple[str, ...] = ()
-    """What stands for no value."""
-    encoding: str | None = None
-
-
-PLAIN = TextOptions()
-
-
-def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN) -> Iterator[SourceBatch]:
+def read_csv(
+    path: SourceFile, key: Sequence[str], nulls: Sequence[str] = (), encoding: str | None = None
+) -> Iterator[SourceBatch]:
     """Read a CSV or TSV file. Its header is the first line that names the key, which also tells the separator."""
-    with _opened(path, options.encoding) as lines:
+    with _opened(path, encoding) as lines:
         head = list(islice(lines, LINES_ABOVE_THE_HEADER))
     above, separator = _find_header(head, key)
     header_line = "".join(head[above : above + 1])
-    spaced = _is_spaced(header_line, separator)
-    dialect = CsvDialect(bool(options.nulls), separator, header_line.startswith('"'))
+    # Where every separator of the header has a space after it, that space is no part of a value either.
+    spaced = 0 < header_line.count(separator) == header_line.count(f"{separator} ")
+    dialect = CsvDialect(bool(nulls), separator, header_line.startswith('"'))
 
     def records(ahead: str, lines: _LineReader) -> Iterator[tuple[int, list[str]]]:
         """Yield the rows that begin in `ahead`, the text that was read last, each with the line at which it ends."""
@@ -96,7 +88,7 @@ def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN)
             remedy = _QUOTE_IN_TSV if separator == "\t" else _QUOTE_IN_CSV
             raise Refused(f"{path} is not valid CSV at line {before + reader.line_num} ({error}). {remedy}") from None
 
-    with _opened(path, options.encoding) as lines:
+    with _opened(path, encoding) as lines:
         last = "".join(islice(lines, above, above + 1))
         _, header = next(records(last, lines), (0, []))
         while block := lines.block():
@@ -109,7 +101,7 @@ def read_csv(path: SourceFile, key: Sequence[str], options: TextOptions = PLAIN)
                     _require_no_rows_in_a_cell(path, cells, numbers)
             else:
                 continue
-            yield SourceBatch(with_nulls(options.nulls, cells), numbers, dialect.typed, "line")
+            yield SourceBatch(with_nulls(nulls, cells), numbers, dialect.typed, "line")
 
 
 def _regular(block: str, header: list[str], separator: str) -> pa.Table | None:
@@ -151,10 +143,12 @@ def read_column(path: Path, name: str) -> Iterator[pa.Array]:
     yield from (cells[matching_name(name, cells.column_names)] for cells, *_ in read_csv(file, [name]))
 
 
-def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) -> Iterator[SourceBatch]:
+def read_json(
+    path: SourceFile, columns: Sequence[str], nulls: Sequence[str], encoding: str | None
+) -> Iterator[SourceBatch]:
     """Read one object on each line, or an array of them. Each name is given as the table's `columns` spell it."""
     decode = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-    with _text(path, options.encoding) as text:
+    with _text(path, encoding) as text:
         is_array = text.read(1 << 10).lstrip().startswith("[")
     word, objects = ("Item", _json_items) if is_array else ("Line", _json_lines)
 
@@ -172,19 +166,19 @@ def read_json(path: SourceFile, columns: Sequence[str], options: TextOptions) ->
             raise Refused(f"{word} {number} of {path} has two names that differ only in letter case. Remove one.")
         return number, cells, len(content)
 
-    for numbers, batch in _batches(starmap(parsed, objects(path, options))):
+    for numbers, batch in _batches(starmap(parsed, objects(path, encoding))):
         names = dict.fromkeys(name for row in batch for name in row)
         cells = pa.table({n: pa.array([row.get(n) for row in batch], pa.large_string()) for n in names})
-        yield SourceBatch(with_nulls(options.nulls, cells), numbers, Dialect(bool(options.nulls)).typed, word.lower())
+        yield SourceBatch(with_nulls(nulls, cells), numbers, Dialect(bool(nulls)).typed, word.lower())
 
 
-def _json_lines(path: SourceFile, options: TextOptions) -> Iterator[tuple[int, str | msgspec.Raw]]:
-    with _opened(path, options.encoding) as lines:
+def _json_lines(path: SourceFile, encoding: str | None) -> Iterator[tuple[int, str | msgspec.Raw]]:
+    with _opened(path, encoding) as lines:
         yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _json_items(path: SourceFile, options: TextOptions) -> Iterator[tuple[int, str | msgspec.Raw]]:
-    with _text(path, options.encoding) as text:
+def _json_items(path: SourceFile, encoding: str | None) -> Iterator[tuple[int, str | msgspec.Raw]]:
+    with _text(path, encoding) as text:
         content = text.read()
     try:
         return enumerate(msgspec.json.decode(content, type=list[msgspec.Raw]), 1)
@@ -262,20 +256,13 @@ def _text(path: SourceFile, encoding: str | None) -> Iterator[TextIO]:
             try:
                 text = io.TextIOWrapper(content, encoding or "UTF-8", newline="")
             except LookupError:
-                raise UsageError(
-                    Advice("{} {} is no text encoding.", Option("encoding"), encoding),
-                    "Give a name such as windows-1252.",
-                ) from None
+                problem = Advice("{} {} is no text encoding.", Option("encoding"), encoding)
+                raise UsageError(problem, "Give a name such as windows-1252.") from None
             with text:
                 yield text
     except UnicodeError:
-        raise Refused(
-            f"{path} is not {encoding or 'UTF-8'} text.",
-            Advice(
-                "Save it as UTF-8, which a spreadsheet calls CSV UTF-8, or name its encoding, as in {} windows-1252.",
-                Option("encoding"),
-            ),
-        ) from None
+        remedy = "Save it as UTF-8, which a spreadsheet calls CSV UTF-8, or name its encoding, as in {} windows-1252."
+        raise Refused(f"{path} is not {encoding or 'UTF-8'} text.", Advice(remedy, Option("encoding"))) from None
 
 
 def with_nulls(nulls: Sequence[str], cells: pa.Table) -> pa.Table:
@@ -296,11 +283,6 @@ def _require_no_rows_in_a_cell(path: SourceFile, cells: pa.Table, numbers: Seque
 
 def _names(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.rstrip("\r\n")], delimiter=separator), [])
-
-
-def _is_spaced(header: str, separator: str) -> bool:
-    """Where every separator of the header has a space after it, that space is no part of a value either."""
-    return 0 < header.count(separator) == header.count(f"{separator} ")
 
 
 def _find_header(head: list[str], key: Sequence[str]) -> tuple[int, str]:

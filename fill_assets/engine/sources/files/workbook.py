@@ -17,13 +17,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 
 from fill_assets.engine.sources.files.dialect import MERGED, NOT_CALCULATED, SheetDialect, ambiguous_numbers
 from fill_assets.engine.sources.files.listing import SourceFile
-from fill_assets.engine.sources.files.text_files import (
-    BATCH_ROWS,
-    LINES_ABOVE_THE_HEADER,
-    SourceBatch,
-    TextOptions,
-    with_nulls,
-)
+from fill_assets.engine.sources.files.text_files import BATCH_ROWS, LINES_ABOVE_THE_HEADER, SourceBatch, with_nulls
 from fill_assets.engine.sources.headers import header_for
 from fill_assets.errors import Refused, first_line
 
@@ -46,7 +40,7 @@ class _Area(NamedTuple):
         return cls(range(top, bottom + 1), range(_column_of(corners[0]), _column_of(corners[-1]) + 1))
 
 
-def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) -> Iterator[SourceBatch]:
+def read_workbook(file: SourceFile, key: Sequence[str], nulls: Sequence[str]) -> Iterator[SourceBatch]:
     """Read the visible sheet that names the key. Its header is the first row that does."""
     try:
         with file.path.open("rb") as stream:
@@ -54,9 +48,9 @@ def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) ->
         sheet, above = _find_header(file, book, key)
         rows: list[list[Any]] = book.get_sheet_by_name(sheet).to_python(skip_empty_area=False)
         with zipfile.ZipFile(file.path) as archive:
-            content = archive.read(_part_of(archive, sheet))
-            results_are_stale = _asks_for_calculation(archive)
-        for row, column, fault in _faults(content, results_are_stale):
+            workbook = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+            content = archive.read(_part_of(archive, workbook, sheet))
+        for row, column, fault in _faults(content, _asks_for_calculation(workbook)):
             _put(rows, row, column, fault)
         for reference in _MERGED_RANGE.findall(content):
             if (area := _Area.at(reference.decode())).rows[0] > above:
@@ -67,13 +61,13 @@ def read_workbook(file: SourceFile, key: Sequence[str], options: TextOptions) ->
         ) from None
     header = [_text(cell) or "" for cell in rows[above]] if rows else []
     filled = [at for at in range(above + 1, len(rows)) if any(str(cell).strip() for cell in rows[at])]
-    dialect = SheetDialect(bool(options.nulls), tuple(_ambiguous(rows[above + 1 :])))
+    dialect = SheetDialect(bool(nulls), tuple(_ambiguous(rows[above + 1 :])))
     for start in range(0, len(filled), BATCH_ROWS):
         batch = filled[start : start + BATCH_ROWS]
         columns = zip_longest(header, *(rows[at] for at in batch), fillvalue="")
         named = [(name, pa.array(map(_text, cells), pa.large_string())) for name, *cells in columns if name.strip()]
         cells = pa.table([column for _, column in named], [name for name, _ in named])
-        yield SourceBatch(with_nulls(options.nulls, cells), [at + 1 for at in batch], dialect.typed)
+        yield SourceBatch(with_nulls(nulls, cells), [at + 1 for at in batch], dialect.typed)
 
 
 def _ambiguous(rows: list[list[Any]]) -> Iterator[str]:
@@ -129,10 +123,9 @@ def _spread(rows: list[list[Any]], area: _Area) -> None:
         _put(rows, row, column, rows[top][left] if column == left else MERGED)
 
 
-def _asks_for_calculation(archive: zipfile.ZipFile) -> bool:
+def _asks_for_calculation(workbook: ElementTree.Element) -> bool:
     """A library that writes formulas cannot work them out. It stores 0 or nothing, and sets this flag."""
-    settings = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}calcPr")
-    return any(each.get("fullCalcOnLoad") in ("1", "true") for each in settings)
+    return any(each.get("fullCalcOnLoad") in ("1", "true") for each in workbook.iterfind("{*}calcPr"))
 
 
 def _faults(content: bytes, results_are_stale: bool) -> Iterator[tuple[int, int, str]]:
@@ -159,12 +152,11 @@ def _cells(content: bytes) -> Iterator[tuple[int, int, ElementTree.Element]]:
             element.clear()
 
 
-def _part_of(archive: zipfile.ZipFile, sheet: str) -> str:
-    sheets = ElementTree.fromstring(archive.read("xl/workbook.xml")).iterfind("{*}sheets/{*}sheet")
+def _part_of(archive: zipfile.ZipFile, workbook: ElementTree.Element, sheet: str) -> str:
+    sheets = workbook.iterfind("{*}sheets/{*}sheet")
     links = {s.get("name"): link for s in sheets for name, link in s.items() if name.endswith("}id")}
-    targets = {
-        r.get("Id"): r.attrib["Target"] for r in ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    }
+    relations = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    targets = {relation.get("Id"): relation.attrib["Target"] for relation in relations}
     return posixpath.normpath(posixpath.join("/xl", targets[links[sheet]])).lstrip("/")
 
 

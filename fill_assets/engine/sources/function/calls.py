@@ -201,9 +201,8 @@ class _CallQueue:
         try:
             try:
                 while not dispatcher.stopped and (calls := self._next()):
-                    for outcome in (
-                        self._call_on_worker(calls) if dispatcher.executor.is_remote else self._call_here(calls[0])
-                    ):
+                    is_remote = dispatcher.executor.is_remote
+                    for outcome in self._call_on_worker(calls) if is_remote else self._call_here(calls[0]):
                         self._receiver.take(outcome)
             finally:
                 self._receiver.flush()

@@ -26,6 +26,7 @@ from fill_assets.storage.formats import Damaged, Format
 
 _RECORD = "checkpoint.json"
 _FILES_TRIED = 2
+_OF_A_TABLE = "table-"
 _OF_NO_TABLE = re.compile("[0-9a-f]{32}")
 """The folders of results in format 1. They do not say which table they are of, so they are only ever deleted."""
 _KEEP, _DISCARD = Option("results", Results.KEEP.value), Option("results", Results.DISCARD.value)
@@ -35,7 +36,6 @@ _KEEP, _DISCARD = Option("results", Results.KEEP.value), Option("results", Resul
 class Owner:
     table_uuid: str
     request: str
-    fill: str
     write_begun: bool
 
 
@@ -59,7 +59,8 @@ def used(work: WorkDir, values: Values, owner: Owner, choice: Results | None) ->
     """Give each function its checkpoint. A block that raises or is killed leaves results to carry on from."""
     functions = [formula for formula in values.formulas.values() if isinstance(formula, Function)]
     for function in functions:
-        function.attach(values.spec)
+        function.parameters.require_unambiguous(function.caller.name, values.spec)
+        function.key = values.spec.key
     checkpoints = [_Checkpoint(work, owner, function, values.spec) for function in functions if not function.dry_run]
     usable = [checkpoint.usable_files(choice) for checkpoint in checkpoints]
     with ExitStack() as stack:
@@ -74,7 +75,7 @@ def discard(work: WorkDir, table_uuid: str, request: str | None, columns: Sequen
     """Delete the results of a fill that has finished, is undone or is forgotten, and all that nothing can use."""
     paths = {path.relative_to(work.results).parts[:2] for path in _stored(work, work.results)}
     doomed = {work.results / top for top, *_ in paths if _OF_NO_TABLE.fullmatch(top)}
-    for folder in (work.results.joinpath(*parts) for parts in paths if parts[0] == _table_folder(table_uuid)):
+    for folder in (work.results.joinpath(*parts) for parts in paths if parts[0] == _OF_A_TABLE + table_uuid):
         record = _record_in(work, folder)
         if record is None or record.request == request:
             doomed.add(folder)
@@ -85,7 +86,7 @@ class _Checkpoint:
     def __init__(self, work: WorkDir, owner: Owner, function: Function, spec: FillSpec) -> None:
         self.work, self.owner, self.function = work, owner, function
         place = json.dumps([function.column, sorted(set(spec.where)), spec.filter])
-        self.folder = work.results / _table_folder(owner.table_uuid) / hashlib.sha256(place.encode()).hexdigest()[:32]
+        self.folder = work.results / (_OF_A_TABLE + owner.table_uuid) / hashlib.sha256(place.encode()).hexdigest()[:32]
         caller = function.caller
         inputs = [f"{column.name} {column.type}" for column in function.inputs]
         self.record = CheckpointRecord(
@@ -101,7 +102,8 @@ class _Checkpoint:
         earlier = _record_in(self.work, self.folder)
         if earlier is None or choice == Results.DISCARD or earlier.version != self.record.version:
             return []
-        if choice is None and not self._resumes(earlier):
+        resumes = not earlier.completed or (self.owner.write_begun and earlier.request == self.owner.request)
+        if choice is None and not resumes:
             return []
         if not (files := whole_files(self.work, self.folder)):
             return []
@@ -124,9 +126,6 @@ class _Checkpoint:
     def save(self, record: CheckpointRecord) -> None:
         self.work.update(self.folder / _RECORD, lambda _: encode_record(record))
 
-    def _resumes(self, earlier: CheckpointRecord) -> bool:
-        return not earlier.completed or (self.owner.write_begun and earlier.request == self.owner.request)
-
     def _doubt(self, earlier: CheckpointRecord, files: list[Path]) -> str | None:
         if earlier.function != self.record.function:
             return f"the function is now {self.record.function}"
@@ -137,10 +136,6 @@ class _Checkpoint:
         if not all(self.function.repeats(sample_of(path)) for path in files[:_FILES_TRIED]):
             return "it now gives other results for the same inputs"
         return None
-
-
-def _table_folder(table_uuid: str) -> str:
-    return f"table-{table_uuid}"
 
 
 def _stored(work: WorkDir, folder: Path) -> list[Path]:

@@ -20,12 +20,11 @@ from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.sql.expression import split
 from fill_assets.engine.sources.sql.references import SourceTypes
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
-from fill_assets.engine.targets import fill_name, locate
+from fill_assets.engine.targets import locate
 from fill_assets.errors import Refused, UsageError
 from fill_assets.executor import Executor, current
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter, counted
-from fill_assets.state.spec import FillSpec
 
 
 @dataclass(frozen=True)
@@ -68,23 +67,17 @@ class Functions:
             if self.unused:
                 bound.append((column, _Unused(name)))
                 continue
-            _require_one_column(state, column)
+            path, is_present = locate(state, column)
+            if "," in column and not is_present:
+                advice = Advice("Give {} for each, or return a dict for a struct.", Option("call"))
+                raise UsageError(f"{state.name} has no column {column!r}, and a function fills one column.", advice)
             called = self.given[assignment] if assignment in self.given else imported(name)
             _require_supported(name, called)
             parameters = Parameters.of(name, called, state.arrow_schema, source_types or {})
             caller = Caller(name, called, settings_of(called), list(parameters.columns), parameters.positional)
             executor = current().local if self.dry_run else current()
-            bound.append((column, Function(fill_name(state, column), caller, parameters, self.dry_run, executor)))
+            bound.append((column, Function(".".join(path), caller, parameters, self.dry_run, executor)))
         return bound
-
-
-def _require_one_column(state: TableState, column: str) -> None:
-    _, is_present = locate(state, column)
-    if "," in column and not is_present:
-        raise UsageError(
-            f"{state.name} has no column {column!r}, and a function fills one column.",
-            Advice("Give {} for each, or return a dict for a struct.", Option("call")),
-        )
 
 
 def _require_supported(name: str, called: AnyFunction) -> None:
@@ -151,11 +144,6 @@ class Function:
             for place, row in enumerate(at)
         ]
         return kind
-
-    def attach(self, spec: FillSpec) -> None:
-        """Take the fill's key, once it is known with the columns that are to be added."""
-        self.parameters.require_unambiguous(self.caller.name, spec)
-        self.key = spec.key
 
     def repeats(self, sample: ResultSample) -> bool:
         """Call the function for a checkpoint's sample, and tell whether it gives the same results."""

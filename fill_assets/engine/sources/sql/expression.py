@@ -149,7 +149,7 @@ def expression(text: str, schema: pa.Schema, source_types: SourceTypes, engines:
 def _canonical(printed: str, references: References) -> str:
     """Join the printed expression, in lower case but for its strings, with the exact names of what it reads."""
     lowered = _LITERAL_OR_NOT.sub(lambda part: part[1] or part[2].lower(), printed)
-    return json.dumps([lowered, references.paths, *references.source_columns])
+    return json.dumps([lowered, list(references.aliases), *references.source_columns])
 
 
 def _result_type(db: DuckDBPyConnection, text: str, sql: str, no_rows: pa.Table, columns: list[str]) -> pa.DataType:

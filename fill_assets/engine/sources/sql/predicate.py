@@ -105,9 +105,8 @@ class Predicate:
         if kind == "OPERATOR_NOT":
             return self._part(children[0], not negated)
         if kind in ("OPERATOR_IS_NULL", "OPERATOR_IS_NOT_NULL") and (column := self._column(children[0])):
-            return np.asarray(
-                self._bounds(column.name)["nulls" if (kind == "OPERATOR_IS_NULL") != negated else "values"]
-            )
+            wanted = "nulls" if (kind == "OPERATOR_IS_NULL") != negated else "values"
+            return np.asarray(self._bounds(column.name)[wanted])
         if kind in _OPERATORS and self._column(node["left"]):
             return self._compared(node["left"], [(_OPERATORS[kind], node["right"])], True, negated)
         if kind in _OPERATORS:
@@ -129,9 +128,8 @@ class Predicate:
         if _keeps_order(self.state.arrow_schema.field(column.name).type, [cells.type for cells in constants]):
             operators = [_NEGATED[operator] if negated else operator for operator, _ in tests]
             found = list(map(partial(self._test, column), operators, texts, constants))
-            return _joined(
-                [_joined(found, needs_all != negated), np.asarray(self._bounds(column.name)["values"])], True
-            )
+            has_values = np.asarray(self._bounds(column.name)["values"])
+            return _joined([_joined(found, needs_all != negated), has_values], True)
         return self._every
 
     def _test(self, column: NestedField, operator: str, constant: str, cells: pa.ChunkedArray) -> Mask:

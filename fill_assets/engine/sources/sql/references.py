@@ -27,21 +27,17 @@ class References:
         self._row = pa.struct(schema)
         self._source_types = source_types
         self.source_columns: list[str] = []
-        self._aliases: dict[FieldPath, str] = {}
+        self.aliases: dict[FieldPath, str] = {}
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in self._row.names if any(path[0] == name for path in self._aliases)]
-
-    @property
-    def paths(self) -> list[FieldPath]:
-        return list(self._aliases)
+        return [name for name in self._row.names if any(path[0] == name for path in self.aliases)]
 
     def project(self, rows: pa.Table | pa.RecordBatch) -> pa.Table:
         """Select the cells that the expression names, under the names that DuckDB knows them by."""
         cells = {
             name: pc.struct_field(rows[column], list(fields)) if fields else rows[column]
-            for (column, *fields), name in self._aliases.items()
+            for (column, *fields), name in self.aliases.items()
         }
         cells |= {f"\x1fs{n}": rows[SOURCE_PREFIX + name] for n, name in enumerate(self.source_columns)}
         return pa.table(cells or {"_none": pa.nulls(rows.num_rows, pa.bool_())})
@@ -96,7 +92,7 @@ class References:
             return None
         if len(alike(path[0], self._row.names)) == 1 and not _holds_namesakes(kinds[0]):
             return None
-        return self._use(path, kinds[-1], f"\x1f{len(self._aliases)}")
+        return self._use(path, kinds[-1], f"\x1f{len(self.aliases)}")
 
     def _follow(self, names: Sequence[str]) -> tuple[FieldPath, list[pa.DataType]]:
         """Follow the names through the row and its structs as far as they lead, with the type at each step."""
@@ -117,7 +113,7 @@ class References:
                 "take as a whole.",
                 Advice("Name one field of a struct, as in column.field, or give the values with {}.", Option("from")),
             )
-        return self._aliases.setdefault(path, name)
+        return self.aliases.setdefault(path, name)
 
 
 def _is_column(node: Node) -> bool:
