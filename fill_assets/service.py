@@ -193,7 +193,7 @@ class Service(Workspace):
         elif not fills.rows_left(last, Journal(self.work, last.prepare_id).batches().values()):
             self.reporter.say(f"Finished {last.fill_name}.")
             fills.mark_finished(self.work, last)
-            checkpoint.discard(self.work, last.table_uuid, last.request_digest, last.columns)
+            checkpoint.discard(self.work, last.table_uuid, last.request_digest)
 
     @contextmanager
     def _unless_done(self, context: Context) -> Iterator[list[FillResult]]:

@@ -43,11 +43,11 @@ def forget(work: WorkDir, name: str, open_table: Callable[[], Context], reporter
             named_after = set(work.fill.glob(f"*-{last.prepare_id}[.-]*")) - set(work.fill.glob("forgotten-*"))
             named_after |= {unproven.list_path(journal, batch.number) for journal, batch in fill.batches(work, None)}
             work.remove(Journal(work, last.prepare_id).path)  # Without its marker, the fill would look half written.
-            checkpoint.discard(work, last.table_uuid, last.request_digest, last.columns)
+            checkpoint.discard(work, last.table_uuid, last.request_digest)
             work.remove(*own, work.preimages / last.prepare_id, *named_after)
             if prepared.is_current:
                 work.remove(*(work.fill / file for file in (*receipt.ALL_OUTPUTS, receipt.RECEIPT)))
-            work.remove(receipt.kept_folder(work) / last.prepare_id)
+            work.remove(work.prepares / last.prepare_id)
         _name_other_holders(work, fill, reporter)
 
 
@@ -85,7 +85,7 @@ def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> N
 def _require_over(work: WorkDir, fill: Fill) -> None:
     """Refuse an unfinished fill, unless it is idempotent and another has followed it."""
     batches = [batch for _, batch in fill.batches(work, None)]
-    open_ended = fill.last.is_current or not fill.last.receipt.is_idempotent
+    open_ended = fill.last.is_current or not fill.last.receipt.repeatable
     half_done = not fill.finished and open_ended and any(batch.can_be_undone for batch in batches)
     if half_done or any(batch.pending or batch.blocks_everything for batch in batches):
         raise Refused(

@@ -129,10 +129,6 @@ class Receipt:
         return self.request_digest and self.request_digest + self.reading
 
     @property
-    def is_idempotent(self) -> bool:
-        return self.repeatable
-
-    @property
     def erased(self) -> set[str]:
         """The columns in which the fill blanks values."""
         return {*self.blanked_by_column, *self.partly_blanked_by_column}
@@ -230,10 +226,6 @@ def saved_source(work: WorkDir, request: Request) -> Path | None:
     return None
 
 
-def kept_folder(work: WorkDir) -> Path:
-    return work.fill / "prepares"
-
-
 def current(work: WorkDir) -> Prepared | None:
     return _prepared(work, path) if (path := work.fill / RECEIPT).exists() else None
 
@@ -241,7 +233,7 @@ def current(work: WorkDir) -> Prepared | None:
 def _prepared(work: WorkDir, path: Path) -> Prepared:
     """Up to release 0.3 the current prepare lay in `fill/` itself, as it still does in a runner's artifact."""
     receipt = read_record(path, Receipt)
-    folder = kept_folder(work) / receipt.prepare_id
+    folder = work.prepares / receipt.prepare_id
     return Prepared(receipt, folder if (folder / RECEIPT).exists() else work.fill, work)
 
 
@@ -261,7 +253,7 @@ def require_current(work: WorkDir) -> Prepared:
 def all_prepared(work: WorkDir) -> dict[str, Prepared]:
     """Every prepare whose receipt is here and whole, oldest first."""
     found = []
-    for path in (*kept_folder(work).glob(f"*/{RECEIPT}"), *work.fill.glob(RECEIPT)):
+    for path in (*work.prepares.glob(f"*/{RECEIPT}"), *work.fill.glob(RECEIPT)):
         with suppress(Damaged):
             found.append(_prepared(work, path))
     return {p.receipt.prepare_id: p for p in sorted(found, key=lambda p: p.receipt.prepared_at)}
@@ -269,7 +261,7 @@ def all_prepared(work: WorkDir) -> dict[str, Prepared]:
 
 def store(work: WorkDir, scratch: Path, receipt: Receipt) -> Prepared:
     """The receipt goes first, so that a crash leaves no values that belong to no fill."""
-    folder = kept_folder(work) / receipt.prepare_id
+    folder = work.prepares / receipt.prepare_id
     work.write(folder / RECEIPT, encode_record(receipt, indented=True))
     for name in ALL_OUTPUTS:
         if (scratch / name).exists():
@@ -297,7 +289,7 @@ def make_current(prepared: Prepared) -> None:
 
 def _moved_to_its_folder(prepared: Prepared) -> Prepared:
     """For a prepare that lies in `fill/` itself. Its receipt goes last, since that says where its files are."""
-    work, folder = prepared.work, kept_folder(prepared.work) / prepared.receipt.prepare_id
+    work, folder = prepared.work, prepared.work.prepares / prepared.receipt.prepare_id
     for name in (*ALL_OUTPUTS, RECEIPT):
         if (work.fill / name).exists():
             with whole_file(folder / name) as scratch:

@@ -52,6 +52,7 @@ class WorkDir:
     fetched_record = _below_root("fetched.json")
     lock_record = _below_root("lock/lock.json")
     fill = _below_root("fill")
+    prepares = _below_root("fill/prepares")
     preimages = _below_root("fill/preimage")
     results = _below_root("results")
     """A function's results. Store each with `keep`, and bring them back with `fetch_folder`."""

@@ -75,7 +75,7 @@ def take_back(context: Context, state: TableState, journal: Journal, batch: Batc
     if batch.state == "undone":
         return batch
     if prepared := all_prepared(journal.work).get(journal.prepare_id):
-        checkpoint.discard(journal.work, state.uuid, prepared.receipt.request_digest, prepared.receipt.columns)
+        checkpoint.discard(journal.work, state.uuid, prepared.receipt.request_digest)
     if batch.pending_undo:
         verdicts = committer.resend(journal, batch.pending_undo, state)
     else:

@@ -6,7 +6,7 @@ A table has at most one checkpoint for each column and scope, so that a renamed 
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -71,7 +71,7 @@ def used(work: WorkDir, values: Values, owner: Owner, choice: Results | None) ->
         checkpoint.save(replace(checkpoint.record, completed=True))
 
 
-def discard(work: WorkDir, table_uuid: str, request: str | None, columns: Sequence[str]) -> None:
+def discard(work: WorkDir, table_uuid: str, request: str | None) -> None:
     """Delete the results of a fill that has finished, is undone or is forgotten, and all that nothing can use."""
     paths = {path.relative_to(work.results).parts[:2] for path in _stored(work, work.results)}
     doomed = {work.results / top for top, *_ in paths if _OF_NO_TABLE.fullmatch(top)}
