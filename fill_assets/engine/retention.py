@@ -85,7 +85,7 @@ def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> N
 def _require_over(work: WorkDir, fill: Fill) -> None:
     """Refuse an unfinished fill, unless it is idempotent and another has followed it."""
     batches = [batch for _, batch in fill.batches(work, None)]
-    open_ended = fill.last.is_current or not fill.last.receipt.repeatable
+    open_ended = fill.last.is_current or not fill.last.receipt.is_idempotent
     half_done = not fill.finished and open_ended and any(batch.can_be_undone for batch in batches)
     if half_done or any(batch.pending or batch.blocks_everything for batch in batches):
         raise Refused(

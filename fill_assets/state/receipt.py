@@ -129,6 +129,10 @@ class Receipt:
         return self.request_digest and self.request_digest + self.reading
 
     @property
+    def is_idempotent(self) -> bool:
+        return self.repeatable
+
+    @property
     def erased(self) -> set[str]:
         """The columns in which the fill blanks values."""
         return {*self.blanked_by_column, *self.partly_blanked_by_column}

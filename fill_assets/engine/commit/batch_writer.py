@@ -134,7 +134,7 @@ class BatchWriter:
 
     def _record(self, state: TableState, plan: BatchPlan, leaves_rows: bool) -> dict[str, str]:
         """The summary property by which the table knows of a fill that is not idempotent."""
-        if self.receipt.repeatable:
+        if self.receipt.is_idempotent:
             return {}
         ledger = self.journal.ledger()
         finishes = not leaves_rows and ledger.rows_done + plan.changes == self.receipt.rows_to_fill

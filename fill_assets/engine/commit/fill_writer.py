@@ -160,7 +160,7 @@ class _FillWriter:
                 f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
                 self.receipt.way_past_rivals,
             )
-        if not self.receipt.repeatable or self.options.build_only:
+        if not self.receipt.is_idempotent or self.options.build_only:
             return
         if other := fills.taken_back_since(self.work, self.catalog.recent(), self.writer.prepared):
             raise staleness.Stale(f"The fill {other} was taken back after this prepare.", self.receipt.way_on)

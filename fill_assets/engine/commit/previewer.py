@@ -119,7 +119,7 @@ def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: Wri
     except staleness.Stale as error:
         raise staleness.Stale(f"The fill cannot be previewed: {error}.", receipt.way_past_rivals) from None
     properties = {PREVIEW_PROPERTY: receipt.prepare_id}
-    if not receipt.repeatable:  # Another engine may move main to the preview.
+    if not receipt.is_idempotent:  # Another engine may move main to the preview.
         properties |= applied.after_commit(state, repetition.entry_of(state, receipt, len(plans), finished=True))
     with Sink(state, options.writers) as sink:
         attempt = propose(sink, state, change, secrets.token_hex(8), properties)

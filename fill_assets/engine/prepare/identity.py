@@ -127,7 +127,7 @@ def require_free(work: WorkDir, state: TableState, asked: Asked) -> None:
     has_finished_once = any(has_finished(work, prepared.receipt) for prepared in fill.prepares)
     if (sent or has_finished_once) and not (asked.is_that_of(fill.last) or asked.has_options_of(fill.last)):
         raise _taken(name, "had other values, columns or rows")
-    if any(p.receipt.prepare_id in sent and not p.receipt.repeatable for p in fill.prepares):
+    if any(p.receipt.prepare_id in sent and not p.receipt.is_idempotent for p in fill.prepares):
         if fill.finished and asked.is_that_of(fill.last) and asked.has_formulas(fill.last.receipt.formula_digests):
             raise AlreadyDone(name)
         raise _taken(name, "would change its cells a second time")
@@ -144,7 +144,7 @@ def fill_for(work: WorkDir, state: TableState, asked: Asked, subject: str) -> Fi
             return fill
         if asked.name is None and fill.request == asked.fingerprint:
             batches = [batch for _, batch in fill.batches(work, state)]
-            would_repeat = not fill.last.receipt.repeatable and any(b.commit or b.pending for b in batches)
+            would_repeat = not fill.last.receipt.is_idempotent and any(b.commit or b.pending for b in batches)
             if fill.finished or would_repeat or is_taken_back(batches):
                 break
             return fill

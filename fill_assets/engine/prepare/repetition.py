@@ -54,7 +54,7 @@ def _unrecorded(work: WorkDir, state: TableState) -> list[Applied]:
     found = []
     for prepare_id, prepared in all_prepared(work).items():
         receipt = prepared.receipt
-        if receipt.table_uuid != state.uuid or receipt.repeatable or prepare_id in recorded:
+        if receipt.table_uuid != state.uuid or receipt.is_idempotent or prepare_id in recorded:
             continue
         batches = fills.batches_of(work, state, receipt)
         count = sum(fills.leaves_cells(batch) or batch.state == "pending" for batch in batches)

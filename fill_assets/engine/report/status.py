@@ -291,7 +291,7 @@ class FillProgress:
                 return Judgement("stale", str(published), None)
         outcome, text, step = self._trouble() or self._unfinished() or self._finished()
         text = " ".join([text, *self._remarks(outcome)])
-        can_go_on = self.last.repeatable or (self.last.key and outcome in ("stale", "partly written", "rolled back"))
+        can_go_on = self.last.is_idempotent or (self.last.key and outcome in ("stale", "partly written", "rolled back"))
         if self.in_table and step and step.name == "prepare" and not can_go_on:
             return Judgement(outcome, f"{text} {receipt.START_ANEW}", self._undo())
         if step == command(self.work, "write") and self.state and doubt_about(self.work, self.state, self.fill.last):
@@ -374,7 +374,7 @@ class FillProgress:
 
     def _finished(self) -> Judgement:
         own = self._written() if self.in_table else self._nothing_written()
-        other = self.last.repeatable and fills.taken_back_since(self.work, self.state, self.fill.last)
+        other = self.last.is_idempotent and fills.taken_back_since(self.work, self.state, self.fill.last)
         if not other:
             return own
         since = f"the fill {other} has been taken back since, so rows of {self.where} may be unfilled"
@@ -393,7 +393,7 @@ class FillProgress:
         superseded = sum(batch.last.superseded or 0 for batch in self.last_in_table)
         others = f"; another writer had replaced or deleted the other {superseded:,}" if superseded else ""
         done = self.done + others + self._replacing()
-        step = prepare_again(self.work, self.last) if superseded and self.last.repeatable else None
+        step = prepare_again(self.work, self.last) if superseded and self.last.is_idempotent else None
         if all(self._audits()):
             return Judgement("written and audited", f"Written and audited: {done}.", step)
         them = "it" if self.rows_changed == 1 else "them"
