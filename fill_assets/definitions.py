@@ -12,8 +12,15 @@ from fill_assets.settings import Settings
 
 __all__ = ["ASSETS", "Settings", "build_definitions", "build_resources", "build_sensors"]
 
-ASSETS = jobs.assets(Graph())
+ASSETS: list[dg.AssetsDefinition | dg.AssetSpec]
 """Every asset and check, as `dagster.materialize` takes them."""
+
+
+def __getattr__(name: str) -> Any:
+    """ASSETS is made on first use, since it loads the comments plug-in."""
+    if name == "ASSETS":
+        return jobs.assets(Graph())
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def build_resources(settings: Settings, name: str | None = None) -> dict[str, Any]:

@@ -11,7 +11,12 @@ from fill_assets.errors import UsageError
 EVERYTHING = "all"
 _COMPARISON = re.compile(r"\s*([^=<>!]+?)\s*(>=|<=|!=|<>|<|>)\s*(.*?)\s*")
 _FILTER = "filter:"
+<<<<<<< HEAD
 _VALUES_SHOWN = 5
+=======
+_UNFIT_FOR_A_KEY = re.compile(r"[&|\x00-\x1f]|%(?=[0-9A-Fa-f]{2})|\.(?=\.\.)")
+"""What `from_key` would misread, or Dagster refuse."""
+>>>>>>> db7d3c9 (Derive Dagster's state in one function, and load the archive's assets only on demand)
 
 Conditions = tuple[tuple[str, str], ...]
 
@@ -63,6 +68,14 @@ class Scope:
         if self.filter is not None:
             parts.append(_FILTER + as_segment(self.filter))
         return "&".join(parts) or EVERYTHING
+
+    @property
+    def partition_key(self) -> str:
+        """As `key`, with the filter left readable. `from_key` reads both."""
+        if self.filter is None:
+            return self.key
+        predicate = _UNFIT_FOR_A_KEY.sub(lambda found: f"%{ord(found[0]):02X}", self.filter)
+        return self.key.removesuffix(as_segment(self.filter)) + predicate
 
     def __str__(self) -> str:
         names = dict.fromkeys(name for name, _ in self.conditions)

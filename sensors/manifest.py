@@ -4,9 +4,9 @@ from pathlib import Path
 
 import dagster as dg
 
+from fill_assets.assets.comments.read import PARTS, PLAN
 from fill_assets.assets.graph import CHUNKS, Graph
 from fill_assets.assets.jobs import jobs
-from fill_assets.assets.read import PARTS, PLAN
 from fill_assets.assets.step import Step
 from fill_assets.assets.ui_terms import sentences
 from fill_assets.comments.read.chunks import chunks_of, last_shape, unchosen

@@ -11,8 +11,6 @@ from fill_assets.assets.graph import Graph
 from fill_assets.assets.ui_terms import sentences
 from fill_assets.reporter import Advance, Reporter
 
-_WARNING_TAG = "warning"
-
 
 @dataclass(frozen=True)
 class RunEvents(Reporter):
@@ -36,9 +34,9 @@ class RunEvents(Reporter):
         if self.terminal:
             self.terminal.result(data, text)
 
-    def flag(self, warning: str) -> None:
-        """A run either succeeds or fails, so in the list of runs only a tag can show a warning."""
-        self.context.instance.add_run_tags(self.context.run.run_id, {_WARNING_TAG: warning})
+    def tag(self, name: str, value: str) -> None:
+        """In the list of runs, only a tag can show a fill's name or a warning."""
+        self.context.instance.add_run_tags(self.context.run.run_id, {name: value})
 
     def progress(self, step: str, total: int, unit: str) -> AbstractContextManager[Advance]:  # type: ignore[override]
         return (self.terminal or Reporter()).progress(step, total, unit)

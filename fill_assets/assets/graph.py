@@ -8,14 +8,14 @@ from typing import Any
 
 import dagster as dg
 
-from fill_assets.comments.record.shapes import SHAPES
 from fill_assets.errors import UsageError
+from fill_assets.request import Shape
 
 warnings.filterwarnings("ignore", category=dg.PreviewWarning)
 warnings.filterwarnings("ignore", category=dg.BetaWarning)
 
 CHUNKS, PROFILES, SCOPES, BATCHES = "chunks", "profiles", "scopes", "batches"
-BY_SHAPE = dg.StaticPartitionsDefinition(list(SHAPES))
+BY_SHAPE = dg.StaticPartitionsDefinition([shape.value for shape in Shape])
 _RESOURCES = ("work", "archive", "catalog", "lock", "bucket", "second_engine", "reporter")
 _UPSTREAM = {
     "read_parts": ["manifest_chunks"],
@@ -23,15 +23,6 @@ _UPSTREAM = {
     "comment_attributes": ["read_parts"],
     "batch_commits": ["fill", "fill_files"],
 }
-
-
-class _Batches(dg.DynamicPartitionsDefinition):
-    """A script may name a batch by the end of its key, `<prepare id>:<number>`."""
-
-    def has_partition_key(self, partition_key: str, *args: Any, **kwargs: Any) -> bool:
-        return super().has_partition_key(partition_key, *args, **kwargs) or any(
-            key.endswith(f" {partition_key}") for key in self.get_partition_keys(*args, **kwargs)
-        )
 
 
 @dataclass(frozen=True)
@@ -64,7 +55,7 @@ class Graph:
         return self.named("fill_commits")
 
     def by(self, partitions: str) -> dg.DynamicPartitionsDefinition:
-        return (_Batches if partitions == BATCHES else dg.DynamicPartitionsDefinition)(name=self.named(partitions))
+        return dg.DynamicPartitionsDefinition(name=self.named(partitions))
 
     def add_partitions(self, instance: dg.DagsterInstance, partitions: str, keys: Iterable[str]) -> None:
         instance.add_dynamic_partitions(self.named(partitions), list(keys))

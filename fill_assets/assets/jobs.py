@@ -7,36 +7,37 @@ from typing import Any
 import dagster as dg
 
 from fill_assets.advice import Advice
-from fill_assets.assets import attributes, config, prepare, read, review, stage, view, write
+from fill_assets.assets import config, prepare, view, write
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.step import Results, Step, run
 from fill_assets.request import (
     AuditOptions,
+    M,
     PreviewOptions,
     RepairOptions,
     Request,
     ReviewOptions,
     RunOptions,
     UndoOptions,
-    WriteOptions,
 )
+from fill_assets.service import Service
 
 
 @cache
 def assets(graph: Graph) -> list[dg.AssetsDefinition | dg.AssetSpec]:
-    of_archive = (
-        (read.plan_asset, read.read_asset, stage.stage_asset, attributes.attributes_asset) if graph.archive else ()
-    )
-    of_fill = (prepare.table_spec, prepare.fill_asset, prepare.fill_checks, write.commits_asset, review.audit_check)
-    return [make(graph) for make in (*of_archive, *of_fill)]
+    makers: list[Callable[[Graph], dg.AssetsDefinition | dg.AssetSpec]] = []
+    if graph.archive:
+        from fill_assets.assets.comments import attributes, read, stage
+
+        makers += [read.plan_asset, read.read_asset, stage.stage_asset, attributes.attributes_asset]
+    makers += [prepare.table_spec, prepare.fill_asset, prepare.fill_checks, write.commits_asset]
+    return [make(graph) for make in makers]
 
 
 @cache
 def jobs(graph: Graph) -> dict[str, Any]:
     def of_asset(job: str, asset: str, description: str) -> tuple[str, Any]:
         selection: dg.AssetSelection = dg.AssetSelection.assets(graph.key(asset)).required_multi_asset_neighbors()
-        if asset == view.COMMITS:
-            selection -= dg.AssetSelection.checks(dg.AssetCheckKey(graph.key(asset), "audit"))
         return job, dg.define_asset_job(graph.named(job), selection, description=description)
 
     def of_step(
@@ -58,10 +59,10 @@ def jobs(graph: Graph) -> dict[str, Any]:
         return job, dg.GraphDefinition(graph.named(job), description=description, node_defs=[step]).to_job()
 
     of_archive = [
-        of_asset("plan", read.PLAN, "Cuts the manifest's comment keys into chunks."),
-        of_asset("read", read.PARTS, "Reads chunks from the archive."),
-        of_asset("stage", stage.STAGED, "Writes the one file that a runner needs of the read."),
-        of_asset("attributes", attributes.ATTRIBUTES, "Writes comment_attributes.parquet."),
+        of_asset("plan", "manifest_chunks", "Cuts the manifest's comment keys into chunks."),
+        of_asset("read", "read_parts", "Reads chunks from the archive."),
+        of_asset("stage", "staged_reads", "Writes the one file that a runner needs of the read."),
+        of_asset("attributes", "comment_attributes", "Writes comment_attributes.parquet."),
     ]
     of_fill = [
         of_step(
@@ -74,15 +75,15 @@ def jobs(graph: Graph) -> dict[str, Any]:
         of_step(
             "commit_every_batch",
             "commit_batches",
-            write.written,
-            config.schema_of(WriteOptions, audit=True) | write.STAGING_PREFIX,
+            lambda step: view.after(step, lambda: write.write(step)),
+            write.WRITE_CONFIG,
             "Step 2 of 2: builds, verifies, commits and audits every batch of the current prepare.",
             commits=True,
         ),
         of_step(
             "prepare_and_commit",
             "fill_table",
-            write.whole_fill,
+            _whole_fill,
             config.TABLE | config.schema_of(Request, RunOptions, audit=True),
             "Both steps with no review, preparing again if other writers overtake it.",
             commits=True,
@@ -90,7 +91,7 @@ def jobs(graph: Graph) -> dict[str, Any]:
         of_step(
             "preview",
             "preview_fill",
-            write.previewed,
+            _calling(Service.preview, PreviewOptions),
             config.schema_of(PreviewOptions),
             "Only to a branch, on which the current prepare can be queried. Main does not move.",
             commits=True,
@@ -100,7 +101,7 @@ def jobs(graph: Graph) -> dict[str, Any]:
         of_step(
             "undo",
             "undo_batch",
-            write.undone,
+            _calling(Service.undo, UndoOptions),
             config.schema_of(UndoOptions),
             "Takes a fill back, or one batch.",
             commits=True,
@@ -108,34 +109,44 @@ def jobs(graph: Graph) -> dict[str, Any]:
         of_step(
             "audit",
             "audit_batches",
-            write.audited,
+            _calling(Service.audit, AuditOptions),
             config.schema_of(AuditOptions),
             "Audits every batch that stands committed.",
         ),
         of_step(
             "settle",
             "settle_batches",
-            write.settled,
+            _calling(Service.reconcile, RepairOptions),
             config.schema_of(RepairOptions),
             "Finds out what became of pending batches, and clears failures if asked to. It commits nothing.",
         ),
         of_step(
-            "refresh", "refresh_view", _refreshed, {}, "Holds what the UI shows against the table. It changes nothing."
+            "refresh",
+            "refresh_view",
+            _refreshed,
+            {},
+            "Brings what the UI shows up to date with the table. It changes nothing.",
         ),
     ]
     return dict([*of_archive, *of_fill] if graph.archive else of_fill)
 
 
-def _refreshed(step: Step) -> Results:
-    state = step.service.table()
-    now = step.service.status()
-    step.reporter.say(Advice("{} Next, launch {}.", now.summary, now.step) if now.step else now.summary)
-    yield from view.refresh(step, state)
-    yield from prepare.checked_again(step, state)
+def _calling(command: Callable[[Service, M], Any], model: type[M]) -> Callable[[Step], Results]:
+    return lambda step: view.after(step, lambda: command(step.service, step.options(model)))
+
+
+def _whole_fill(step: Step) -> Results:
+    return view.after(step, lambda: step.service.run(step.request, step.options(RunOptions)))
 
 
 def _for_review(step: Step) -> Results:
-    if step.service.prepare(step.request, step.options(ReviewOptions)).counts:
-        yield from prepare.recorded(step)
-        yield from prepare.checked(step)
-        view.say_what_is_left(step)
+    yield from view.after(step, lambda: step.service.prepare(step.request, step.options(ReviewOptions)))
+    view.say_what_is_left(step)
+
+
+def _refreshed(step: Step) -> Results:
+    yield from view.derive(step, rehash=True)
+    now = step.service.status()
+    if now.snapshot:
+        step.reporter.say(f"The table {now.table} is at snapshot {now.snapshot}.")
+    step.reporter.say(Advice("{} Next, launch {}.", now.summary, now.step) if now.step else now.summary)

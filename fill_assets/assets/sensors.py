@@ -5,8 +5,9 @@ import dagster as dg
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.instance import fail_dead_runs
 from fill_assets.assets.jobs import jobs
-from fill_assets.assets.partitions import on_disk
+from fill_assets.assets.partitions import wanted
 from fill_assets.assets.step import Step
+from fill_assets.assets.view import OUTDATED
 from fill_assets.engine.report.status import standing
 from fill_assets.errors import FillError
 from fill_assets.state import receipt
@@ -22,9 +23,10 @@ def partitions_on_disk(graph: Graph) -> dg.SensorDefinition:
     )
     def sensor(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         """Adds the chunks, profiles, scopes and batches found in the work directory."""
-        fail_dead_runs(context.instance)
+        step = Step(graph, context.instance, context.resources)
+        fail_dead_runs(context.instance, step.work.dagster_home)
         requests = []
-        for partitions, keys in on_disk(Step(graph, context.instance, context.resources)).items():
+        for partitions, keys in wanted(step, step.service.table_if_possible()).items():
             known = set(context.instance.get_dynamic_partitions(graph.named(partitions)))
             if new := [key for key in keys if key not in known]:
                 requests.append(graph.by(partitions).build_add_request(new))
@@ -61,7 +63,7 @@ def table_snapshots(graph: Graph) -> dg.SensorDefinition:
             "dagster/row_count": state.row_count,
             **({"prepare": f"{now.prepare_id} is {now.outcome}"} if now else {}),
         }
-        outdated = now and now.outcome in ("stale", "rolled back", "undone")
+        outdated = now and now.outcome in OUTDATED
         return dg.SensorResult(
             run_requests=[dg.RunRequest()] if outdated else [],
             asset_events=[dg.AssetObservation(graph.key(graph.table), metadata=facts)],

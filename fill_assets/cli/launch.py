@@ -13,7 +13,6 @@ from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
 
 from fill_assets import plugin
-from fill_assets.assets.graph import SCOPES, Graph
 from fill_assets.assets.instance import fail_dead_runs, process_tags
 from fill_assets.assets.step import Stopped
 from fill_assets.cli.dagster_home import dagster_home
@@ -38,9 +37,8 @@ from fill_assets.settings import Settings
 if TYPE_CHECKING:
     from fill_assets.cli.archive_launch import ArchiveLauncher
 
-_GRAPH = Graph()
 _JOBS: dict[str, tuple[str, str, type[Options]]] = {
-    "prepare": ("prepare", "fill", PrepareOptions),
+    "prepare": ("prepare_for_review", "prepare_fill", PrepareOptions),
     "write": ("commit_every_batch", "commit_batches", WriteOptions),
     "run": ("prepare_and_commit", "fill_table", RunOptions),
     "preview": ("preview", "preview_fill", PreviewOptions),
@@ -94,18 +92,17 @@ class Launcher:
         """The options are checked here too, since Dagster stores a run's config before any step sees it."""
         job, op, model = _JOBS[name]
         request, options = request_and(model, given) if issubclass(model, PrepareOptions) else (None, model.of(given))
-        config, tags = options.as_config() | more_config, {}
+        config = options.as_config() | more_config
         if isinstance(options, CommitOptions):
             config["audit"] = options.audit  # In the UI it is on by default.
         if isinstance(options, UndoOptions) and options.expected_snapshot is not None:
             config["expected_snapshot"] = str(options.expected_snapshot)
         if request:
             config |= request.as_config()
-        if request and name == "prepare":
-            tags = _GRAPH.covering(self.instance, SCOPES, [request.scope.key])
-            config |= {"reads": config.get("reads", PARTS)} if plugin.is_for(request) else {}
+        if request and name == "prepare" and plugin.is_for(request):
+            config.setdefault("reads", PARTS)  # Unlike the job, the command never reads the archive.
         archive = bool(request and plugin.is_for(request)) or plugin.is_used_in(self._settings)
-        self.launch(job, op, config, tags, archive)
+        self.launch(job, op, config, {}, archive)
 
     def of_the_archive(self) -> "ArchiveLauncher":
         from fill_assets.cli.archive_launch import ArchiveLauncher
@@ -133,7 +130,7 @@ class Launcher:
             "resources": {"reporter": {"config": {"as_json": self._as_json}}},
             "loggers": {"console": {"config": {"log_level": "CRITICAL"}}},
         }
-        fail_dead_runs(self.instance)
+        fail_dead_runs(self.instance, self.work.dagster_home)
         run_id = str(uuid.uuid4())
         tags = tags | process_tags(run_id)
         try:

@@ -1,6 +1,7 @@
 """All that the service asks of the comments job. It is reached only through `fill_assets.plugin`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from fill_assets import duck
 from fill_assets.comments import review
@@ -10,7 +11,7 @@ from fill_assets.comments.record.columns import AGENCY, ID
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.source import ArchiveSource, require_comments
-from fill_assets.comments.stage.staging import READS
+from fill_assets.comments.stage.staging import READS, is_up_to_date
 from fill_assets.comments.steps import Steps
 from fill_assets.engine.context import Context
 from fill_assets.engine.report.coverage import Grouping
@@ -34,6 +35,13 @@ class CommentsPlugin:
     def report_parts(self, work: WorkDir) -> tuple[Sequence[Grouping], Sequence[Section]]:
         groupings = Grouping("By agency", AGENCY), Grouping("By posted year", "posted_date", 4)
         return groupings, [review.unreadable_objects(work)]
+
+    def with_staged_read(self, work: WorkDir, request: Request) -> Request:
+        """A request that names no read takes its profile's staged one, if that is up to date, or else the parts."""
+        assert isinstance(request.source, FromArchive)
+        profile = load_profile(request.source.profile or DEFAULT_PROFILE, work.profiles)
+        path = work.staged(as_segment(profile.name)) / READS
+        return request if request.source.reads or not is_up_to_date(work, path, profile) else _reading(request, path)
 
     def gather(
         self, context: Context, settings: Settings, request: Request, options: ReviewOptions, second_engine: duck.Opener
@@ -63,4 +71,9 @@ class CommentsPlugin:
         except DamagedPart as error:
             context.reporter.say(error.advice)
             read_and_stage()
-        return request.model_copy(update={"source": request.source.model_copy(update={"reads": str(out / READS)})})
+        return _reading(request, out / READS)
+
+
+def _reading(request: Request, path: Path) -> Request:
+    assert request.source is not None
+    return request.model_copy(update={"source": request.source.model_copy(update={"reads": str(path)})})

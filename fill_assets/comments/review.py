@@ -4,16 +4,12 @@ import posixpath
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape
 from fill_assets.engine.report.status import Standing, command, prepare_again
 from fill_assets.engine.sections import Section
 from fill_assets.state import receipt
 from fill_assets.state.workdir import WorkDir
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fill_assets.assets.partitions import BatchKeys
 from fill_assets.comments.read.chunks import chunks_of, plan_files
 from fill_assets.comments.stage import copies, staging
 from fill_assets.definitions import ASSETS, Settings, build_definitions, build_resources
@@ -144,9 +145,9 @@ def test_batches_done_out_of_order_keep_their_numbers(world, materialize):
     prepare_id = world.standard().prepare().prepare_id
     files = list(world.catalog.load().data_files)
     for number in (1, 2, 0):
-        assert materialize(["batch_commits"], f"{prepare_id}:{number}", "batches", batch_commits={"batch_bytes": 1})[
-            0
-        ].success
+        assert materialize(
+            ["batch_commits"], BatchKeys(world.work).of(prepare_id, number), "batches", batch_commits={"batch_bytes": 1}
+        )[0].success
         assert world.journal.batches()[number].last.files == [files[number]]
     assert world.rows() == world.after()
 
@@ -154,7 +155,7 @@ def test_batches_done_out_of_order_keep_their_numbers(world, materialize):
 def test_the_lock_guards_the_asset_and_the_undo_job(world, instance, materialize):
     prepare_id = world.standard(files=1).prepare().prepare_id
     holder = os.environ.pop("SPICY_REGS_CATALOG_LOCK")
-    assert not materialize(["batch_commits"], f"{prepare_id}:0", "batches")[0].success
+    assert not materialize(["batch_commits"], BatchKeys(world.work).of(prepare_id, 0), "batches")[0].success
     assert world.rows() == world.before
 
     with patch.dict(os.environ, SPICY_REGS_CATALOG_LOCK=holder):
@@ -251,14 +252,16 @@ def _remove_every_file(state, added, removed, *rest, honest=proposal.write_snaps
 def test_each_check_of_a_batch_fails(world, materialize, failing, fault):
     prepare_id = world.standard(files=2).prepare().prepare_id
     with fault():
-        result, checks = materialize(["batch_commits"], f"{prepare_id}:0", "batches", batch_commits={"batch_bytes": 1})
+        result, checks = materialize(
+            ["batch_commits"], BatchKeys(world.work).of(prepare_id, 0), "batches", batch_commits={"batch_bytes": 1}
+        )
     assert (result.success, {name for name, passed in checks.items() if not passed}) == (False, failing)
 
 
 def test_audit_fails_on_a_commit_that_every_other_check_let_through(world, materialize, cli):
     prepare_id = world.standard(files=1).prepare().prepare_id
     with faults.sabotaged("overwrites-a-held-value"), faults.unverified():
-        assert materialize(["batch_commits"], f"{prepare_id}:0", "batches")[1]["audit"] is False
+        assert materialize(["batch_commits"], BatchKeys(world.work).of(prepare_id, 0), "batches")[1]["audit"] is False
     code, output = cli("audit", "--workdir", world.work.root)
     assert (code, "1 rows lost or altered" in output) == (1, True)
     world.undo(0)

@@ -15,6 +15,7 @@ from dagster._daemon.run_coordinator.queued_run_coordinator_daemon import Queued
 
 from fill_assets.definitions import Settings, build_definitions, build_resources, build_sensors
 from fill_assets.engine.reconcile import recovery
+from fill_assets.scope import Scope
 from fill_assets.state.receipt import require_current
 from tests.support import faults, shown
 from tests.support.http_server import free_port
@@ -26,6 +27,7 @@ OPS = {
     "commit_every_batch": "commit_batches",
     "prepare_and_commit": "fill_table",
     "undo": "undo_batch",
+    "preview": "preview_fill",
 }
 LOWER = {"set": "channel = lower(country)"}
 
@@ -43,6 +45,11 @@ def launch(world, instance):
         return job_def.execute_in_process(run_config, instance, raise_on_error=False)
 
     return run
+
+
+def observed(instance):
+    [record] = instance.fetch_observations(dg.AssetKey("fill"), 1).records
+    return {name: value.value for name, value in record.asset_observation.metadata.items()}
 
 
 def failure(result):
@@ -63,8 +70,8 @@ def test_two_launches_fill_any_table_and_an_undone_batch_no_longer_shows_as_good
     assert shown.checks(instance, "batch_commits", first) == shown.checks(instance, "batch_commits", second) == SOUND
 
     assert launch("undo", batch=0, expected_snapshot=str(world.snapshot_id)).success
-    assert shown.batches(instance) == {second: True, f"{first} (undone)": False}
-    assert shown.checks(instance, "batch_commits", f"{first} (undone)") == {"current": False}
+    assert shown.batches(instance) == {second: True}
+    assert shown.checks(instance, "batch_commits", first)["current"] is False
     assert shown.checks(instance, "batch_commits", second) == SOUND
 
 
@@ -91,7 +98,11 @@ def test_an_undo_shows_on_the_overview_and_the_next_fill_is_not_audited_until_it
     assert launch("undo", fill="first").success
     overview = shown.overview(instance, "batch_commits")
     assert (overview["state"], overview["rows taken back"], "rows changed" in overview) == ("undone", 2, False)
+<<<<<<< HEAD
     assert overview["outcome"].startswith("Undone: 1 of 1 batch was taken back, with 2 rows")
+=======
+    assert observed(instance)["outcome"].startswith("Undone: 1 of 1 batches were taken back, with 2 rows")
+>>>>>>> db7d3c9 (Derive Dagster's state in one function, and load the archive's assets only on demand)
     after_the_undo = shown.checks(instance, "fill", "all")
     assert launch("refresh").success
     assert shown.checks(instance, "fill", "all") == after_the_undo
@@ -116,22 +127,23 @@ def test_a_source_of_which_nothing_can_be_filled_is_a_warning(world, instance, l
     assert [name for name, passed in shown.checks(instance, "fill", "all").items() if not passed] == ["fillable"]
 
 
-def test_a_batch_is_listed_by_its_fill_and_keeps_a_key_of_the_first_release(world, instance, launch):
+def test_a_batch_is_listed_by_its_fill(world, instance, launch):
     world.orders([(1, "DE", "web")], [(2, "FR")])
     old = f"{world.prepare(where='country=FR', **LOWER).prepare_id}:0"
     instance.add_dynamic_partitions("batches", [old])
     assert launch("commit_every_batch").success
     assert launch("prepare_for_review", name="a, [b]...", where="country=DE", overwrite="channel", **LOWER).success
+<<<<<<< HEAD
     assert "would be changed, replacing 1 existing value" in shown.overview(instance, "fill")["when prepared"]
+=======
+    assert "would be changed, replacing 1 held values" in observed(instance)["outcome"]
+>>>>>>> db7d3c9 (Derive Dagster's state in one function, and load the archive's assets only on demand)
     made = require_current(world.work).receipt
     new = f"{made.prepare_id}:0"
-    assert instance.get_dynamic_partitions("batches") == [
-        old,
-        f"a b · {made.prepared_at[:10]} · channel · channel = lower(country) · country=DE · {new}",
-    ]
+    assert instance.get_dynamic_partitions("batches")[1:] == [f"a b · {new}"]
 
     job = build_definitions(Settings(world.work.root)).resolve_job_def("write")
-    result = job.execute_in_process(instance=instance, partition_key=new)
+    result = job.execute_in_process(instance=instance, partition_key=f"a b · {new}")
     assert (world.column("channel"), shown.batches(instance)) == (["de", "fr"], {old: True, new: True})
     assert any("changed, replacing 1 existing value" in line for line in shown.told(instance, result))
     assert shown.checks(instance, "batch_commits", old) == SOUND
@@ -177,7 +189,7 @@ def test_the_ui_of_another_table_has_nothing_of_the_archive_or_the_site(world, c
     script = (
         f"import sys; from {arguments[arguments.index('--module-name') + 1]} import defs\n"
         "print(*sorted(key.to_user_string() for key in defs.resolve_all_asset_keys()))\n"
-        "print({'resources', 'sensors'} & set(sys.modules))"
+        "print({'resources', 'sensors', 'fill_assets.comments'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).splitlines() == [
         "batch_commits fill fill_conflicts fill_files fill_refusals table",
@@ -287,7 +299,7 @@ def test_a_batch_that_the_write_job_commits_shows_its_verdicts(world, instance, 
     tags = dict(zip(("dagster/asset_partition_range_start", "dagster/asset_partition_range_end"), keys, strict=True))
     job = build_definitions(Settings(world.work.root)).resolve_job_def("write")
     job.execute_in_process({"ops": {"batch_commits": {"config": {"batch_bytes": 1}}}}, instance, tags=tags)
-    assert [shown.checks(instance, "batch_commits", key) for key in keys] == [SOUND | {"audit": False}] * 2
+    assert [shown.checks(instance, "batch_commits", key) for key in keys] == [SOUND] * 2
 
 
 def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
@@ -329,7 +341,7 @@ def test_a_write_that_the_cli_refuses_is_a_failed_run_with_the_next_step_in_the_
 
 def test_a_value_out_of_range_is_refused_in_words(world, launch):
     told = failure(launch("commit_every_batch", max_batches=0))
-    assert told == "The config field `max_batches` takes a whole number from 1 up."
+    assert told == "The config field `max_batches` cannot be 0. Give at least 1."
     with pytest.raises(dg.DagsterInvalidConfigError, match="OneOf_s2_s3_s4"):
         launch("prepare_for_review", shape="s9")
 
@@ -342,3 +354,79 @@ def test_resources_are_configurable_and_name_their_secrets(rest, bucket):
     job = build_definitions(Settings("w")).resolve_job_def("commit_every_batch")
     snapshot = dg.serialize_value(job.get_job_snapshot())
     assert ("R2_CATALOG_TOKEN" in snapshot, TOKEN in snapshot) == (True, False)
+
+
+def test_refresh_shows_what_was_done_without_dagster_and_then_records_nothing(world, instance, launch):
+    world.standard(files=1).prepare()
+    world.write()
+    result = launch("refresh")
+    [(batch, is_made)] = shown.batches(instance).items()
+    assert (is_made, shown.checks(instance, "batch_commits", batch)) == (True, SOUND | {"audit": False})
+    assert list(shown.checks(instance, "fill", "all").values()) == [True] * 6
+    assert all(instance.get_materialized_partitions(dg.AssetKey(key)) for key in ("manifest_chunks", "read_parts"))
+    assert any(str(world.snapshot_id) in line for line in shown.told(instance, result))
+    again = launch("refresh")
+    events = again.get_asset_materialization_events(), again.get_asset_observation_events()
+    assert (events, again.get_asset_check_evaluations()) == (([], []), [])
+
+
+def test_a_refused_launch_of_an_earlier_batch_leaves_it_sound(world, instance, launch):
+    world.orders([(1, "DE"), (2, "FR")])
+    result = launch("prepare_and_commit", name="first", where="country=DE", **LOWER)
+    assert instance.get_run_by_id(result.run_id).tags["fill"] == "first"
+    [key] = instance.get_dynamic_partitions("batches")
+    world.prepare(**LOWER)
+    definitions = build_definitions(Settings(world.work.root))
+    refused = definitions.resolve_job_def("write").execute_in_process(None, instance, key, raise_on_error=False)
+    assert "of an earlier prepare" in failure(refused)
+    asset = definitions.resolve_asset_graph().get(dg.AssetKey("batch_commits"))
+    assert instance.get_status_by_partition(asset.key, [key], asset.partitions_def)[key].value == "MATERIALIZED"
+    assert shown.checks(instance, "batch_commits", key) == SOUND
+
+
+def test_an_unwritten_review_and_an_undo_fail_no_check_once_the_table_is_filled(world, instance, launch):
+    world.orders([(1, "DE"), (2, "FR")])
+    assert launch("prepare_for_review", filter="order_id > 1", **LOWER).success
+    assert launch("prepare_and_commit", name="pilot", where="country=DE", **LOWER).success
+    assert launch("undo", fill="pilot").success
+    assert shown.checks(instance, "fill", "country=DE")["current"] is False
+    assert launch("prepare_and_commit", **LOWER).success
+    scopes = instance.get_dynamic_partitions("scopes")
+    assert scopes == ["all", "filter:order_id > 1", "country=DE"]
+    assert [set(shown.checks(instance, "fill", scope).values()) for scope in scopes] == [{True}] * 3
+    assert list(shown.batches(instance).values()) == [True]
+
+
+def test_a_preview_shows_only_until_it_is_dropped_or_published(world, instance, launch):
+    world.orders([(1, "DE")]).prepare(**LOWER)
+    for job, config in (("preview", {"drop": True}), ("commit_every_batch", {})):
+        assert launch("preview").success
+        assert observed(instance)["branch"] == "preview"
+        assert launch(job, **config).success
+        assert list(observed(instance)) == ["outcome"]
+    assert "nothing is committed" not in str([observed(instance), shown.overview(instance, "fill")]).lower()
+
+
+@pytest.mark.parametrize("predicate", ["a > 1", "a LIKE '%20%' || '...'", "a & 1\n= 1"])
+def test_a_partition_key_gives_its_filter_back(predicate):
+    scope = Scope((("docket", "a.b"),), predicate)
+    assert (Scope.from_key(scope.partition_key), "..." in scope.partition_key) == (scope, False)
+
+
+def test_the_scope_of_an_erasure_is_no_partition_key(world, instance, launch):
+    world.orders([(1, "DE", "secret")])
+    config = {"set": "channel = NULL", "overwrite": "channel", "on_null": "blank", "where": "channel=secret"}
+    assert launch("prepare_for_review", **config).success
+    assert instance.get_dynamic_partitions("scopes") == ["all", "some rows, by channel"]
+
+
+def test_a_fill_of_another_table_by_the_cli_loads_nothing_of_the_comments_job(world):
+    world.orders([(1, "DE")])
+    script = (
+        "import atexit, sys; from fill_assets.cli.main import main\n"
+        "atexit.register(lambda: print({'resources', 'sensors', 'fill_assets.comments'} & set(sys.modules)))\n"
+        "sys.exit(main())"
+    )
+    flags = ["run", "--workdir", world.work.root, "--set", LOWER["set"]]
+    output = subprocess.check_output([sys.executable, "-c", script, *flags], text=True)
+    assert (output.splitlines()[-1], world.column("channel")) == ("set()", ["de"])

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import uuid
+from datetime import timedelta
 from unittest.mock import patch
 
 import dagster as dg
@@ -94,6 +95,8 @@ def test_snapshots_are_observed_tick_after_tick_and_a_stale_prepare_is_flagged(w
             "counts_add_up": True,
             "current": False,
             "snapshot_usable": False,
+            "no_drift": True,
+            "fillable": True,
         }
     assert len(instance.fetch_observations(dg.AssetKey("comments_table"), 9).records) == 4
 
@@ -125,6 +128,15 @@ def test_the_run_of_a_killed_process_is_closed_but_not_one_that_inherited_its_ta
         instance.create_run_for_job(defs.resolve_job_def("refresh"), run_id=run_id, tags=tags)
     tick("partitions_on_disk")
     assert [instance.get_run_by_id(run_id).is_failure for run_id in ids] == [True, False, False]
+
+
+def test_a_run_that_was_killed_while_starting_is_closed_once_its_time_is_up(world, instance, tick):
+    run = instance.create_run_for_job(defs.resolve_job_def("undo"), status=dg.DagsterRunStatus.STARTING)
+    tick("partitions_on_disk")
+    assert not instance.get_run_by_id(run.run_id).is_finished
+    with patch("fill_assets.assets.instance._TIME_TO_START", timedelta(0)):
+        tick("partitions_on_disk")
+    assert instance.get_run_by_id(run.run_id).is_failure
 
 
 def test_a_failed_run_pushes_the_journals(world, instance, bucket, materialize):

@@ -124,6 +124,12 @@ def _agreement(
     )
 
 
+def staged_in(work: WorkDir) -> dict[str, Staging]:
+    """The record of each staged read in the work directory, by the name of its folder."""
+    records = sorted(work.staged("").glob(f"*/{_RECORD}"))
+    return {path.parent.name: read_record(path, Staging) for path in records if path.with_name(READS).exists()}
+
+
 def is_up_to_date(work: WorkDir, path: Path, profile: Profile) -> bool:
     """It was staged for this profile, in the chosen shape, and nothing has been planned since."""
     if not (path.is_file() and path.with_name(_RECORD).is_file()):

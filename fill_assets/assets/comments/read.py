@@ -9,7 +9,6 @@ from fill_assets import executor
 from fill_assets.advice import Advice, Command
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
-from fill_assets.assets.partitions import on_disk
 from fill_assets.assets.step import (
     Checked,
     Made,
@@ -105,8 +104,7 @@ def planned(step: Step, shape: str) -> Results:
     made = Steps(step.work, step.reporter).plan(step.archive, options.manifest, shape, scope, choose=False)
     set_last_shape(step.work, _shape_to_go_on_in(step, shape))
     chunks = len(chunks_of(step.work, shape))
-    for partitions, keys in on_disk(step).items():
-        step.graph.add_partitions(step.instance, partitions, keys)
+    step.graph.add_partitions(step.instance, CHUNKS, (chunk.name for chunk in chunks_of(step.work)))
     facts = {
         "plan": dg.MetadataValue.path(made.path),
         "comment keys in the manifest": made.manifest_keys,
@@ -126,17 +124,17 @@ def read(step: Step, keys: Sequence[str]) -> Results:
     shapes = {options.shape.value} if options.shape else {chunk.shape for chunk in chosen}
     chunks = reader.shard_of([c for c in chosen if c.shape in shapes], options.shard, options.shards)
     recorded = step.instance.get_materialized_partitions(step.graph.key(PARTS))
-    yield from (_made(chunk, 0) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
+    yield from (part_made(chunk) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
 
     limits = reader.Limits(options.max_rss_mb, options.min_free_gb)
     with executor.running(scheduler=options.scheduler):
         for chunk, fetched in Steps(work, step.reporter).read(step.archive, chunks, limits):
-            yield _made(chunk, fetched)
+            yield part_made(chunk, fetched)
     of_shapes = [chunk for chunk in known.values() if chunk.shape in shapes]
     yield from checked_or_refused(PARTS, None, [reader.keys_accounted(of_shapes)])
 
 
-def _made(chunk: Chunk, fetched: int) -> Made:
+def part_made(chunk: Chunk, fetched: int = 0) -> Made:
     unreadable = chunk.unreadable()
     sample = Section.of("unreadable objects", map(vars, unreadable[:SAMPLE_ROWS]))
     counts = {"keys": chunk.size, "fetched": fetched, "rows": chunk.rows(), "unreadable": len(unreadable)}

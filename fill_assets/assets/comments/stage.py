@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import dagster as dg
+import pyarrow.parquet as pq
 
 from fill_assets.assets import config
 from fill_assets.assets.graph import PROFILES, Graph
@@ -21,14 +22,13 @@ from fill_assets.assets.step import (
 )
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
-from fill_assets.comments.stage.staging import READS, check_staged, is_up_to_date
+from fill_assets.comments.stage.staging import READS, Staging, check_staged
 from fill_assets.comments.steps import Steps
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.request import DEFAULT_PROFILE, StageOptions
-from fill_assets.scope import as_segment
+from fill_assets.request import StageOptions
 
 STAGED = "staged_reads"
-_CHECKS = {
+CHECKS = {
     "digest": "The file has the SHA-256 recorded beside it.",
     "agrees_with_parts": "Arrow and DuckDB each find the same copies in the file as in the parts.",
     "no_private_column": "The file has the key, the version and the profile's columns, and nothing else.",
@@ -41,7 +41,7 @@ def stage_asset(graph: Graph) -> dg.AssetsDefinition:
     @dg.multi_asset(
         name=graph.named(STAGED),
         specs=[graph.spec(STAGED, about, "archive", graph.by(PROFILES), columns_of(staged_schema(BUILT_IN["all"])))],
-        check_specs=graph.checks(STAGED, graph.by(PROFILES), **_CHECKS),
+        check_specs=graph.checks(STAGED, graph.by(PROFILES), **CHECKS),
         config_schema=config.schema_of(StageOptions),
         required_resource_keys=graph.resources,
         can_subset=True,
@@ -59,13 +59,16 @@ def staged(step: Step, partition: str) -> Results:
     try:
         staging, verdicts = Steps(step.work, step.reporter, step.service.second_engine).stage(out, profile)
     except CheckFailed as error:
-        if error.verdict.name in _CHECKS:
+        if error.verdict.name in CHECKS:
             yield Checked(STAGED, partition, error.verdict)
         raise
-    facts = {**asdict(staging), "columns": ", ".join(staging.columns), "profile": named}
-    facts["path"] = dg.MetadataValue.path((out / READS).resolve())
-    yield Made(STAGED, partition, facts | column_schema(staged_schema(profile)), version=staging.sha256)
+    yield staged_made(partition, staging, out / READS)
     yield from checked_or_refused(STAGED, partition, verdicts)
+
+
+def staged_made(partition: str, staging: Staging, path: Path) -> Made:
+    facts = asdict(staging) | {"columns": ", ".join(staging.columns), "path": dg.MetadataValue.path(path.resolve())}
+    return Made(STAGED, partition, facts | column_schema(pq.read_schema(path)), version=staging.sha256)
 
 
 def _checked(step: Step) -> Results:
@@ -76,10 +79,3 @@ def _checked(step: Step) -> Results:
             path = Path(str(record.asset_materialization.metadata["path"].value))
             verdicts = check_staged(step.work, path, step.reporter, step.service.second_engine)
             yield from (Checked(STAGED, partition, verdict) for verdict in verdicts)
-
-
-def staged_for(step: Step, named: str | None) -> dict[str, str]:
-    """The flag for the work directory's staged read of a profile. With none that is up to date, the parts serve."""
-    profile = load_profile(named or DEFAULT_PROFILE, step.work.profiles)
-    path = step.work.staged(as_segment(profile.name)) / READS
-    return {"reads": str(path)} if is_up_to_date(step.work, path, profile) else {}
