@@ -125,7 +125,7 @@ def jobs(graph: Graph) -> dict[str, Any]:
             "refresh_view",
             _refreshed,
             {},
-            "Brings what the UI shows up to date with the table. It changes nothing.",
+            "Brings what the UI shows up to date. It changes nothing.",
         ),
     ]
     return dict([*of_archive, *of_fill] if graph.archive else of_fill)

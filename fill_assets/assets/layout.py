@@ -4,8 +4,8 @@ import re
 
 from fill_assets.engine.sections import Section
 
-_ROOM, _PADDING = 58, 2
-"""In characters, on a partition's page in a window of 1280 pixels."""
+_ROOM, _PADDING = 47, 2
+"""In characters, on an asset's Overview in a window of 1280 pixels."""
 _UNBROKEN = re.compile(r"[^\s-]+-?")
 """A browser wraps only at white space and after a hyphen."""
 _TOO_LONG = re.compile(rf"[^\s-]{{{_ROOM - _PADDING - 2}}}(?=[^\s-]{{2}})")

@@ -76,16 +76,16 @@ class DataBucket(dg.ConfigurableResource[None]):
     def _client(self) -> Any:
         from dagster_aws.s3 import S3Resource  # It takes a second to import, and most runs never reach the bucket.
 
-        def stated(value: str | None, name: str) -> str:
+        def given(value: str | None, name: str) -> str:
             return (value or "").strip() or required(name, "the data bucket")
 
         # R2 has failed on boto3's default checksums, and S3Resource has no field to turn them off.
         for setting in ("AWS_REQUEST_CHECKSUM_CALCULATION", "AWS_RESPONSE_CHECKSUM_VALIDATION"):
             os.environ[setting] = "when_required"
         return S3Resource(
-            endpoint_url=stated(self.endpoint, "R2_ENDPOINT"),
-            aws_access_key_id=stated(self.access_key_id, "R2_ACCESS_KEY_ID"),
-            aws_secret_access_key=stated(self.secret_access_key, "R2_SECRET_ACCESS_KEY"),
+            endpoint_url=given(self.endpoint, "R2_ENDPOINT"),
+            aws_access_key_id=given(self.access_key_id, "R2_ACCESS_KEY_ID"),
+            aws_secret_access_key=given(self.secret_access_key, "R2_SECRET_ACCESS_KEY"),
             region_name="auto",
             max_attempts=retries(),
         ).get_client()

@@ -79,8 +79,12 @@ class Step:
     def settings(self) -> Settings:
         """The step's own config goes before the resource's."""
         catalog = self.resource("catalog")
-        stated = (self.config.get("catalog") or catalog.name, self.config.get("table") or catalog.table)
-        return Settings((self.resource("work").path or "").strip() or None, self.resource("archive").location, *stated)
+        return Settings(
+            workdir=(self.resource("work").path or "").strip() or None,
+            archive=self.resource("archive").location,
+            catalog=self.config.get("catalog") or catalog.name,
+            table=self.config.get("table") or catalog.table,
+        )
 
     @cached_property
     def work(self) -> WorkDir:

@@ -26,7 +26,7 @@ def open_ui(settings: Settings, port: int) -> NoReturn:
         raise Refused(f"Cannot listen on port {port} ({error.strerror}). Choose another with --port.") from None
     home, of_archive = dagster_home(work), plugin.is_used_in(settings)
     settings = Service(settings).settings_to_prepare(of_archive)
-    stated = {
+    given = {
         "DAGSTER_HOME": home,
         "FILL_WORKDIR": work.location,
         "FILL_ARCHIVE": of_archive and settings.archive_location(),
@@ -35,7 +35,7 @@ def open_ui(settings: Settings, port: int) -> NoReturn:
         "FILL_MANIFEST": (manifest := variable("FILL_MANIFEST")) and Path(manifest).expanduser().resolve(),
         "PYICEBERG_HOME": variable("PYICEBERG_HOME") or Path.cwd(),
     }
-    os.environ |= {name: str(value) for name, value in stated.items() if value}
+    os.environ |= {name: str(value) for name, value in given.items() if value}
     os.chdir(home)
     print(f"The UI will be at http://{_HOST}:{port}. Stop it with Ctrl-C.", flush=True)
     module = "sensors.definitions" if of_archive else "fill_assets.cli.any_table_ui"

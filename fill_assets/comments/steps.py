@@ -13,7 +13,7 @@ from fill_assets.comments.record.profile import Profile
 from fill_assets.comments.record.scope import Scope
 from fill_assets.comments.stage import staging
 from fill_assets.engine.verdict import Verdict
-from fill_assets.reporter import Reporter
+from fill_assets.reporter import Reporter, counted
 from fill_assets.state.workdir import WorkDir
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ class Steps:
         path = Path(manifest).expanduser() if manifest else None
         made = planner.plan(self.work, archive, path, shape, scope, choose=choose)
         chunks = len(chunks_of(self.work, shape))
-        self.reporter.say(f"Planned {made.new_keys:,} new keys; shape {shape} has {chunks:,} chunks.")
+        keys = counted(made.new_keys, "new key")
+        self.reporter.say(f"Planned {keys}; shape {shape} has {counted(chunks, 'chunk')}.")
         if made.markers:
             self.reporter.say(
                 f"{made.markers:,} _UNAVAILABLE markers stand for comments that the archive does not have."
@@ -46,12 +47,13 @@ class Steps:
         shapes = {chunk.shape for chunk in chunks}
         planned = [chunk for chunk in chunks_of(self.work) if chunk.shape in shapes]
         done = sum(chunk.part.exists() for chunk in planned)
-        told = f"Fetched {fetched:,} objects; {done:,} of {len(planned):,} chunks are read."
+        told = f"Fetched {counted(fetched, 'object')}; {done:,} of {len(planned):,} chunks are read."
         if unreadable := sum(len(chunk.unreadable()) for chunk in planned):
             told += f" {unreadable:,} objects are unreadable: see {self.work.unreadable}."
         self.reporter.say(told)
 
     def stage(self, out: Path, profile: Profile) -> tuple[staging.Staging, list[Verdict]]:
         staged, verdicts = staging.stage(self.work, out, profile, self.reporter, self.second_engine)
-        self.reporter.say(f"Staged {staged.rows:,} copies in {out / staging.READS}, sha256 {staged.sha256}.")
+        copies = counted(staged.rows, "copy")
+        self.reporter.say(f"Staged {copies} in {out / staging.READS}, sha256 {staged.sha256}.")
         return staged, verdicts

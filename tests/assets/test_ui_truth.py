@@ -71,7 +71,9 @@ def test_two_launches_fill_any_table_and_an_undone_batch_no_longer_shows_as_good
 
     assert launch("undo", batch=0, expected_snapshot=str(world.snapshot_id)).success
     assert shown.batches(instance) == {second: True}
-    assert shown.checks(instance, "batch_commits", first)["current"] is False
+    current = dg.AssetCheckKey(dg.AssetKey("batch_commits"), "current")
+    latest = instance.get_latest_asset_check_evaluation_record(current).evaluation
+    assert (shown.ending(latest.partition), latest.passed) == (first, False)
     assert shown.checks(instance, "batch_commits", second) == SOUND
 
 
@@ -257,8 +259,8 @@ def test_a_long_key_a_long_value_and_a_long_path_are_fitted_with_nothing_hidden_
     assert launch("prepare_for_review", key="email", **{"from": str(path)}).success
     overview = shown.overview(instance, "fill")
     [line] = overview["Sample of changes"].records
-    assert [*line.data.values()] == [f"row: {email} | column: home | before: NULL | after: {link[:54]}↵ {link[54:]}"]
-    assert overview["source"] == f"...{path.name[-55:]}"
+    assert [*line.data.values()] == [f"row: {email} | column: home | before: NULL | after: {link[:43]}↵ {link[43:]}"]
+    assert overview["source"] == f"...{path.name[-44:]}"
     assert shown.overview(instance, "fill_files")["source"] == str(path)
 
 

@@ -9,6 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets.comments.attributes import table
+from fill_assets.comments.read.plan import plan
+from fill_assets.comments.record.scope import Scope
+from fill_assets.errors import Refused
+from fill_assets.reporter import Reporter
 from resources.archive import Archive
 from tests.support.comments import key, source
 from tests.support.world import sample
@@ -114,3 +118,18 @@ def test_the_etls_two_exclusions_are_the_default(world, cli):
     world.publish({key(1): source("CFTC-2026-0595-0003")}).read()
     code, output = cli("attributes", "--workdir", world.work.root)
     assert (code, "93af6b5e3be69acc" in output) == (1, True)
+
+
+def test_a_plan_of_one_agency_is_refused_until_everything_is_planned(world):
+    def write():
+        return table.write_attributes(world.work, world.archive, "s3", {}, Reporter())
+
+    world.publish({key(1): source("1"), key(2, "B"): source("2")})
+    plan(world.work, world.archive, None, "s3", Scope("agency", "B"))
+    world.read_planned()
+    with pytest.raises(Refused, match="take the file for all comments"):
+        write()
+    assert not (world.work.root / "comment_attributes.parquet").exists()
+    world.read()
+    write()
+    assert set(written(world)) == {"1", "2"}

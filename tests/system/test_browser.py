@@ -94,6 +94,18 @@ def overflow(page, selector):
     )
 
 
+def clipped(page, selector):
+    """How many of these elements reach past an ancestor that hides or scrolls what overflows it."""
+    return page.locator(selector).evaluate_all(
+        """all => all.filter(each => {
+            const right = each.getBoundingClientRect().right;
+            for (let box = each.parentElement; box; box = box.parentElement)
+                if (getComputedStyle(box).overflowX != 'visible' && right > box.getBoundingClientRect().right + 1)
+                    return true;
+        }).length"""
+    )
+
+
 def launched(page, instance, button):
     """Press the button, and return the status with which its run ends."""
     button.click()
@@ -109,7 +121,7 @@ def not_passed(instance):
     for asset, partitions in (("fill", "scopes"), ("batch_commits", "batches")):
         for key in instance.get_dynamic_partitions(partitions):
             if checks := shown.checks(instance, asset, key):
-                name = key.partition(" · ")[0] + (" (undone)" if key.endswith("(undone)") else "")
+                name = key.partition(" · ")[0]
                 found[name] = {check: checks.get(check) for check in CHECKS[asset] if checks.get(check) is not True}
     return found
 
@@ -124,9 +136,11 @@ def expect_checks(page, ui, failed=()):
 
 
 def expect_a_whole_sample(page, ui):
-    page.goto(f"{ui}/assets/fill?view=partitions&partition=all")
-    expect(page.get_by_text("Sample of changes").first).to_be_visible()
-    assert overflow(page, "td td") < -20, "a column that decides the review is cut off"
+    for view in ("overview", "partitions&partition=all"):
+        page.goto(f"{ui}/assets/fill?view={view}")
+        expect(page.get_by_text("Sample of changes").first).to_be_visible()
+        assert clipped(page, "td td") == 0, f"a column that decides the review is cut off in {view}"
+        assert overflow(page, "td td") < -20
 
 
 def test_every_check_is_true_after_a_pilot_a_full_fill_a_second_fill_and_an_undo(work, ui, page):
@@ -164,12 +178,13 @@ def test_every_check_is_true_after_a_pilot_a_full_fill_a_second_fill_and_an_undo
         configure(page, "ops: {undo_batch: {config: {fill: second}}}")
         assert launched(page, instance, button) == "SUCCESS"
         assert (empty(other), empty("subtype") < at_first / 10) == (600, True)
-        undone = dict.fromkeys(CHECKS["batch_commits"]) | {"current": False}
-        assert not_passed(instance) == sound | {"all": {"current": False}, "second (undone)": undone}
+        assert not_passed(instance) == sound | {"all": {"current": False}}
         expect_checks(page, ui, failed=["current"])
         page.goto(f"{ui}/assets/batch_commits?view=partitions")
         expect(page.get_by_text("Materialized (2)")).to_be_visible()
-        expect(page.get_by_text("Missing (1)")).to_be_visible()
+        expect(page.get_by_text("Missing (0)")).to_be_visible()
+        page.get_by_text(re.compile("^pilot · ")).first.click()
+        expect(page.get_by_text("rows changed").first).to_be_visible()
         page.screenshot(path="undone.png")
 
 

@@ -15,6 +15,7 @@ from fill_assets.comments.read.chunks import require_shape
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import Refused
+from fill_assets.reporter import counted
 from fill_assets.request import AttributesOptions
 
 ATTRIBUTES = "comment_attributes"
@@ -62,7 +63,7 @@ def _attributes(step: Step) -> Results:
         yield Checked(ATTRIBUTES, shape, error.verdict)
         raise
     one_each, no_refusals = written.verdicts
-    step.reporter.say(f"Wrote {written.rows:,} comments to {written.path}; {written.excluded} excluded.")
+    step.reporter.say(f"Wrote {counted(written.rows, 'comment')} to {written.path}; {written.excluded} excluded.")
     step.reporter.say(str(no_refusals))
     facts = {
         "dagster/row_count": written.rows,

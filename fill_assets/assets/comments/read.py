@@ -9,6 +9,7 @@ from fill_assets import executor
 from fill_assets.advice import Advice, Command
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
+from fill_assets.assets.partitions import wanted
 from fill_assets.assets.step import (
     Checked,
     Made,
@@ -104,7 +105,8 @@ def planned(step: Step, shape: str) -> Results:
     made = Steps(step.work, step.reporter).plan(step.archive, options.manifest, shape, scope, choose=False)
     set_last_shape(step.work, _shape_to_go_on_in(step, shape))
     chunks = len(chunks_of(step.work, shape))
-    step.graph.add_partitions(step.instance, CHUNKS, (chunk.name for chunk in chunks_of(step.work)))
+    for partitions, keys in wanted(step, None).items():
+        step.graph.add_partitions(step.instance, partitions, keys)
     facts = {
         "plan": dg.MetadataValue.path(made.path),
         "comment keys in the manifest": made.manifest_keys,

@@ -116,19 +116,20 @@ def _convert(chunks: list[Chunk], skipped: pa.Table, target: Path, copies: int, 
 
     tasks = ((chunk.part, skipped_in(index)) for index, chunk in enumerate(chunks))
     refused: list[Refusal] = []
-    held = SCHEMA.empty_table()
+    buffered = SCHEMA.empty_table()
     with (
         executor.processes() if copies > CHUNK_KEYS else nullcontext() as pool,
         stored.writer(target, SCHEMA, _FORMAT) as out,
         reporter.progress("attributes", copies - skipped.num_rows, "comments") as advance,
     ):
         for rows, refusals in executor.in_order(convert_part, tasks, pool):
-            held, refused = pa.concat_tables([held, rows]), refused + refusals
-            if held.num_rows >= _ROW_GROUP_ROWS:
-                out.write_table(held)
-                held = SCHEMA.empty_table()
+            buffered = pa.concat_tables([buffered, rows])
+            refused += refusals
+            if buffered.num_rows >= _ROW_GROUP_ROWS:
+                out.write_table(buffered)
+                buffered = SCHEMA.empty_table()
             advance(rows.num_rows + len(refusals))
-        out.write_table(held)
+        out.write_table(buffered)
     return refused
 
 

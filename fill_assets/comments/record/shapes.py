@@ -1,4 +1,4 @@
-"""The record shapes of `attachments_json`. A released shape never changes; a new one is one entry of SHAPES."""
+"""The record shapes of `attachments_json`. A released shape never changes; a new one is a member of Shape."""
 
 import json
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from fill_assets.errors import UsageError
+from fill_assets.request import Shape
 
 Entries = list[dict[str, Any]]
 
@@ -46,9 +47,9 @@ def downloadable(entries: Entries) -> Entries:
     return [entry for entry in reduced if entry["formats"]]
 
 
-def _s3(stated: Entries) -> Entries:
+def _s3(given: Entries) -> Entries:
     entries = []
-    for attachment in msgspec.convert(stated, list[_Attachment]):
+    for attachment in msgspec.convert(given, list[_Attachment]):
         source = attachment.attributes or _Attributes()
         entry: dict[str, Any] = {"title": source.title, "formats": None}
         if source.file_formats is not None:
@@ -64,22 +65,23 @@ def _s3(stated: Entries) -> Entries:
     return entries
 
 
-def _s4(stated: Entries) -> Entries:
-    ids = msgspec.convert(stated, list[_Identified])
-    return [entry | {"attachment_id": item.id} for entry, item in zip(_s3(stated), ids, strict=True)]
+def _s4(given: Entries) -> Entries:
+    ids = msgspec.convert(given, list[_Identified])
+    return [entry | {"attachment_id": item.id} for entry, item in zip(_s3(given), ids, strict=True)]
 
 
 def _without_ids(entries: Entries) -> Entries:
     return [{name: value for name, value in entry.items() if name != "attachment_id"} for entry in entries]
 
 
-SHAPES: dict[str, Callable[[Entries], Entries]] = {
-    "s2": lambda stated: downloadable(_s3(stated)),
-    "s3": _s3,
-    "s4": _s4,
-}
+def _by_shape(*functions: Callable[[Entries], Entries]) -> dict[str, Callable[[Entries], Entries]]:
+    """One function for each member of Shape, oldest first. A member without one stops the import."""
+    return {shape.value: function for shape, function in zip(Shape, functions, strict=True)}
+
+
+SHAPES = _by_shape(lambda given: downloadable(_s3(given)), _s3, _s4)
 """Each turns the attachments as the source states them into the entries of the column."""
-_REDUCTIONS: dict[str, Callable[[Entries], Entries]] = {"s2": downloadable, "s3": _without_ids, "s4": list}
+_REDUCTIONS = _by_shape(downloadable, _without_ids, list)
 """Each turns the entries of any later shape into its own, oldest first."""
 CURRENT_SHAPE = "s3"
 
@@ -90,17 +92,17 @@ def require_known(shape: str) -> str:
     return shape
 
 
-def attachments_json(stated: Entries, shape: str) -> str | None:
-    return _as_cell(SHAPES[shape](stated))
+def attachments_json(given: Entries, shape: str) -> str | None:
+    return _as_cell(SHAPES[shape](given))
 
 
 def _as_cell(entries: Entries) -> str | None:
     return etl_spelling(entries) if entries else None
 
 
-def may_replace(read: str, held: str) -> bool:
-    """The one case in which a read list may replace a held one: reduced to an earlier shape, it is the held list."""
-    return shape_of(read) is not None and any(_reduced(read, shape) == held for shape in _REDUCTIONS)
+def may_replace(read: str, existing: str) -> bool:
+    """The one case in which a read list may replace an existing one: reduced to an earlier shape, it is the existing list."""
+    return shape_of(read) is not None and any(_reduced(read, shape) == existing for shape in _REDUCTIONS)
 
 
 def shape_of(cell: str) -> str | None:
