@@ -15,6 +15,8 @@ from dagster._daemon.run_coordinator.queued_run_coordinator_daemon import Queued
 
 from fill_assets.definitions import Settings, build_definitions, build_resources, build_sensors
 from fill_assets.engine.reconcile import recovery
+from fill_assets.comments.attributes.table import write_attributes
+from fill_assets.reporter import Reporter
 from fill_assets.scope import Scope
 from fill_assets.state.receipt import require_current
 from tests.support import faults, shown
@@ -361,11 +363,13 @@ def test_resources_are_configurable_and_name_their_secrets(rest, bucket):
 def test_refresh_shows_what_was_done_without_dagster_and_then_records_nothing(world, instance, launch):
     world.standard(files=1).prepare()
     world.write()
+    write_attributes(world.work, world.archive, "s3", {}, Reporter())
     result = launch("refresh")
     [(batch, is_made)] = shown.batches(instance).items()
     assert (is_made, shown.checks(instance, "batch_commits", batch)) == (True, SOUND | {"audit": False})
     assert list(shown.checks(instance, "fill", "all").values()) == [True] * 6
-    assert all(instance.get_materialized_partitions(dg.AssetKey(key)) for key in ("manifest_chunks", "read_parts"))
+    for asset in ("manifest_chunks", "read_parts", "comment_attributes"):
+        assert instance.get_materialized_partitions(dg.AssetKey(asset))
     assert any(str(world.snapshot_id) in line for line in shown.told(instance, result))
     again = launch("refresh")
     events = again.get_asset_materialization_events(), again.get_asset_observation_events()

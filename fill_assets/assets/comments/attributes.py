@@ -1,5 +1,6 @@
 """`comment_attributes`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,15 +39,15 @@ def attributes_asset(graph: Graph) -> dg.AssetsDefinition:
         can_subset=True,
     )
     def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from made_or_checked(graph, context, _attributes, _checked)
+        yield from made_or_checked(graph, context, _attributes, lambda step: checked(step, step.partitions))
 
     return asset
 
 
-def _checked(step: Step) -> Results:
+def checked(step: Step, shapes: Sequence[str]) -> Results:
     """Every shape is written to the same file, so only the latest can be checked."""
     for record in step.instance.fetch_materializations(step.graph.key(ATTRIBUTES), 1).records:
-        if (made := record.asset_materialization) and (not step.partitions or made.partition in step.partitions):
+        if (made := record.asset_materialization) and (not shapes or made.partition in shapes):
             one_each, no_refusals = check_attributes(step.work, int(str(made.metadata["dagster/row_count"].value)))
             yield Checked(ATTRIBUTES, made.partition, one_each)
             yield Checked(ATTRIBUTES, made.partition, no_refusals, dg.AssetCheckSeverity.WARN)

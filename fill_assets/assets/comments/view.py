@@ -1,9 +1,13 @@
 """The archive's part of the view: the plans, parts and staged reads that the work directory holds."""
 
+import pyarrow.parquet as pq
+
 from fill_assets.assets.comments import read, stage
+from fill_assets.assets.comments.attributes import ATTRIBUTES, checked
 from fill_assets.assets.graph import CHUNKS, PROFILES
 from fill_assets.assets.recorded import Recorded
 from fill_assets.assets.step import Checked, Made, Results, Step
+from fill_assets.comments.attributes.table import FILE
 from fill_assets.comments.read.chunks import chunks_of, planned_shapes
 from fill_assets.comments.read.plan import never_planned_twice
 from fill_assets.comments.read.reader import keys_accounted
@@ -23,6 +27,7 @@ def derive(step: Step) -> Results:
     yield from _plans(step)
     yield from _parts(step)
     yield from _staged_reads(step)
+    yield from _attributes(step)
 
 
 def _plans(step: Step) -> Results:
@@ -52,3 +57,11 @@ def _staged_reads(step: Step) -> Results:
             yield stage.staged_made(partition, staging, path)
             for name in stage.CHECKS:
                 yield Checked(stage.STAGED, partition, Verdict(name, True, "a checked file", found, ""))
+
+
+def _attributes(step: Step) -> Results:
+    """The file does not name its shape, so it can be placed only if one shape is planned."""
+    path, shapes = step.work.root / FILE, planned_shapes(step.work)
+    if path.exists() and len(shapes) == 1 and not Recorded(step, ATTRIBUTES).materialized:
+        yield Made(ATTRIBUTES, shapes[0], {"dagster/row_count": pq.read_metadata(path).num_rows})
+        yield from checked(step, shapes)

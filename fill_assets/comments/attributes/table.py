@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _PARTS = "read_parquet($parts, hive_partitioning = false, file_row_number = true)"
 _RANK = "row_number() OVER (PARTITION BY comment_id ORDER BY modify_date DESC NULLS LAST, etag, key)"
-_FILE, _LISTING = "comment_attributes.parquet", "attribute_refusals.json"
+FILE, _LISTING = "comment_attributes.parquet", "attribute_refusals.json"
 _ROW_GROUP_ROWS = 100_000
 _FORMAT = Format(1, Advice("Run {} again.", Command("attributes")))
 
@@ -73,7 +73,7 @@ def write_attributes(
         ).to_arrow_table()
     require_unchanged(archive, reviewed, {row["key"]: row["comment_id"] for row in excluded.to_pylist()})
 
-    path, listing = work.root / _FILE, work.root / _LISTING
+    path, listing = work.root / FILE, work.root / _LISTING
     with whole_file(path) as scratch:
         skipped = pa.concat_tables([passed_over, excluded.select(["part", "row"])])
         refused = _convert(chunks, skipped, scratch, copies, reporter)
@@ -88,7 +88,7 @@ def check_attributes(work: WorkDir, rows: int) -> list[Verdict]:
     """The verdicts on the file that was written earlier with so many rows, made anew."""
     listing = work.root / _LISTING
     return [
-        _one_row_per_comment(work, work.root / _FILE, rows),
+        _one_row_per_comment(work, work.root / FILE, rows),
         _no_refusals(listing, read_record(listing, Refusals).refused),
     ]
 

@@ -101,7 +101,7 @@ def _as_cell(entries: Entries) -> str | None:
 
 
 def may_replace(read: str, existing: str) -> bool:
-    """The one case in which a read list may replace an existing one: reduced to an earlier shape, it is the existing list."""
+    """A read list may replace an existing one only if, reduced to an earlier shape, it equals it."""
     return shape_of(read) is not None and any(_reduced(read, shape) == existing for shape in _REDUCTIONS)
 
 
