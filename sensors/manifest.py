@@ -11,7 +11,7 @@ from fill_assets.assets.step import Step
 from fill_assets.assets.ui_terms import sentences
 from fill_assets.comments.read.chunks import chunks_of, last_shape, unchosen
 from fill_assets.comments.read.plan import plan_path
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.settings import variable
 
@@ -34,7 +34,7 @@ def new_manifest(graph: Graph) -> dg.SensorDefinition:
         if question := unchosen(work):
             return dg.SkipReason(sentences(question, graph))
         shape = last_shape(work) or CURRENT_SHAPE
-        plan = plan_path(work, manifest, shape, Scope())
+        plan = plan_path(work, manifest, shape, PlanScope())
         if not plan.exists():
             config = {"ops": {graph.named(PLAN): {"config": {"manifest": str(manifest)}}}}
             return dg.RunRequest(f"plan {plan.stem}", config, job_name=graph.named("plan"), partition_key=shape)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.engine.cells import decoded
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.errors import Refused
@@ -16,9 +16,9 @@ from fill_assets.request import SCOPE_COLUMNS
 _SCOPES_NAMED = 5
 
 
-def require_read(rows: TableRows, planned: Collection[Scope]) -> None:
+def require_read(rows: TableRows, planned: Collection[PlanScope]) -> None:
     """Refuse a scope with a row that is in none of the planned dockets and agencies."""
-    if Scope() in planned or not _has_a_row_outside(rows, planned):
+    if PlanScope() in planned or not _has_a_row_outside(rows, planned):
         return
     named = sorted(planned)[:_SCOPES_NAMED]
     more = ", ..." if len(planned) > len(named) else ""
@@ -33,7 +33,7 @@ def require_read(rows: TableRows, planned: Collection[Scope]) -> None:
     )
 
 
-def _has_a_row_outside(rows: TableRows, planned: Collection[Scope]) -> bool:
+def _has_a_row_outside(rows: TableRows, planned: Collection[PlanScope]) -> bool:
     read = {
         column: pa.array([scope.value for scope in planned if scope.kind == kind], pa.large_string())
         for kind, column in SCOPE_COLUMNS.items()

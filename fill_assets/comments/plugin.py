@@ -9,7 +9,7 @@ from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import DamagedPart, chunks_of, shape_to_plan
 from fill_assets.comments.record.columns import AGENCY, ID
 from fill_assets.comments.record.profile import load_profile
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.source import ArchiveSource, require_comments
 from fill_assets.comments.stage.staging import READS, is_up_to_date
 from fill_assets.comments.steps import Steps
@@ -64,7 +64,7 @@ class CommentsPlugin:
             reader.keys_accounted(chunks).require()
             steps.stage(out, profile)
 
-        scope = Scope.of(request.docket, request.agency)
+        scope = PlanScope.of(request.docket, request.agency)
         steps.plan(archive, options.manifest, str(shape), scope, choose=True).planned_once.require()
         try:
             read_and_stage()

@@ -10,7 +10,7 @@ from fill_assets.comments.read import plan as planner
 from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import Chunk, chunks_of
 from fill_assets.comments.record.profile import Profile
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.stage import staging
 from fill_assets.engine.verdict import Verdict
 from fill_assets.reporter import Reporter, counted
@@ -26,7 +26,9 @@ class Steps:
     reporter: Reporter
     second_engine: duck.Opener = duck.plain
 
-    def plan(self, archive: "Archive", manifest: str | None, shape: str, scope: Scope, choose: bool) -> planner.Planned:
+    def plan(
+        self, archive: "Archive", manifest: str | None, shape: str, scope: PlanScope, choose: bool
+    ) -> planner.Planned:
         path = Path(manifest).expanduser() if manifest else None
         made = planner.plan(self.work, archive, path, shape, scope, choose=choose)
         chunks = len(chunks_of(self.work, shape))

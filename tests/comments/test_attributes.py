@@ -10,7 +10,7 @@ import pytest
 
 from fill_assets.comments.attributes import table
 from fill_assets.comments.read.plan import plan
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.errors import Refused
 from fill_assets.reporter import Reporter
 from resources.archive import Archive
@@ -125,7 +125,7 @@ def test_a_plan_of_one_agency_is_refused_until_everything_is_planned(world):
         return table.write_attributes(world.work, world.archive, "s3", {}, Reporter())
 
     world.publish({key(1): source("1"), key(2, "B"): source("2")})
-    plan(world.work, world.archive, None, "s3", Scope("agency", "B"))
+    plan(world.work, world.archive, None, "s3", PlanScope("agency", "B"))
     world.read_planned()
     with pytest.raises(Refused, match="take the file for all comments"):
         write()

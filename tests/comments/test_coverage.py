@@ -6,7 +6,7 @@ import pytest
 
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.record.profile import BUILT_IN
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.stage.staging import stage
 from fill_assets.errors import Refused
 from fill_assets.reporter import Reporter
@@ -31,9 +31,13 @@ def read(world, *scopes):
 @pytest.mark.parametrize(
     ("planned", "covered", "wider"),
     [
-        ([Scope("docket", "A-1")], [({"docket": "A-1"}, 1)], [{}, {"agency": "A"}, {"docket": "B-1"}]),
-        ([Scope("agency", "A")], [({"agency": "A"}, 2), ({"docket": "A-2"}, 1)], [{}, {"filter": "docket_id > 'A-1'"}]),
-        ([Scope("docket", "A-1"), Scope("docket", "B-1")], [({"filter": "docket_id <> 'A-2'"}, 2)], [{}]),
+        ([PlanScope("docket", "A-1")], [({"docket": "A-1"}, 1)], [{}, {"agency": "A"}, {"docket": "B-1"}]),
+        (
+            [PlanScope("agency", "A")],
+            [({"agency": "A"}, 2), ({"docket": "A-2"}, 1)],
+            [{}, {"filter": "docket_id > 'A-1'"}],
+        ),
+        ([PlanScope("docket", "A-1"), PlanScope("docket", "B-1")], [({"filter": "docket_id <> 'A-2'"}, 2)], [{}]),
     ],
 )
 def test_a_scope_that_is_wider_than_the_read_is_refused(three_dockets, on_a_runner, planned, covered, wider):
@@ -52,13 +56,13 @@ def test_a_scope_that_is_wider_than_the_read_is_refused(three_dockets, on_a_runn
 
 def test_the_whole_table_is_filled_after_a_pilot_once_the_rest_is_read(three_dockets, materialize):
     world, fill = three_dockets, ["fill", "fill_files", "fill_conflicts", "fill_refusals"]
-    read(world, Scope("docket", "A-1"))
+    read(world, PlanScope("docket", "A-1"))
     assert materialize(["staged_reads"], "all", "profiles")[0].success
     world.prepare("A-1")
     world.write()
     assert not materialize(fill, "all", "scopes")[0].success
 
-    read(world, Scope())
+    read(world, PlanScope())
     assert materialize(fill, "all", "scopes")[0].success
     world.write()
     assert world.column("subtype") == ["S"] * 3

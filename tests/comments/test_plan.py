@@ -6,7 +6,7 @@ import pytest
 
 from fill_assets.comments.read import chunks
 from fill_assets.comments.read.plan import plan
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.errors import Refused
 from tests.support.comments import key, source
 
@@ -14,7 +14,7 @@ from tests.support.comments import key, source
 def planned(world, keys, shape="s3", scope=None):
     manifest = world.root / "mani[f]est's *.parquet"
     pq.write_table(pa.table({"key": pa.array(keys, pa.string())}), manifest)
-    result = plan(world.work, world.archive, manifest, shape, scope or Scope())
+    result = plan(world.work, world.archive, manifest, shape, scope or PlanScope())
     assert result.planned_once.passed
     return result, hashlib.sha256(manifest.read_bytes()).hexdigest()
 
@@ -52,11 +52,13 @@ def test_the_same_manifest_changes_nothing_and_a_newer_one_adds_only_its_new_key
 
 def test_a_narrowed_plan_leaves_the_rest_of_its_manifest_to_be_planned(world):
     keys = [key(1, "A", "A-1"), key(2, "A", "A-2"), key(3, "B", "B-1")]
-    scopes = [Scope.of("A-2", None), Scope.of(None, "A"), Scope()]
+    scopes = [PlanScope.of("A-2", None), PlanScope.of(None, "A"), PlanScope()]
     assert [planned(world, keys, scope=scope)[0].new_keys for scope in scopes] == [1, 1, 1]
 
 
-@pytest.mark.parametrize(("scope", "count"), [(Scope(), 3), (Scope.of(None, "A"), 2), (Scope.of("B-1", None), 1)])
+@pytest.mark.parametrize(
+    ("scope", "count"), [(PlanScope(), 3), (PlanScope.of(None, "A"), 2), (PlanScope.of("B-1", None), 1)]
+)
 def test_without_a_manifest_the_archive_is_listed(world, scope, count):
     world.publish({k: source("c") for k in (key(1, "A", "A-1"), key(2, "A", "A-2"), key(3, "B", "B-1"))})
     assert plan(world.work, world.archive, None, "s3", scope).new_keys == count

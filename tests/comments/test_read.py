@@ -8,7 +8,7 @@ import pytest
 
 from fill_assets.comments.read import chunks, reader
 from fill_assets.comments.read.plan import plan
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.errors import Refused, Unfinished
 from resources.archive import Archive
 from tests.support.comments import BOTH_JSON, LETTER, LETTER_JSON, WITHHELD, key, source
@@ -23,7 +23,7 @@ def planned(world, monkeypatch):
     """Two agencies, three chunks of two keys each."""
     monkeypatch.setattr(chunks, "CHUNK_KEYS", 2)
     world.publish({key(n, agency): source(f"{agency}{n}", [LETTER, WITHHELD]) for agency in "AB" for n in range(6)})
-    plan(world.work, world.archive, None, "s3", Scope())
+    plan(world.work, world.archive, None, "s3", PlanScope())
     return world
 
 
@@ -112,7 +112,7 @@ def test_a_new_shape_is_derived_from_the_parts_with_no_get(planned):
     planned.publish({key(3): b""}).read()
     shutil.rmtree(planned.archive.location)
 
-    plan(planned.work, planned.archive, manifest, "s2", Scope())
+    plan(planned.work, planned.archive, manifest, "s2", PlanScope())
     s2 = chunks.chunks_of(planned.work, "s2")
     planned.read_planned("s2")
 

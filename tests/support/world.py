@@ -18,7 +18,7 @@ from pyiceberg.typedef import Record
 from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.engine.audit.auditor import audit
 from fill_assets.examples.comments.aged_table import SCHEMA
 from fill_assets.iceberg.catalog import Catalog
@@ -122,7 +122,7 @@ class World:
         return comments.in_order(comments.filled(r) if docket in (None, r["docket_id"]) else r for r in rows)
 
     def read(self, shape="s3"):
-        plan(self.work, self.archive, None, shape, Scope())
+        plan(self.work, self.archive, None, shape, PlanScope())
         return self.read_planned(shape)
 
     def read_planned(self, shape="s3", archive=None):

@@ -24,7 +24,7 @@ from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import Chunk, chunks_of, last_shape, plan_files, planned_shapes, set_last_shape
 from fill_assets.comments.read.plan import PLAN_SCHEMA, never_planned_twice
 from fill_assets.comments.record.copy import PART_SCHEMA
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.comments.steps import Steps
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
@@ -101,7 +101,7 @@ def _shape_to_go_on_in(step: Step, shape: str) -> str | None:
 
 def planned(step: Step, shape: str) -> Results:
     options = step.options(PlanOptions)
-    scope = Scope.of(options.docket, options.agency)
+    scope = PlanScope.of(options.docket, options.agency)
     made = Steps(step.work, step.reporter).plan(step.archive, options.manifest, shape, scope, choose=False)
     set_last_shape(step.work, _shape_to_go_on_in(step, shape))
     chunks = len(chunks_of(step.work, shape))

@@ -17,7 +17,7 @@ from fill_assets.comments.attributes.exclusions import require_unchanged
 from fill_assets.comments.attributes.part import Refusal, convert_part
 from fill_assets.comments.attributes.row import SCHEMA
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, planned_scopes, read_chunks
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
 from fill_assets.parquet import stored
@@ -58,7 +58,7 @@ def write_attributes(
     work: WorkDir, archive: "Archive", shape: str, reviewed: dict[str, str], reporter: Reporter
 ) -> Written:
     chunks = read_chunks(work, shape)
-    if Scope() not in planned_scopes(work, shape):
+    if PlanScope() not in planned_scopes(work, shape):
         raise Refused(
             "Only some dockets or agencies are planned, and the ETL would take the file for all comments.",
             Advice("Run {} with no docket or agency, and then {}.", Command("plan"), Command("read")),

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Command
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
 from fill_assets.errors import Refused
 from fill_assets.parquet import stored
@@ -127,21 +127,21 @@ def chunks_of(work: WorkDir, shape: str = "*") -> list[Chunk]:
     return chunks
 
 
-def noted_scopes(path: Path, kind: Format) -> frozenset[Scope]:
+def noted_scopes(path: Path, kind: Format) -> frozenset[PlanScope]:
     """What a plan or a staged read covers. One that does not say is taken to cover everything."""
     with stored.opened(path, kind) as file:
         note = stored.key_value(file, SCOPES_PROPERTY)
     try:
-        return msgspec.json.decode(note, type=frozenset[Scope]) if note else frozenset([Scope()])
+        return msgspec.json.decode(note, type=frozenset[PlanScope]) if note else frozenset([PlanScope()])
     except msgspec.DecodeError as error:
         raise kind.damaged(path, str(error)) from None
 
 
-def scopes_note(scopes: Iterable[Scope]) -> dict[str, str]:
+def scopes_note(scopes: Iterable[PlanScope]) -> dict[str, str]:
     return {SCOPES_PROPERTY: msgspec.json.encode(sorted(scopes)).decode()}
 
 
-def planned_scopes(work: WorkDir, shape: str) -> frozenset[Scope]:
+def planned_scopes(work: WorkDir, shape: str) -> frozenset[PlanScope]:
     return frozenset(scope for path in plan_files(work, shape) for scope in noted_scopes(path, PLAN))
 
 

@@ -14,7 +14,7 @@ from duckdb import Error as DuckDBError
 from fill_assets import duck
 from fill_assets.advice import Advice, Option
 from fill_assets.comments.read import chunks
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.engine.sources.files.text_files import read_column
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused, first_line
@@ -60,7 +60,7 @@ def is_comment_key(key: str) -> bool:
 
 
 def plan(
-    work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, scope: Scope, *, choose: bool = True
+    work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, scope: PlanScope, *, choose: bool = True
 ) -> Planned:
     """Plan the keys that no earlier plan of this shape holds, and `choose` the shape for the later steps."""
     with work.exclusive(work.plans), scratch_folder(work.plans / ".work") as scratch, duck.connect(scratch) as db:
@@ -85,7 +85,7 @@ def never_planned_twice(work: WorkDir, shape: str) -> Verdict:
     return replace(verdict, expected="each planned key in exactly one chunk")
 
 
-def list_archive(archive: "Archive", scope: Scope, target: Path, on_count: Callable[[int], object] = int) -> Path:
+def list_archive(archive: "Archive", scope: PlanScope, target: Path, on_count: Callable[[int], object] = int) -> Path:
     """Write a manifest from the archive's own listing, telling `on_count` how many keys it has so far."""
     prefixes = [f"{ARCHIVE_ROOT}/{scope.value}" if scope.kind == "agency" else ARCHIVE_ROOT]
     if scope.kind == "docket":
@@ -111,7 +111,7 @@ def _from_text(manifest: Path, target: Path) -> Path:
     return target
 
 
-def plan_path(work: WorkDir, manifest: Path, shape: str, scope: Scope) -> Path:
+def plan_path(work: WorkDir, manifest: Path, shape: str, scope: PlanScope) -> Path:
     """A narrowed plan has a name of its own, so that the whole manifest can still be planned after it."""
     digest = sha256_of(manifest)
     if scope.value:
@@ -119,7 +119,7 @@ def plan_path(work: WorkDir, manifest: Path, shape: str, scope: Scope) -> Path:
     return work.plans / f"{digest[:16]}-{shape}.parquet"
 
 
-def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object], scope: Scope) -> int:
+def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object], scope: PlanScope) -> int:
     with stored.opened(manifest, _MANIFEST) as file:
         schema = file.schema_arrow
     if "key" not in schema.names or "string" not in str(schema.field("key").type):
@@ -141,7 +141,9 @@ def _count_keys(db: DuckDBPyConnection, manifest: Path, query: dict[str, object]
     return int(count)
 
 
-def _write_plan(db: DuckDBPyConnection, query: dict[str, object], earlier: list[Path], path: Path, scope: Scope) -> int:
+def _write_plan(
+    db: DuckDBPyConnection, query: dict[str, object], earlier: list[Path], path: Path, scope: PlanScope
+) -> int:
     keys = _COMMENT_KEYS
     if earlier:
         keys = f"FROM ({keys}) ANTI JOIN read_parquet($earlier, hive_partitioning = false) USING (key)"

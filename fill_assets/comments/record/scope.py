@@ -8,12 +8,12 @@ from fill_assets.scope import Conditions, as_segment
 
 
 @dataclass(frozen=True, order=True)
-class Scope:
+class PlanScope:
     kind: str = "all"
     value: str = ""
 
     @classmethod
-    def of(cls, docket: str | None, agency: str | None) -> "Scope":
+    def of(cls, docket: str | None, agency: str | None) -> "PlanScope":
         if docket is not None and agency is not None:
             raise UsageError(Advice("Both {} and {} are given.", Option("docket"), Option("agency")), "Give one.")
         for kind, value in (("docket", docket), ("agency", agency)):

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.stage.transfer import digest_of, prefix_of
 from fill_assets.engine.reconcile.recovery import Clear
 from fill_assets.errors import UsageError
@@ -25,7 +25,7 @@ class Inputs:
     reads_sha256: str
     profile: str
     columns: str | None
-    scope: Scope
+    scope: PlanScope
     undo_batch: int
     expected_snapshot: int
     max_batches: int | None
@@ -66,7 +66,7 @@ def read_inputs() -> Inputs:
         reads_sha256="" if operation == "undo" else digest_of(stated["reads_sha256"]),
         profile=stated.get("profile", DEFAULT_PROFILE),
         columns=stated.get("columns"),
-        scope=Scope.of(stated["pilot_docket"] if operation == "pilot" else None, None),
+        scope=PlanScope.of(stated["pilot_docket"] if operation == "pilot" else None, None),
         undo_batch=whole("undo_batch", 0) or 0,
         expected_snapshot=whole("expected_snapshot", 1) or 0,
         max_batches=whole("max_batches", 1),

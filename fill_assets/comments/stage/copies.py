@@ -14,7 +14,7 @@ from fill_assets.comments.read.chunks import Chunk, noted_scopes, planned_scopes
 from fill_assets.comments.record import columns as c
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES, PART_SCHEMA
 from fill_assets.comments.record.profile import Profile, unknown_attribute
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.engine.cells import single
 from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
@@ -40,7 +40,7 @@ class SourceRows:
     count: int
     units: list[Unit]
     shape: str | None
-    scopes: frozenset[Scope]
+    scopes: frozenset[PlanScope]
     """What was planned, and so read."""
 
 

@@ -3,7 +3,7 @@
 import pyarrow.parquet as pq
 
 from fill_assets.comments.read.plan import is_comment_key, list_archive
-from fill_assets.comments.record.scope import Scope
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.errors import Refused
 from fill_assets.examples.comments.aged_table import build_table
 from fill_assets.examples.comments.synthetic import write_archive
@@ -23,7 +23,7 @@ def build_sandbox(work: WorkDir, archive: Archive | None, comments: int) -> Cata
             _require_small(comments)
             write_archive(root / "archive", comments)
         source = archive or Archive(str(root / "archive"))
-        listing = list_archive(source, Scope(), root / "listing.parquet", _require_small if archive else int)
+        listing = list_archive(source, PlanScope(), root / "listing.parquet", _require_small if archive else int)
         manifest = pq.read_table(listing, partitioning=None).sort_by("key")
         catalog = Catalog(Sandbox.table, sandbox_root=str(root))
         build_table(catalog, source, list(filter(is_comment_key, manifest["key"].to_pylist())))
