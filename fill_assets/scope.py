@@ -11,12 +11,9 @@ from fill_assets.errors import UsageError
 EVERYTHING = "all"
 _COMPARISON = re.compile(r"\s*([^=<>!]+?)\s*(>=|<=|!=|<>|<|>)\s*(.*?)\s*")
 _FILTER = "filter:"
-<<<<<<< HEAD
 _VALUES_SHOWN = 5
-=======
 _UNFIT_FOR_A_KEY = re.compile(r"[&|\x00-\x1f]|%(?=[0-9A-Fa-f]{2})|\.(?=\.\.)")
 """What `from_key` would misread, or Dagster refuse."""
->>>>>>> db7d3c9 (Derive Dagster's state in one function, and load the archive's assets only on demand)
 
 Conditions = tuple[tuple[str, str], ...]
 

@@ -1,7 +1,6 @@
 """Derives Dagster's partitions, materializations and check results from the work directory and the table."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import dagster as dg
@@ -47,12 +46,19 @@ def after(step: Step, command: Callable[[], FillResult | Audit | Undo | None]) -
     try:
         result = command()
     except (Exception, KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
-        with suppress(FillError):  # What stopped the command may stop this too, and is the error to report.
-            yield from derive(step, rehash=True)
+        yield from _derived_if_possible(step, rehash=True)
         raise
     if result:
         step.reporter.result(lambda: as_data(result))
-    yield from derive(step)
+    yield from _derived_if_possible(step, rehash=False)
+
+
+def _derived_if_possible(step: Step, rehash: bool) -> Results:
+    """A view that cannot be derived must not change how the command ended."""
+    try:
+        yield from derive(step, rehash)
+    except FillError as error:
+        step.events.warn(Advice("The UI may be out of date. Launch {}. {}", Command("status"), error.advice))
 
 
 def derive(step: Step, rehash: bool = False) -> Results:

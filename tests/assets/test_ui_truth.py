@@ -13,9 +13,9 @@ import pytest
 from dagster._core.remote_origin import RegisteredCodeLocationOrigin, RemoteJobOrigin, RemoteRepositoryOrigin
 from dagster._daemon.run_coordinator.queued_run_coordinator_daemon import QueuedRunCoordinatorDaemon
 
+from fill_assets.comments.attributes.table import write_attributes
 from fill_assets.definitions import Settings, build_definitions, build_resources, build_sensors
 from fill_assets.engine.reconcile import recovery
-from fill_assets.comments.attributes.table import write_attributes
 from fill_assets.reporter import Reporter
 from fill_assets.scope import Scope
 from fill_assets.state.receipt import require_current
@@ -102,11 +102,7 @@ def test_an_undo_shows_on_the_overview_and_the_next_fill_is_not_audited_until_it
     assert launch("undo", fill="first").success
     overview = shown.overview(instance, "batch_commits")
     assert (overview["state"], overview["rows taken back"], "rows changed" in overview) == ("undone", 2, False)
-<<<<<<< HEAD
-    assert overview["outcome"].startswith("Undone: 1 of 1 batch was taken back, with 2 rows")
-=======
-    assert observed(instance)["outcome"].startswith("Undone: 1 of 1 batches were taken back, with 2 rows")
->>>>>>> db7d3c9 (Derive Dagster's state in one function, and load the archive's assets only on demand)
+    assert observed(instance)["outcome"].startswith("Undone: 1 of 1 batch was taken back, with 2 rows")
     after_the_undo = shown.checks(instance, "fill", "all")
     assert launch("refresh").success
     assert shown.checks(instance, "fill", "all") == after_the_undo
@@ -137,11 +133,7 @@ def test_a_batch_is_listed_by_its_fill(world, instance, launch):
     instance.add_dynamic_partitions("batches", [old])
     assert launch("commit_every_batch").success
     assert launch("prepare_for_review", name="a, [b]...", where="country=DE", overwrite="channel", **LOWER).success
-<<<<<<< HEAD
-    assert "would be changed, replacing 1 existing value" in shown.overview(instance, "fill")["when prepared"]
-=======
-    assert "would be changed, replacing 1 held values" in observed(instance)["outcome"]
->>>>>>> db7d3c9 (Derive Dagster's state in one function, and load the archive's assets only on demand)
+    assert "would be changed, replacing 1 existing value" in observed(instance)["outcome"]
     made = require_current(world.work).receipt
     new = f"{made.prepare_id}:0"
     assert instance.get_dynamic_partitions("batches")[1:] == [f"a b · {new}"]
