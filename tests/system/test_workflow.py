@@ -46,7 +46,7 @@ def assert_no_secret(root, runs):
     texts = [(run.log + run.summary).encode() for run in runs]
     texts += [path.read_bytes() for path in root.rglob("*") if path.is_file()]
     texts += [data_bucket().get(key).content for key in data_bucket().keys("")]
-    assert any(b"ASSET_MATERIALIZATION" in text for text in texts), "Dagster's event log is among what is searched"
+    assert any(b"STEP_START" in text for text in texts), "Dagster's event log is among what is searched"
     for secret in (TOKEN, GITHUB_TOKEN, ACCESS_KEY, SECRET_KEY, os.environ["R2_CATALOG_TOKEN"]):
         assert not any(secret.encode() in text for text in texts), secret
 
