@@ -131,7 +131,7 @@ def expect_checks(page, ui, failed=()):
     for asset, names in CHECKS.items():
         page.goto(f"{ui}/assets/{asset}?view=checks")
         for name in names:
-            result = "Failed" if name in failed else "Succeeded"
+            result = "Failed" if (asset, name) in failed else "Succeeded"
             expect(page.get_by_title(name, exact=True).first.locator("..")).to_contain_text(result)
 
 
@@ -179,7 +179,7 @@ def test_every_check_is_true_after_a_pilot_a_full_fill_a_second_fill_and_an_undo
         assert launched(page, instance, button) == "SUCCESS"
         assert (empty(other), empty("subtype") < at_first / 10) == (600, True)
         assert not_passed(instance) == sound | {"all": {"current": False}}
-        expect_checks(page, ui, failed=["current"])
+        expect_checks(page, ui, failed=[("fill", "current")])
         page.goto(f"{ui}/assets/batch_commits?view=partitions")
         expect(page.get_by_text("Materialized (2)")).to_be_visible()
         expect(page.get_by_text("Missing (0)")).to_be_visible()
