@@ -104,3 +104,17 @@ def as_fill_error(error: Exception) -> FillError:
         f"An unexpected {type(error).__name__}{where} ({first_line(error)}).",
         Advice("{} says where the fill stands; if this recurs, please report it.", Command("status")),
     )
+
+
+@contextmanager
+def importing_the_site() -> Iterator[None]:
+    """Name the cause when a host project's own `resources` hides ours."""
+    try:
+        yield
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "resources":
+            raise
+        raise Refused(
+            "This fill needs the folder `resources` of fill-comment-fields, which a package of that name hides. "
+            "Run it from an environment and a folder without that package."
+        ) from None

@@ -3,8 +3,7 @@
 A fill of any other table loads neither, since a host project may have a `resources` of its own.
 """
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
@@ -12,10 +11,11 @@ from urllib.parse import urlsplit
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.context import Policy
 from fill_assets.engine.report.status import Standing
-from fill_assets.errors import Refused
+from fill_assets.environment import variable
+from fill_assets.errors import Refused, importing_the_site
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.request import FromArchive, Request
-from fill_assets.settings import R2, Settings, default_table, variable
+from fill_assets.settings import R2, Settings, default_table
 from fill_assets.state.receipt import all_prepared
 from fill_assets.state.workdir import WorkDir
 
@@ -24,19 +24,6 @@ if TYPE_CHECKING:
 
 Variables = Mapping[str, str | None]
 """Values that go before the environment's, where a Dagster resource has resolved them."""
-
-
-@contextmanager
-def importing_the_site() -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        if (error.name or "").partition(".")[0] != "resources":
-            raise
-        raise Refused(
-            "This fill needs the folder `resources` of fill-comment-fields, which a package of that name hides. "
-            "Run it from an environment and a folder without that package."
-        ) from None
 
 
 def comments() -> "CommentsPlugin":

@@ -19,7 +19,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.errors import UsageError
 from fill_assets.names import nearest
 from fill_assets.scope import Scope
-from fill_assets.secrecy import require_none
+from fill_assets.secrecy import redact
 
 M = TypeVar("M", bound="Options")
 
@@ -216,6 +216,16 @@ def require_known(given: Iterable[str], *models: type[Options]) -> None:
             raise UsageError(f"There is no option {name}. {nearest(name, known)}")
 
 
+def require_no_secret(texts: Iterable[str]) -> None:
+    """Refuse a request whose text holds a secret, since that text is stored and shown in many places."""
+    for text in texts:
+        if (hidden := redact(text)) != text:
+            raise UsageError(
+                f"{hidden!r} holds a secret, and a request is stored as it is given. Leave the secret out: a function "
+                "can read it from the environment. If a variable named here holds no secret, unset it for this command."
+            )
+
+
 def only_of(model: type[M], given: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the options that the model declares."""
     return {declared.name: given[declared.name] for declared in model.declared() if declared.name in given}
@@ -333,7 +343,7 @@ class Request(Rows):
         own = {name: value for name, value in given.items() if name in cls.model_fields}
         request = cls._validated(own | {"source": _source_of(given)})
         request._require_consistent()
-        require_none(str(given.value) for given in request.as_options())
+        require_no_secret(str(given.value) for given in request.as_options())
         return request
 
     def _require_consistent(self) -> None:

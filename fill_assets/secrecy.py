@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, quote_plus, unquote
 
@@ -45,18 +45,6 @@ def learn_text(text: str) -> None:
     """Remember whatever looks like a secret in a configuration file, which may not parse."""
     for value in _SECRET_IN_TEXT.findall(text):
         learn({"secret": value})
-
-
-def require_none(texts: Iterable[str]) -> None:
-    """Refuse a request whose text holds a secret, since that text is stored and shown in many places."""
-    from fill_assets.errors import UsageError  # Every error is redacted by this module.
-
-    for text in texts:
-        if (hidden := redact(text)) != text:
-            raise UsageError(
-                f"{hidden!r} holds a secret, and a request is stored as it is given. Leave the secret out: a function "
-                "can read it from the environment. If a variable named here holds no secret, unset it for this command."
-            )
 
 
 def redact(text: str) -> str:

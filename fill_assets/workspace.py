@@ -10,12 +10,13 @@ from fill_assets import plugin
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.context import Context
 from fill_assets.engine.report import history, status
+from fill_assets.environment import variable
 from fill_assets.errors import FillError, Refused
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter
 from fill_assets.request import Request
-from fill_assets.settings import R2, Settings, variable
+from fill_assets.settings import R2, Settings
 from fill_assets.state import fills
 from fill_assets.state.journal import journals
 from fill_assets.state.receipt import Prepared, all_prepared, whole_current

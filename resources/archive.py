@@ -15,8 +15,9 @@ from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import LocalStore, S3Store
 
 from fill_assets.advice import Advice, Option
+from fill_assets.environment import number, variable
 from fill_assets.errors import Refused, TransportError, first_line
-from fill_assets.settings import ARCHIVE_ROOT, Settings, number, variable
+from fill_assets.settings import ARCHIVE_ROOT, Settings
 from fill_assets.storage.http import retries
 
 if sys.platform == "win32":

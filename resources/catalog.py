@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from fill_assets.environment import required
 from fill_assets.errors import Refused
 from fill_assets.iceberg.catalog import Catalog
-from fill_assets.settings import required
 
 _ROW_DIGESTS = "etl_receipts"
 

@@ -8,8 +8,8 @@ from urllib.parse import quote, urlsplit
 import msgspec
 import requests
 
+from fill_assets.environment import required, variable
 from fill_assets.errors import Refused
-from fill_assets.settings import required, variable
 from fill_assets.storage.formats import Format
 from fill_assets.storage.http import JsonApi, wait_until_none
 

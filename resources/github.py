@@ -10,8 +10,8 @@ from urllib.parse import quote
 import msgspec
 import yaml
 
+from fill_assets.environment import variable
 from fill_assets.errors import Refused
-from fill_assets.settings import variable
 from fill_assets.storage.http import JsonApi, wait_until_none
 
 GROUP = "comments-catalog-write"

@@ -6,9 +6,10 @@ from typing import ClassVar
 
 from fill_assets.advice import Advice, Command
 from fill_assets.engine.context import Policy
+from fill_assets.environment import variable
 from fill_assets.errors import Refused
 from fill_assets.iceberg.catalog import Catalog
-from fill_assets.settings import HOLDER_VARIABLE, variable
+from fill_assets.settings import HOLDER_VARIABLE
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import read_record
 from fill_assets.storage.formats import Format

@@ -3,7 +3,7 @@
 This folder and `resources/` have no __init__.py, so that they hide no folder of a host project.
 """
 
-from fill_assets.settings import check_catalog_file, load_env_file
+from fill_assets.environment import check_catalog_file, load_env_file
 
 load_env_file()  # pyiceberg reads its settings when it is imported.
 check_catalog_file()

@@ -5,7 +5,7 @@ import dagster as dg
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.step import Step
 from fill_assets.comments.stage.transfer import fetched_prefix, prefix_of
-from fill_assets.settings import variable
+from fill_assets.environment import variable
 from fill_assets.state.journal_sync import push
 
 

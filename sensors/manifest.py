@@ -13,7 +13,7 @@ from fill_assets.comments.read.chunks import chunks_of, last_shape, unchosen
 from fill_assets.comments.read.plan import plan_path
 from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.record.shapes import CURRENT_SHAPE
-from fill_assets.settings import variable
+from fill_assets.environment import variable
 
 _READ_OF = "fill-comment-fields/plan"
 

@@ -11,9 +11,10 @@ from dagster_duckdb import DuckDBResource
 from pydantic import Field
 
 from fill_assets import duck
-from fill_assets.plugin import importing_the_site
+from fill_assets.environment import required, variable
+from fill_assets.errors import importing_the_site
 from fill_assets.reporter import Reporter
-from fill_assets.settings import HOLDER_VARIABLE, Settings, required, variable
+from fill_assets.settings import HOLDER_VARIABLE, Settings
 from fill_assets.storage.http import retries
 
 if TYPE_CHECKING:

@@ -20,8 +20,7 @@ from fill_assets.assets.layout import fitted
 from fill_assets.assets.ui_terms import sentences
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
-from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
-from fill_assets.plugin import importing_the_site
+from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error, importing_the_site
 from fill_assets.reporter import Reporter
 from fill_assets.request import M, Request, only_of
 from fill_assets.service import Service

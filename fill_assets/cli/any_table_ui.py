@@ -1,6 +1,6 @@
 """What `ui` loads for any table but the comments: a graph without the archive, and nothing of the site."""
 
-from fill_assets.settings import check_catalog_file
+from fill_assets.environment import check_catalog_file
 
 check_catalog_file()
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from fill_assets import plugin
 from fill_assets.assets.resources import data_bucket
+from fill_assets.environment import variable
 from fill_assets.errors import FillError, Refused, plain_os_errors
 from fill_assets.request import DEFAULT_PROFILE, MIN_FREE_GB, Request
 from fill_assets.service import Service
-from fill_assets.settings import ARCHIVE_ROOT, R2, Settings, default_table, variable
+from fill_assets.settings import ARCHIVE_ROOT, R2, Settings, default_table
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ from fill_assets.request import (
     UndoOptions,
     WriteOptions,
     request_and,
+    require_no_secret,
 )
-from fill_assets.secrecy import require_none
 from fill_assets.settings import Settings
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class Launcher:
 
     def launch(self, job: str, op: str, config: dict[str, Any], tags: dict[str, str], archive: bool) -> None:
         """With `archive`, the run is recorded in the graph of the comments fill, as `ui` will show it."""
-        require_none(str(value) for value in config.values() if isinstance(value, str))
+        require_no_secret(str(value) for value in config.values() if isinstance(value, str))
         run_config = {
             "ops": {op: {"config": config}} if config else {},
             "resources": {"reporter": {"config": {"as_json": self._as_json}}},

@@ -14,9 +14,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("MIMALLOC_PURGE_DELAY", "1000")  # Arrow then reuses freed pages instead of faulting them in.
     with importing():
         from fill_assets.cli.app import app
+        from fill_assets.environment import check_catalog_file, load_env_file
         from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error
         from fill_assets.reporter import printable
-        from fill_assets.settings import check_catalog_file, load_env_file
 
     os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
     previous = signal.signal(signal.SIGTERM, _as_ctrl_c)

@@ -13,10 +13,11 @@ from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.fill_writer import MoreBatches
 from fill_assets.engine.prepare import summary
 from fill_assets.engine.sections import Section
+from fill_assets.environment import required
 from fill_assets.errors import FillError
 from fill_assets.reporter import Reporter
 from fill_assets.service import Service
-from fill_assets.settings import Settings, required
+from fill_assets.settings import Settings
 from fill_assets.state import journal_sync, receipt
 from fill_assets.state.journal import Journal, all_batches
 from resources.github import GitHub, require_writers

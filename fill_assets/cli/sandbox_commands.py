@@ -101,7 +101,7 @@ def sandbox(
 
 def _of_comments(settings: Settings, invented: int) -> "Catalog":
 
-    from fill_assets.plugin import importing_the_site
+    from fill_assets.errors import importing_the_site
 
     with importing_the_site():
         from fill_assets.examples.comments.sandbox import build_sandbox

@@ -8,9 +8,10 @@ from typing import NoReturn
 
 from fill_assets import plugin
 from fill_assets.cli.dagster_home import dagster_home
+from fill_assets.environment import variable
 from fill_assets.errors import Refused
 from fill_assets.service import Service
-from fill_assets.settings import Settings, variable
+from fill_assets.settings import Settings
 
 _HOST = "127.0.0.1"
 

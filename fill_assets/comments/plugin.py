@@ -16,8 +16,8 @@ from fill_assets.comments.steps import Steps
 from fill_assets.engine.context import Context
 from fill_assets.engine.report.coverage import Grouping
 from fill_assets.engine.sections import Section
+from fill_assets.errors import importing_the_site
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.plugin import importing_the_site
 from fill_assets.request import DEFAULT_PROFILE, MAX_RSS_MB, MIN_FREE_GB, FromArchive, Request, ReviewOptions
 from fill_assets.scope import as_segment
 from fill_assets.settings import Settings

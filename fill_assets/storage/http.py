@@ -10,8 +10,8 @@ import requests
 from requests.adapters import BaseAdapter, HTTPAdapter
 from urllib3.util import Retry
 
+from fill_assets.environment import number, required
 from fill_assets.errors import Refused, Unfinished, first_line
-from fill_assets.settings import number, required
 
 T = TypeVar("T")
 

@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fill_assets import FillError, backfill
-from fill_assets.secrecy import redact, require_none
+from fill_assets.request import require_no_secret
+from fill_assets.secrecy import redact
 
 SECRET = "Zq7-s3cr3t/Value+9"
 TRACE = "s3cr3t"
@@ -102,11 +103,11 @@ def test_a_secret_is_found_inside_a_url_and_in_another_spelling(name, value, tex
 
 
 def test_a_url_with_a_key_is_refused_but_not_an_expression_about_urls():
-    require_none(
+    require_no_secret(
         [
             "url = 'https://shop.example/?campaign=spring-sale&key=' || api_key",
             "url = regexp_replace(url, '[?&]token=[^&]*|[?&]sig=[^&]*|://[^:]+:[^@]+@|Bearer [A-Za-z0-9]+', '')",
         ]
     )
     with pytest.raises(FillError, match="api_key=<secret>&q="):
-        require_none(["url = 'https://maps.example/?api_key=abcdefgh123&q=' || city"])
+        require_no_secret(["url = 'https://maps.example/?api_key=abcdefgh123&q=' || city"])

@@ -7,7 +7,7 @@ import pytest
 
 from fill_assets.comments.attributes.exclusions import load_exclusions
 from fill_assets.comments.record.profile import load_profile
-from fill_assets.settings import load_env_file, variable
+from fill_assets.environment import load_env_file, variable
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.stage.transfer import digest_of, prefix_of
 from fill_assets.engine.reconcile.recovery import Clear
+from fill_assets.environment import required
 from fill_assets.errors import UsageError
 from fill_assets.request import DEFAULT_PROFILE
-from fill_assets.settings import required
 
 _NEEDED = {
     "prepare": ["reads_sha256"],

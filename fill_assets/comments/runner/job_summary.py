@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 
 from fill_assets.engine.sections import Section, as_text
+from fill_assets.environment import variable
 from fill_assets.reporter import printable
-from fill_assets.settings import variable
 
 
 def add_to_summary(title: str, sections: Iterable[Section]) -> None:
