@@ -18,20 +18,8 @@ from pyiceberg.catalog import Catalog as IcebergCatalog
 from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.rest import Capability, RestCatalog
 from pyiceberg.io import FileIO
-from pyiceberg.table import Table
+from pyiceberg.table import Table, update
 from pyiceberg.table.snapshots import Snapshot
-from pyiceberg.table.update import (
-    AddSnapshotUpdate,
-    AssertCurrentSchemaId,
-    AssertRefSnapshotId,
-    AssertTableUUID,
-    RemovePropertiesUpdate,
-    RemoveSnapshotRefUpdate,
-    RemoveSnapshotsUpdate,
-    SetPropertiesUpdate,
-    SetSnapshotRefUpdate,
-    TableUpdate,
-)
 from pyiceberg.types import IcebergType
 from pyiceberg.utils.config import Config
 from sqlalchemy import URL
@@ -159,24 +147,22 @@ class Catalog:
         stamp = max(int(time.time() * 1000), state.table.metadata.last_updated_ms)
         snapshot = snapshot.model_copy(update={"timestamp_ms": stamp})
         main, is_main = state.table.refs().get("main"), branch == "main"
+        head = snapshot.parent_snapshot_id if is_main else None
         requirements = (
-            AssertTableUUID(uuid=UUID(state.uuid)),
-            AssertCurrentSchemaId.model_validate({"current-schema-id": snapshot.schema_id}),
-            AssertRefSnapshotId.model_validate(
-                {"ref": branch, "snapshot-id": snapshot.parent_snapshot_id if is_main else None}
-            ),
+            update.AssertTableUUID(uuid=UUID(state.uuid)),
+            update.AssertCurrentSchemaId.model_validate({"current-schema-id": snapshot.schema_id}),
+            update.AssertRefSnapshotId.model_validate({"ref": branch, "snapshot-id": head}),
         )
         kept = main.model_dump() if main else {"type": "branch"}  # It keeps its retention settings.
         ref = kept if is_main else {"type": "branch", "max-ref-age-ms": days * 86_400_000}
-        updates: list[TableUpdate] = [
-            AddSnapshotUpdate(snapshot=snapshot),
-            SetSnapshotRefUpdate.model_validate({**ref, "ref-name": branch, "snapshot-id": snapshot.snapshot_id}),
-        ]
+        ref = {**ref, "ref-name": branch, "snapshot-id": snapshot.snapshot_id}
+        set_ref = update.SetSnapshotRefUpdate.model_validate(ref)
+        updates: list[update.TableUpdate] = [update.AddSnapshotUpdate(snapshot=snapshot), set_ref]
         for name, value in properties.items():
             if value is not None:
-                updates.append(SetPropertiesUpdate(updates={name: value}))
+                updates.append(update.SetPropertiesUpdate(updates={name: value}))
             elif name in state.table.properties:
-                updates.append(RemovePropertiesUpdate(removals=[name]))
+                updates.append(update.RemovePropertiesUpdate(removals=[name]))
         try:
             with self._asking() as client:
                 client.commit_table(state.table, requirements, tuple(updates))
@@ -187,12 +173,12 @@ class Catalog:
     def drop_branch(self, state: TableState, branch: str, head: int, with_snapshot: bool) -> None:
         """Drop a branch if it is still at `head`. No file is deleted."""
         requirements = (
-            AssertTableUUID(uuid=UUID(state.uuid)),
-            AssertRefSnapshotId.model_validate({"ref": branch, "snapshot-id": head}),
+            update.AssertTableUUID(uuid=UUID(state.uuid)),
+            update.AssertRefSnapshotId.model_validate({"ref": branch, "snapshot-id": head}),
         )
-        updates: list[TableUpdate] = [RemoveSnapshotRefUpdate.model_validate({"ref-name": branch})]
+        updates: list[update.TableUpdate] = [update.RemoveSnapshotRefUpdate.model_validate({"ref-name": branch})]
         if with_snapshot:
-            updates.append(RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [head]}))
+            updates.append(update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [head]}))
         try:
             with self._asking() as client:
                 client.commit_table(state.table, requirements, tuple(updates))
@@ -211,10 +197,6 @@ class Catalog:
 
     def require_fillable(self) -> None:
         """Refuse, before anything is built, what the table's own metadata does not show."""
-        self._require_commits()
-        require_encryption_as_asked(_file_io(self._load_table()))
-
-    def _require_commits(self) -> None:
         client = self.client()
         if isinstance(client, RestCatalog) and Capability.V1_UPDATE_TABLE not in client._supported_endpoints:
             raise Refused(f"The catalog of {self.table} offers no way to commit. Use the catalog that owns the table.")
@@ -222,6 +204,7 @@ class Catalog:
             raise Refused(
                 f"pyiceberg cannot commit through a {type(client).__name__}. Reach {self.table} through a REST catalog."
             )
+        require_encryption_as_asked(_file_io(self._load_table()))
 
     def has(self, table: str) -> bool:
         try:
@@ -244,12 +227,8 @@ class Catalog:
     def _explain(self, error: Exception) -> Text:
         absent = iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError
         if isinstance(error, absent) or (isinstance(error, ValueError) and "." not in self.table):
-            return Advice(
-                "The catalog has no table {}. {}Name it as namespace.table with {}.",
-                self.table,
-                self._other_tables(),
-                self._named_by,
-            )
+            wording = "The catalog has no table {}. {}Name it as namespace.table with {}."
+            return Advice(wording, self.table, self._other_tables(), self._named_by)
         return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
 
     def _other_tables(self) -> str:

@@ -3,19 +3,10 @@
 Java applies a delete file that has neither it nor bounds to every older file of the partition.
 """
 
+from pyiceberg import manifest
 from pyiceberg.avro.file import AvroFile
 from pyiceberg.io import FileIO
-from pyiceberg.manifest import (
-    DATA_FILE_TYPE,
-    DataFile,
-    DataFileContent,
-    FileFormat,
-    ManifestEntry,
-    ManifestEntryStatus,
-    ManifestFile,
-    _inherit_from_manifest,
-    manifest_entry_schema_with_data_file,
-)
+from pyiceberg.manifest import DATA_FILE_TYPE, DataFile, DataFileContent, FileFormat, ManifestEntry, ManifestEntryStatus
 from pyiceberg.schema import Schema
 from pyiceberg.types import NestedField, StringType, StructType
 
@@ -25,7 +16,7 @@ _REFERENCE_PLACE = len(DATA_FILE_TYPE[2].fields)
 
 def with_reference(data_file: StructType) -> Schema:
     """The schema of an entry whose file has these fields and the reference."""
-    return manifest_entry_schema_with_data_file(2, StructType(*data_file.fields, _REFERENCE))
+    return manifest.manifest_entry_schema_with_data_file(2, StructType(*data_file.fields, _REFERENCE))
 
 
 _READ_SCHEMA = with_reference(DATA_FILE_TYPE[2])
@@ -41,11 +32,11 @@ def referring_to(file: DataFile, data_file: str | None) -> DataFile:
     return referring
 
 
-def read_live_entries(io: FileIO, manifest: ManifestFile) -> list[ManifestEntry]:
+def read_live_entries(io: FileIO, file: manifest.ManifestFile) -> list[ManifestEntry]:
     with AvroFile[ManifestEntry](
-        io.new_input(manifest.manifest_path),
+        io.new_input(file.manifest_path),
         _READ_SCHEMA,
         read_types={-1: ManifestEntry, 2: DataFile},
         read_enums={0: ManifestEntryStatus, 101: FileFormat, 134: DataFileContent},
     ) as entries:
-        return [_inherit_from_manifest(e, manifest) for e in entries if e.status != ManifestEntryStatus.DELETED]
+        return [manifest._inherit_from_manifest(e, file) for e in entries if e.status != ManifestEntryStatus.DELETED]

@@ -61,7 +61,7 @@ def write_snapshot(
     state: TableState,
     added: Sequence[DataFile],
     removed: Collection[str],
-    properties: Mapping[str, str],
+    summary: Mapping[str, str],
     new_location: Callable[[], str],
     erases: bool = False,
 ) -> Snapshot:
@@ -116,16 +116,15 @@ def write_snapshot(
             out.add_manifests(manifests)
 
     state.store.retrying(write_list, f"write {list_path}")
-    return Snapshot.model_validate(
-        {
-            "snapshot-id": snapshot_id,
-            "parent-snapshot-id": state.snapshot_id,
-            "sequence-number": sequence_number,
-            "manifest-list": list_path,
-            "summary": Summary(Operation.OVERWRITE, **_counters(state, added, removed), **properties),
-            "schema-id": state.schema.schema_id,
-        }
-    )
+    fields = {
+        "snapshot-id": snapshot_id,
+        "parent-snapshot-id": state.snapshot_id,
+        "sequence-number": sequence_number,
+        "manifest-list": list_path,
+        "summary": Summary(Operation.OVERWRITE, **_counters(state, added, removed), **summary),
+        "schema-id": state.schema.schema_id,
+    }
+    return Snapshot.model_validate(fields)
 
 
 def _without_bounds(entry: ManifestEntry) -> ManifestEntry:

@@ -34,10 +34,6 @@ class _Folder(PartitionKey):
         return self.path
 
 
-def suffix_for(schema: Schema) -> str:
-    return "-deletes.parquet" if schema is DELETE_SCHEMA else ".parquet"
-
-
 def new_location(state: TableState, suffix: str, beside: DataFile | None = None) -> str:
     """A fresh location whose name says that this tool wrote it, for this table, in the partition of `beside`."""
     name = f"fill-comment-fields-{state.uuid[:8]}-{secrets.token_hex(12)}{suffix}"
@@ -58,9 +54,8 @@ def _folder(state: TableState, file: DataFile) -> _Folder | None:
 
 
 def is_ours(state: TableState, location: str) -> bool:
-    return bool(
-        re.search(rf"[/-]fill-comment-fields-{state.uuid[:8]}-[0-9a-f]{{24}}[-a-z]*\.(parquet|avro)$", location)
-    )
+    pattern = rf"[/-]fill-comment-fields-{state.uuid[:8]}-[0-9a-f]{{24}}[-a-z]*\.(parquet|avro)$"
+    return bool(re.search(pattern, location))
 
 
 def other_than(ours: Iterable[str], kept: Iterable[str]) -> list[str]:

@@ -11,9 +11,7 @@ Indices = npt.NDArray[np.int64]
 
 
 def every(count: int) -> BitMap:
-    positions = BitMap()
-    positions.add_range(0, count)
-    return positions
+    return BitMap(range(count))
 
 
 def to_indices(positions: BitMap) -> Indices:

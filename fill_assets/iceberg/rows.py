@@ -36,15 +36,8 @@ class Rows(NamedTuple):
     batch: pa.RecordBatch
 
 
-class Uncarriable(Refused):
-    """A file holds a value that its column's type cannot."""
-
-
 def read_rows(
-    state: TableState,
-    file: DataFile,
-    positions: BitMap | None = None,
-    columns: Collection[str] | None = None,
+    state: TableState, file: DataFile, positions: BitMap | None = None, columns: Collection[str] | None = None
 ) -> Iterator[Rows]:
     """The rows at `positions` (all by default, deleted or not), in file order."""
     wanted = np.arange(file.record_count) if positions is None else to_indices(positions)
@@ -135,7 +128,7 @@ class StoredFile:
         try:
             return conform(stored[place], self.schema.field(place).type, field.type, self._absent)
         except (ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
-            raise Uncarriable(
+            raise Refused(
                 f"The column {field.name} of {self._file.file_path} holds a value that its type in the table cannot "
                 f"({first_line(error)}). Rewrite that file with the engine that reads it rightly."
             ) from None

@@ -38,7 +38,8 @@ def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[
     paths = sorted({*after.files.relisted(state.files), *added, *removed})
     if stray := [p for p in paths if (p in has) != (p in added or (p in had and p not in removed))]:
         return [f"that {path} is wrongly listed or left out" for path in stray]
-    found = [f"that the entry of {p} has changed" for p in paths if p in had and p in has and _differ(had[p], has[p])]
+    rewritten = (path for path in paths if path in had and path in has and had[path] is not has[path])
+    found = [f"that the entry of {p} has changed" for p in rewritten if _content(had[p]) != _content(has[p])]
     found += map(_misstated, manifest_validation.of_manifest_list(after))
     return found + _of_new_files(after, sorted(added))
 
@@ -52,10 +53,6 @@ def _of_new_files(state: TableState, paths: list[str]) -> list[str]:
 
 def _misstated(claim: str) -> str:
     return f"that a manifest misstates {claim}"
-
-
-def _differ(one: ManifestEntry, other: ManifestEntry) -> bool:
-    return one is not other and _content(one) != _content(other)
 
 
 def _content(entry: ManifestEntry) -> list[object]:
@@ -74,7 +71,7 @@ def _of_new_file(state: TableState, file: DataFile) -> list[str]:
             return list(map(_misstated, manifest_validation.of_delete_file(state, file, rows, deletes)))
         with opened(state, file, counted=False) as stored:
             rows = sum(group.num_rows for group in stored.groups)
-            seen = dict(_seen(state, stored))
+            seen = _seen(state, stored)
     except MissingFile:
         return [f"that {file.file_path} is gone"]
     except DamagedFile:
@@ -82,7 +79,8 @@ def _of_new_file(state: TableState, file: DataFile) -> list[str]:
     return list(map(_misstated, manifest_validation.of_data_file(state, file, rows, seen)))
 
 
-def _seen(state: TableState, stored: StoredFile) -> Iterator[tuple[int, manifest_validation.Seen]]:
+def _seen(state: TableState, stored: StoredFile) -> dict[int, manifest_validation.Seen]:
+    seen = {}
     known = set(state.schema.field_ids)
     for number, field in enumerate(leaf for column in stored.schema for leaf in _leaves(column)):
         key, column = field_id(field), stored.footer.schema.column(number)
@@ -92,15 +90,13 @@ def _seen(state: TableState, stored: StoredFile) -> Iterator[tuple[int, manifest
         statistics_with_values = [s for s in statistics if s is not None and s.has_min_max]
         counted = all(s is not None and s.has_null_count for s in statistics)
         ranges = [ends for s in statistics_with_values if (ends := _ends(s, field.type, state.schema.find_type(key)))]
-        yield (
-            key,
-            manifest_validation.Seen(
-                nulls=sum(s.null_count for s in statistics) if counted else None,
-                least=min((least for least, _ in ranges), default=None),
-                most=max((most for _, most in ranges), default=None),
-                cells=[end for ends in ranges for end in ends if ends[0] == ends[1] or _is_whole(end, field.type)],
-            ),
+        seen[key] = manifest_validation.Seen(
+            nulls=sum(s.null_count for s in statistics) if counted else None,
+            least=min((least for least, _ in ranges), default=None),
+            most=max((most for _, most in ranges), default=None),
+            cells=[end for ends in ranges for end in ends if ends[0] == ends[1] or _is_whole(end, field.type)],
         )
+    return seen
 
 
 def _leaves(field: pa.Field) -> Iterator[pa.Field]:
@@ -123,5 +119,4 @@ def _ends(statistics: pq.Statistics, stored: pa.DataType, kind: types.IcebergTyp
 
 
 def _is_whole(end: Any, stored: pa.DataType) -> bool:
-    is_uuid = isinstance(stored, pa.UuidType)
-    return is_uuid or not isinstance(end, bytes) or len(end) < _NEVER_CUT
+    return isinstance(stored, pa.UuidType) or not isinstance(end, bytes) or len(end) < _NEVER_CUT

@@ -22,6 +22,8 @@ from fill_assets.iceberg.file_index import DataFiles, FileIndex
 from fill_assets.iceberg.metadata_cache import MetadataCache
 from fill_assets.iceberg.store import Store
 
+FieldPaths = tuple[tuple[str, ...], ...]
+
 
 class Origin(Protocol):
     """The catalog that loaded a state."""
@@ -42,7 +44,7 @@ class TableState:
     schema_id: int | None = None
     planned: Schema | None = None
     """A schema that the table does not have yet."""
-    shown_fields: tuple[tuple[str, ...], ...] = ()
+    shown_fields: FieldPaths = ()
     """Fields of structs that can be read as columns of their own, by their names with dots."""
     catalog: Origin | None = None
 
@@ -93,7 +95,7 @@ class TableState:
     def in_schema(self, schema_id: int | None) -> "TableState":
         return replace(self, schema_id=schema_id)
 
-    def as_planned(self, schema: str | None, fields: tuple[tuple[str, ...], ...] = ()) -> "TableState":
+    def as_planned(self, schema: str | None, fields: FieldPaths = ()) -> "TableState":
         if not (schema or fields):
             return self
         return replace(self, planned=Schema.model_validate_json(schema) if schema else None, shown_fields=fields)
@@ -196,12 +198,7 @@ class TableState:
 
 @lru_cache(4)
 def _on_a_worker(
-    catalog: bytes,
-    uuid: str,
-    snapshot: str | None,
-    schema_id: int,
-    planned: str | None,
-    fields: tuple[tuple[str, ...], ...],
+    catalog: bytes, uuid: str, snapshot: str | None, schema_id: int, planned: str | None, fields: FieldPaths
 ) -> TableState:
     now: TableState = pickle.loads(catalog).load()
     if now.uuid != uuid or schema_id not in now.table.schemas():

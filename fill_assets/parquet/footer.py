@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from thrift.Thrift import TType
 
 from fill_assets.parquet.compact import NotUnderstood, Struct, decode, encode
@@ -17,13 +19,7 @@ _STRUCTS = TType.LIST, TType.STRUCT
 
 class File:
     VERSION, SCHEMA, ROWS, GROUPS, METADATA, CREATED_BY, ORDERS = FIELDS = range(1, 8)
-    TYPES: ClassVar = {
-        SCHEMA: _STRUCTS,
-        GROUPS: _STRUCTS,
-        METADATA: _STRUCTS,
-        ORDERS: _STRUCTS,
-        CREATED_BY: TType.STRING,
-    }
+    TYPES: ClassVar = {**dict.fromkeys((SCHEMA, GROUPS, METADATA, ORDERS), _STRUCTS), CREATED_BY: TType.STRING}
 
 
 class Element:
@@ -69,9 +65,8 @@ class Column:
         return bytes(self.elements[0][Element.NAME][1])
 
     def named(self, name: str) -> "Column":
-        return replace(
-            self, elements=[self.elements[0] | {Element.NAME: (TType.STRING, name.encode())}, *self.elements[1:]]
-        )
+        renamed = self.elements[0] | {Element.NAME: (TType.STRING, name.encode())}
+        return replace(self, elements=[renamed, *self.elements[1:]])
 
 
 @dataclass(frozen=True)
@@ -113,9 +108,8 @@ class Footer:
         for pair in members(self.tree, File.METADATA) if File.METADATA in self.tree else ():
             _require_types({1: pair[1]}, {1: TType.STRING})
         writer = self.tree.get(File.CREATED_BY, (0, b""))[1]
-        if (old := re.match(rb"parquet-mr(?: version (\d+)\.(\d+)\.(\d+)|$)", writer)) and (
-            tuple(map(int, old.groups(b"0"))) < (1, 2, 9)
-        ):
+        parquet_mr = re.match(rb"parquet-mr(?: version (\d+)\.(\d+)\.(\d+)|$)", writer)
+        if parquet_mr and tuple(map(int, parquet_mr.groups(b"0"))) < (1, 2, 9):
             raise NotUnderstood("its writer misstates the size of a chunk")
         spans = []
         for group in self.groups:
@@ -129,11 +123,8 @@ class Footer:
                 _require_known(data := chunk[ColumnChunk.DATA][1], Data.FIELDS)
                 _require_types(data, Data.TYPES)
                 spans.append(span(data))
-                if (
-                    data[Data.FIRST_PAGE][1] not in spans[-1]
-                    or data[Data.PLAIN_BYTES][1] < 0
-                    or not members(data, Data.PATH)
-                ):
+                has_first_page = data[Data.FIRST_PAGE][1] in spans[-1]
+                if not has_first_page or data[Data.PLAIN_BYTES][1] < 0 or not members(data, Data.PATH):
                     raise NotUnderstood("a chunk does not hold its own pages")
         edges = [edge for each in sorted(spans, key=lambda each: each.start) for edge in (each.start, each.stop)]
         if (edges := [len(MAGIC), *edges, end]) != sorted(edges):
@@ -176,11 +167,8 @@ def _columns(tree: Struct) -> list[Column]:
         start, first, open_elements = at, leaf, 1
         while open_elements > 0:
             children = elements[at].get(Element.CHILDREN, (0, 0))[1]
-            if (
-                children < 0
-                or not (children or Element.TYPE in elements[at])
-                or elements[at][Element.NAME][0] != TType.STRING
-            ):
+            is_group_or_column = children > 0 or (children == 0 and Element.TYPE in elements[at])
+            if not is_group_or_column or elements[at][Element.NAME][0] != TType.STRING:
                 raise NotUnderstood("its schema has an element that is neither a group nor a column")
             at += 1
             leaf += not children
@@ -189,3 +177,30 @@ def _columns(tree: Struct) -> list[Column]:
     if not columns or at != len(elements) or (orders is not None and len(orders) != leaf):
         raise NotUnderstood("its schema is not one tree")
     return columns
+
+
+def numbered_schema(footer: Footer) -> pa.Schema:
+    """The schema as pyarrow reads it, with the place of each field's element in the footer as its field id.
+
+    Lists have had several layouts, so this leaves it to pyarrow to say which element stands for which field.
+    """
+    elements = [_with_id(element, place) for place, element in enumerate(members(footer.tree, File.SCHEMA))]
+    tree = {File.VERSION: (TType.I32, 1), File.ROWS: (TType.I64, 0), File.GROUPS: (TType.LIST, (TType.STRUCT, []))}
+    return pq.read_schema(pa.BufferReader(MAGIC + ending(tree | {File.SCHEMA: (TType.LIST, (TType.STRUCT, elements))})))
+
+
+def identified(footer: Footer, index: int, ids: list[tuple[int | None, int | None]]) -> Column:
+    """A column, with `ids` giving the place and the field id of each of its fields."""
+    by_place = {place: field_id for place, field_id in ids if place is not None and field_id is not None}
+    schema = members(footer.tree, File.SCHEMA)
+    repetitions = (schema[place].get(Element.REPETITION, (0, 0))[1] for place in by_place)
+    if len(by_place) != len(ids) or Element.REPEATED in repetitions:
+        raise NotUnderstood("it has no field ids, and a list in an old layout or a nested field that the table lacks")
+    first = 1 + sum(len(column.elements) for column in footer.columns[:index])
+    numbered = enumerate(footer.columns[index].elements, first)
+    elements = [_with_id(element, by_place[place]) if place in by_place else element for place, element in numbered]
+    return replace(footer.columns[index], elements=elements)
+
+
+def _with_id(element: Struct, field_id: int) -> Struct:
+    return element | {Element.FIELD_ID: (TType.I32, field_id)}

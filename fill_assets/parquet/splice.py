@@ -6,20 +6,9 @@ from typing import IO
 
 from thrift.Thrift import TType
 
+from fill_assets.parquet import footer
 from fill_assets.parquet.compact import NotUnderstood, Struct
-from fill_assets.parquet.footer import (
-    MAGIC,
-    Column,
-    ColumnChunk,
-    Data,
-    Element,
-    File,
-    Footer,
-    RowGroup,
-    ending,
-    members,
-    span,
-)
+from fill_assets.parquet.footer import Column, ColumnChunk, Data, Element, File, Footer, RowGroup, members
 from fill_assets.parquet.segments import Segments
 
 _BUFFER_BYTES = 1 << 20
@@ -67,13 +56,9 @@ class Writer:
         self._groups: list[Struct] = []
         self.segments = Segments()
         if keeps:
-            self.segments.add(True, range(len(MAGIC)))
+            self.segments.add(True, range(len(footer.MAGIC)))
         else:
-            self._write(MAGIC)
-
-    @property
-    def _at(self) -> int:
-        return self.segments.size
+            self._write(footer.MAGIC)
 
     def _write(self, content: bytes) -> None:
         start = self._out.tell()
@@ -84,23 +69,21 @@ class Writer:
         rows = {part.footer.groups[part.group][RowGroup.ROWS][1] for part in parts}
         if len(rows) != 1:
             raise NotUnderstood("the parts of a row group differ in length")
-        start = self._at
+        start = self.segments.size
         chunks = [
             self._copy(part, leaf, column.name)
             for part, column in zip(parts, self._columns, strict=True)
             for leaf in part.column.leaves
         ]
-        self._groups.append(
-            {
-                RowGroup.CHUNKS: _list(
-                    [{ColumnChunk.OFFSET: (TType.I64, 0), ColumnChunk.DATA: (TType.STRUCT, c)} for c in chunks]
-                ),
-                RowGroup.PLAIN_BYTES: (TType.I64, sum(chunk[Data.PLAIN_BYTES][1] for chunk in chunks)),
-                RowGroup.ROWS: (TType.I64, rows.pop()),
-                RowGroup.OFFSET: (TType.I64, start),
-                RowGroup.BYTES: (TType.I64, self._at - start),
-            }
-        )
+        wrapped = [{ColumnChunk.OFFSET: (TType.I64, 0), ColumnChunk.DATA: (TType.STRUCT, chunk)} for chunk in chunks]
+        group: Struct = {
+            RowGroup.CHUNKS: _list(wrapped),
+            RowGroup.PLAIN_BYTES: (TType.I64, sum(chunk[Data.PLAIN_BYTES][1] for chunk in chunks)),
+            RowGroup.ROWS: (TType.I64, rows.pop()),
+            RowGroup.OFFSET: (TType.I64, start),
+            RowGroup.BYTES: (TType.I64, self.segments.size - start),
+        }
+        self._groups.append(group)
 
     def close(self) -> None:
         like, columns = self._like.tree, self._columns
@@ -118,14 +101,14 @@ class Writer:
         }
         if all(column.orders for column in columns):  # Without them, readers trust fewer statistics.
             tree[File.ORDERS] = _list([order for column in columns for order in column.orders or ()])
-        self._write(ending(tree))
+        self._write(footer.ending(tree))
 
     def _copy(self, part: Part, leaf: int, name: bytes) -> Struct:
         data = {n: field for n, field in part.footer.chunk(part.group, leaf).items() if n not in Data.LEFT_BEHIND}
-        stored = span(data)
+        stored = footer.span(data)
         for number in (Data.FIRST_PAGE, Data.DICTIONARY):
             if (offset := data.pop(number, (0, 0))[1]) > 0:
-                data[number] = TType.I64, offset + self._at - stored.start
+                data[number] = TType.I64, offset + self.segments.size - stored.start
         data[Data.PATH] = _list([name, *members(data, Data.PATH)[1:]], TType.STRING)
         if self._keeps and part.footer is self._like:
             self.segments.add(True, stored)

@@ -28,10 +28,7 @@ _EXPECTED = "the planned cells changed, and nothing else"
 
 
 def audit(
-    work: WorkDir,
-    state: TableState,
-    only: Collection[tuple[str, int]] | None = None,
-    opener: duck.Opener = duck.plain,
+    work: WorkDir, state: TableState, only: Collection[tuple[str, int]] | None = None, opener: duck.Opener = duck.plain
 ) -> Iterator[tuple[Journal, Batch, Verdict]]:
     """A verdict for each batch that was committed and is not undone."""
     chosen = [

@@ -141,9 +141,8 @@ class Comparison:
         self.db.execute("CREATE TABLE moved (digest UBIGINT, net INTEGER)")
         for path in self.commit.deletes:
             with self._rows(path) as (db, rows, parameters):
-                db.execute(
-                    f"INSERT INTO moved SELECT digest, if(was, -1, 1) FROM ({rows}) WHERE was <> still", parameters
-                )
+                moved = f"SELECT digest, if(was, -1, 1) FROM ({rows}) WHERE was <> still"
+                db.execute(f"INSERT INTO moved {moved}", parameters)
         [(lost, stray)] = self.db.execute(
             """SELECT coalesce(sum(-net) FILTER (net < 0), 0), coalesce(sum(net) FILTER (net > 0), 0)
                FROM (SELECT sum(net) AS net FROM moved GROUP BY digest)"""

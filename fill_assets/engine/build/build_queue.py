@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fill_assets import executor
 from fill_assets.engine.build import batch_builder
+from fill_assets.engine.build.batch_builder import Job, build_on_worker
 from fill_assets.engine.build.sink import Writers
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.reporter import Advance
@@ -30,7 +31,7 @@ class BuildQueue:
     discard: Callable[[Build], None]
     """Deletes the files of a finished build that nobody asked for."""
 
-    def building(self, jobs: list[batch_builder.Job]) -> AbstractContextManager[Builders]:
+    def building(self, jobs: list[Job]) -> AbstractContextManager[Builders]:
         """Start the jobs on the current executor. Their builds must be asked for in order."""
         runner = executor.current()
         if isinstance(runner, executor.Cluster):
@@ -39,7 +40,7 @@ class BuildQueue:
 
 
 @contextmanager
-def _on_threads(queue: BuildQueue, jobs: list[batch_builder.Job]) -> Iterator[Builders]:
+def _on_threads(queue: BuildQueue, jobs: list[Job]) -> Iterator[Builders]:
     """A build that nobody has asked for when the block ends is stopped, or else discarded."""
     writers = Writers(queue.writers)
     builders = executor.thread_pool(queue.writers, "builder")
@@ -68,21 +69,19 @@ def _on_threads(queue: BuildQueue, jobs: list[batch_builder.Job]) -> Iterator[Bu
                 queue.discard(future.result())
 
 
-def _on_cluster(queue: BuildQueue, jobs: list[batch_builder.Job], cluster: executor.Cluster) -> Builders:
+def _on_cluster(queue: BuildQueue, jobs: list[Job], cluster: executor.Cluster) -> Builders:
     """Only a few jobs are sent ahead, since each holds its changes in memory."""
     waiting = deque(jobs)
     sent: dict[int, Future[tuple[Build, dict[str, bytes]]]] = {}
     sizes: dict[int, int] = {}
 
-    def send(job: batch_builder.Job) -> None:
+    def send(job: Job) -> None:
         changes = io.BytesIO()
         queue.fill.extract(job.plan.paths, changes)
         sizes[job.plan.number] = changes.tell()
-        sent[job.plan.number] = cluster.pool.submit(
-            batch_builder.build_on_worker, job, changes.getvalue(), queue.writers
-        )
+        sent[job.plan.number] = cluster.pool.submit(build_on_worker, job, changes.getvalue(), queue.writers)
 
-    def collect(job: batch_builder.Job) -> Build:
+    def collect(job: Job) -> Build:
         while waiting and len(sent) <= cluster.pool.width and sum(sizes.values()) < cluster.budget.in_flight:
             send(waiting.popleft())
         del sizes[job.plan.number]

@@ -41,9 +41,8 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
             raise NotUnderstood(_TOO_LARGE)
         footer = Footer.read(content)
         slots = layout.slots(state, original, footer, changes.columns)
-        original_tag = (
-            state.store.tag(changes.path) if changes.copy_in_store and not state.store.on_disk(changes.path) else None
-        )
+        may_be_copied = changes.copy_in_store and not state.store.on_disk(changes.path)
+        original_tag = state.store.tag(changes.path) if may_be_copied else None
         original.cache.fetch([] if changes.copy_in_store else [range(original.cache.size)])
         nans, groups = Counter[int](), [group.num_rows for group in original.groups]
         with tempfile.TemporaryFile() as fresh:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Sequence
 
 from fill_assets.engine.reconcile.chunks import Place, chunks_of
 from fill_assets.executor import in_order, threads
+from fill_assets.iceberg.file_index import READERS
 from fill_assets.iceberg.rows import StoredFile
 from fill_assets.parquet.footer import MAGIC
 
 _PROBE_BYTES, _COMPARED_AT_ONCE = 1 << 10, 4 << 20
-_READERS = 8
 
 
 def differing_in_store(
@@ -37,7 +37,7 @@ def differing_in_store(
 
     if new.cache.read(range(len(MAGIC))) != MAGIC:
         return list(places)
-    with threads(_READERS) as pool:
+    with threads(READERS) as pool:
         return [place for (place, *_), wrong in zip(windows, in_order(differs, windows, pool), strict=True) if wrong]
 
 

@@ -1,4 +1,4 @@
-"""The changes to one data file, which a fill and an undo both hand to the same code."""
+"""The changes to one data file, which a fill and an undo both hand to the same code, and their write mode."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from pyroaring import BitMap
 
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.request import Mode
+from fill_assets.state.receipt import Receipt
 from fill_assets.state.spec import FillSpec
 
 
@@ -41,3 +43,20 @@ class FileChanges:
 
     def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         return self.fill.changes(self.path, {name: self.state.arrow_schema.field(name).type for name in names})
+
+
+_MODE_PROPERTIES = ("write.update.mode", "write.merge.mode")
+
+
+def is_copy_on_write(state: TableState, requested: Mode | None, receipt: Receipt | None) -> bool:
+    """Choose the mode. Some engines cannot read delete files, so none is written unless the table's readers can."""
+    if requested:
+        return requested == Mode.COPY_ON_WRITE
+    if receipt is not None and receipt.erased:
+        return True  # A delete would only hide the value.
+    asks_for_deletes = any(
+        state.table.properties.get(name, "").strip().lower() == Mode.MERGE_ON_READ for name in _MODE_PROPERTIES
+    )
+    has_deletes = not state.deletes.is_empty
+    source_prefers_deletes = receipt is not None and receipt.default_mode == Mode.MERGE_ON_READ
+    return not (source_prefers_deletes or asks_for_deletes or has_deletes)

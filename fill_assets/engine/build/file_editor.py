@@ -67,7 +67,6 @@ def _write_rows(sink: Sink, changes: FileChanges, whole: bool, why: str) -> tupl
     Verdict.compare("count", f"{len(written):,} rows read", f"{len(digests):,} rows read", NOTHING_COMMITTED).require()
     verify.require_read_back(sink, state, outputs, digests, expectation.nulls)
     second_reader.require_carried(state, changes.file, written, outputs, dict.fromkeys(changes.columns, planned))
-    edit = Edit(
-        changes.path, whole, to_text(written), to_text(planned), outputs, fingerprint(digests), way=f"rows: {why}"
-    )
+    way = f"rows: {why}"
+    edit = Edit(changes.path, whole, to_text(written), to_text(planned), outputs, fingerprint(digests), way=way)
     return edit, expectation.changed + len(planned - live)

@@ -12,8 +12,7 @@ from fill_assets.iceberg.projection import every_id
 from fill_assets.iceberg.rows import StoredFile
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet.compact import NotUnderstood
-from fill_assets.parquet.field_ids import identified, numbered_schema
-from fill_assets.parquet.footer import Column, Element, Footer
+from fill_assets.parquet.footer import Column, Element, Footer, identified, numbered_schema
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from fill_assets.engine.build.fragment import Fragment, row_groups
 from fill_assets.errors import FillError, StorageError
 from fill_assets.executor import busy_threads, thread_pool
 from fill_assets.iceberg import multipart
-from fill_assets.iceberg.new_file import NewFile, new_location, suffix_for
+from fill_assets.iceberg.new_file import DELETE_SCHEMA, NewFile, new_location
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet.segments import Reader, Segments
 from fill_assets.request import WRITERS
@@ -47,9 +47,8 @@ class Sink:
     Its names are fresh and the block ends before they are journaled, so no snapshot can reference what it deletes.
     """
 
-    def __init__(self, state: TableState, writers: int | Writers = WRITERS, file_rows: int | None = None) -> None:
+    def __init__(self, state: TableState, writers: int | Writers = WRITERS) -> None:
         self._state = state
-        self._file_rows = file_rows or MOST_FILE_ROWS
         properties = state.table.properties
         self._file_bytes = int(properties.get("write.target-file-size-bytes", _DEFAULT_TARGET_BYTES))
         self._shared = isinstance(writers, Writers)
@@ -145,7 +144,7 @@ class Sink:
         files: list[NewFile] = []
         fragment: Fragment | None = None
         try:
-            for group in row_groups(stream, self._file_rows, min(ROW_GROUP_BYTES, self._file_bytes // 4)):
+            for group in row_groups(stream, MOST_FILE_ROWS, min(ROW_GROUP_BYTES, self._file_bytes // 4)):
                 if self._storage_error:
                     raise self._storage_error
                 while group.num_rows:
@@ -153,10 +152,10 @@ class Sink:
                         files.append(self._store(fragment, schema, beside))
                         fragment = None
                     fragment = fragment or Fragment(group, self._state.table.properties)
-                    room = self._file_rows - fragment.rows
+                    room = MOST_FILE_ROWS - fragment.rows
                     fragment.append(group[:room])
                     group = group[room:]
-                    if fragment.rows == self._file_rows:
+                    if fragment.rows == MOST_FILE_ROWS:
                         files.append(self._store(fragment, schema, beside))
                         fragment = None
             return [*files, self._store(fragment, schema, beside)] if fragment else files
@@ -166,7 +165,7 @@ class Sink:
 
     def _store(self, fragment: Fragment, schema: Schema, beside: DataFile | None) -> NewFile:
         footer = fragment.finish()
-        location = self.reserve(suffix_for(schema), beside)
+        location = self.reserve("-deletes.parquet" if schema is DELETE_SCHEMA else ".parquet", beside)
         size = fragment.size
         self._state.store.upload(fragment.file, location)
         fragment.discard()

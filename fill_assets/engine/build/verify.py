@@ -99,9 +99,8 @@ def checking_nan_counts(output: NewFile, batches: Iterable[pa.RecordBatch]) -> I
                 found[key] += int(np.isnan(cells.drop_null().to_numpy()).sum())
         yield batch
     recorded = {key: output.nan_value_counts[key] for key in found}
-    Verdict.compare(
-        "count", f"NaN by field id {recorded}", f"NaN by field id {dict(found)}", NOTHING_COMMITTED
-    ).require()
+    counts = "NaN by field id {}".format
+    Verdict.compare("count", counts(recorded), counts(dict(found)), NOTHING_COMMITTED).require()
 
 
 def require_rows(batches: Iterable[pa.RecordBatch], expected: Digests, nulls: Counter[str] | None) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from fill_assets.advice import Advice, Command
 from fill_assets.engine.build import batch_builder, staleness
-from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.build.file_changes import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import branches, rebase
 from fill_assets.engine.commit.committer import Committer, delete_unreferenced, files_intact
@@ -46,7 +46,7 @@ class BatchWriter:
     ) -> None:
         self.work, self.catalog, self.reporter = context.work, context.catalog, context.reporter
         self.committer = Committer(context.catalog, context.policy.require_lock, context.reporter)
-        self.prepared, self.receipt, self.way_on = prepared, prepared.receipt, prepared.receipt.way_on
+        self.prepared, self.receipt = prepared, prepared.receipt
         self.options, self.kept_elsewhere, self.verdicts = options, kept_elsewhere, verdicts
         self.journal = Journal(self.work, self.receipt.prepare_id)
         self.preimages = self.work.preimages / self.receipt.prepare_id
@@ -74,6 +74,11 @@ class BatchWriter:
         checks.digest_matches(self.prepared).require()
         return FillFile(self.prepared.file(FILL))
 
+    def jobs(self, state: TableState, plans: list[BatchPlan], mode: Mode | None) -> list[batch_builder.Job]:
+        copy_on_write = is_copy_on_write(state, mode, self.receipt)
+        in_store = self.options.copy_in_store
+        return [batch_builder.Job(self.catalog, self.receipt, plan, copy_on_write, mode, in_store) for plan in plans]
+
     def build(self, plan: BatchPlan, builder: Callable[[], Build]) -> None:
         line = Line(plan.number, "built", plan.paths, self.receipt.snapshot, self.receipt.table_uuid, now())
         with self._before_the_commit(line):
@@ -81,12 +86,10 @@ class BatchWriter:
             self.built_here.add(build.token)
             for reason in {edit.not_in_store for edit in build.edits if edit.not_in_store}:
                 self.reporter.say(f"Batch {plan.number} was uploaded and not copied in the store, since {reason}.")
-            new_files, ways = [file.path for file in build.new_files], {edit.original: edit.way for edit in build.edits}
-            self.journal.append(
-                following(
-                    line, "built", build=build.token, snapshot_before=build.snapshot, new_files=new_files, ways=ways
-                )
-            )
+            new_files = [file.path for file in build.new_files]
+            ways = {edit.original: edit.way for edit in build.edits}
+            facts = {"build": build.token, "snapshot_before": build.snapshot, "new_files": new_files, "ways": ways}
+            self.journal.append(following(line, "built", **facts))
 
     def commit(self, plan: BatchPlan) -> None:
         for _ in range(_MOST_LOST_RACES):
@@ -95,13 +98,14 @@ class BatchWriter:
             if snapshot := landed(state, line.build):
                 verdicts = recovery.record_landed(self.journal, line, state, snapshot)
                 break
-            attempt, notes = None, {PREPARE_PROPERTY: self.receipt.prepare_id, BATCH_PROPERTY: str(plan.number)}
-            notes[FILL_PROPERTY] = self.receipt.fill_name
+            attempt = None
+            summary = {PREPARE_PROPERTY: self.receipt.prepare_id, BATCH_PROPERTY: str(plan.number)}
+            summary[FILL_PROPERTY] = self.receipt.fill_name
             with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
                 staleness.require_uncommitted(state, self.receipt.prepare_id, plan.number)
                 staleness.require_present(state, plan.files)
                 build = checked_build(state, self.journal, line.build, self.kept_elsewhere)
-                notes[COLUMNS_PROPERTY] = ",".join(map(str, build.field_ids))
+                summary[COLUMNS_PROPERTY] = ",".join(map(str, build.field_ids))
                 change = rebase.rebased(state, build.edits)
                 mode = self.options.mode or build.mode
                 if not (unfit := self._why_unfit(state, line, change, mode)):
@@ -109,8 +113,8 @@ class BatchWriter:
                     self._inserts.known.update(line.new_files)
                     sharing = self._inserts.sharing(state, build.edits)
                     left = self._inserts.left(state, build.edits)
-                    notes |= self._record(state, plan, leaves_rows=bool(left))
-                    attempt = propose(sink, state, change, build.token, notes)
+                    summary |= self._record(state, plan, leaves_rows=bool(left))
+                    attempt = propose(sink, state, change, build.token, summary)
                     (intact := files_intact(state, attempt)).require()
             if attempt is None and self.journal.batch(plan.number).state == "built":
                 self._build_again(state, plan, line, mode, unfit)
@@ -125,10 +129,8 @@ class BatchWriter:
                 verdicts = confirmed
                 break
         else:
-            raise Unfinished(
-                f"Other writers came first {_MOST_LOST_RACES} times in a row.",
-                Advice("Run {} again.", Command("write")),
-            )
+            remedy = Advice("Run {} again.", Command("write"))
+            raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row.", remedy)
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, self.catalog.recent())
 
@@ -149,8 +151,7 @@ class BatchWriter:
         return ""
 
     def _build_again(self, state: TableState, plan: BatchPlan, line: Line, mode: Mode | None, why: str) -> None:
-        copy_on_write = is_copy_on_write(state, mode, self.receipt)
-        job = batch_builder.Job(self.catalog, self.receipt, plan, copy_on_write, mode, self.options.copy_in_store)
+        [job] = self.jobs(state, [plan], mode)
         self.reporter.say(f"Batch {plan.number} {why}, so it is built again.")
         self.journal.append(following(line, "abandoned", reason=f"it {why}"))
         self._discard_if_built_here(line)
@@ -165,7 +166,7 @@ class BatchWriter:
             self.journal.append(following(line, "stale", reason=str(error)))
             self._discard(line.build, line.new_files)
         except PreimageAbsent as error:
-            raise PreimageAbsent(Advice("{} If it is lost for good: {}", error.advice, self.way_on)) from None
+            raise PreimageAbsent(Advice("{} If it is lost for good: {}", error.advice, self.receipt.way_on)) from None
         except Exception as error:
             self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
             again = Command.of("write", clear_failure=True)

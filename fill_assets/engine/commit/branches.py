@@ -41,17 +41,13 @@ def _quoted(parts: list[str], quote: str = '"') -> str:
 
 def previews(state: TableState, prepare_id: str | None = None) -> list[Preview]:
     """The table's previews, or one prepare's. A branch to which anyone else has committed is no longer one."""
-    heads = {
-        name: state.table.snapshot_by_id(ref.snapshot_id)
-        for name, ref in state.table.refs().items()
-        if name != "main" and ref.snapshot_ref_type == "branch"
-    }
-    found = [
-        Preview(state.name, name, head.snapshot_id, of)
-        for name, head in heads.items()
-        if head and (of := summary_property(head, PREVIEW_PROPERTY))
-    ]
-    return [preview for preview in found if prepare_id in (None, preview.prepare_id)]
+    found = []
+    for name, ref in state.table.refs().items():
+        is_side_branch = name != "main" and ref.snapshot_ref_type == "branch"
+        head = state.table.snapshot_by_id(ref.snapshot_id) if is_side_branch else None
+        if head and (of := summary_property(head, PREVIEW_PROPERTY)) and prepare_id in (None, of):
+            found.append(Preview(state.name, name, head.snapshot_id, of))
+    return found
 
 
 def drop(catalog: Catalog, preview: Preview) -> None:
@@ -75,13 +71,10 @@ def require_unpublished(state: TableState, receipt: Receipt) -> None:
     """Refuse if another engine has moved main to the preview. The fill is then in the table, but in no journal."""
     for snapshot in state.with_property(PREVIEW_PROPERTY, receipt.prepare_id):
         if snapshot.snapshot_id in state.ancestors:
+            remedy = "It cannot be audited or undone, unless you roll main back to snapshot {} and run {}."
             raise Refused(
                 f"This fill is already in the table, since main was moved to its preview ({snapshot.snapshot_id}).",
-                Advice(
-                    "It cannot be audited or undone, unless you roll main back to snapshot {} and run {}.",
-                    str(snapshot.parent_snapshot_id),
-                    Command("write"),
-                ),
+                Advice(remedy, str(snapshot.parent_snapshot_id), Command("write")),
             )
 
 

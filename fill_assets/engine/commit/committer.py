@@ -16,6 +16,7 @@ from fill_assets.errors import Refused, Unfinished
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg.answer import Answer, Kind
 from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.file_index import READERS
 from fill_assets.iceberg.history import why_hidden
 from fill_assets.iceberg.new_file import other_than
 from fill_assets.iceberg.table_state import TableState
@@ -118,7 +119,7 @@ def files_intact(state: TableState, attempt: Attempt) -> Verdict:
             return f"that {path} is gone"
         return None if found == tag else f"that {path} has changed"
 
-    with threads(8) as pool:
+    with threads(READERS) as pool:
         faults = list(filter(None, in_order(fault, attempt.sizes, pool)))
     expected = f"the {len(attempt.sizes)} new files as they were when they were verified"
     return Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED)

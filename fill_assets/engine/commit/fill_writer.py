@@ -4,18 +4,20 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from pyiceberg.types import IcebergType, StructType
+
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.engine.build import batch_builder, build_queue, staleness
-from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.build import batch_builder, staleness
+from fill_assets.engine.build.build_queue import Builders, BuildQueue
 from fill_assets.engine.commit import branches
 from fill_assets.engine.commit.batch_writer import BatchWriter
 from fill_assets.engine.commit.recheck import is_whole
-from fill_assets.engine.commit.schema_evolution import add_planned_columns
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.reconcile import recovery
 from fill_assets.errors import Refused, Unfinished
+from fill_assets.iceberg.new_columns import FieldPath, with_columns
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import counted, counted_are
 from fill_assets.request import RepairOptions, WriteOptions
@@ -109,7 +111,7 @@ class _FillWriter:
             checks.no_drift(self.writer.prepared).require()
         if not self.options.build_only:
             self._require_as_previewed(state)
-        add_planned_columns(self.catalog, self.receipt, self.writer.committer.require_lock, self.reporter)
+        self._add_planned_columns()
         previewed = [] if self.options.build_only else self._drop_previews(state)
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
@@ -121,14 +123,7 @@ class _FillWriter:
         if self.options.build_only:
             left = [plan for plan in left if plan.number not in built]
         plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
-        copy_on_write = is_copy_on_write(state, self.options.mode, self.receipt)
-        jobs = [
-            batch_builder.Job(
-                self.catalog, self.receipt, plan, copy_on_write, self.options.mode, self.options.copy_in_store
-            )
-            for plan in plans
-            if plan.number not in built
-        ]
+        jobs = self.writer.jobs(state, [plan for plan in plans if plan.number not in built], self.options.mode)
         with self._builders(jobs) as coming:
             for plan in plans:
                 if plan.number in coming:
@@ -142,6 +137,23 @@ class _FillWriter:
             batches = counted_are(len(left) - len(plans), "batch")
             raise MoreBatches(Advice("{} is reached, and {} left.", Option("max-batches"), batches), "Run it again.")
         self._require_nothing_left(only, previewed)
+
+    def _add_planned_columns(self) -> None:
+        """Add the columns only if they get their planned field ids, by which fill.parquet names nested fields."""
+        receipt = self.receipt
+        if not receipt.added:
+            return
+        checks.same_table(receipt, state := self.catalog.load()).require()
+        if state.schema.schema_id != receipt.schema_id:
+            return
+        planned = receipt.spec.view(state).schema.as_struct()
+        columns = {path: _type_at(planned, path) for path in receipt.added}
+        if with_columns(state.table, columns).as_struct() != planned:
+            raise Refused(f"Columns of {state.name} have been added and dropped since the prepare.", receipt.way_on)
+        self.writer.committer.require_lock()
+        self.catalog.add_columns(state, columns)
+        for path, kind in columns.items():
+            self.reporter.say(f"Added the column {'.'.join(path)} to {state.name}, as {kind}.")
 
     def _is_erasing_cut_short(self, state: TableState) -> bool:
         """The batch of the files that hide blanked values is stale. The next prepare must still find those values."""
@@ -195,14 +207,9 @@ class _FillWriter:
             if batch.state == "undone":
                 raise Refused(f"Batch {batch.number} was undone, which spends this prepare.", self.receipt.way_on)
             if batch.state == "failed":
-                raise Refused(
-                    f"Batch {batch.number} failed before its commit.",
-                    Advice(
-                        "{} Once the cause is fixed, run {}.",
-                        batch.last.reason,
-                        Command.of("write", clear_failure=True),
-                    ),
-                )
+                again = Command.of("write", clear_failure=True)
+                remedy = Advice("{} Once the cause is fixed, run {}.", batch.last.reason, again)
+                raise Refused(f"Batch {batch.number} failed before its commit.", remedy)
 
     def _resend_pending(self) -> int:
         """Send each pending commit again. Return how many of this prepare's batches were so committed."""
@@ -224,15 +231,13 @@ class _FillWriter:
         return landed_here
 
     @contextmanager
-    def _builders(self, jobs: list[batch_builder.Job]) -> Iterator[build_queue.Builders]:
+    def _builders(self, jobs: list[batch_builder.Job]) -> Iterator[Builders]:
         if not jobs:
             yield {}
             return
         writer = self.writer
         with self.reporter.progress("build", sum(job.plan.changes for job in jobs), "rows") as advance:
-            queue = build_queue.BuildQueue(
-                writer.fill, writer.preimages, self.options.writers, advance, writer.unwanted
-            )
+            queue = BuildQueue(writer.fill, writer.preimages, self.options.writers, advance, writer.unwanted)
             with queue.building(jobs) as found:
                 yield found
 
@@ -244,3 +249,10 @@ def describe(batch: Batch) -> str:
         rows = counted(line.rows_changed or 0, "row")
         return f"Batch {batch.number}: {rows} changed, verified as snapshot {line.snapshot_after}.{left}"
     return f"Batch {batch.number}: {batch.state}" + (f" ({line.reason})." if line.reason else ".")
+
+
+def _type_at(kind: IcebergType, path: FieldPath) -> IcebergType:
+    for name in path:
+        assert isinstance(kind, StructType)
+        kind = next(field.field_type for field in kind.fields if field.name == name)
+    return kind

@@ -59,10 +59,8 @@ def preview(context: Context, branch: str, options: WriteOptions, selection: Sel
                 return made
             unmoved = now.table.metadata.next_sequence_number() == snapshot.sequence_number
             if unmoved and answer.kind in (Kind.REJECTED, Kind.FAULT, Kind.ACCEPTED):
-                raise Refused(
-                    f"The catalog made no branch of {state.name} ({answer.cause or 'it shows none'}).",
-                    "It may not support them.",
-                )
+                cause = answer.cause or "it shows none"
+                raise Refused(f"The catalog made no branch of {state.name} ({cause}).", "It may not support them.")
     raise Unfinished(f"The preview was not committed: {answer.kind.value}. Run the same command again.")
 
 
@@ -71,31 +69,22 @@ def drop(context: Context, branch: str) -> None:
     context.policy.require_lock()
     if found := _preview_on(context.catalog.load(), branch):
         branches.drop(context.catalog, found)
-    context.reporter.say(
-        f"Dropped the branch {branch}." if found else f"{context.catalog.table} has no branch {branch}."
-    )
+        context.reporter.say(f"Dropped the branch {branch}.")
+    else:
+        context.reporter.say(f"{context.catalog.table} has no branch {branch}.")
 
 
 def describe(made: Preview) -> Text:
     queries = "\n".join(f"  {engine + ':':8}{query}" for engine, query in made.queries.items())
-    return Advice(
-        "The branch {} shows {} as it will be, and expires in {} days. Main has not moved.\n"
-        "{}\n{} publishes the same files.",
-        made.branch,
-        made.table,
-        DAYS,
-        queries,
-        Command("write"),
-    )
+    opening = f"The branch {made.branch} shows {made.table} as it will be, and expires in {DAYS} days."
+    return Advice("{} Main has not moved.\n{}\n{} publishes the same files.", opening, queries, Command("write"))
 
 
 def _preview_on(state: TableState, branch: str) -> Preview | None:
     found = next((preview for preview in branches.previews(state) if preview.branch == branch), None)
     if found is None and branch in state.table.refs():
-        raise Refused(
-            f"{state.name} has a branch or a tag {branch} that is no preview.",
-            Advice("Give another {}.", Option("branch")),
-        )
+        remedy = Advice("Give another {}.", Option("branch"))
+        raise Refused(f"{state.name} has a branch or a tag {branch} that is no preview.", remedy)
     return found
 
 

@@ -48,9 +48,8 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, summary: 
         sizes[location] = -1
         return location
 
-    snapshot = write_snapshot(
-        state, added, removed, {**summary, TOKEN_PROPERTY: token}, manifest_location, change.erases
-    )
+    summary = {**summary, TOKEN_PROPERTY: token}
+    snapshot = write_snapshot(state, added, removed, summary, manifest_location, change.erases)
     faults = snapshot_validation.faults(state, snapshot, {file.file_path for file in added}, removed)
     expected = "manifests that are true of their files"
     Verdict.compare("digest", expected, faults[0] if faults else expected, NOTHING_COMMITTED).require()
@@ -66,11 +65,8 @@ def propose(sink: Sink, state: TableState, change: Change, token: str, summary: 
 
 def _delete_rows(sink: Sink, state: TableState, target: DataFile, rows: BitMap) -> list[DataFile]:
     files = delete_writer.write_deletes(sink.write, target, rows)
-    Verdict(
-        "digest",
-        delete_writer.deletes_exactly(state.store, files, target, rows),
-        f"deletes of the {len(rows):,} chosen rows of {target.file_path}",
-        f"{sum(file.record_count for file in files):,} deletes that are not those",
-        NOTHING_COMMITTED,
-    ).require()
+    is_exact = delete_writer.deletes_exactly(state.store, files, target, rows)
+    expected = f"deletes of the {len(rows):,} chosen rows of {target.file_path}"
+    found = f"{sum(file.record_count for file in files):,} deletes that are not those"
+    Verdict("digest", is_exact, expected, found, NOTHING_COMMITTED).require()
     return files

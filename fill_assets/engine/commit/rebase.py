@@ -13,10 +13,6 @@ from fill_assets.state.outcome import PREPARE_PROPERTY
 from fill_assets.state.receipt import Receipt
 
 
-class ForeignCommit(Refused):
-    """Under --strict, another writer has committed. The batch itself is sound."""
-
-
 def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
     """The change that commits these edits on this snapshot, with the deletes since carried into its new files."""
     change = Change(tags={file.path: file.tag for edit in edits for file in edit.outputs})
@@ -39,6 +35,7 @@ def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
 
 
 def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
+    """For --strict. The batch itself is still sound."""
     current = state.snapshot_id
     ours = {snapshot.snapshot_id for snapshot in state.with_property(PREPARE_PROPERTY, receipt.prepare_id)}
     for snapshot in state.history():
@@ -46,13 +43,7 @@ def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
             break
         current = snapshot.parent_snapshot_id
     if current != receipt.snapshot:
-        raise ForeignCommit(
-            Advice(
-                "Another writer committed snapshot {} after prepare read {}, and {} stops at any foreign commit.",
-                current,
-                receipt.snapshot,
-                Option("strict"),
-            ),
-            receipt.way_on,
-            Advice("Or write without {}.", Option("strict")),
-        )
+        strict = Option("strict")
+        found = f"Another writer committed snapshot {current} after prepare read {receipt.snapshot}"
+        cause = Advice("{}, and {} stops at any foreign commit.", found, strict)
+        raise Refused(cause, receipt.way_on, Advice("Or write without {}.", strict))

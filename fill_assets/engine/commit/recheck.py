@@ -21,9 +21,13 @@ from fill_assets.storage.formats import Damaged
 def checked_build(
     state: TableState, journal: Journal, token: str | None, kept_elsewhere: KeptElsewhere | None
 ) -> Build:
+    """Drop unsafe bounds. If a file has no tag to show that it is the one that was verified, verify all again."""
     build = load_build(journal, token)
     require_preimages(journal, build, kept_elsewhere)
-    return _fit_to_commit(state, build)
+    edits = [replace(edit, outputs=[_with_safe_bounds(state, file) for file in edit.outputs]) for edit in build.edits]
+    if any(file.tag is None for file in build.new_files):
+        edits = [_verified(state, build, edit) for edit in edits]
+    return msgspec.structs.replace(build, edits=edits)
 
 
 def is_whole(state: TableState, journal: Journal, token: str | None, kept_elsewhere: KeptElsewhere | None) -> bool:
@@ -34,14 +38,6 @@ def is_whole(state: TableState, journal: Journal, token: str | None, kept_elsewh
     except (Damaged, CheckFailed, *UNREADABLE):
         return False
     return True
-
-
-def _fit_to_commit(state: TableState, build: Build) -> Build:
-    """Drop unsafe bounds. If a file has no tag to show that it is the one that was verified, verify all again."""
-    edits = [replace(edit, outputs=[_with_safe_bounds(state, file) for file in edit.outputs]) for edit in build.edits]
-    if any(file.tag is None for file in build.new_files):
-        edits = [_verified(state, build, edit) for edit in edits]
-    return msgspec.structs.replace(build, edits=edits)
 
 
 def _with_safe_bounds(state: TableState, file: NewFile) -> NewFile:
@@ -64,8 +60,7 @@ def _verified(state: TableState, build: Build, edit: Edit) -> Edit:
     outputs = [replace(output, tag=state.store.tag(output.path)) for output in edit.outputs]
     expected = f"the rows of {edit.original} as they were built"
     Verdict("digest", holds_its_rows(state, build, edit), expected, "other rows", NOTHING_COMMITTED).require()
-    filled = {
-        field.name: edit.planned_positions() for field in state.schema.fields if field.field_id in build.field_ids
-    }
+    names = [field.name for field in state.schema.fields if field.field_id in build.field_ids]
+    filled = dict.fromkeys(names, edit.planned_positions())
     require_carried(state, state.data_files[edit.original], edit.written_positions(), outputs, filled)
     return replace(edit, outputs=outputs)

@@ -12,20 +12,9 @@ from fill_assets.iceberg.positions import to_text
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter
+from fill_assets.state import outcome
 from fill_assets.state.build import Build, PreimageAbsent, load_build
 from fill_assets.state.journal import Journal, all_batches, following, journals
-from fill_assets.state.outcome import (
-    SKIPPED_PROPERTY,
-    TAKEN_BACK_PROPERTY,
-    UNDO_PROPERTY,
-    Net,
-    NotLanded,
-    as_of,
-    landed,
-    outcome,
-    rollback_of_undo,
-    summary_property,
-)
 from fill_assets.state.states import Batch, Line
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.formats import Damaged
@@ -74,7 +63,7 @@ def check_landed(
         if before and attempt:
             verdicts.append(confirm.files_as_sent(before, after, attempt))
         if before:
-            verdicts.append(confirm.rows_balance(before, after, Net.of(snapshot).rows))
+            verdicts.append(confirm.rows_balance(before, after, outcome.Net.of(snapshot).rows))
         if intact and attempt:
             verdicts.append(intact)
         elif build:
@@ -88,7 +77,7 @@ def check_landed(
 
 def check_again(journal: Journal, batch: Batch, state: TableState) -> list[Verdict]:
     """The verdicts on a committed batch, made anew. There are none once its snapshot has expired."""
-    if not (batch.commit and (snapshot := landed(state, batch.commit.build))):
+    if not (batch.commit and (snapshot := outcome.landed(state, batch.commit.build))):
         return []
     sent = (line for line in journal.lines() if line.attempt_at(snapshot.snapshot_id))
     return check_landed(journal, next(sent, batch.commit), state, snapshot)[0]
@@ -114,16 +103,15 @@ def _counts(after: TableState, build: Build) -> dict[str, object]:
 
 
 def _counts_of_undo(snapshot: Snapshot) -> dict[str, object]:
-    properties = {
-        "rows_changed": summary_property(snapshot, TAKEN_BACK_PROPERTY),
-        "skipped": summary_property(snapshot, SKIPPED_PROPERTY),
-    }
-    return {name: None if count is None else int(count) for name, count in properties.items()}
+    taken_back = outcome.summary_property(snapshot, outcome.TAKEN_BACK_PROPERTY)
+    skipped = outcome.summary_property(snapshot, outcome.SKIPPED_PROPERTY)
+    counts = {"rows_changed": taken_back, "skipped": skipped}
+    return {name: None if count is None else int(count) for name, count in counts.items()}
 
 
 def batches_now(work: WorkDir, state: TableState) -> list[tuple[Journal, Batch]]:
     """The batches of this table's journals, with any rollback taken into account."""
-    return [(journal, as_of(state, batch)) for journal, batch in all_batches(work, state.uuid)]
+    return [(journal, outcome.as_of(state, batch)) for journal, batch in all_batches(work, state.uuid)]
 
 
 def reconcile_all(work: WorkDir, state: TableState, reporter: Reporter, *, clear: Clear | None = None) -> Verdicts:
@@ -157,10 +145,8 @@ def _to_close(work: WorkDir, state: TableState, clear: Clear) -> set[tuple[str, 
             raise Refused(f"Batch {clear.batch} has a failure to clear in no journal.", SEE_STATUS)
         if len(named) > 1:
             ids = ", ".join(sorted(prepare_id for prepare_id, _ in named))
-            raise Refused(
-                f"Batch {clear.batch} has a failure to clear in several prepares ({ids}).",
-                Advice("Name one with {}.", Option("prepare")),
-            )
+            remedy = Advice("Name one with {}.", Option("prepare"))
+            raise Refused(f"Batch {clear.batch} has a failure to clear in several prepares ({ids}).", remedy)
         return named
     harmless = {key for key, batch in stuck.items() if batch.state == "failed" and not batch.can_be_undone}
     if len(stuck) > 1:
@@ -171,18 +157,18 @@ def _to_close(work: WorkDir, state: TableState, clear: Clear) -> set[tuple[str, 
 
 def _reconcile_next(journal: Journal, batch: Batch, state: TableState, close: bool) -> list[Verdict] | None:
     """Journal the next thing that the history shows of a batch, and return its checks; None if there is none."""
-    if rollback := rollback_of_undo(state, batch):
+    if rollback := outcome.rollback_of_undo(state, batch):
         journal.append(rollback)
         return []
     line = batch.pending
     if line is None or line.attempt is None:
         return _reconcile_commit_from_elsewhere(journal, batch, state)
-    result = outcome(state, line.attempt)
+    result = outcome.outcome(state, line.attempt)
     if isinstance(result, Snapshot):
         return _record_or_fail(journal, line, state, result)
-    if result is NotLanded.OPEN:
+    if result is outcome.NotLanded.OPEN:
         return None
-    if result is NotLanded.LOST:
+    if result is outcome.NotLanded.LOST:
         abandon(journal, line, "another commit came first")
     elif close:
         closed = _landing(line, Snapshot.model_validate(line.attempt.snapshot)) | {"committed": not line.undo}
@@ -194,9 +180,9 @@ def _reconcile_next(journal: Journal, batch: Batch, state: TableState, close: bo
 
 def _reconcile_commit_from_elsewhere(journal: Journal, batch: Batch, state: TableState) -> list[Verdict] | None:
     """A copy of the journal, on a runner that has vanished perhaps, may have committed or undone the batch."""
-    if batch.commit is None and (snapshot := landed(state, batch.last.build)):
+    if batch.commit is None and (snapshot := outcome.landed(state, batch.last.build)):
         return _record_or_fail(journal, batch.last, state, snapshot)
-    undo = landed(state, batch.last.build, UNDO_PROPERTY) if batch.can_be_undone else None
+    undo = outcome.landed(state, batch.last.build, outcome.UNDO_PROPERTY) if batch.can_be_undone else None
     if undo is None:
         return None
     lines = journal.lines() if batch.number in journal.ledger().ever_failed else []
@@ -234,14 +220,12 @@ def abandon_built(work: WorkDir, table_uuid: str) -> None:
 def cannot_tell(journal: Journal, line: Line) -> Refused:
     assert line.attempt is not None
     what = f"the undo of batch {line.batch}" if line.undo else f"batch {line.batch}"
+    preimages = f"fill/preimage/{journal.prepare_id}/{line.build}"
+    clear = Command.of("write", clear_failure=True, batch=line.batch, prepare=journal.prepare_id)
     return Refused(
         f"The table's history no longer shows whether {what} of prepare {journal.prepare_id} landed as snapshot "
         f"{line.attempt.snapshot['snapshot-id']}: it expired or was rolled back.",
-        Advice(
-            "Inspect the rows listed in {}, then run {} to close the batch.",
-            f"fill/preimage/{journal.prepare_id}/{line.build}",
-            Command.of("write", clear_failure=True, batch=line.batch, prepare=journal.prepare_id),
-        ),
+        Advice("Inspect the rows listed in {}, then run {} to close the batch.", preimages, clear),
     )
 
 
@@ -252,15 +236,11 @@ def require_no_committed_failure(work: WorkDir, state: TableState) -> None:
             continue
         # Only a failed batch can block, or one whose undo may have been rolled back. The others need no history.
         if "failed" in (batch.state, batch.commit and batch.commit.state):
-            batch = as_of(state, batch)
+            batch = outcome.as_of(state, batch)
         if batch.blocks_everything:
             named = {"batch": batch.number, "prepare": journal.prepare_id}
-            raise Refused(
-                f"Batch {batch.number} of prepare {journal.prepare_id} is committed and failed its checks.",
-                batch.last.reason or "",
-                Advice(
-                    "Run {}, or repair it by hand and run {}.",
-                    Command.of("undo", **named, expected_snapshot=str(state.snapshot_id)),
-                    Command.of("write", clear_failure=True, **named),
-                ),
-            )
+            undo = Command.of("undo", **named, expected_snapshot=str(state.snapshot_id))
+            clear = Command.of("write", clear_failure=True, **named)
+            cause = f"Batch {batch.number} of prepare {journal.prepare_id} is committed and failed its checks."
+            remedy = Advice("Run {}, or repair it by hand and run {}.", undo, clear)
+            raise Refused(cause, batch.last.reason or "", remedy)

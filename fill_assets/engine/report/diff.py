@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -85,12 +86,9 @@ def save(schema: pa.Schema, lines: Iterator[pa.Table], path: Path) -> int:
     if (kind := path.suffix.lower()) not in (".csv", ".parquet"):
         raise UsageError(f"{path} ends in neither .csv nor .parquet. Name the file as one of those.")
     count, as_text = 0, pa.schema((name, _TEXT) for name in _inert(pa.array(schema.names)).to_pylist())
-    with (
-        whole_file(path) as scratch,
-        pyarrow.csv.CSVWriter(scratch, as_text)
-        if kind == ".csv"
-        else pq.ParquetWriter(scratch, schema, compression="zstd") as out,
-    ):
+    open_csv = partial(pyarrow.csv.CSVWriter, schema=as_text)
+    open_parquet = partial(pq.ParquetWriter, schema=schema, compression="zstd")
+    with whole_file(path) as scratch, open_csv(scratch) if kind == ".csv" else open_parquet(scratch) as out:
         for table in lines:
             out.write_table(pa.table([_inert(spelled(c)) for c in table.columns], as_text) if kind == ".csv" else table)
             count += table.num_rows

@@ -77,16 +77,12 @@ def _having(cells: Any, wanted: dict[str, pa.Array]) -> Any:
 def _rows(table: TableRows, index: int, spec: FillSpec) -> list[Cells]:
     found = []
     for file, positions in table.in_scope(index):
-        in_scope = {
-            p
-            for _, at in TableRows(table.state, spec.where, spec.filter).in_scope(index)
-            for p in np.intersect1d(at, positions).tolist()
-        }
+        scoped = TableRows(table.state, spec.where, spec.filter).in_scope(index)
+        in_scope = {position for _, at in scoped for position in np.intersect1d(at, positions).tolist()}
         for at, batch in file.rows(positions, {*spec.identity, *spec.columns}):
             for position, row in zip(at.tolist(), _spelled(batch), strict=True):
-                found.append(
-                    row | {FILE: table.files[index].file_path, POSITION: str(position), _IN_SCOPE: position in in_scope}
-                )
+                place = {FILE: table.files[index].file_path, POSITION: str(position), _IN_SCOPE: position in in_scope}
+                found.append(row | place)
     return found
 
 
@@ -137,17 +133,15 @@ class _KeyExplainer:
         then = self.last.view(now.at(self.last.snapshot) or now)
         self.table = TableRows(then, tuple(zip(self.spec.key, key, strict=True)))
         self.source_rows = _source_rows(self.table, values, values.source_rows) if values and values.source_rows else []
-        self.planned = _listed(prepared.file(receipt.FILL), receipt.FILL_FORMAT, self.table.predicate.values)
-        self.conflicts = _listed(
-            prepared.file(receipt.CONFLICTS), receipt.CONFLICTS_FORMAT, self.table.predicate.values
-        )
-        self.refusals = _listed(prepared.file(receipt.REFUSALS), receipt.REFUSALS_FORMAT, self.table.predicate.values)
+        wanted = self.table.predicate.values
+        self.planned = _listed(prepared.file(receipt.FILL), receipt.FILL_FORMAT, wanted)
+        self.conflicts = _listed(prepared.file(receipt.CONFLICTS), receipt.CONFLICTS_FORMAT, wanted)
+        self.refusals = _listed(prepared.file(receipt.REFUSALS), receipt.REFUSALS_FORMAT, wanted)
 
     def source_section(self) -> Section:
         names = (*self.spec.version, *(self.values.source_types if self.values else ()))
-        lines = (
-            {"origin": row[_ORIGIN]} | {name: row[name] for name in names} for row in self.source_rows[:_MOST_SHOWN]
-        )
+        shown = self.source_rows[:_MOST_SHOWN]
+        lines = ({"origin": row[_ORIGIN]} | {name: row[name] for name in names} for row in shown)
         return Section.of(f"Source rows ({len(self.source_rows):,})", lines)
 
     def table_rows(self) -> list[Section]:

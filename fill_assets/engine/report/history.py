@@ -45,18 +45,16 @@ def history(work: WorkDir, state: TableState | None = None) -> list[PastFill]:
 
 
 def as_section(lines: list[PastFill]) -> Section:
-    return Section.of(
-        "Fills, newest first",
-        (
-            {
-                "name": line.name,
-                "started_at": f"{line.started_at[:19]}Z",
-                "columns": ", ".join(line.columns),
-                "source": line.source,
-                "scope": line.scope,
-                "rows_changed": line.rows_changed,
-                "outcome": f"{line.outcome}, forgotten" if line.forgotten else line.outcome,
-            }
-            for line in lines
-        ),
+    rows = (
+        {
+            "name": line.name,
+            "started_at": f"{line.started_at[:19]}Z",
+            "columns": ", ".join(line.columns),
+            "source": line.source,
+            "scope": line.scope,
+            "rows_changed": line.rows_changed,
+            "outcome": f"{line.outcome}, forgotten" if line.forgotten else line.outcome,
+        }
+        for line in lines
     )
+    return Section.of("Fills, newest first", rows)

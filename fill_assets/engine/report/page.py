@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 import polars as pl
 
-from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.build.file_changes import is_copy_on_write
 from fill_assets.engine.prepare import checks, summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
@@ -75,7 +75,9 @@ def write_report(
     skipped = ({"row": row} for row in islice(skipped_rows(work, fill, state), _MOST_LISTED))
     if_any = [summary.new_columns(last), Section.of(f"Rows that an undo skipped (first {_MOST_LISTED})", skipped)]
     unmatched = summary.unmatched(prepared, _MOST_LISTED)
-    page = _template().render(
+    loader = jinja2.PackageLoader("fill_assets.engine.report", ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page = environment.get_template("report.html").render(
         receipt=last,
         standing=standing(work, state, name),
         extent=last.shown(Scope(Scope.from_key(last.scope).conditions, predicate)),
@@ -116,12 +118,6 @@ def _span(work: WorkDir, fill: Fill, state: TableState) -> tuple[TableState, Tab
     newest = max((batch.last for batch in batches), key=lambda line: line.sequence_after or 0)
     end = state.at(newest.snapshot_after) or state
     return next(filter(None, starts), end), end
-
-
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader("fill_assets.engine.report", ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template("report.html")
 
 
 def _group(name: str, before: pl.DataFrame, after: pl.DataFrame, columns: list[str]) -> Group:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fill_assets.advice import Text
 from fill_assets.engine.build import traffic
-from fill_assets.engine.build.mode import is_copy_on_write
+from fill_assets.engine.build.file_changes import is_copy_on_write
 from fill_assets.engine.prepare import summary
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.engine.sections import Section

@@ -4,10 +4,11 @@ import json
 import secrets
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.engine.build.file_changes import FileChanges
+from fill_assets.engine.build.file_changes import FileChanges, is_copy_on_write
 from fill_assets.engine.build.file_editor import edit_file
-from fill_assets.engine.build.mode import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.committer import Committer, files_intact
 from fill_assets.engine.commit.proposal import Change, propose
@@ -25,30 +26,18 @@ from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import counted
 from fill_assets.request import UndoOptions
-from fill_assets.state import applied
+from fill_assets.state import applied, outcome
 from fill_assets.state.audits import is_condemned
 from fill_assets.state.build import Build, DigestKind, load_build
 from fill_assets.state.fills import name_of
 from fill_assets.state.journal import Journal
-from fill_assets.state.outcome import (
-    BATCH_PROPERTY,
-    CELLS_PROPERTY,
-    COLUMNS_PROPERTY,
-    FILL_PROPERTY,
-    NET_PROPERTY,
-    PREPARE_PROPERTY,
-    SKIPPED_PROPERTY,
-    TAKEN_BACK_PROPERTY,
-    UNDO_PROPERTY,
-    UNREAD_PROPERTY,
-)
 from fill_assets.state.receipt import FILL, all_prepared
 from fill_assets.state.states import Batch, Line
 from fill_assets.state.workdir import WorkDir, scratch_folder
 from fill_assets.storage.files import now
 from fill_assets.storage.formats import Damaged
 
-Properties = dict[str, str]
+Summary = dict[str, str]
 """The summary properties of a snapshot."""
 
 
@@ -97,9 +86,8 @@ def _find(
         for journal, batch in recovery.batches_now(work, state)
         if batch.number == number and batch.commit and prepare_id in (None, journal.prepare_id)
     ]
-    this_very_undo = [
-        pair for pair in named if pair[1].standing == "undone" and pair[1].last.snapshot_before == expected
-    ]
+    undone = [pair for pair in named if pair[1].standing == "undone"]
+    this_very_undo = [pair for pair in undone if pair[1].last.snapshot_before == expected]
     found = this_very_undo or [pair for pair in named if pair[1].can_be_undone]
     if len(found) > 1:
         ids = ", ".join(journal.prepare_id for journal, _ in found)
@@ -126,35 +114,26 @@ def require_at(state: TableState, expected: int) -> None:
 def _pending(state: TableState, journal: Journal, batch: Batch, options: UndoOptions) -> tuple[Line, Verdict]:
     assert batch.commit is not None
     state.require_writable()
-    properties = {
-        PREPARE_PROPERTY: journal.prepare_id,
-        BATCH_PROPERTY: str(batch.number),
-        UNDO_PROPERTY: str(batch.commit.build),
+    summary = {
+        outcome.PREPARE_PROPERTY: journal.prepare_id,
+        outcome.BATCH_PROPERTY: str(batch.number),
+        outcome.UNDO_PROPERTY: str(batch.commit.build),
     }
     with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
         change, of_change = _taken_back(sink, state, journal, batch.commit, options, scratch)
         if prepared := all_prepared(journal.work).get(journal.prepare_id):
-            properties[FILL_PROPERTY] = prepared.receipt.fill_name
-        properties |= applied.after_undo(state, journal.prepare_id, skips_rows=SKIPPED_PROPERTY in of_change)
-        attempt = propose(sink, state, change, secrets.token_hex(8), properties | of_change)
+            summary[outcome.FILL_PROPERTY] = prepared.receipt.fill_name
+        summary |= applied.after_undo(state, journal.prepare_id, skips_rows=outcome.SKIPPED_PROPERTY in of_change)
+        attempt = propose(sink, state, change, secrets.token_hex(8), summary | of_change)
         intact = files_intact(state, attempt)
         intact.require()
-    return Line(
-        batch.number,
-        "pending",
-        batch.last.files,
-        state.snapshot_id,
-        state.uuid,
-        now(),
-        undo=True,
-        build=batch.commit.build,
-        attempt=attempt,
-    ), intact
+    line = Line(batch.number, "pending", batch.last.files, state.snapshot_id, state.uuid, now())
+    return replace(line, undo=True, build=batch.commit.build, attempt=attempt), intact
 
 
 def _taken_back(
     sink: Sink, state: TableState, journal: Journal, commit: Line, options: UndoOptions, scratch: Path
-) -> tuple[Change, Properties]:
+) -> tuple[Change, Summary]:
     """A sound batch is undone by its cells, and any other by whole rows."""
     key: tuple[str, ...] = ()
     try:
@@ -171,13 +150,13 @@ def _taken_back(
             raise
     copy_on_write = _is_copy_on_write(state, journal, options)
     reversal = _reversal(state, journal, commit, key, copy_on_write)
-    properties = {
-        NET_PROPERTY: f"{reversal.net_rows} {reversal.net_fingerprint} {DigestKind.CURRENT.value}",
-        TAKEN_BACK_PROPERTY: str(commit.rows_changed or len(reversal.returning_digests)),
+    summary = {
+        outcome.NET_PROPERTY: f"{reversal.net_rows} {reversal.net_fingerprint} {DigestKind.CURRENT.value}",
+        outcome.TAKEN_BACK_PROPERTY: str(commit.rows_changed or len(reversal.returning_digests)),
     }
     if reversal.unread:
-        properties[UNREAD_PROPERTY] = json.dumps(reversal.unread)
-    return restore(sink, state, reversal, copy_on_write), properties
+        summary[outcome.UNREAD_PROPERTY] = json.dumps(reversal.unread)
+    return restore(sink, state, reversal, copy_on_write), summary
 
 
 def _reversal(
@@ -199,27 +178,27 @@ def _has_both_snapshots(state: TableState, commit: Line) -> bool:
     return bool(state.at(commit.snapshot_before) and state.at(commit.snapshot_after))
 
 
-def _by_cells(sink: Sink, inverter: Inverter, options: UndoOptions, scratch: Path) -> tuple[Change, Properties]:
+def _by_cells(sink: Sink, inverter: Inverter, options: UndoOptions, scratch: Path) -> tuple[Change, Summary]:
     state, journal, number = inverter.state, inverter.journal, inverter.commit.batch
     inverse = inverter.write(scratch / FILL)
     rows_by_file = inverse.fill.rows_by_file()
     field_ids = [field.field_id for field in state.schema.fields if field.name in inverse.spec.columns]
-    properties = {
-        CELLS_PROPERTY: str(inverse.gain),
-        COLUMNS_PROPERTY: ",".join(map(str, field_ids)),
-        TAKEN_BACK_PROPERTY: str(sum(rows_by_file.values())),
+    summary = {
+        outcome.CELLS_PROPERTY: str(inverse.gain),
+        outcome.COLUMNS_PROPERTY: ",".join(map(str, field_ids)),
+        outcome.TAKEN_BACK_PROPERTY: str(sum(rows_by_file.values())),
     }
     unproven.list_path(journal, number).unlink(missing_ok=True)
     if inverse.unproven is not None:
         if not options.skip_changed:
             raise unproven.refusal(number, inverse.unproven, inverse.spec.key, unproven.SKIP_THEM)
         unproven.save(journal, number, inverse.unproven)
-        properties[SKIPPED_PROPERTY] = str(inverse.unproven.num_rows)
+        summary[outcome.SKIPPED_PROPERTY] = str(inverse.unproven.num_rows)
     copy_on_write = _is_copy_on_write(state, journal, options)
     edited = sink.each(
         lambda path: edit_file(sink, FileChanges(state, inverse.spec, inverse.fill, path, copy_on_write)), rows_by_file
     )
-    return rebased(state, [edit for edit, _ in edited]), properties
+    return rebased(state, [edit for edit, _ in edited]), summary
 
 
 def _is_copy_on_write(state: TableState, journal: Journal, options: UndoOptions) -> bool:

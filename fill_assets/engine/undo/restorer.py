@@ -4,7 +4,6 @@ Old files are copied as bytes. Rows that must be decoded are compared by the sec
 """
 
 import shutil
-from typing import IO
 
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
@@ -66,13 +65,9 @@ def _staying(state: TableState, path: str, going: BitMap) -> Returning:
 def _revive(sink: Sink, state: TableState, file: DataFile) -> NewFile:
     """Copy an old file to a new name, and check the stored bytes."""
     with state.store.local(file.file_path, file.file_size_in_bytes) as local, local.open("rb") as content:
-
-        def write(out: IO[bytes]) -> None:
-            content.seek(0)
-            shutil.copyfileobj(content, out)
-
         expected = hash_of(content)
-        path, size = sink.put(write, file)
+        content.seek(0)
+        path, size = sink.put(lambda out: shutil.copyfileobj(content, out), file)
     tag = state.store.tag(path)
     with state.store.local(path, size) as local, local.open("rb") as content:
         same = hash_of(content) == expected

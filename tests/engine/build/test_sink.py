@@ -18,7 +18,8 @@ from tests.support.comments import row
 
 
 @pytest.fixture
-def state(world):
+def state(world, monkeypatch):
+    monkeypatch.setattr(sink_module, "MOST_FILE_ROWS", 10)
     return world.create([row("old")]).catalog.load()
 
 
@@ -35,7 +36,7 @@ def test_files_appear_in_order_before_the_input_ends(world, state):
             seen.append(len(world.stored() - before))
             yield batch
 
-    with Sink(state, file_rows=10) as sink:
+    with Sink(state) as sink:
         [files] = sink.each(lambda _: sink.write(watched(), state.schema), [0])
 
     assert seen == [0, 0, 1, 1, 2, 2, 3]
@@ -55,7 +56,7 @@ def test_writers_reach_their_bound_and_never_pass_it(state):
         honest(store, source, path)
         busy.remove(path)
 
-    with patch.object(Store, "upload", upload), Sink(state, writers=3, file_rows=10) as sink:
+    with patch.object(Store, "upload", upload), Sink(state, writers=3) as sink:
         written = sink.each(lambda _: sink.write(batches(state, 20), state.schema), range(9))
 
     assert (max(most), sum(map(len, written))) == (3, 18)
@@ -103,7 +104,7 @@ def test_the_inputs_verdict_comes_ahead_of_an_earlier_storage_error(state, refus
     with (
         patch.object(Store, "upload", side_effect=StorageError("storage")),
         pytest.raises(Refused, match="verdict"),
-        Sink(state, writers=1, file_rows=10) as sink,
+        Sink(state, writers=1) as sink,
     ):
         sink.each(lambda number: sink.write(stream(number), state.schema), [0, 1])
 
@@ -120,6 +121,6 @@ def test_cleaning_up_goes_on_through_an_interrupt(world, state):
         yield from batches(state, 30)
         raise Refused("late")
 
-    with patch.object(Store, "delete", delete), pytest.raises(Refused, match="late"), Sink(state, file_rows=10) as sink:
+    with patch.object(Store, "delete", delete), pytest.raises(Refused, match="late"), Sink(state) as sink:
         sink.each(lambda _: sink.write(refused(), state.schema), [0])
     assert (world.stored(), interrupts) == (stored, [])
