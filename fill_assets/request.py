@@ -98,6 +98,8 @@ def _memory(given: Any) -> int:
 
 
 def _path(given: Any) -> Any:
+    if isinstance(given, str) and not given.strip():
+        raise ValueError("Give a path, or . for the current folder")
     return os.fspath(given) if isinstance(given, os.PathLike) else given
 
 
@@ -339,9 +341,12 @@ class Request(Rows):
     def of(cls, given: Mapping[str, Any]) -> Self:
         """Paths become absolute, so that the request means the same from any folder."""
         require_known(given, cls)
-        given = {name: value for name, value in given.items() if value not in (None, (), [])}
-        own = {name: value for name, value in given.items() if name in cls.model_fields}
-        request = cls._validated(own | {"source": _source_of(given)})
+        filled = {name: value for name, value in given.items() if value not in (None, (), [])}
+        own = {name: value for name, value in filled.items() if name in cls.model_fields}
+        request = cls._validated(own | {"source": _parsed_source(filled)})
+        for name in ("columns", "where"):
+            if given.get(name) not in (None, (), {}) and not getattr(request, name):
+                raise UsageError(Advice("{} is empty.", Option(name)), "Name some, or leave it out to mean all.")
         request._require_consistent()
         require_no_secret(str(given.value) for given in request.as_options())
         return request
@@ -380,7 +385,7 @@ class Request(Rows):
         return self.model_copy(update={"where": where, "filter": scope.filter})
 
 
-def _source_of(given: Mapping[str, Any]) -> Options | None:
+def _parsed_source(given: Mapping[str, Any]) -> Options | None:
     formulas = [name for name in ("set", "call") if name in given]
     kinds = {kind: options for kind in SOURCES if (options := only_of(kind, given))}
     if FromFile in kinds and "from" not in given:
@@ -431,7 +436,7 @@ class ArchiveOptions(Options):
     shape: Shape | None = option(None, "The record shape of attachments_json. Default: the chosen one, or s3.")
 
 
-class ReviewOptions(PrepareOptions, ArchiveOptions):
+class ReadAndPrepareOptions(PrepareOptions, ArchiveOptions):
     """Those of a prepare that reads the archive first, if that is its source."""
 
 
@@ -455,7 +460,7 @@ class BuildOptions(Resources):
         return None if self.by_file is False else self.batch_bytes
 
 
-class RepairOptions(Options):
+class ReconcileOptions(Options):
     GROUP = WRITING
 
     clear_failure: bool = option(False, "Close failed batches, and go on.")
@@ -463,13 +468,18 @@ class RepairOptions(Options):
     prepare: str | None = option(None, "That batch's prepare, if several have it.", "ID")
 
 
-class CommitOptions(RepairOptions, BuildOptions):
+class CommitOptions(ReconcileOptions, BuildOptions):
     GROUP = WRITING
 
     max_batches: int | None = option(None, "Stop after this many batches.", "N", ge=1)
-    build_only: bool = option(False, "Build and verify, with no lock and no commit.")
+    build_only: bool = option(False, "Build and verify, and commit no rows. Only adding a column needs the lock.")
     strict: bool = option(False, "Stop at any other writer's commit.")
     audit: bool = option(False, "Audit the fill's batches once they are committed.")
+
+    def model_post_init(self, _: Any) -> None:
+        if not self.clear_failure and (self.batch is not None or self.prepare):
+            chosen = Option("prepare" if self.prepare else "batch")
+            raise UsageError(Advice("{} only says what {} clears.", chosen, Option("clear-failure")), "Leave it out.")
 
 
 class OfAFill(Options):
@@ -485,11 +495,18 @@ class PreviewOptions(BuildOptions, OfAFill):
     drop: bool = option(False, "Remove that branch instead.")
 
 
-class RunOptions(CommitOptions, ReviewOptions):
+class RunOptions(CommitOptions, ReadAndPrepareOptions):
     GROUP = WRITING
 
     dry_run: bool = option(False, "Only forecast. A function is called for a sample, and nothing is committed.")
     preview: str | None = option(None, "Commit the fill only to a branch of this name.", "NAME")
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        for flag in ("dry-run", "build-only", "max-batches"):
+            if self.preview is not None and getattr(self, flag.replace("-", "_")):
+                both = Advice("{} commits the whole fill to a branch, unlike {}.", Option("preview"), Option(flag))
+                raise UsageError(both, "Give one.")
 
 
 class UndoOptions(Resources):

@@ -38,11 +38,11 @@ from fill_assets.request import (
     BuildOptions,
     PrepareOptions,
     PreviewOptions,
-    RepairOptions,
+    ReadAndPrepareOptions,
+    ReconcileOptions,
     Request,
     Resources,
     Results,
-    ReviewOptions,
     Rows,
     RunOptions,
     UndoOptions,
@@ -71,11 +71,11 @@ class Service(Workspace):
     # The steps of a fill.
 
     def prepare(self, request: Request, options: PrepareOptions) -> FillResult:
-        """Work out every change, and show it for review. With ReviewOptions, the archive is read first."""
+        """Work out every change, and show it for review. With ReadAndPrepareOptions, the archive is read first."""
         context = self._context_to_prepare(request)
         with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
-            if isinstance(options, ReviewOptions):
-                request = self._gather(context, request, options)
+            if isinstance(options, ReadAndPrepareOptions):
+                request = self._with_the_archive_read(context, request, options)
             self._prepare(context, request, options, Functions(self.functions))
         return done[0] if done else self._result(context, require_current(self.work).receipt)
 
@@ -98,21 +98,17 @@ class Service(Workspace):
 
     def run(self, request: Request, options: RunOptions) -> FillResult:
         """Prepare and write, and go on for the rows that other writers move meanwhile."""
-        if options.dry_run and options.preview is not None:
-            raise UsageError(
-                Advice("{} commits nothing, not even {}.", Option("dry-run"), Option("preview")), "Give one."
-            )
         context = self._context_to_prepare(request)
         if options.dry_run:
             return self._forecast(context, request, options)
-        if plugin.is_for(request):
+        if plugin.is_for(request):  # Before the lock is asked for, which another table does not have.
             plugin.comments().require_its_table(context.catalog.load())
         if not options.build_only:
             context.policy.require_lock()  # First, so that its absence does not show only after a read of hours.
         if options.clear_failure:
             self._reconcile(context, options)
         with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
-            first = self._prepare_and_write(context, self._gather(context, request, options), options)
+            first = self._prepare_and_write(context, self._with_the_archive_read(context, request, options), options)
         return done[0] if done else self._result(context, first)
 
     def _prepare_and_write(self, context: Context, request: Request, options: RunOptions) -> Receipt:
@@ -123,10 +119,13 @@ class Service(Workspace):
             prepares.append(self._prepare(context, request, options, Functions(self.functions)).receipt)
             selection = Selection(prepares[-1].prepare_id)
             try:
-                if options.preview is not None and prepares[-1].rows_to_fill:
+                if options.preview is None:
+                    self._write(context, to_write, selection)
+                elif prepares[-1].rows_to_fill:
                     previewer.preview(context, options.preview, to_write, selection)
                 else:
-                    self._write(context, to_write, selection)
+                    previewer.drop(context, options.preview)  # Or it would go on showing an earlier fill.
+                    self._finish()
                 return prepares[0]
             except Stale:
                 if len(prepares) == _MOST_PREPARES:
@@ -142,7 +141,7 @@ class Service(Workspace):
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fill-"))
                 context = replace(context, work=WorkDir.at(scratch))
             with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
-                request = self._gather(context, request, options)
+                request = self._with_the_archive_read(context, request, options)
                 made = self._prepare(context, request, options, Functions(self.functions, dry_run))
             result = done[0] if done else self._result(context, made.receipt)
             result.sections()  # While their files are there.
@@ -153,13 +152,13 @@ class Service(Workspace):
         self.reporter.say("\n".join([summary, *map(str, dry_run.forecasts)]))
         return replace(result, rows_to_fill=rows, summary=summary, forecasts=tuple(dry_run.forecasts))
 
-    def _gather(self, context: Context, request: Request, options: ReviewOptions) -> Request:
+    def _with_the_archive_read(self, context: Context, request: Request, options: ReadAndPrepareOptions) -> Request:
         if not plugin.is_for(request):
             return request
         return plugin.comments().gather(context, self.settings, request, options, self.second_engine)
 
     def _prepare(self, context: Context, request: Request, options: PrepareOptions, functions: Functions) -> Prepared:
-        made = preparer.prepare(context, _source_of(context.work, request, functions), request, options)
+        made = preparer.prepare(context, _source_for(context.work, request, functions), request, options)
         receipt = made.receipt
         rows = counted(receipt.rows_to_fill, "row")
         self.reporter.say(f"Prepared {receipt.fill_name}: {rows} to fill in {receipt.table}.")
@@ -209,14 +208,14 @@ class Service(Workspace):
                 place = place_of(context.work)
                 results.append(FillResult(workdir=place, name=done.name, outcome="written", summary=str(done)))
 
-    def _result(self, context: Context, counted: Receipt | None = None) -> FillResult:
-        return result_of(context.work, fills.named(context.work, None), context.catalog.recent(), counted)
+    def _result(self, context: Context, first: Receipt | None = None) -> FillResult:
+        return result_of(context.work, fills.named(context.work, None), context.catalog.recent(), first)
 
-    def reconcile(self, options: RepairOptions) -> None:
+    def reconcile(self, options: ReconcileOptions) -> None:
         """Journal what the table's history shows of every open batch. Nothing is committed."""
         self._reconcile(self._context_of(self._prepared(prepare_id=options.prepare)), options)
 
-    def _reconcile(self, context: Context, options: RepairOptions) -> None:
+    def _reconcile(self, context: Context, options: ReconcileOptions) -> None:
         with self.work.exclusive(self.work.fill):
             clear = fill_writer.failures_to_clear(options)
             self.verdicts.update(recovery.reconcile_all(self.work, context.catalog.load(), self.reporter, clear=clear))
@@ -294,14 +293,14 @@ class Service(Workspace):
 
     def undo(self, options: UndoOptions) -> Undo:
         """Take a fill back, or one batch, as new commits."""
-        if bool(options.fill) == (options.batch is not None):
+        if bool(options.fill) == (options.batch is not None) or (options.fill and options.prepare):
             names = [fill.name for fill in fills.all_fills(self.work)]
             raise UsageError(
                 Advice("Name what to undo with either {} or {}.", Option("fill"), Option("batch")),
                 f"The latest fill is {names[-1]}." if names else "",
                 Advice("{} lists the fills.", Command("history")),
             )
-        context, undone = self._context_of(self._prepared(options.fill, options.prepare)), []
+        context, undone = self._context_to_undo(options), []
         with executor.running(options.memory, options.scheduler):
             for journal, batch in _undone(context, options):
                 self.reporter.say(batch_undo.describe(journal, batch))
@@ -317,6 +316,17 @@ class Service(Workspace):
                 unproven.list_path(journal, batch.number) for journal, batch in undone if batch.last.skipped
             ],
         )
+
+    def _context_to_undo(self, options: UndoOptions) -> Context:
+        """A batch that is named by its number alone may be of any prepare, so the strictest policy holds."""
+        context, prepares = self._context_of(self._prepared(options.fill, options.prepare)), all_prepared(self.work)
+        for journal, batch in all_batches(self.work):
+            if batch.number == options.batch and batch.can_be_undone and not options.prepare:
+                own = prepares.get(journal.prepare_id)
+                is_of_the_table = own is None or own.receipt.table == context.catalog.table
+                if is_of_the_table and (of_the_batch := self._context_of(own)).policy.needs_lock:
+                    return of_the_batch
+        return context
 
     def forget(self, name: str) -> None:
         """Delete every cell value that the work directory holds of a fill."""
@@ -349,12 +359,12 @@ class Service(Workspace):
         """`keys` holds one key, or several one after another."""
         prepared = fills.with_files(fills.named(self.work, name))
         last = prepared.receipt
-        source = _source_of(self.work, last.request, Functions(unused=True), last.reads_snapshot)
+        source = _source_for(self.work, last.request, Functions(unused=True), last.reads_snapshot)
         unreadable = plugin.comments().unreadable_for if plugin.is_for(last.request) else lambda work, key: []
         return explain.as_told(prepared, self.table(name), source, keys, unreadable)
 
 
-def _source_of(work: WorkDir, request: Request, functions: Functions, snapshot: int | None = None) -> Source:
+def _source_for(work: WorkDir, request: Request, functions: Functions, snapshot: int | None = None) -> Source:
     if plugin.is_for(request):
         return plugin.comments().source(work)
     return CompositeSource(functions, snapshot)

@@ -14,9 +14,9 @@ from fill_assets.request import (
     AuditOptions,
     M,
     PreviewOptions,
-    RepairOptions,
+    ReadAndPrepareOptions,
+    ReconcileOptions,
     Request,
-    ReviewOptions,
     RunOptions,
     UndoOptions,
 )
@@ -69,7 +69,7 @@ def jobs(graph: Graph) -> dict[str, Any]:
             "prepare_for_review",
             "prepare_fill",
             _for_review,
-            config.TABLE | config.schema_of(Request, ReviewOptions),
+            config.TABLE | config.schema_of(Request, ReadAndPrepareOptions),
             "Step 1 of 2: reads the source, works out every change and stops. It commits nothing.",
         ),
         of_step(
@@ -116,8 +116,8 @@ def jobs(graph: Graph) -> dict[str, Any]:
         of_step(
             "settle",
             "settle_batches",
-            _calling(Service.reconcile, RepairOptions),
-            config.schema_of(RepairOptions),
+            _calling(Service.reconcile, ReconcileOptions),
+            config.schema_of(ReconcileOptions),
             "Finds out what became of pending batches, and clears failures if asked to. It commits nothing.",
         ),
         of_step(
@@ -140,7 +140,7 @@ def _whole_fill(step: Step) -> Results:
 
 
 def _for_review(step: Step) -> Results:
-    yield from view.after(step, lambda: step.service.prepare(step.request, step.options(ReviewOptions)))
+    yield from view.after(step, lambda: step.service.prepare(step.request, step.options(ReadAndPrepareOptions)))
     view.say_what_is_left(step)
 
 

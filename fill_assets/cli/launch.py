@@ -25,7 +25,7 @@ from fill_assets.request import (
     Options,
     PrepareOptions,
     PreviewOptions,
-    RepairOptions,
+    ReconcileOptions,
     RunOptions,
     UndoOptions,
     WriteOptions,
@@ -42,7 +42,7 @@ _JOBS: dict[str, tuple[str, str, type[Options]]] = {
     "write": ("commit_every_batch", "commit_batches", WriteOptions),
     "run": ("prepare_and_commit", "fill_table", RunOptions),
     "preview": ("preview", "preview_fill", PreviewOptions),
-    "settle": ("settle", "settle_batches", RepairOptions),
+    "settle": ("settle", "settle_batches", ReconcileOptions),
     "undo": ("undo", "undo_batch", UndoOptions),
     "audit": ("audit", "audit_batches", AuditOptions),
 }

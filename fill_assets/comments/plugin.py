@@ -18,7 +18,7 @@ from fill_assets.engine.report.coverage import Grouping
 from fill_assets.engine.sections import Section
 from fill_assets.errors import importing_the_site
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.request import DEFAULT_PROFILE, MAX_RSS_MB, MIN_FREE_GB, FromArchive, Request, ReviewOptions
+from fill_assets.request import DEFAULT_PROFILE, MAX_RSS_MB, MIN_FREE_GB, FromArchive, ReadAndPrepareOptions, Request
 from fill_assets.scope import as_segment
 from fill_assets.settings import Settings
 from fill_assets.state.workdir import WorkDir
@@ -44,7 +44,12 @@ class CommentsPlugin:
         return request if request.source.reads or not is_up_to_date(work, path, profile) else _reading(request, path)
 
     def gather(
-        self, context: Context, settings: Settings, request: Request, options: ReviewOptions, second_engine: duck.Opener
+        self,
+        context: Context,
+        settings: Settings,
+        request: Request,
+        options: ReadAndPrepareOptions,
+        second_engine: duck.Opener,
     ) -> Request:
         """Plan, read and stage, unless the request names a read. Return the request with its staged read."""
         assert isinstance(request.source, FromArchive)

@@ -26,6 +26,10 @@ REQUESTS = {
     "a new column": ({"set": ["twice = 2 * order_id"], "add_columns": True, "by_file": False, "name": "x"}, None),
     "a misspelled column": ({"set": ["chanel = 'web'"]}, "has no column chanel"),
     "two sources": ({"from": "v.csv", "from_table": "default.orders"}, "a fill has one source"),
+    "an empty path": ({"from": "", "key": "order_id"}, "Give a path"),
+    "no columns": ({"from": "v.csv", "key": "order_id=Ref", "columns": [""]}, "is empty"),
+    "a batch with nothing to clear": (WEB | {"batch": 0}, "only says what"),
+    "a part of a preview": (WEB | {"preview": "p", "max_batches": 1}, "commits the whole fill to a branch"),
     "too few writers": (WEB | {"writers": 0}, "Give at least 1"),
 }
 
@@ -139,6 +143,30 @@ def test_the_sites_catalog_needs_the_lock_under_any_name(rest, cli):
     with pytest.raises(FillError, match="expected_snapshot"):
         result.undo()
     assert result.undo(expected_snapshot=rest.snapshot_id).rows_restored == 1
+
+
+def test_the_undo_of_an_archives_batch_needs_the_lock_whatever_was_prepared_since(world):
+    world.standard(files=1).prepare()
+    world.write()
+    world.prepare(set="zz = 1", add_columns=True)
+    snapshot, holder = world.snapshot_id, os.environ.pop("SPICY_REGS_CATALOG_LOCK")
+    with pytest.raises(FillError, match="SPICY_REGS_CATALOG_LOCK"):
+        world.undo(0)
+    assert world.snapshot_id == snapshot
+    os.environ["SPICY_REGS_CATALOG_LOCK"] = holder
+    world.undo(0)
+    assert world.rows() == world.before
+
+
+def test_an_empty_list_of_conditions_does_not_mean_the_whole_table(world):
+    with pytest.raises(FillError, match="is empty"):
+        backfill(world.orders(*ROWS).table, where=[], **WEB)
+
+
+def test_a_preview_of_nothing_leaves_no_other_fill_on_its_branch(world):
+    backfill(world.orders(*ROWS).table, set="channel = 'web'", preview="p")
+    result = backfill(world.table, set="country = 'x'", preview="p")
+    assert (result.preview, list(world.table.refs()), world.column("channel")) == (None, ["main"], [None, "old", "old"])
 
 
 def test_all_or_nothing_holds_when_a_killed_write_is_resumed(world):

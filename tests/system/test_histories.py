@@ -24,7 +24,7 @@ from hypothesis.stateful import (
 from pyiceberg.types import StringType
 
 from fill_assets.errors import Refused, Unfinished
-from fill_assets.request import Mode, RepairOptions
+from fill_assets.request import Mode, ReconcileOptions
 from fill_assets.state.journal import Journal, all_batches
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
@@ -245,7 +245,9 @@ class Histories(RuleBasedStateMachine):
                     raise
                 event("closed by hand")
                 try:
-                    self.world.service().reconcile(RepairOptions(clear_failure=True, batch=named[1], prepare=named[2]))
+                    self.world.service().reconcile(
+                        ReconcileOptions(clear_failure=True, batch=named[1], prepare=named[2])
+                    )
                 except Refused as another:
                     if "no longer shows" not in str(another):
                         raise

@@ -16,7 +16,7 @@ from pyiceberg.types import StringType
 
 from fill_assets import FillError, backfill
 from fill_assets.errors import Refused
-from fill_assets.request import Mode, RepairOptions
+from fill_assets.request import Mode, ReconcileOptions
 from fill_assets.state.journal import Journal
 from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY
 from tests.support import faults, other_writer, readers
@@ -230,7 +230,7 @@ class History:
 
     def expire(self):
         print("expire")
-        self.world.service().reconcile(RepairOptions())
+        self.world.service().reconcile(ReconcileOptions())
         self.world.expire()
         for batch in self.model.batches.values():
             batch.expired = True

@@ -20,7 +20,7 @@ from fill_assets.errors import Refused, Unfinished
 from fill_assets.iceberg.new_columns import FieldPath, with_columns
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import counted, counted_are
-from fill_assets.request import RepairOptions, WriteOptions
+from fill_assets.request import ReconcileOptions, WriteOptions
 from fill_assets.state import fills
 from fill_assets.state.build import KeptElsewhere
 from fill_assets.state.journal import Journal, all_batches
@@ -66,7 +66,7 @@ def write(context: Context, options: WriteOptions, selection: Selection, verdict
         _FillWriter(writer).run(selection.batches)
 
 
-def failures_to_clear(options: RepairOptions) -> recovery.Clear | None:
+def failures_to_clear(options: ReconcileOptions) -> recovery.Clear | None:
     return recovery.Clear(options.batch, options.prepare) if options.clear_failure else None
 
 
@@ -156,7 +156,10 @@ class _FillWriter:
             self.reporter.say(f"Added the column {'.'.join(path)} to {state.name}, as {kind}.")
 
     def _is_erasing_cut_short(self, state: TableState) -> bool:
-        """The batch of the files that hide blanked values is stale. The next prepare must still find those values."""
+        """Whether a batch went stale whose files hold blanked values in deleted rows.
+
+        The write must then stop: the next prepare finds those files only by the values that are still live.
+        """
         if not self.receipt.erased:
             return False
         hiding = {file.path for file in originals_of(self.writer.prepared, state) if file.hides_blanked}

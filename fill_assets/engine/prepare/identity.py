@@ -60,7 +60,7 @@ class Asked:
         """Its functions' modules have not been edited since. Earlier releases recorded no digests."""
         return not digests or digests == self.formula_digests
 
-    def is_that_of(self, prepared: Prepared) -> bool:
+    def is_same_request_as(self, prepared: Prepared) -> bool:
         """It is the same request from the same source. A receipt of release 0.2 has no digests to go by."""
         if prepared.receipt.fingerprint:
             return self.fingerprint == prepared.receipt.fingerprint
@@ -125,10 +125,14 @@ def require_free(work: WorkDir, state: TableState, asked: Asked) -> None:
         raise _taken(name, "was undone")
     sent = {journal.prepare_id for journal, batch in batches if batch.commit or batch.pending}
     has_finished_once = any(has_finished(work, prepared.receipt) for prepared in fill.prepares)
-    if (sent or has_finished_once) and not (asked.is_that_of(fill.last) or asked.has_options_of(fill.last)):
+    if (sent or has_finished_once) and not (asked.is_same_request_as(fill.last) or asked.has_options_of(fill.last)):
         raise _taken(name, "had other values, columns or rows")
     if any(p.receipt.prepare_id in sent and not p.receipt.is_idempotent for p in fill.prepares):
-        if fill.finished and asked.is_that_of(fill.last) and asked.has_formulas(fill.last.receipt.formula_digests):
+        if (
+            fill.finished
+            and asked.is_same_request_as(fill.last)
+            and asked.has_formulas(fill.last.receipt.formula_digests)
+        ):
             raise AlreadyDone(name)
         raise _taken(name, "would change its cells a second time")
 

@@ -96,7 +96,7 @@ def resumable(work: WorkDir, state: TableState, standing: Sequence[Applied], ask
     prepare_ids = {entry.prepare_id for entry in standing}
     for fill in reversed(fills.all_fills(work)):
         is_begun = bool(prepare_ids.intersection(fill.prepare_ids)) and not fill.finished
-        if not (is_begun and asked.name in (None, fill.name) and asked.is_that_of(fill.last)):
+        if not (is_begun and asked.name in (None, fill.name) and asked.is_same_request_as(fill.last)):
             continue
         if asked.again and not fill.last.receipt.again:
             continue

@@ -37,7 +37,7 @@ class MovedRows:
     commit: Line
     spec: FillSpec
     rows: pa.Table
-    """Inverse changes, at the places that the commit gave them. Their existing values are what the commit wrote."""
+    """The changes to make, by the commit's positions: the value to restore, and as existing value the filled one."""
     later: LaterChanges = field(default_factory=LaterChanges)
 
     def other_than(self, found: pl.DataFrame) -> pa.Table:
