@@ -11,7 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from fill_assets.comments.record.columns import ATTACHMENTS, FILL_COLUMNS
 from fill_assets.comments.record.shapes import may_replace
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from fill_assets.request import BATCH_BYTES
 from tests.support import etl
 

@@ -9,7 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from fill_assets.comments.record.copy import PART_SCHEMA
-from fill_assets.examples.comments.aged_table import ADDED_LATER, SCHEMA
+from fill_assets.examples.comments.sandbox import ADDED_LATER, SCHEMA
 
 Numbers = npt.NDArray[np.int64]
 

@@ -12,7 +12,7 @@ from pyiceberg.catalog import Catalog as IcebergCatalog
 
 from benchmarks import comments
 from fill_assets.comments.read.chunks import PART, Chunk, chunks_of
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from fill_assets.executor import in_order
 from fill_assets.parquet import stored
 from fill_assets.state.workdir import WorkDir

@@ -13,7 +13,7 @@ from pyiceberg.types import StringType
 
 from benchmarks.dataset import NEW_COLUMN, Dataset
 from benchmarks.measure import PRODUCT, Bench
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from tests.support.minio import Minio
 from tests.support.rest_catalog import RestFront
 

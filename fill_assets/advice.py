@@ -19,8 +19,8 @@ class Option:
         return self.name.replace("-", "_")
 
     def __str__(self) -> str:
-        stated = self.value is not None and self.value is not True
-        return f"--{self.name} {shlex.quote(str(self.value))}" if stated else f"--{self.name}"
+        given = self.value is not None and self.value is not True
+        return f"--{self.name} {shlex.quote(str(self.value))}" if given else f"--{self.name}"
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ class Advice:
 
     @classmethod
     def joined(cls, *sentences: "Text") -> "Advice":
-        stated = [sentence for sentence in sentences if sentence]
-        return cls(" ".join(["{}"] * len(stated)), *stated)
+        given = [sentence for sentence in sentences if sentence]
+        return cls(" ".join(["{}"] * len(given)), *given)
 
     def worded(self, wording: Wording) -> str:
         return self.sentence.format(*(worded(term, wording) for term in self.terms))

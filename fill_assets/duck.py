@@ -29,10 +29,7 @@ def plain() -> DuckDBPyConnection:
 @contextmanager
 def connect(spill_under: Path, opener: Opener = plain) -> Iterator[DuckDBPyConnection]:
     spill_under.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(prefix=".duckdb-", dir=spill_under) as spill,
-        opener() as connection,
-    ):
+    with tempfile.TemporaryDirectory(prefix=".duckdb-", dir=spill_under) as spill, opener() as connection:
         connection.execute("SET enable_progress_bar = false").execute("SET temp_directory = ?", [spill])
         yield _within_the_budget(connection)
 

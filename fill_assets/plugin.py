@@ -58,7 +58,7 @@ def catalog_of(settings: Settings, variables: Variables) -> Catalog:
     if variables.get(R2) or variable(R2):
         with importing_the_site():
             from resources.catalog import R2Catalog
-        return R2Catalog(table, R2, stated=dict(variables))
+        return R2Catalog(table, R2, given=dict(variables))
     is_of_the_site = settings.catalog == R2 or table == default_table()
     raise Refused(
         "No catalog is configured.",

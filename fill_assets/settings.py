@@ -21,7 +21,7 @@ def default_table() -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """What the caller stated. Whatever is None falls to the sandbox, the environment or the default, when used."""
+    """What the caller gave. Whatever is None falls to the sandbox, the environment or the default, when used."""
 
     workdir: str | Path | None = None
     archive: str | None = None

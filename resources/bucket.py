@@ -88,15 +88,12 @@ class Bucket:
             self._client.delete_object(Bucket=self.name, Key=key)
 
     def _whole(self, transfer: Callable[[], None], action: str) -> None:
+        def may_pass(error: BaseException) -> bool:
+            return isinstance(error, S3UploadFailedError | BotoCoreError) and not _remedy(error)
+
+        attempts, wait = stop_after_attempt(1 + retries()), wait_exponential(0.25)
         with self._explained(action):
-            Retrying(
-                retry=retry_if_exception(
-                    lambda e: isinstance(e, S3UploadFailedError | BotoCoreError) and not _remedy(e)
-                ),
-                stop=stop_after_attempt(1 + retries()),
-                wait=wait_exponential(0.25),
-                reraise=True,
-            )(transfer)
+            Retrying(retry=retry_if_exception(may_pass), stop=attempts, wait=wait, reraise=True)(transfer)
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:

@@ -12,12 +12,12 @@ _ROW_DIGESTS = "etl_receipts"
 
 @dataclass
 class R2Catalog(Catalog):
-    stated: dict[str, str | None] = field(default_factory=dict, repr=False, compare=False)
+    given: dict[str, str | None] = field(default_factory=dict, repr=False, compare=False)
     """Values that go before the R2_CATALOG_ variables."""
 
     def configuration(self) -> tuple[str, dict[str, Any]]:
         def setting(name: str) -> str:
-            return (self.stated.get(name) or "").strip() or required(name, "the R2 catalog")
+            return (self.given.get(name) or "").strip() or required(name, "the R2 catalog")
 
         return "r2", {
             "type": "rest",

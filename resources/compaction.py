@@ -72,9 +72,8 @@ class Compaction:
 
     def restore(self, saved: Setting) -> None:
         if self.setting() != saved:
-            self._call(
-                "POST", {"compaction": {name: value for name, value in vars(saved).items() if value is not None}}
-            )
+            given = {name: value for name, value in vars(saved).items() if value is not None}
+            self._call("POST", {"compaction": given})
         if (found := self.setting()) != saved:
             raise Refused(f"Compaction of {self.table} is {vars(found)}, expected {vars(saved)}. Rerun to restore it.")
 
@@ -93,8 +92,8 @@ class Compaction:
 
 
 def _bucket_url() -> str:
-    if stated := variable("R2_MAINTENANCE_URL"):
-        return stated.rstrip("/")
+    if given := variable("R2_MAINTENANCE_URL"):
+        return given.rstrip("/")
     uri = required("R2_CATALOG_URI", "turning compaction off")
     match urlsplit(uri).path.strip("/").split("/"):
         case [account, bucket]:

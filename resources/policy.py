@@ -42,8 +42,8 @@ class SitePolicy(Policy):
         require_the_etl_allows_it(self._catalog)
 
 
-def holder(work: WorkDir, stated: str | None = None) -> str:
-    found = (stated or "").strip() or variable(HOLDER_VARIABLE)
+def holder(work: WorkDir, given: str | None = None) -> str:
+    found = (given or "").strip() or variable(HOLDER_VARIABLE)
     if found is None:
         raise Refused(
             f"{HOLDER_VARIABLE} is not set, and a commit needs the writers' lock.",

@@ -98,10 +98,7 @@ def release(work: WorkDir, say: Say) -> None:
             except FillError as error:
                 failures.append(str(error))
         if failures:
-            raise Refused(
-                Advice(
-                    "{} {} changes are not put back; run {} again.", failures[0], len(failures), Command("lock release")
-                )
-            )
+            again = Advice("{} changes are not put back; run {} again.", len(failures), Command("lock release"))
+            raise Refused(failures[0], again)
         record.state = "released"
         write_record(work.lock_record, record)

@@ -16,6 +16,21 @@ warnings.filterwarnings("ignore", category=dg.BetaWarning)
 
 CHUNKS, PROFILES, SCOPES, BATCHES = "chunks", "profiles", "scopes", "batches"
 BY_SHAPE = dg.StaticPartitionsDefinition([shape.value for shape in Shape])
+JOBS = {
+    "plan": ("plan", "manifest_chunks"),
+    "read": ("read", "read_parts"),
+    "stage": ("stage", "staged_reads"),
+    "attributes": ("attributes", "comment_attributes"),
+    "prepare": ("prepare_for_review", "prepare_fill"),
+    "write": ("commit_every_batch", "commit_batches"),
+    "run": ("prepare_and_commit", "fill_table"),
+    "preview": ("preview", "preview_fill"),
+    "undo": ("undo", "undo_batch"),
+    "audit": ("audit", "audit_batches"),
+    "settle": ("settle", "settle_batches"),
+    "status": ("refresh", "refresh_view"),
+}
+"""For each command: its job, and the op or asset that takes its config."""
 _RESOURCES = ("work", "archive", "catalog", "lock", "bucket", "second_engine", "reporter")
 _UPSTREAM = {
     "read_parts": ["manifest_chunks"],

@@ -6,21 +6,14 @@ from typing import Any
 
 import dagster as dg
 
+from fill_assets import request
 from fill_assets.advice import Advice
 from fill_assets.assets import config, prepare, view, write
-from fill_assets.assets.graph import Graph
+from fill_assets.assets.graph import JOBS, Graph
 from fill_assets.assets.step import Results, Step, run
-from fill_assets.request import (
-    AuditOptions,
-    M,
-    PreviewOptions,
-    ReadAndPrepareOptions,
-    ReconcileOptions,
-    Request,
-    RunOptions,
-    UndoOptions,
-)
 from fill_assets.service import Service
+
+_COMMITTING = ("write", "run", "preview", "undo")
 
 
 @cache
@@ -40,9 +33,9 @@ def jobs(graph: Graph) -> dict[str, Any]:
         selection: dg.AssetSelection = dg.AssetSelection.assets(graph.key(asset)).required_multi_asset_neighbors()
         return job, dg.define_asset_job(graph.named(job), selection, description=description)
 
-    def of_step(
-        job: str, op: str, body: Callable[[Step], Results], schema: Any, description: str, commits: bool = False
-    ) -> tuple[str, Any]:
+    def of_step(command: str, body: Callable[[Step], Results], schema: Any, description: str) -> tuple[str, Any]:
+        job, op = JOBS[command]
+        commits = command in _COMMITTING
         description = f"COMMITS to the table. {description}" if commits else description
 
         @dg.op(
@@ -58,89 +51,62 @@ def jobs(graph: Graph) -> dict[str, Any]:
 
         return job, dg.GraphDefinition(graph.named(job), description=description, node_defs=[step]).to_job()
 
+    def of_service(
+        command: str, method: Callable[[Service, request.M], Any], model: type[request.M], description: str
+    ) -> tuple[str, Any]:
+        def body(step: Step) -> Results:
+            return view.after(step, lambda: method(step.service, step.options(model)))
+
+        return of_step(command, body, config.schema_of(model), description)
+
     of_archive = [
-        of_asset("plan", "manifest_chunks", "Cuts the manifest's comment keys into chunks."),
-        of_asset("read", "read_parts", "Reads chunks from the archive."),
-        of_asset("stage", "staged_reads", "Writes the one file that a runner needs of the read."),
-        of_asset("attributes", "comment_attributes", "Writes comment_attributes.parquet."),
+        of_asset(*JOBS["plan"], "Cuts the manifest's comment keys into chunks."),
+        of_asset(*JOBS["read"], "Reads chunks from the archive."),
+        of_asset(*JOBS["stage"], "Writes the one file that a runner needs of the read."),
+        of_asset(*JOBS["attributes"], "Writes comment_attributes.parquet."),
     ]
     of_fill = [
         of_step(
-            "prepare_for_review",
-            "prepare_fill",
+            "prepare",
             _for_review,
-            config.TABLE | config.schema_of(Request, ReadAndPrepareOptions),
+            config.TABLE | config.schema_of(request.Request, request.ReadAndPrepareOptions),
             "Step 1 of 2: reads the source, works out every change and stops. It commits nothing.",
         ),
         of_step(
-            "commit_every_batch",
-            "commit_batches",
+            "write",
             lambda step: view.after(step, lambda: write.write(step)),
             write.WRITE_CONFIG,
             "Step 2 of 2: builds, verifies, commits and audits every batch of the current prepare.",
-            commits=True,
         ),
         of_step(
-            "prepare_and_commit",
-            "fill_table",
-            _whole_fill,
-            config.TABLE | config.schema_of(Request, RunOptions, audit=True),
+            "run",
+            lambda step: view.after(step, lambda: step.service.run(step.request, step.options(request.RunOptions))),
+            config.TABLE | config.schema_of(request.Request, request.RunOptions, audit=True),
             "Both steps with no review, preparing again if other writers overtake it.",
-            commits=True,
         ),
-        of_step(
+        of_service(
             "preview",
-            "preview_fill",
-            _calling(Service.preview, PreviewOptions),
-            config.schema_of(PreviewOptions),
+            Service.preview,
+            request.PreviewOptions,
             "Only to a branch, on which the current prepare can be queried. Main does not move.",
-            commits=True,
         ),
         of_asset("prepare", view.FILL, "Works out the changes for one scope. It commits nothing."),
         of_asset("write", view.COMMITS, "COMMITS to the table: the chosen batches."),
-        of_step(
-            "undo",
-            "undo_batch",
-            _calling(Service.undo, UndoOptions),
-            config.schema_of(UndoOptions),
-            "Takes a fill back, or one batch.",
-            commits=True,
-        ),
-        of_step(
-            "audit",
-            "audit_batches",
-            _calling(Service.audit, AuditOptions),
-            config.schema_of(AuditOptions),
-            "Audits every batch that stands committed.",
-        ),
-        of_step(
+        of_service("undo", Service.undo, request.UndoOptions, "Takes a fill back, or one batch."),
+        of_service("audit", Service.audit, request.AuditOptions, "Audits every batch that stands committed."),
+        of_service(
             "settle",
-            "settle_batches",
-            _calling(Service.reconcile, ReconcileOptions),
-            config.schema_of(ReconcileOptions),
+            Service.reconcile,
+            request.ReconcileOptions,
             "Finds out what became of pending batches, and clears failures if asked to. It commits nothing.",
         ),
-        of_step(
-            "refresh",
-            "refresh_view",
-            _refreshed,
-            {},
-            "Brings what the UI shows up to date. It changes nothing.",
-        ),
+        of_step("status", _refreshed, {}, "Brings what the UI shows up to date. It changes nothing."),
     ]
     return dict([*of_archive, *of_fill] if graph.archive else of_fill)
 
 
-def _calling(command: Callable[[Service, M], Any], model: type[M]) -> Callable[[Step], Results]:
-    return lambda step: view.after(step, lambda: command(step.service, step.options(model)))
-
-
-def _whole_fill(step: Step) -> Results:
-    return view.after(step, lambda: step.service.run(step.request, step.options(RunOptions)))
-
-
 def _for_review(step: Step) -> Results:
-    yield from view.after(step, lambda: step.service.prepare(step.request, step.options(ReadAndPrepareOptions)))
+    yield from view.after(step, lambda: step.service.prepare(step.request, step.options(request.ReadAndPrepareOptions)))
     view.say_what_is_left(step)
 
 

@@ -20,6 +20,8 @@ from fill_assets.storage.http import retries
 if TYPE_CHECKING:
     from resources.bucket import Bucket
 
+_R2_VARIABLES = {"r2_uri": "R2_CATALOG_URI", "r2_warehouse": "R2_CATALOG_WAREHOUSE", "r2_token": "R2_CATALOG_TOKEN"}
+
 
 def _setting(description: str) -> Any:
     return Field(None, description=description)
@@ -48,11 +50,7 @@ class IcebergCatalog(dg.ConfigurableResource[None]):
 
     @property
     def variables(self) -> dict[str, str | None]:
-        return {
-            "R2_CATALOG_URI": self.r2_uri,
-            "R2_CATALOG_WAREHOUSE": self.r2_warehouse,
-            "R2_CATALOG_TOKEN": self.r2_token,
-        }
+        return {name: getattr(self, field) for field, name in _R2_VARIABLES.items()}
 
 
 class WritersLock(dg.ConfigurableResource[None]):
@@ -111,25 +109,14 @@ def configured(settings: Settings) -> dict[str, dg.ConfigurableResource[Any]]:
     def variables(**names: str) -> dict[str, Any]:
         return {field: dg.EnvVar(name) for field, name in names.items() if variable(name)}
 
+    work = {"path": str(settings.workdir)} if settings.workdir else variables(path="FILL_WORKDIR")
+    keys = variables(access_key_id="R2_ACCESS_KEY_ID", secret_access_key="R2_SECRET_ACCESS_KEY")
     return {
-        "work": WorkDirectory(
-            **({"path": str(settings.workdir)} if settings.workdir else variables(path="FILL_WORKDIR"))
-        ),
+        "work": WorkDirectory(**work),
         "archive": SourceArchive(location=settings.archive),
-        "catalog": IcebergCatalog(
-            name=settings.catalog,
-            table=settings.table,
-            **variables(r2_uri="R2_CATALOG_URI", r2_warehouse="R2_CATALOG_WAREHOUSE", r2_token="R2_CATALOG_TOKEN"),
-        ),
+        "catalog": IcebergCatalog(name=settings.catalog, table=settings.table, **variables(**_R2_VARIABLES)),
         "lock": WritersLock(**variables(holder=HOLDER_VARIABLE)),
-        "bucket": DataBucket(
-            **variables(
-                name="R2_BUCKET_NAME",
-                endpoint="R2_ENDPOINT",
-                access_key_id="R2_ACCESS_KEY_ID",
-                secret_access_key="R2_SECRET_ACCESS_KEY",
-            )
-        ),
+        "bucket": DataBucket(**variables(name="R2_BUCKET_NAME", endpoint="R2_ENDPOINT"), **keys),
         "second_engine": DuckDBResource(database=":memory:", connection_config=duck.CONFIG),
         "reporter": Terminal(),
     }

@@ -13,11 +13,10 @@ import pyarrow as pa
 from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
-from fill_assets.assets.events import RunEvents
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.instance import process_tags
 from fill_assets.assets.layout import fitted
-from fill_assets.assets.ui_terms import sentences
+from fill_assets.assets.ui_terms import RunEvents, sentences
 from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
 from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error, importing_the_site
@@ -194,11 +193,18 @@ def checked_or_refused(asset: str, partition: str | None, verdicts: Sequence[Ver
         raise CheckFailed(failed)
 
 
-def made_or_checked(
-    graph: Graph, context: dg.AssetExecutionContext, make: Callable[[Step], Results], check: Callable[[Step], Results]
-) -> Iterator[Any]:
-    """A run that selects only an asset's checks must make nothing."""
-    return run(graph, context, make if context.selected_asset_keys else lambda step: with_totals(step, check(step)))
+def checked_asset(
+    graph: Graph, spec: dg.AssetSpec, make: Callable[[Step], Results], check: Callable[[Step], Results], **options: Any
+) -> dg.AssetsDefinition:
+    """An asset whose checks can also run alone, which makes nothing. The options are those of `multi_asset`."""
+    name = graph.named(spec.key.path[-1])
+
+    @dg.multi_asset(name=name, specs=[spec], required_resource_keys=graph.resources, can_subset=True, **options)
+    def asset(context: dg.AssetExecutionContext) -> Any:
+        body = make if context.selected_asset_keys else lambda step: with_totals(step, check(step))
+        yield from run(graph, context, body)
+
+    return asset
 
 
 def with_totals(step: Step, results: Results) -> Results:

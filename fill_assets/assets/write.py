@@ -1,23 +1,19 @@
 """`batch_commits` and its checks."""
 
 from collections.abc import Collection
-from typing import Any
 
 import dagster as dg
 
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BATCHES, Graph
 from fill_assets.assets.partitions import journaled, parse_batch_key
-from fill_assets.assets.step import Checked, Results, Step, made_or_checked
+from fill_assets.assets.step import Checked, Results, Step, checked_asset
 from fill_assets.assets.view import COMMITS
 from fill_assets.engine.commit.fill_writer import Selection
 from fill_assets.engine.reconcile.recovery import check_again
 from fill_assets.engine.report.result import FillResult
 from fill_assets.errors import Refused
-from fill_assets.request import (
-    AuditOptions,
-    WriteOptions,
-)
+from fill_assets.request import AuditOptions, WriteOptions
 from fill_assets.state.journal import Journal
 from fill_assets.state.journal_sync import kept_in
 from fill_assets.state.receipt import require_current
@@ -43,21 +39,10 @@ _JOURNAL_COLUMNS = {
 
 def commits_asset(graph: Graph) -> dg.AssetsDefinition:
     about = "Commits to the table: one batch of a prepare, built, verified and committed as one snapshot."
-
-    @dg.multi_asset(
-        name=graph.named(COMMITS),
-        specs=[graph.spec(COMMITS, about, "commits", graph.by(BATCHES), _JOURNAL_COLUMNS, kind="iceberg")],
-        check_specs=graph.checks(COMMITS, graph.by(BATCHES), **CHECKS),
-        can_subset=True,
-        backfill_policy=dg.BackfillPolicy.single_run(),
-        config_schema=WRITE_CONFIG,
-        required_resource_keys=graph.resources,
-        pool=graph.commits,
-    )
-    def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from made_or_checked(graph, context, _materialized, _checked_again)
-
-    return asset
+    spec = graph.spec(COMMITS, about, "commits", graph.by(BATCHES), _JOURNAL_COLUMNS, kind="iceberg")
+    checks = graph.checks(COMMITS, graph.by(BATCHES), **CHECKS)
+    options = {"config_schema": WRITE_CONFIG, "backfill_policy": dg.BackfillPolicy.single_run(), "pool": graph.commits}
+    return checked_asset(graph, spec, _materialized, _checked_again, check_specs=checks, **options)
 
 
 def _materialized(step: Step) -> Results:

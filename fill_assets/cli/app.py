@@ -6,13 +6,7 @@ from typing import Annotated, Any
 from typer import Exit, Option, Typer
 from typer.core import TyperCommand
 
-from fill_assets.cli import (
-    archive_commands,
-    fill_commands,
-    production_commands,
-    review_commands,
-    sandbox_commands,
-)
+from fill_assets.cli import archive_commands, fill_commands, review_commands, sandbox_commands
 from fill_assets.errors import UsageError
 from fill_assets.request import ARCHIVE
 
@@ -40,7 +34,6 @@ for panel, commands in (
     ("Review", review_commands),
     ("Try it out", sandbox_commands),
     (ARCHIVE, archive_commands),
-    (ARCHIVE, production_commands),
 ):
     for command in commands.app.registered_commands:
         command.rich_help_panel, command.cls = panel, _Command

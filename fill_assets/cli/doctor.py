@@ -9,7 +9,7 @@ from fill_assets import plugin
 from fill_assets.assets.resources import data_bucket
 from fill_assets.environment import variable
 from fill_assets.errors import FillError, Refused, plain_os_errors
-from fill_assets.request import DEFAULT_PROFILE, MIN_FREE_GB, Request
+from fill_assets.request import MIN_FREE_GB, Request
 from fill_assets.service import Service
 from fill_assets.settings import ARCHIVE_ROOT, R2, Settings, default_table
 
@@ -51,15 +51,13 @@ def examine(settings: Settings, profile: str | None, chosen: Sequence[str]) -> I
         from fill_assets.comments.record.profile import load_profile
         from fill_assets.comments.source import fill_spec
 
-        loaded = load_profile(profile or DEFAULT_PROFILE, work.profiles)
+        loaded = load_profile(profile, work.profiles)
         spec = fill_spec(load(), Request.of({"columns": chosen}), loaded)
         return f"The table has the {len(spec.columns)} columns to fill from the profile {loaded.name}."
 
     def bucket() -> str:
-        return (
-            f"{data_bucket().name} can be listed, "
-            f"and holds {len(data_bucket().keys('staging/'))} objects under staging/."
-        )
+        data = data_bucket()
+        return f"{data.name} can be listed, and holds {len(data.keys('staging/'))} objects under staging/."
 
     def compaction() -> str:
         from resources.compaction import Compaction

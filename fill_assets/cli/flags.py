@@ -1,11 +1,12 @@
 """Makes the flags of a command from its options, and hands them to the service or to a Dagster job."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
+from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
-from typer import Option
+from typer import Option, Typer
 
 from fill_assets.cli.startup import importing
 from fill_assets.reporter import Reporter
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
     from fill_assets.service import Service
     from fill_assets.workspace import Workspace
 
-Command = Callable[..., None]
+Body = Callable[..., None]
+Given = dict[str, Any]
 _WORKDIR = "The work directory: a folder or a URL. Default: FILL_WORKDIR."
 Workdir = Annotated[str | None, Option(metavar="W", help=_WORKDIR)]
 
@@ -51,26 +53,43 @@ class Named(Options):
     fill: str | None = option(None, "The fill, as history lists it. Default: the current one.", "NAME")
 
 
-def taking(*models: type[Options]) -> Callable[[Command], Command]:
-    """Give a command the flags of these options, as `**given`, beside the parameters that it declares itself."""
+def command(app: Typer, *models: type[Options], **described: Any) -> Callable[[Body], None]:
+    """Add a command with the flags of these options.
 
-    def decorate(command: Command) -> Command:
-        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    Its function takes the settings, the other options that are given, and then any parameters of its own.
+    """
+
+    def add(body: Body) -> None:
+        own = list(inspect.signature(body).parameters.values())[2:]
+
+        @wraps(body)
+        def called(**given: Any) -> None:
+            arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
+            options = {name.removesuffix("_"): value for name, value in given.items() if value is not None}
+            settings = Settings(*(options.pop(name, None) for name in ("workdir", "archive", "catalog", "table")))
+            body(settings, options, **arguments)
+
         parameters = own + [_parameter(declared) for model in models for declared in model.declared()]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return command
+        called.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        called.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        app.command(**described)(called)
 
-    return decorate
+    return add
+
+
+def job(app: Typer, name: str, models: Sequence[type[Options]], description: str) -> None:
+    """Add a command that launches its Dagster job."""
+
+    @command(app, *models, name=name, help=description)
+    def launch(settings: Settings, options: Given) -> None:
+        with launcher(settings, options.pop("json", False)) as launching:
+            launching.command(name, options)
 
 
 def _parameter(declared: Declared) -> inspect.Parameter:
     """Its value comes as text, or as None if the flag is not given. The options' model checks it."""
-    kinds, flag, shown = (
-        (declared.field.annotation, *get_args(declared.field.annotation)),
-        declared.flag,
-        declared.shown,
-    )
+    kinds = (declared.field.annotation, *get_args(declared.field.annotation))
+    flag, shown = declared.flag, declared.shown
     names, metavar, description = f"--{flag}", shown.metavar, str(declared.field.description)
     kind: Any = str | None
     if bool in kinds:
@@ -84,12 +103,6 @@ def _parameter(declared: Declared) -> inspect.Parameter:
     described = Option(names, help=description, metavar=metavar, rich_help_panel=shown.group, show_default=False)
     annotation = Annotated[kind, described]
     return inspect.Parameter(f"{declared.name}_", inspect.Parameter.KEYWORD_ONLY, annotation=annotation, default=None)
-
-
-def split(given: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
-    """The settings among a command's flags, and the other flags that are given."""
-    options = {name.removesuffix("_"): value for name, value in given.items() if value is not None}
-    return Settings(*(options.pop(name, None) for name in ("workdir", "archive", "catalog", "table"))), options
 
 
 def launcher(settings: Settings, as_json: bool = False) -> "Launcher":
@@ -108,8 +121,8 @@ def service(settings: Settings) -> "Service":
     return Service(settings)
 
 
-def workspace(settings: Settings, as_json: bool) -> "Workspace":
+def workspace(settings: Settings, options: Given) -> "Workspace":
     with importing():
         from fill_assets.workspace import Workspace
 
-    return Workspace(settings, Reporter(as_json=as_json))
+    return Workspace(settings, Reporter(as_json=options.get("json", False)))

@@ -5,48 +5,32 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dagster as dg
 from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
 from sqlalchemy.exc import DatabaseError
 
-from fill_assets import plugin
+from fill_assets import plugin, request
+from fill_assets.assets.graph import JOBS
 from fill_assets.assets.instance import fail_dead_runs, process_tags
 from fill_assets.assets.step import Stopped
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.definitions import build_definitions
 from fill_assets.errors import Refused, first_line
-from fill_assets.request import (
-    PARTS,
-    AuditOptions,
-    CommitOptions,
-    Options,
-    PrepareOptions,
-    PreviewOptions,
-    ReconcileOptions,
-    RunOptions,
-    UndoOptions,
-    WriteOptions,
-    request_and,
-    require_no_secret,
-)
 from fill_assets.settings import Settings
 
-if TYPE_CHECKING:
-    from fill_assets.cli.archive_launch import ArchiveLauncher
-
-_JOBS: dict[str, tuple[str, str, type[Options]]] = {
-    "prepare": ("prepare_for_review", "prepare_fill", PrepareOptions),
-    "write": ("commit_every_batch", "commit_batches", WriteOptions),
-    "run": ("prepare_and_commit", "fill_table", RunOptions),
-    "preview": ("preview", "preview_fill", PreviewOptions),
-    "settle": ("settle", "settle_batches", ReconcileOptions),
-    "undo": ("undo", "undo_batch", UndoOptions),
-    "audit": ("audit", "audit_batches", AuditOptions),
+_OPTIONS: dict[str, type[request.Options]] = {
+    "prepare": request.PrepareOptions,
+    "write": request.WriteOptions,
+    "run": request.RunOptions,
+    "preview": request.PreviewOptions,
+    "settle": request.ReconcileOptions,
+    "undo": request.UndoOptions,
+    "audit": request.AuditOptions,
 }
-"""For each command: its job, the op that takes its config, and its options."""
+"""For each command of a fill. The others are the archive's."""
 _NOT_PASSED = {dg.AssetCheckSeverity.WARN: "warning", dg.AssetCheckSeverity.ERROR: "FAILED"}
 _DATABASE_ERRORS = (sqlite3.DatabaseError, DatabaseError)
 _OUTPUT_STAYS_ON_THE_TERMINAL = {
@@ -61,13 +45,9 @@ class Launcher:
         self.work = settings.work()
         self._settings, self._as_json = settings, as_json
         home = dagster_home(self.work)
-        with (
-            self._history(),
-            FileLock(home / ".setup.lock"),
-        ):  # Shards may start together, and SQLite's tables are made once.
-            self.instance = dg.DagsterInstance.from_ref(
-                InstanceRef.from_dir(str(home), overrides=_OUTPUT_STAYS_ON_THE_TERMINAL)
-            )
+        with self._history(), FileLock(home / ".setup.lock"):  # Shards may start together; the tables are made once.
+            reference = InstanceRef.from_dir(str(home), overrides=_OUTPUT_STAYS_ON_THE_TERMINAL)
+            self.instance = dg.DagsterInstance.from_ref(reference)
 
     def __enter__(self) -> "Launcher":
         return self
@@ -90,24 +70,24 @@ class Launcher:
 
     def command(self, name: str, given: dict[str, Any], **more_config: Any) -> None:
         """The options are checked here too, since Dagster stores a run's config before any step sees it."""
-        job, op, model = _JOBS[name]
-        request, options = request_and(model, given) if issubclass(model, PrepareOptions) else (None, model.of(given))
+        if (model := _OPTIONS.get(name)) is None:
+            from fill_assets.cli.archive_launch import run_of
+
+            self._launch(name, *run_of(name, given, self.work, self.instance), archive=True)
+            return
+        takes_a_request = issubclass(model, request.PrepareOptions)
+        asked, options = request.request_and(model, given) if takes_a_request else (None, model.of(given))
         config = options.as_config() | more_config
-        if isinstance(options, CommitOptions):
+        if isinstance(options, request.CommitOptions):
             config["audit"] = options.audit  # In the UI it is on by default.
-        if isinstance(options, UndoOptions) and options.expected_snapshot is not None:
+        if isinstance(options, request.UndoOptions) and options.expected_snapshot is not None:
             config["expected_snapshot"] = str(options.expected_snapshot)
-        if request:
-            config |= request.as_config()
-        if request and name == "prepare" and plugin.is_for(request):
-            config.setdefault("reads", PARTS)  # Unlike the job, the command never reads the archive.
-        archive = bool(request and plugin.is_for(request)) or plugin.is_used_in(self._settings)
-        self.launch(job, op, config, {}, archive)
-
-    def of_the_archive(self) -> "ArchiveLauncher":
-        from fill_assets.cli.archive_launch import ArchiveLauncher
-
-        return ArchiveLauncher(self)
+        if asked:
+            config |= asked.as_config()
+        from_the_archive = asked is not None and plugin.is_for(asked)
+        if from_the_archive and name == "prepare":
+            config.setdefault("reads", request.PARTS)  # Unlike the job, the command never reads the archive.
+        self._launch(name, config, {}, from_the_archive or plugin.is_used_in(self._settings))
 
     def check_results(self) -> Iterator[dict[str, object]]:
         """Every check result in the instance, oldest first."""
@@ -122,9 +102,10 @@ class Launcher:
                     "found": check.metadata["found"].value,
                 }
 
-    def launch(self, job: str, op: str, config: dict[str, Any], tags: dict[str, str], archive: bool) -> None:
+    def _launch(self, command: str, config: dict[str, Any], tags: dict[str, str], archive: bool) -> None:
         """With `archive`, the run is recorded in the graph of the comments fill, as `ui` will show it."""
-        require_no_secret(str(value) for value in config.values() if isinstance(value, str))
+        job, op = JOBS[command]
+        request.require_no_secret(str(value) for value in config.values() if isinstance(value, str))
         run_config = {
             "ops": {op: {"config": config}} if config else {},
             "resources": {"reporter": {"config": {"as_json": self._as_json}}},

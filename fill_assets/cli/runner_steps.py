@@ -1,28 +1,31 @@
 """What each step of .github/workflows/fill-comment-fields.yml does. Its settings come from the environment."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from fill_assets.assets.resources import data_bucket
 from fill_assets.cli.launch import Launcher
-from fill_assets.comments.runner import paused_compaction
-from fill_assets.comments.runner.inputs import is_undo, read_inputs, staging_prefix
-from fill_assets.comments.runner.job_summary import add_to_summary
+from fill_assets.cli.runner_inputs import is_undo, read_inputs, staging_prefix
 from fill_assets.comments.stage import transfer
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.fill_writer import MoreBatches
 from fill_assets.engine.prepare import summary
-from fill_assets.engine.sections import Section
-from fill_assets.environment import required
+from fill_assets.engine.sections import Section, as_text
+from fill_assets.environment import required, variable
 from fill_assets.errors import FillError
-from fill_assets.reporter import Reporter
+from fill_assets.reporter import Reporter, printable
 from fill_assets.service import Service
 from fill_assets.settings import Settings
 from fill_assets.state import journal_sync, receipt
 from fill_assets.state.journal import Journal, all_batches
+from fill_assets.storage.files import decode_record, encode_record
+from resources.compaction import Compaction, Setting
 from resources.github import GitHub, require_writers
 
 _THIS_WORKFLOW = "fill-comment-fields.yml"
+_SAVED_COMPACTION = "staging/comment-fields-fill-compaction/{}.json"
+"""It is in the bucket since a runner can vanish, and outside any staging prefix so that any next run restores it."""
 _settings, _say = Settings(), Reporter().say
 
 
@@ -43,11 +46,25 @@ def push() -> None:
 
 
 def pause_compaction() -> None:
-    paused_compaction.pause(data_bucket(), _settings.table_name(), _say)
+    """A setting that is already saved is a crashed run's, and is the one to go back to."""
+    bucket, table = data_bucket(), _settings.table_name()
+    compaction, key = Compaction(table), _SAVED_COMPACTION.format(table)
+    if bucket.get(key) is None:
+        bucket.put(key, encode_record(compaction.setting()))
+    compaction.turn_off(_say)
+    _say(f"Compaction of {table} is off.")
 
 
 def restore_compaction() -> None:
-    paused_compaction.resume(data_bucket(), _settings.table_name(), _say)
+    bucket, table = data_bucket(), _settings.table_name()
+    key = _SAVED_COMPACTION.format(table)
+    if (stored := bucket.get(key)) is None:
+        _say(f"Compaction of {table} was not changed.")
+        return
+    saved = decode_record(stored.content, Setting, key)
+    Compaction(table).restore(saved)
+    bucket.delete(key)
+    _say(f"Compaction of {table} is {saved.state} again.")
 
 
 def build() -> None:
@@ -124,6 +141,15 @@ def _summarized(title: str) -> Iterator[Launcher]:
             raise
         finally:
             add_to_summary(title, [Section.of("Checks", launch.check_results())])
+
+
+def add_to_summary(title: str, sections: Iterable[Section]) -> None:
+    """Add to the job's page on GitHub. In a fence longer than any run of backticks in it, a comment stays text."""
+    text = printable(as_text(sections)).strip()
+    if text and (path := variable("GITHUB_STEP_SUMMARY")):
+        fence = "```" + max(re.findall("`+", text), key=len, default="")
+        with open(path, "a", encoding="utf-8") as page:
+            page.write(f"## {title}\n\n{fence}text\n{text}\n{fence}\n\n")
 
 
 STEPS: dict[str, Callable[[], None]] = {

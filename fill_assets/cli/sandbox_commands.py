@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option, Typer
 
 from fill_assets.cli import flags
-from fill_assets.errors import UsageError
+from fill_assets.errors import UsageError, importing_the_site
 from fill_assets.reporter import Reporter
 from fill_assets.settings import Settings
 from fill_assets.storage.files import write_bytes
@@ -100,9 +100,6 @@ def sandbox(
 
 
 def _of_comments(settings: Settings, invented: int) -> "Catalog":
-
-    from fill_assets.errors import importing_the_site
-
     with importing_the_site():
         from fill_assets.examples.comments.sandbox import build_sandbox
         from resources.archive import Archive

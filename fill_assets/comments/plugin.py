@@ -18,7 +18,7 @@ from fill_assets.engine.report.coverage import Grouping
 from fill_assets.engine.sections import Section
 from fill_assets.errors import importing_the_site
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.request import DEFAULT_PROFILE, MAX_RSS_MB, MIN_FREE_GB, FromArchive, ReadAndPrepareOptions, Request
+from fill_assets.request import MAX_RSS_MB, MIN_FREE_GB, FromArchive, ReadAndPrepareOptions, Request
 from fill_assets.scope import as_segment
 from fill_assets.settings import Settings
 from fill_assets.state.workdir import WorkDir
@@ -39,7 +39,7 @@ class CommentsPlugin:
     def with_staged_read(self, work: WorkDir, request: Request) -> Request:
         """A request that names no read takes its profile's staged one, if that is up to date, or else the parts."""
         assert isinstance(request.source, FromArchive)
-        profile = load_profile(request.source.profile or DEFAULT_PROFILE, work.profiles)
+        profile = load_profile(request.source.profile, work.profiles)
         path = work.staged(as_segment(profile.name)) / READS
         return request if request.source.reads or not is_up_to_date(work, path, profile) else _reading(request, path)
 
@@ -60,7 +60,7 @@ class CommentsPlugin:
             from resources.archive import Archive
         work, archive = context.work, Archive.from_settings(settings)
         steps, shape = Steps(work, context.reporter, second_engine), options.shape or shape_to_plan(work)
-        profile = load_profile(request.source.profile or DEFAULT_PROFILE, work.profiles)
+        profile = load_profile(request.source.profile, work.profiles)
         out = work.staged(as_segment(profile.name))
 
         def read_and_stage() -> None:

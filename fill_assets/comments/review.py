@@ -49,13 +49,11 @@ def unreadable_objects(work: WorkDir) -> Section:
     for entry in _unreadable(work):
         counts[kind := entry.reason.partition(":")[0]] += 1
         examples[kind] = entry
-    return Section.of(
-        "Unreadable objects",
-        (
-            {"reason": kind, "objects": count, "such as": examples[kind].key, "detail": examples[kind].reason}
-            for kind, count in counts.most_common()
-        ),
+    rows = (
+        {"reason": kind, "objects": count, "such as": examples[kind].key, "detail": examples[kind].reason}
+        for kind, count in counts.most_common()
     )
+    return Section.of("Unreadable objects", rows)
 
 
 def unreadable_for(work: WorkDir, comment_id: str) -> list[str]:

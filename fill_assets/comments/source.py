@@ -12,10 +12,18 @@ import pyarrow as pa
 from fill_assets.advice import Advice, Option
 from fill_assets.comments.coverage import require_read
 from fill_assets.comments.read.chunks import read_chunks
-from fill_assets.comments.record.columns import ATTACHMENTS, ATTRIBUTE_TYPES, DATE, DUPLICATES, ID
+from fill_assets.comments.record.columns import (
+    ATTACHMENTS,
+    ATTRIBUTE_TYPES,
+    DATE,
+    DUPLICATES,
+    ID,
+    compact_json,
+    fitting,
+    to_instant,
+)
 from fill_assets.comments.record.profile import Profile, load_profile
 from fill_assets.comments.record.shapes import may_replace, shape_of
-from fill_assets.comments.record.values import compact_json, fitting, to_instant
 from fill_assets.comments.stage.copies import from_parts, from_staged
 from fill_assets.engine.cells import single
 from fill_assets.engine.prepare.table_rows import TableRows
@@ -25,13 +33,15 @@ from fill_assets.engine.targets import resolve
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import matching_name, nearest
-from fill_assets.request import DEFAULT_PROFILE, PARTS, FromArchive, Mode, Request
+from fill_assets.request import PARTS, FromArchive, Mode, Request
 from fill_assets.state.spec import FillSpec
 from fill_assets.state.workdir import WorkDir
 
 
-def _shape_hint(held: str) -> str | None:
-    return (shape := shape_of(held)) and f"The held values fit the shape {shape}: plan and read with --shape {shape}."
+def _shape_hint(existing: str) -> str | None:
+    return (
+        shape := shape_of(existing)
+    ) and f"The held values fit the shape {shape}: plan and read with --shape {shape}."
 
 
 _LISTS = Rule(may_replace, "the held list is not this one in an earlier shape", _shape_hint)
@@ -43,10 +53,7 @@ class ArchiveSource:
 
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         assert isinstance(request.source, FromArchive)
-        reads, profile = (
-            request.source.reads,
-            load_profile(request.source.profile or DEFAULT_PROFILE, self.work.profiles),
-        )
+        reads, profile = request.source.reads, load_profile(request.source.profile, self.work.profiles)
         spec = fill_spec(state, request, profile)
         is_staged = reads is not None and reads != PARTS
         copies = from_staged(Path(str(reads)), profile) if is_staged else from_parts(read_chunks(self.work), profile)
@@ -124,7 +131,7 @@ def _converters(state: TableState, spec: FillSpec, profile: Profile) -> Mapping[
 
 def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], Any] | None:
     """A function from an attribute's JSON text to a cell, raising ValueError; None if the types can never fit."""
-    stated = ATTRIBUTE_TYPES.get(attribute)
+    given = ATTRIBUTE_TYPES.get(attribute)
 
     def strictly(expected: Any) -> Callable[[str], Any]:
         return msgspec.json.Decoder(expected).decode
@@ -145,4 +152,4 @@ def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], 
         options = dict.fromkeys((float, int), strictly(float))
     elif pa.types.is_timestamp(kind):
         options = {str: lambda json: to_instant(text(json))}
-    return options.get(stated) if stated else next(iter(options.values()), None)
+    return options.get(given) if given else next(iter(options.values()), None)

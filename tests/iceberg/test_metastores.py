@@ -14,7 +14,7 @@ from pyiceberg.catalog.sql import SqlCatalog
 
 from fill_assets import backfill
 from fill_assets.errors import Refused, Unfinished
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from fill_assets.iceberg.catalog import Catalog
 from tests.support.http_server import HANG_UP
 from tests.support.metastores import Glue, Hive, glue_error

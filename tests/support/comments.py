@@ -2,7 +2,7 @@
 
 import json
 
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 
 DATE = "2024-03-01T12:00:00Z"
 LETTER = {"title": "Letter", "fileFormats": [{"fileUrl": "https://example.org/a.pdf", "format": "pdf", "size": 1}]}

@@ -20,7 +20,7 @@ from fill_assets.comments.read.plan import plan
 from fill_assets.comments.read.reader import Limits, read_missing
 from fill_assets.comments.record.scope import PlanScope
 from fill_assets.engine.audit.auditor import audit
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.plugin import catalog_of
 from fill_assets.reporter import Reporter

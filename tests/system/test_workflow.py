@@ -15,7 +15,7 @@ from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.staging import stage
 from fill_assets.comments.stage.transfer import upload_staged
 from fill_assets.engine.commit import proposal
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from fill_assets.reporter import Reporter
 from tests.support import faults
 from tests.support.actions import WORKFLOW, Actions

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import dagster as dg
+import pyarrow.parquet as pq
 
 from fill_assets.assets import config
 from fill_assets.assets.graph import BY_SHAPE, Graph
-from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, columns_of, made_or_checked
+from fill_assets.assets.recorded import Recorded
+from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, checked_asset, columns_of
 from fill_assets.comments.attributes.exclusions import load_exclusions
 from fill_assets.comments.attributes.row import SCHEMA
-from fill_assets.comments.attributes.table import check_attributes, write_attributes
-from fill_assets.comments.read.chunks import require_shape
+from fill_assets.comments.attributes.table import FILE, check_attributes, write_attributes
+from fill_assets.comments.read.chunks import planned_shapes, require_shape
 from fill_assets.engine.sections import SAMPLE_ROWS, Section
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import Refused
@@ -24,28 +25,20 @@ ATTRIBUTES = "comment_attributes"
 
 def attributes_asset(graph: Graph) -> dg.AssetsDefinition:
     about = "One row per comment with the attributes that the table has no column for, from its newest copy."
-
-    @dg.multi_asset(
-        name=graph.named(ATTRIBUTES),
-        specs=[graph.spec(ATTRIBUTES, about, "archive", BY_SHAPE, columns_of(SCHEMA))],
-        check_specs=graph.checks(
-            ATTRIBUTES,
-            BY_SHAPE,
-            one_row_per_comment="Each comment that is neither excluded nor refused has exactly one row.",
-            no_refusals="No comment was left out for an attribute of the wrong type.",
-        ),
-        config_schema=config.schema_of(AttributesOptions),
-        required_resource_keys=graph.resources,
-        can_subset=True,
+    spec = graph.spec(ATTRIBUTES, about, "archive", BY_SHAPE, columns_of(SCHEMA))
+    checks = graph.checks(
+        ATTRIBUTES,
+        BY_SHAPE,
+        one_row_per_comment="Each comment that is neither excluded nor refused has exactly one row.",
+        no_refusals="No comment was left out for an attribute of the wrong type.",
     )
-    def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from made_or_checked(graph, context, _attributes, lambda step: checked(step, step.partitions))
-
-    return asset
+    schema = config.schema_of(AttributesOptions)
+    return checked_asset(graph, spec, _attributes, _checked, check_specs=checks, config_schema=schema)
 
 
-def checked(step: Step, shapes: Sequence[str]) -> Results:
+def _checked(step: Step, shapes: Sequence[str] = ()) -> Results:
     """Every shape is written to the same file, so only the latest can be checked."""
+    shapes = shapes or step.partitions
     for record in step.instance.fetch_materializations(step.graph.key(ATTRIBUTES), 1).records:
         if (made := record.asset_materialization) and (not shapes or made.partition in shapes):
             one_each, no_refusals = check_attributes(step.work, int(str(made.metadata["dagster/row_count"].value)))
@@ -71,8 +64,15 @@ def _attributes(step: Step) -> Results:
         "excluded": written.excluded,
         "path": dg.MetadataValue.path(written.path),
     }
-    yield Made(
-        ATTRIBUTES, shape, facts | as_metadata([Section.of("Refusals", map(vars, written.refused[:SAMPLE_ROWS]))])
-    )
+    sample = Section.of("Refusals", map(vars, written.refused[:SAMPLE_ROWS]))
+    yield Made(ATTRIBUTES, shape, facts | as_metadata([sample]))
     yield Checked(ATTRIBUTES, shape, one_each)
     yield Checked(ATTRIBUTES, shape, no_refusals, dg.AssetCheckSeverity.WARN)
+
+
+def derive(step: Step) -> Results:
+    """The file does not name its shape, so it can be placed only if one shape is planned."""
+    path, shapes = step.work.root / FILE, planned_shapes(step.work)
+    if path.exists() and len(shapes) == 1 and not Recorded(step, ATTRIBUTES).materialized:
+        yield Made(ATTRIBUTES, shapes[0], {"dagster/row_count": pq.read_metadata(path).num_rows})
+        yield from _checked(step, shapes)

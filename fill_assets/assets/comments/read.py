@@ -1,8 +1,5 @@
 """`manifest_chunks` and `read_parts`."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import dagster as dg
 
 from fill_assets import executor
@@ -10,15 +7,16 @@ from fill_assets.advice import Advice, Command
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, Graph
 from fill_assets.assets.partitions import wanted
+from fill_assets.assets.recorded import Recorded
 from fill_assets.assets.step import (
     Checked,
     Made,
     Results,
     Step,
     as_metadata,
+    checked_asset,
     checked_or_refused,
     columns_of,
-    made_or_checked,
 )
 from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import Chunk, chunks_of, last_shape, plan_files, planned_shapes, set_last_shape
@@ -37,41 +35,18 @@ _BACKFILL_TAG = "dagster/backfill"
 
 def plan_asset(graph: Graph) -> dg.AssetsDefinition:
     about = "The manifest's comment keys, cut into chunks per agency. A newer manifest adds only its new keys."
-
-    @dg.multi_asset(
-        name=graph.named(PLAN),
-        specs=[graph.spec(PLAN, about, "archive", BY_SHAPE, columns_of(PLAN_SCHEMA))],
-        check_specs=graph.checks(
-            PLAN, BY_SHAPE, planned_once="Each comment key of the manifest is in exactly one chunk."
-        ),
-        config_schema=config.schema_of(PlanOptions),
-        required_resource_keys=graph.resources,
-        can_subset=True,
-    )
-    def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from made_or_checked(graph, context, _materialized, _plans_checked)
-
-    return asset
+    spec = graph.spec(PLAN, about, "archive", BY_SHAPE, columns_of(PLAN_SCHEMA))
+    checks = graph.checks(PLAN, BY_SHAPE, planned_once="Each comment key of the manifest is in exactly one chunk.")
+    schema = config.schema_of(PlanOptions)
+    return checked_asset(graph, spec, _materialized, _plans_checked, check_specs=checks, config_schema=schema)
 
 
 def read_asset(graph: Graph) -> dg.AssetsDefinition:
     about = "What the archive states for each key of a chunk. A chunk that is already read is not read again."
-
-    @dg.multi_asset(
-        name=graph.named(PARTS),
-        specs=[graph.spec(PARTS, about, "archive", graph.by(CHUNKS), columns_of(PART_SCHEMA))],
-        check_specs=graph.checks(
-            PARTS, None, keys_accounted="In every part, rows + unreadable objects = planned keys."
-        ),
-        backfill_policy=dg.BackfillPolicy.single_run(),
-        config_schema=config.schema_of(ReadOptions),
-        required_resource_keys=graph.resources,
-        can_subset=True,
-    )
-    def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from made_or_checked(graph, context, lambda step: read(step, step.partitions), _parts_checked)
-
-    return asset
+    spec = graph.spec(PARTS, about, "archive", graph.by(CHUNKS), columns_of(PART_SCHEMA))
+    checks = graph.checks(PARTS, None, keys_accounted="In every part, rows + unreadable objects = planned keys.")
+    options = {"config_schema": config.schema_of(ReadOptions), "backfill_policy": dg.BackfillPolicy.single_run()}
+    return checked_asset(graph, spec, _read, _parts_checked, check_specs=checks, **options)
 
 
 def _plans_checked(step: Step) -> Results:
@@ -86,7 +61,7 @@ def _parts_checked(step: Step) -> Results:
 
 def _materialized(step: Step) -> Results:
     for shape in step.partitions:
-        yield from planned(step, shape)
+        yield from _planned(step, shape)
 
 
 def _shape_to_go_on_in(step: Step, shape: str) -> str | None:
@@ -99,7 +74,7 @@ def _shape_to_go_on_in(step: Step, shape: str) -> str | None:
     return shape if is_asked_for or shape == chosen or planned_shapes(step.work) == [shape] else None
 
 
-def planned(step: Step, shape: str) -> Results:
+def _planned(step: Step, shape: str) -> Results:
     options = step.options(PlanOptions)
     scope = PlanScope.of(options.docket, options.agency)
     made = Steps(step.work, step.reporter).plan(step.archive, options.manifest, shape, scope, choose=False)
@@ -118,26 +93,42 @@ def planned(step: Step, shape: str) -> Results:
     yield from checked_or_refused(PLAN, shape, [made.planned_once])
 
 
-def read(step: Step, keys: Sequence[str]) -> Results:
+def _read(step: Step) -> Results:
     work, options = step.work, step.options(ReadOptions)
     known = {chunk.name: chunk for chunk in chunks_of(work)}
-    if not (chosen := [known[key] for key in keys if key in known]):
+    if not (chosen := [known[key] for key in step.partitions if key in known]):
         raise Refused(f"No plan in {work.root} has these chunks.", Advice("Run {} first.", Command("plan")))
     shapes = {options.shape.value} if options.shape else {chunk.shape for chunk in chosen}
     chunks = reader.shard_of([c for c in chosen if c.shape in shapes], options.shard, options.shards)
     recorded = step.instance.get_materialized_partitions(step.graph.key(PARTS))
-    yield from (part_made(chunk) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
+    yield from (_part_made(chunk) for chunk in chunks if chunk.part.exists() and chunk.name not in recorded)
 
     limits = reader.Limits(options.max_rss_mb, options.min_free_gb)
     with executor.running(scheduler=options.scheduler):
         for chunk, fetched in Steps(work, step.reporter).read(step.archive, chunks, limits):
-            yield part_made(chunk, fetched)
+            yield _part_made(chunk, fetched)
     of_shapes = [chunk for chunk in known.values() if chunk.shape in shapes]
     yield from checked_or_refused(PARTS, None, [reader.keys_accounted(of_shapes)])
 
 
-def part_made(chunk: Chunk, fetched: int = 0) -> Made:
+def _part_made(chunk: Chunk, fetched: int = 0) -> Made:
     unreadable = chunk.unreadable()
     sample = Section.of("unreadable objects", map(vars, unreadable[:SAMPLE_ROWS]))
     counts = {"keys": chunk.size, "fetched": fetched, "rows": chunk.rows(), "unreadable": len(unreadable)}
     return Made(PARTS, chunk.name, counts | as_metadata([sample]))
+
+
+def derive_plans(step: Step) -> Results:
+    recorded = Recorded(step, PLAN)
+    for shape in planned_shapes(step.work):
+        chunks = len(chunks_of(step.work, shape))
+        if recorded.fact(shape, "chunks") != chunks:
+            yield Made(PLAN, shape, {"chunks": chunks})
+            yield Checked(PLAN, shape, never_planned_twice(step.work, shape))
+
+
+def derive_parts(step: Step) -> Results:
+    chunks, recorded = chunks_of(step.work), Recorded(step, PARTS)
+    if new := [chunk for chunk in chunks if chunk.part.exists() and chunk.name not in recorded.materialized]:
+        yield from (_part_made(chunk) for chunk in new)
+        yield Checked(PARTS, None, reader.keys_accounted(chunks))

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import dagster as dg
@@ -10,21 +9,22 @@ import pyarrow.parquet as pq
 
 from fill_assets.assets import config
 from fill_assets.assets.graph import PROFILES, Graph
+from fill_assets.assets.recorded import Recorded
 from fill_assets.assets.step import (
     Checked,
     Made,
     Results,
     Step,
+    checked_asset,
     checked_or_refused,
     column_schema,
     columns_of,
-    made_or_checked,
 )
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
 from fill_assets.comments.stage.copies import staged_schema
-from fill_assets.comments.stage.staging import READS, Staging, check_staged
+from fill_assets.comments.stage.staging import READS, Staging, check_staged, staged_in
 from fill_assets.comments.steps import Steps
-from fill_assets.engine.verdict import CheckFailed
+from fill_assets.engine.verdict import CheckFailed, Verdict
 from fill_assets.request import StageOptions
 
 STAGED = "staged_reads"
@@ -37,22 +37,13 @@ CHECKS = {
 
 def stage_asset(graph: Graph) -> dg.AssetsDefinition:
     about = "One row per copy with only a profile's columns: all that a runner needs, and safe in a public bucket."
-
-    @dg.multi_asset(
-        name=graph.named(STAGED),
-        specs=[graph.spec(STAGED, about, "archive", graph.by(PROFILES), columns_of(staged_schema(BUILT_IN["all"])))],
-        check_specs=graph.checks(STAGED, graph.by(PROFILES), **CHECKS),
-        config_schema=config.schema_of(StageOptions),
-        required_resource_keys=graph.resources,
-        can_subset=True,
-    )
-    def asset(context: dg.AssetExecutionContext) -> Any:
-        yield from made_or_checked(graph, context, lambda step: staged(step, step.partitions[0]), _checked)
-
-    return asset
+    spec = graph.spec(STAGED, about, "archive", graph.by(PROFILES), columns_of(staged_schema(BUILT_IN["all"])))
+    checks, schema = graph.checks(STAGED, graph.by(PROFILES), **CHECKS), config.schema_of(StageOptions)
+    return checked_asset(graph, spec, _staged, _checked, check_specs=checks, config_schema=schema)
 
 
-def staged(step: Step, partition: str) -> Results:
+def _staged(step: Step) -> Results:
+    partition = step.partitions[0]
     named = step.config.get("profile") or unquote(partition)
     profile = load_profile(named, step.work.profiles)
     out = Path(step.config["out"]).expanduser() if "out" in step.config else step.work.staged(partition)
@@ -62,11 +53,11 @@ def staged(step: Step, partition: str) -> Results:
         if error.verdict.name in CHECKS:
             yield Checked(STAGED, partition, error.verdict)
         raise
-    yield staged_made(partition, staging, out / READS)
+    yield _staged_made(partition, staging, out / READS)
     yield from checked_or_refused(STAGED, partition, verdicts)
 
 
-def staged_made(partition: str, staging: Staging, path: Path) -> Made:
+def _staged_made(partition: str, staging: Staging, path: Path) -> Made:
     facts = asdict(staging) | {"columns": ", ".join(staging.columns), "path": dg.MetadataValue.path(path.resolve())}
     return Made(STAGED, partition, facts | column_schema(pq.read_schema(path)), version=staging.sha256)
 
@@ -79,3 +70,16 @@ def _checked(step: Step) -> Results:
             path = Path(str(record.asset_materialization.metadata["path"].value))
             verdicts = check_staged(step.work, path, step.reporter, step.service.second_engine)
             yield from (Checked(STAGED, partition, verdict) for verdict in verdicts)
+
+
+def derive(step: Step) -> Results:
+    """A staged read has a record only once it has passed every check, so it is not read again."""
+    recorded = Recorded(step, STAGED)
+    found = "that it passed when the file was staged"
+    for partition, staging in staged_in(step.work).items():
+        path = step.work.staged(partition) / READS
+        is_elsewhere = recorded.fact(partition, "path") not in (None, str(path))
+        if not is_elsewhere and recorded.fact(partition, "sha256") != staging.sha256:
+            yield _staged_made(partition, staging, path)
+            for name in CHECKS:
+                yield Checked(STAGED, partition, Verdict(name, True, "a checked file", found, ""))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fill_assets.comments.record.values import compact_json
+from fill_assets.comments.record.columns import compact_json
 from fill_assets.errors import Refused
 from fill_assets.storage.files import read_typed_text
 

@@ -1,16 +1,20 @@
-"""One row of comment_attributes, from a copy's attributes."""
+"""Turns the copies of a part into rows of comment_attributes. It runs in a worker process."""
 
 import functools
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 
-from fill_assets.comments.record.columns import ATTRIBUTE_TYPES, ID
-from fill_assets.comments.record.copy import Unreadable
-from fill_assets.comments.record.values import compact_json, fitting, to_instant
+from fill_assets.comments.read.chunks import read_part
+from fill_assets.comments.record.columns import ATTRIBUTE_TYPES, DATE, ID, compact_json, fitting, to_instant
+from fill_assets.comments.record.copy import OTHER_ATTRIBUTES, Unreadable, to_table
 
 _COLUMNS = """address1 address2 city country display_properties_json doc_abstract fax file_formats_json gov_agency
     gov_agency_type legacy_id object_id page_count postmark_date reason_withdrawn restrict_reason restrict_reason_type
@@ -27,9 +31,9 @@ def _attribute(column: str) -> str:
 
 
 @functools.lru_cache(1024)
-def _json_array(stated: bytes) -> str:
+def _json_array(given: bytes) -> str:
     """Few distinct arrays occur, each of them millions of times."""
-    return compact_json(msgspec.json.decode(stated, type=list))
+    return compact_json(msgspec.json.decode(given, type=list))
 
 
 _CONVERTERS: dict[str, Callable[[Any], object]] = {
@@ -57,3 +61,25 @@ def to_row(comment_id: str, attributes_json: str) -> tuple[object, ...]:
         except ValueError as error:
             raise Unreadable(f"wrong type: {name}: {error}") from None
     return tuple(row)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    key: str
+    id: str
+    reason: str
+
+
+def convert_part(task: tuple[Path, npt.NDArray[np.int64]]) -> tuple[pa.Table, list[Refusal]]:
+    """Convert the part's copies, less those at the given indices."""
+    path, skipped = task
+    names = ["key", ID, OTHER_ATTRIBUTES]
+    part = read_part(path, [*names, DATE, "etag"])  # DuckDB chose among copies by these two, and checks no checksum.
+    part = part.filter(~np.isin(np.arange(part.num_rows), skipped))
+    rows, refusals = [], []
+    for key, comment_id, attributes in zip(*(part[name].to_pylist() for name in names), strict=True):
+        try:
+            rows.append(to_row(comment_id, attributes))
+        except Unreadable as reason:
+            refusals.append(Refusal(key, comment_id, str(reason)))
+    return to_table(rows, SCHEMA), refusals

@@ -14,8 +14,7 @@ from duckdb import DuckDBPyConnection
 from fill_assets import duck, executor
 from fill_assets.advice import Advice, Command
 from fill_assets.comments.attributes.exclusions import require_unchanged
-from fill_assets.comments.attributes.part import Refusal, convert_part
-from fill_assets.comments.attributes.row import SCHEMA
+from fill_assets.comments.attributes.row import SCHEMA, Refusal, convert_part
 from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, planned_scopes, read_chunks
 from fill_assets.comments.record.scope import PlanScope
 from fill_assets.engine.verdict import Verdict
@@ -40,7 +39,7 @@ _FORMAT = Format(1, Advice("Run {} again.", Command("attributes")))
 class Refusals:
     """attribute_refusals.json"""
 
-    FORMAT: ClassVar[Format] = Format(1, Advice("Run {} again.", Command("attributes")))
+    FORMAT: ClassVar[Format] = _FORMAT
 
     refused: list[Refusal]
 

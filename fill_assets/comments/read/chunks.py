@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -19,6 +19,7 @@ from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import decode_record, encode_record, read_record, write_bytes, write_record
 from fill_assets.storage.formats import Damaged, Format
 
+T = TypeVar("T")
 CHUNK_KEYS = 20_000
 SCOPES_PROPERTY = "scopes"
 PLAN = Format(1, Advice("Delete it and run {} again.", Command("plan")))
@@ -39,7 +40,7 @@ class UnreadableKey:
 
 @dataclass(frozen=True)
 class _LastPlanned:
-    FORMAT: ClassVar[Format] = Format(1, Advice("Delete it and run {} again.", Command("plan")))
+    FORMAT: ClassVar[Format] = PLAN
 
     shape: str
 
@@ -127,22 +128,28 @@ def chunks_of(work: WorkDir, shape: str = "*") -> list[Chunk]:
     return chunks
 
 
-def noted_scopes(path: Path, kind: Format) -> frozenset[PlanScope]:
-    """What a plan or a staged read covers. One that does not say is taken to cover everything."""
+def json_property(path: Path, kind: Format, name: str, of_type: type[T]) -> T | None:
+    """A value that a file keeps as JSON in its footer."""
     with stored.opened(path, kind) as file:
-        note = stored.key_value(file, SCOPES_PROPERTY)
+        text = stored.key_value(file, name)
     try:
-        return msgspec.json.decode(note, type=frozenset[PlanScope]) if note else frozenset([PlanScope()])
+        return msgspec.json.decode(text, type=of_type) if text else None
     except msgspec.DecodeError as error:
         raise kind.damaged(path, str(error)) from None
 
 
-def scopes_note(scopes: Iterable[PlanScope]) -> dict[str, str]:
+def scopes_of(path: Path, kind: Format) -> frozenset[PlanScope]:
+    """What a plan or a staged read covers. One that does not say is taken to cover everything."""
+    scopes = json_property(path, kind, SCOPES_PROPERTY, frozenset[PlanScope])
+    return frozenset([PlanScope()]) if scopes is None else scopes
+
+
+def scopes_property(scopes: Iterable[PlanScope]) -> dict[str, str]:
     return {SCOPES_PROPERTY: msgspec.json.encode(sorted(scopes)).decode()}
 
 
 def planned_scopes(work: WorkDir, shape: str) -> frozenset[PlanScope]:
-    return frozenset(scope for path in plan_files(work, shape) for scope in noted_scopes(path, PLAN))
+    return frozenset(scope for path in plan_files(work, shape) for scope in scopes_of(path, PLAN))
 
 
 def planned_shapes(work: WorkDir) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from fill_assets.comments.read.chunks import PART, Chunk, DamagedPart, UnreadableKey, read_part
 from fill_assets.comments.record.columns import ATTACHMENTS
-from fill_assets.comments.record.copy import PART_SCHEMA, STATED_ATTACHMENTS, Unreadable, shaped, to_copy, to_table
+from fill_assets.comments.record.copy import GIVEN_ATTACHMENTS, PART_SCHEMA, Unreadable, shaped, to_copy, to_table
 from fill_assets.parquet import stored
 
 if TYPE_CHECKING:
@@ -79,9 +79,9 @@ def make_part(archive: "Archive", order: Order) -> Made:
 
 def _reshaped(known: pa.Table, shape: str, unreadable: list[UnreadableKey]) -> pa.Table:
     lists, kept = [], []
-    for index, stated in enumerate(known[STATED_ATTACHMENTS].to_pylist()):
+    for index, given in enumerate(known[GIVEN_ATTACHMENTS].to_pylist()):
         try:
-            lists.append(stated and shaped(msgspec.json.decode(stated), shape))
+            lists.append(given and shaped(msgspec.json.decode(given), shape))
             kept.append(index)
         except Unreadable as reason:
             unreadable.append(UnreadableKey(known["key"][index].as_py(), str(reason)))

@@ -31,6 +31,7 @@ PLAN_SCHEMA = pa.schema([("key", pa.string()), ("agency", pa.string()), ("chunk"
 
 _PASS_MANIFEST = Advice("Pass the ETL's manifest.parquet with {}.", Option("manifest"))
 _MANIFEST = Format(1, _PASS_MANIFEST)
+_KEYS = pa.schema([("key", pa.string())])
 _TEXT = (".csv", ".tsv", ".txt", "")
 _FOLDER, _SUFFIX = "/comments/", ".json"
 _KEYS_IN_SCOPE = f"""
@@ -90,12 +91,11 @@ def list_archive(archive: "Archive", scope: PlanScope, target: Path, on_count: C
     prefixes = [f"{ARCHIVE_ROOT}/{scope.value}" if scope.kind == "agency" else ARCHIVE_ROOT]
     if scope.kind == "docket":
         prefixes = [f"{folder}/{scope.value}" for folder in archive.folders(ARCHIVE_ROOT)]
-    schema = pa.schema([("key", pa.string())])
     count = 0
-    with stored.writer(target, schema, _MANIFEST) as out:
+    with stored.writer(target, _KEYS, _MANIFEST) as out:
         for prefix in prefixes:
             for keys in archive.keys(prefix):
-                out.write_table(pa.table([keys], schema))
+                out.write_table(pa.table([keys], _KEYS))
                 on_count(count := count + len(keys))
     return target
 
@@ -104,10 +104,9 @@ def _from_text(manifest: Path, target: Path) -> Path:
     """A CSV file with a column `key`, or one key a line."""
     if not manifest.is_file():
         raise Refused(f"There is no file {manifest}.", _PASS_MANIFEST)
-    schema = pa.schema([("key", pa.string())])
-    with stored.writer(target, schema, _MANIFEST) as out:
+    with stored.writer(target, _KEYS, _MANIFEST) as out:
         for keys in read_column(manifest, "key"):
-            out.write_table(pa.table([pc.utf8_trim_whitespace(keys)], ["key"]).cast(schema))
+            out.write_table(pa.table([pc.utf8_trim_whitespace(keys)], ["key"]).cast(_KEYS))
     return target
 
 
@@ -149,8 +148,8 @@ def _write_plan(
         keys = f"FROM ({keys}) ANTI JOIN read_parquet($earlier, hive_partitioning = false) USING (key)"
         query = {**query, "earlier": duck.literally(earlier)}
     ordered = db.execute(f"SELECT key, split_part(key, '/', 2) AS agency FROM ({keys}) ORDER BY agency, key", query)
-    count, notes = 0, chunks.scopes_note([scope])
-    with whole_file(path) as scratch, stored.writer(scratch, PLAN_SCHEMA, chunks.PLAN, notes) as out:
+    count, properties = 0, chunks.scopes_property([scope])
+    with whole_file(path) as scratch, stored.writer(scratch, PLAN_SCHEMA, chunks.PLAN, properties) as out:
         for chunk in _cut(_distinct(ordered.to_arrow_reader(100_000))):
             out.write_table(chunk)
             count += chunk.num_rows
@@ -167,7 +166,7 @@ def _distinct(ordered: Iterator[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 
 def _cut(ordered: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    agency, number, held = None, 0, PLAN_SCHEMA.empty_table().drop_columns("chunk")
+    agency, number, waiting = None, 0, PLAN_SCHEMA.empty_table().drop_columns("chunk")
 
     def numbered(keys: pa.Table) -> pa.Table:
         return keys.append_column("chunk", pa.repeat(pa.scalar(number, pa.int32()), keys.num_rows))
@@ -176,16 +175,16 @@ def _cut(ordered: Iterator[pa.Table]) -> Iterator[pa.Table]:
         start = 0
         for run in pc.value_counts(table["agency"]).to_pylist():
             if run["values"] != agency:
-                if held.num_rows:
-                    yield numbered(held)
-                agency, number, held = run["values"], 0, held[:0]
-            held = pa.concat_tables([held, table.slice(start, run["counts"])])
+                if waiting.num_rows:
+                    yield numbered(waiting)
+                agency, number, waiting = run["values"], 0, waiting[:0]
+            waiting = pa.concat_tables([waiting, table.slice(start, run["counts"])])
             start += run["counts"]
-            while held.num_rows >= chunks.CHUNK_KEYS:
-                yield numbered(held[: chunks.CHUNK_KEYS])
-                number, held = number + 1, held[chunks.CHUNK_KEYS :]
-    if held.num_rows:
-        yield numbered(held)
+            while waiting.num_rows >= chunks.CHUNK_KEYS:
+                yield numbered(waiting[: chunks.CHUNK_KEYS])
+                number, waiting = number + 1, waiting[chunks.CHUNK_KEYS :]
+    if waiting.num_rows:
+        yield numbered(waiting)
 
 
 def _planned_once(db: DuckDBPyConnection, query: dict[str, object], plans: list[Path]) -> Verdict:

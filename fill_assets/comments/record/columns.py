@@ -1,4 +1,8 @@
-"""Which attribute each column comes from, and the JSON type that the source states it in."""
+"""Which attribute each column comes from, its JSON type in the source, and how typed values are spelled."""
+
+import json
+import re
+from datetime import datetime
 
 ID = "comment_id"
 DATE = "modify_date"
@@ -67,3 +71,22 @@ UNMAPPED_TYPES: dict[str, type] = {
 ATTRIBUTE_TYPES = {**dict.fromkeys(MAPPED.values(), str), MAPPED[DUPLICATES]: int, **UNMAPPED_TYPES}
 
 CONTACT_ATTRIBUTES = frozenset({"email", "phone", "fax", "address1", "address2", "submitterRepAddress"})
+
+
+_INSTANT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ", re.ASCII)
+
+compact_json = json.JSONEncoder(separators=(",", ":"), sort_keys=True).encode
+"""Compact, key-sorted ASCII JSON."""
+
+
+def fitting(value: int, bits: int = 32) -> int:
+    if not -(1 << bits - 1) <= value < 1 << bits - 1:
+        raise ValueError(f"expected a {bits}-bit integer")
+    return value
+
+
+def to_instant(text: str) -> datetime:
+    """A UTC timestamp, from the one spelling that the source uses."""
+    if not _INSTANT.fullmatch(text):
+        raise ValueError("expected YYYY-MM-DDTHH:MM:SSZ")
+    return datetime.fromisoformat(text)

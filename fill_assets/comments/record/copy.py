@@ -9,11 +9,11 @@ import msgspec
 import pyarrow as pa
 
 from fill_assets.comments.record import columns as c
+from fill_assets.comments.record.columns import fitting
 from fill_assets.comments.record.shapes import Entries, attachments_json, etl_spelling
-from fill_assets.comments.record.values import fitting
 
 OTHER_ATTRIBUTES = "attributes_json"
-STATED_ATTACHMENTS = "attachments_stated_json"
+GIVEN_ATTACHMENTS = "attachments_stated_json"
 
 PART_SCHEMA = pa.schema(
     [
@@ -27,7 +27,7 @@ PART_SCHEMA = pa.schema(
         ("comment_sha256", pa.string()),
         ("comment_length", pa.int64()),
         (OTHER_ATTRIBUTES, pa.string()),
-        (STATED_ATTACHMENTS, pa.string()),
+        (GIVEN_ATTACHMENTS, pa.string()),
     ]
 )
 
@@ -78,7 +78,7 @@ def to_copy(key: str, etag: str, body: bytes, shape: str) -> tuple[Any, ...]:
         fitting(values[_DUPLICATES] or 0)
     except ValueError as error:
         raise Unreadable(f"wrong type: duplicateComments: {error}") from None
-    stated = [item for item in response.included or () if item.get("type") == "attachments"]
+    given = [item for item in response.included or () if item.get("type") == "attachments"]
     return (
         key,
         etag,
@@ -86,17 +86,17 @@ def to_copy(key: str, etag: str, body: bytes, shape: str) -> tuple[Any, ...]:
         response.data.id,
         *values,
         etl_spelling(references),
-        shaped(stated, shape) if stated else None,
+        shaped(given, shape) if given else None,
         None if comment is None else hashlib.sha256(comment.encode()).hexdigest(),
         None if comment is None else len(comment),
         _encode_sorted({name: value for name, value in attributes.items() if value is not None}),
-        msgspec.json.encode(stated) if stated else None,
+        msgspec.json.encode(given) if given else None,
     )
 
 
-def shaped(stated: Entries, shape: str) -> str | None:
+def shaped(given: Entries, shape: str) -> str | None:
     try:
-        return attachments_json(stated, shape)
+        return attachments_json(given, shape)
     except msgspec.ValidationError as error:
         raise Unreadable(f"wrong type: in the attachments, {error}") from None
 

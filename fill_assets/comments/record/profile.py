@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fill_assets.comments.record import columns as c
 from fill_assets.errors import Refused
+from fill_assets.request import DEFAULT_PROFILE
 from fill_assets.state.spec import MOST_COLUMNS
 from fill_assets.storage.files import read_typed_text
 
@@ -29,8 +30,9 @@ class Profile:
 BUILT_IN = {"all": Profile("all", c.FILL_COLUMNS), "attachments": Profile("attachments", (c.ATTACHMENTS,))}
 
 
-def load_profile(name: str, folder: Path | None = None) -> Profile:
+def load_profile(name: str | None, folder: Path | None = None) -> Profile:
     """A built-in profile, the path of a TOML file, or the name of one in `folder`."""
+    name = name or DEFAULT_PROFILE
     if name in BUILT_IN:
         return BUILT_IN[name]
     candidates = [Path(name).expanduser(), *([folder / f"{name}.toml"] if folder else [])]
@@ -45,9 +47,9 @@ def load_profile(name: str, folder: Path | None = None) -> Profile:
     return Profile(path.name if path.stem in BUILT_IN else path.stem, tuple(mapping), extra)
 
 
-def unknown_attribute(attribute: str, stated: Collection[str]) -> Refused:
+def unknown_attribute(attribute: str, given: Collection[str]) -> Refused:
     """The refusal of an attribute that no comment states, with the names nearest to it."""
-    names = {name.lower(): name for name in {*c.ATTRIBUTE_TYPES, *stated} - c.CONTACT_ATTRIBUTES}
+    names = {name.lower(): name for name in {*c.ATTRIBUTE_TYPES, *given} - c.CONTACT_ATTRIBUTES}
     nearest = difflib.get_close_matches(attribute.lower().replace("_", ""), names, n=3, cutoff=0.4)
     hint = f"The nearest names are {', '.join(names[name] for name in nearest)}" if nearest else "Check its spelling"
     return Refused(f"No comment states an attribute {attribute!r}. {hint}; correct the profile.")

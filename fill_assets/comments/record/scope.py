@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fill_assets.advice import Advice, Option
 from fill_assets.errors import UsageError
-from fill_assets.scope import Conditions, as_segment
+from fill_assets.scope import as_segment
 
 
 @dataclass(frozen=True, order=True)
@@ -29,7 +29,3 @@ class PlanScope:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.value}" if self.value else "everything"
-
-    @property
-    def conditions(self) -> Conditions:
-        return ((self.kind, self.value),) if self.value else ()

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Command
-from fill_assets.comments.read.chunks import Chunk, noted_scopes, planned_scopes, read_part
+from fill_assets.comments.read.chunks import Chunk, json_property, planned_scopes, read_part, scopes_of
 from fill_assets.comments.record import columns as c
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES, PART_SCHEMA
 from fill_assets.comments.record.profile import Profile, unknown_attribute
@@ -25,7 +25,6 @@ from fill_assets.storage.files import sha256_of
 from fill_assets.storage.formats import Format
 
 IDENTITY = ("key", c.ID, c.DATE)
-"""In place of a staged read's path: the parts themselves."""
 PROFILE_PROPERTY = "profile"
 SHAPE_PROPERTY = "shape"
 _PARTS_IN_A_UNIT = 8
@@ -64,7 +63,7 @@ def from_parts(chunks: list[Chunk], profile: Profile) -> SourceRows:
     for column, attribute in profile.attributes.items():
         if attribute not in c.ATTRIBUTE_TYPES:
             values = (load([chunk], [column])[column] for chunk in chunks)
-            if all(stated.null_count == len(stated) for stated in values):
+            if all(given.null_count == len(given) for given in values):
                 sample = read_part(chunks[0].part, [OTHER_ATTRIBUTES])[OTHER_ATTRIBUTES].to_pylist()
                 raise unknown_attribute(attribute, set(chain.from_iterable(map(msgspec.json.decode, sample))))
     groups = [chunks[start : start + _PARTS_IN_A_UNIT] for start in range(0, len(chunks), _PARTS_IN_A_UNIT)]
@@ -97,7 +96,7 @@ def from_staged(path: Path, profile: Profile) -> SourceRows:
         _unit(footer.row_group(group).num_rows, partial(load, group), stored.bounds(footer, [group], c.ID))
         for group in range(footer.num_row_groups)
     ]
-    return SourceRows(str(path), sha256, footer.num_rows, units, shape, noted_scopes(path, STAGED))
+    return SourceRows(str(path), sha256, footer.num_rows, units, shape, scopes_of(path, STAGED))
 
 
 def _unit(rows: int, load: Callable[[Sequence[str]], pa.Table], bounds: tuple[str, str] | None = None) -> Unit:
@@ -105,12 +104,7 @@ def _unit(rows: int, load: Callable[[Sequence[str]], pa.Table], bounds: tuple[st
 
 
 def staged_profile(path: Path) -> Profile | None:
-    with stored.opened(path, STAGED) as file:
-        stated = stored.key_value(file, PROFILE_PROPERTY)
-    try:
-        return msgspec.json.decode(stated, type=Profile) if stated else None
-    except msgspec.DecodeError as error:
-        raise STAGED.damaged(path, str(error)) from None
+    return json_property(path, STAGED, PROFILE_PROPERTY, Profile)
 
 
 def digest_file(path: Path) -> Path:
@@ -134,9 +128,9 @@ def _project(chunk: Chunk, profile: Profile, columns: Sequence[str]) -> pa.Table
         if name not in profile.attributes:
             return part[name]
         if sources[name] == OTHER_ATTRIBUTES:
-            stated = [attributes.get(profile.attributes[name]) for attributes in others]
+            given = [attributes.get(profile.attributes[name]) for attributes in others]
         else:
-            stated = part[sources[name]].to_pylist()
-        return pa.array([None if value is None else msgspec.json.encode(value) for value in stated], pa.string())
+            given = part[sources[name]].to_pylist()
+        return pa.array([None if value is None else msgspec.json.encode(value) for value in given], pa.string())
 
     return pa.table({name: values(name) for name in columns})

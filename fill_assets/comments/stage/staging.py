@@ -10,15 +10,8 @@ import pyarrow as pa
 
 from fill_assets import duck
 from fill_assets.advice import Advice, Command
-from fill_assets.comments.read.chunks import (
-    Chunk,
-    chunks_of,
-    last_shape,
-    noted_scopes,
-    planned_scopes,
-    read_chunks,
-    scopes_note,
-)
+from fill_assets.comments.read import chunks as plans
+from fill_assets.comments.read.chunks import chunks_of, read_chunks
 from fill_assets.comments.read.reader import keys_accounted
 from fill_assets.comments.record.copy import OTHER_ATTRIBUTES
 from fill_assets.comments.record.profile import Profile
@@ -61,15 +54,18 @@ def stage(
     source = copies.from_parts(chunks, profile)
     path, record = out / READS, out / _RECORD
     keys_accounted(chunks).require()
-    schema = copies.staged_schema(profile)
+    schema, comparer = copies.staged_schema(profile), _Comparer(work, profile, reporter, opener)
     with whole_file(path) as scratch:
-        notes = {copies.PROFILE_PROPERTY: msgspec.json.encode(profile).decode(), copies.SHAPE_PROPERTY: chunks[0].shape}
-        with stored.writer(scratch, schema, copies.STAGED, notes | scopes_note(source.scopes)) as writer:
-            by_arrow = _tally(source, schema.names, reporter, "stage", writer.write_table)
+        properties = {
+            copies.PROFILE_PROPERTY: msgspec.json.encode(profile).decode(),
+            copies.SHAPE_PROPERTY: chunks[0].shape,
+        }
+        with stored.writer(scratch, schema, copies.STAGED, properties | plans.scopes_property(source.scopes)) as writer:
+            by_arrow = comparer.tally(source, "stage", writer.write_table)
         verdicts = [_nothing_private(scratch, profile)]
         verdicts[0].require()
         staged = copies.from_staged(scratch, profile)
-        verdicts.append(_agreement(work, scratch, staged, profile, by_arrow, reporter, opener, _NO_FILE_KEPT))
+        verdicts.append(comparer.agreement(scratch, staged, by_arrow, _NO_FILE_KEPT))
         verdicts[1].require()
     sha256 = sha256_of(path)
     verdicts.append(kept_as_checked := Verdict.compare("digest", staged.sha256, sha256, _NO_FILE_KEPT))
@@ -98,30 +94,9 @@ def check_staged(work: WorkDir, path: Path, reporter: Reporter, opener: duck.Ope
         return [digest]
     profile = copies.staged_profile(path) or Profile("none", ())
     parts, staged = copies.from_parts(read_chunks(work), profile), copies.from_staged(path, profile)
-    by_arrow = _tally(parts, copies.staged_schema(profile).names, reporter, "check")
-    agreement = _agreement(work, path, staged, profile, by_arrow, reporter, opener, "Stage again.")
+    comparer = _Comparer(work, profile, reporter, opener)
+    agreement = comparer.agreement(path, staged, comparer.tally(parts, "check"), "Stage again.")
     return [digest, _nothing_private(path, profile), agreement]
-
-
-def _agreement(
-    work: WorkDir,
-    path: Path,
-    staged: copies.SourceRows,
-    profile: Profile,
-    of_parts: tuple[int, int],
-    reporter: Reporter,
-    opener: duck.Opener,
-    remedy: str,
-) -> Verdict:
-    by_arrow = _tally(staged, copies.staged_schema(profile).names, reporter, "check") == of_parts
-    by_duckdb = _duckdb_agrees(path, read_chunks(work), profile, work, opener)
-    return Verdict(
-        "agrees_with_parts",
-        by_arrow and by_duckdb,
-        f"the {of_parts[0]:,} copies of the parts, by Arrow and by DuckDB",
-        f"{staged.count:,} copies; the same by Arrow: {by_arrow}, by DuckDB: {by_duckdb}",
-        remedy,
-    )
 
 
 def staged_in(work: WorkDir) -> dict[str, Staging]:
@@ -136,8 +111,8 @@ def is_up_to_date(work: WorkDir, path: Path, profile: Profile) -> bool:
         return False
     staging = read_record(path.with_name(_RECORD), Staging)
     return (
-        (staging.shape, staging.parts) == (last_shape(work), len(chunks_of(work, staging.shape)))
-        and noted_scopes(path, copies.STAGED) == planned_scopes(work, staging.shape)
+        (staging.shape, staging.parts) == (plans.last_shape(work), len(chunks_of(work, staging.shape)))
+        and plans.scopes_of(path, copies.STAGED) == plans.planned_scopes(work, staging.shape)
         and copies.staged_profile(path) == profile
     )
 
@@ -154,47 +129,62 @@ def _nothing_private(path: Path, profile: Profile) -> Verdict:
     return Verdict.compare("no_private_column", expected, ", ".join(found), "It must not be published. Stage again.")
 
 
-def _tally(
-    source: copies.SourceRows,
-    columns: list[str],
-    reporter: Reporter,
-    step: str,
-    keep: Callable[[pa.Table], object] = len,
-) -> tuple[int, int]:
-    """Count and fingerprint the copies, handing each run of them to `keep`."""
+@dataclass(frozen=True)
+class _Comparer:
+    """Compares a staged read with the parts, in a profile's columns."""
 
-    def load(unit: Unit) -> tuple[pa.Table, int]:
-        table = unit.load(columns)
-        return table, sum(fingerprint(digest_cells(enumerate(b.columns), b.num_rows)) for b in table.to_batches())
+    work: WorkDir
+    profile: Profile
+    reporter: Reporter
+    opener: duck.Opener
 
-    rows = total = 0
-    with reporter.progress(step, source.count, "copies") as advance:
-        for table, mark in in_order(load, source.units):
-            if table.num_rows:
-                keep(table)
-            rows, total = rows + table.num_rows, (total + mark) % MODULUS
-            advance(table.num_rows)
-    return rows, total
+    def tally(self, source: copies.SourceRows, step: str, keep: Callable[[pa.Table], object] = len) -> tuple[int, int]:
+        """Count and fingerprint the copies, handing each run of them to `keep`."""
+        columns = copies.staged_schema(self.profile).names
 
+        def load(unit: Unit) -> tuple[pa.Table, int]:
+            table = unit.load(columns)
+            return table, sum(fingerprint(digest_cells(enumerate(b.columns), b.num_rows)) for b in table.to_batches())
 
-def _duckdb_agrees(path: Path, chunks: list[Chunk], profile: Profile, work: WorkDir, opener: duck.Opener) -> bool:
-    """Project the parts again in SQL, sharing no code with the writer."""
-    in_parts, in_file = [], []
-    for column in (*copies.IDENTITY, *profile.columns):
-        attribute, name = profile.attributes.get(column), duck.quoted(column)
-        in_file.append(f"json({name})" if attribute else name)
-        if attribute is None:
-            in_parts.append(name)
-        elif (holder := copies.part_column(attribute)) == OTHER_ATTRIBUTES:
-            in_parts.append(f"json_extract({holder}, '$.{attribute}')")
-        else:
-            in_parts.append(f"to_json({holder})")
-    with duck.connect(work.root, opener) as db:
-        parts, staged = (
-            db.execute(
-                f"SELECT count(*), sum(hash({', '.join(map(duck.hashed, cells))})) FROM {duck.parquet('?')}",
-                [duck.literally(files)],
-            ).fetchall()
-            for cells, files in ((in_parts, [chunk.part for chunk in chunks]), (in_file, [path]))
+        rows = total = 0
+        with self.reporter.progress(step, source.count, "copies") as advance:
+            for table, mark in in_order(load, source.units):
+                if table.num_rows:
+                    keep(table)
+                rows, total = rows + table.num_rows, (total + mark) % MODULUS
+                advance(table.num_rows)
+        return rows, total
+
+    def agreement(self, path: Path, staged: copies.SourceRows, of_parts: tuple[int, int], remedy: str) -> Verdict:
+        by_arrow = self.tally(staged, "check") == of_parts
+        by_duckdb = self._duckdb_agrees(path)
+        return Verdict(
+            "agrees_with_parts",
+            by_arrow and by_duckdb,
+            f"the {of_parts[0]:,} copies of the parts, by Arrow and by DuckDB",
+            f"{staged.count:,} copies; the same by Arrow: {by_arrow}, by DuckDB: {by_duckdb}",
+            remedy,
         )
-    return parts == staged
+
+    def _duckdb_agrees(self, path: Path) -> bool:
+        """Project the parts again in SQL, sharing no code with the writer."""
+        chunks = read_chunks(self.work)
+        in_parts, in_file = [], []
+        for column in (*copies.IDENTITY, *self.profile.columns):
+            attribute, name = self.profile.attributes.get(column), duck.quoted(column)
+            in_file.append(f"json({name})" if attribute else name)
+            if attribute is None:
+                in_parts.append(name)
+            elif (holder := copies.part_column(attribute)) == OTHER_ATTRIBUTES:
+                in_parts.append(f"json_extract({holder}, '$.{attribute}')")
+            else:
+                in_parts.append(f"to_json({holder})")
+        with duck.connect(self.work.root, self.opener) as db:
+            parts, staged = (
+                db.execute(
+                    f"SELECT count(*), sum(hash({', '.join(map(duck.hashed, cells))})) FROM {duck.parquet('?')}",
+                    [duck.literally(files)],
+                ).fetchall()
+                for cells, files in ((in_parts, [chunk.part for chunk in chunks]), (in_file, [path]))
+            )
+        return parts == staged

@@ -26,19 +26,19 @@ class Staged:
     sha256: str
 
 
-def prefix_of(stated: str) -> str:
+def prefix_of(given: str) -> str:
     """A staging prefix, from itself or from a key or folder under it, as someone might paste either."""
-    prefix = re.sub(rf"/({READS}|journals)$", "", stated.strip().strip("/"))
+    prefix = re.sub(rf"/({READS}|journals)$", "", given.strip().strip("/"))
     if not prefix:
         raise UsageError("The staging key is empty.", Advice("Give the key that {} printed.", Command("upload-staged")))
     return prefix
 
 
-def digest_of(stated: str) -> str:
+def digest_of(given: str) -> str:
     """A digest as pasted: in either case, with spaces around it, or as a whole line of sha256sum."""
-    if not (found := re.fullmatch(r"([0-9a-f]{64})(\s+\S+)?", stated.strip().lower())):
+    if not (found := re.fullmatch(r"([0-9a-f]{64})(\s+\S+)?", given.strip().lower())):
         raise UsageError(
-            f"{stated!r} is not a SHA-256.", Advice("Give the 64 hex digits that {} printed.", Command("upload-staged"))
+            f"{given!r} is not a SHA-256.", Advice("Give the 64 hex digits that {} printed.", Command("upload-staged"))
         )
     return found[1]
 

@@ -12,7 +12,7 @@ from pyiceberg.transforms import IdentityTransform
 from pyiceberg.types import DoubleType, StringType
 
 from fill_assets.errors import Refused
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from tests.support import readers
 from tests.support.any_type import PRIMITIVES, random_type, random_value
 from tests.support.comments import filled, standard_row

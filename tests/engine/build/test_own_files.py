@@ -12,7 +12,7 @@ from fill_assets.comments.read.chunks import chunks_of
 from fill_assets.comments.stage import staging
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.errors import Refused
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from tests.support import faults
 from tests.support.comments import in_order, row
 from tests.support.world import BOTH_WAYS

@@ -13,7 +13,7 @@ from pyiceberg.types import LongType
 
 from fill_assets.engine.build import sink
 from fill_assets.errors import Unfinished
-from fill_assets.examples.comments.aged_table import ADDED_LATER, SCHEMA
+from fill_assets.examples.comments.sandbox import ADDED_LATER, SCHEMA
 from fill_assets.iceberg.delete_index import read_deletes
 from tests.support import faults
 from tests.support.comments import filled, in_order, standard_row

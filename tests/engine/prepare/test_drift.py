@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 from fill_assets.errors import Refused
-from fill_assets.examples.comments.aged_table import SCHEMA
+from fill_assets.examples.comments.sandbox import SCHEMA
 from tests.support.comments import LETTER, LETTER_JSON, key, row, source
 
 IN_S4 = LETTER_JSON[:-2] + ', "attachment_id": "0900"}]'

@@ -33,43 +33,43 @@ class Inputs:
     accept_drift: bool
 
 
-def _stated() -> dict[str, str]:
+def _given() -> dict[str, str]:
     inputs = json.loads(required("FILL_INPUTS", "a step of the workflow"))
     return {name: str(value).strip() for name, value in inputs.items() if value is not None and str(value).strip()}
 
 
 def staging_prefix() -> str:
     """For the steps that must run even when another input is wrong."""
-    return prefix_of(_stated().get("staging_key", ""))
+    return prefix_of(_given().get("staging_key", ""))
 
 
 def is_undo() -> bool:
-    return _stated().get("operation") == "undo"
+    return _given().get("operation") == "undo"
 
 
 def read_inputs() -> Inputs:
-    stated = _stated()
-    operation = stated.get("operation", "")
+    given = _given()
+    operation = given.get("operation", "")
     if operation not in _NEEDED:
         raise UsageError(f"The operation is {operation!r}. Choose one of {', '.join(_NEEDED)}.")
-    if missing := [name for name in _NEEDED[operation] if name not in stated]:
+    if missing := [name for name in _NEEDED[operation] if name not in given]:
         raise UsageError(f"The operation {operation} needs {' and '.join(missing)}. Dispatch it again with them.")
 
     def whole(name: str, least: int) -> int | None:
-        if name in stated and not (stated[name].isdecimal() and int(stated[name]) >= least):
-            raise UsageError(f"{name} is {stated[name]!r}, expected a whole number from {least}. Dispatch again.")
-        return int(stated[name]) if name in stated else None
+        if name in given and not (given[name].isdecimal() and int(given[name]) >= least):
+            raise UsageError(f"{name} is {given[name]!r}, expected a whole number from {least}. Dispatch again.")
+        return int(given[name]) if name in given else None
 
     return Inputs(
         operation=operation,
         prefix=staging_prefix(),
-        reads_sha256="" if operation == "undo" else digest_of(stated["reads_sha256"]),
-        profile=stated.get("profile", DEFAULT_PROFILE),
-        columns=stated.get("columns"),
-        scope=PlanScope.of(stated["pilot_docket"] if operation == "pilot" else None, None),
+        reads_sha256="" if operation == "undo" else digest_of(given["reads_sha256"]),
+        profile=given.get("profile", DEFAULT_PROFILE),
+        columns=given.get("columns"),
+        scope=PlanScope.of(given["pilot_docket"] if operation == "pilot" else None, None),
         undo_batch=whole("undo_batch", 0) or 0,
         expected_snapshot=whole("expected_snapshot", 1) or 0,
         max_batches=whole("max_batches", 1),
-        clear_failure=Clear(whole("undo_batch", 0)) if stated.get("clear_failure", "").lower() == "true" else None,
-        accept_drift=stated.get("accept_drift", "").lower() == "true",
+        clear_failure=Clear(whole("undo_batch", 0)) if given.get("clear_failure", "").lower() == "true" else None,
+        accept_drift=given.get("accept_drift", "").lower() == "true",
     )

@@ -1,1 +1,0 @@
-"""Internal: the steps of the GitHub workflow."""
