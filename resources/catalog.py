@@ -1,13 +1,10 @@
-"""The site's catalog on R2, and the tables of it that must not be filled."""
+"""The site's catalog on R2."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from fill_assets.environment import required
-from fill_assets.errors import Refused
 from fill_assets.iceberg.catalog import Catalog
-
-_ROW_DIGESTS = "etl_receipts"
 
 
 @dataclass
@@ -28,17 +25,3 @@ class R2Catalog(Catalog):
             "s3.connect-timeout": "30",
             "s3.request-timeout": "120",
         }
-
-
-def require_the_etl_allows_it(catalog: Catalog) -> None:
-    namespace, _, name = catalog.table.rpartition(".")
-    if catalog.has(twin := f"{namespace}_native.{name}"):
-        raise Refused(
-            f"{catalog.table} has a twin {twin}, which its ETL now writes instead, so nobody would read this fill. "
-            "Fill the twin through its own ETL."
-        )
-    if name != _ROW_DIGESTS and catalog.has(sibling := f"{namespace}.{_ROW_DIGESTS}"):
-        raise Refused(
-            f"{catalog.table} has a sibling table {sibling}, so its ETL would refuse every row that a fill changes. "
-            "Fill this table through its own ETL."
-        )

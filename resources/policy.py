@@ -13,9 +13,9 @@ from fill_assets.settings import HOLDER_VARIABLE
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import read_record
 from fill_assets.storage.formats import Format
-from resources.catalog import require_the_etl_allows_it
 
 WORKSTATION = "workstation-"
+_ROW_DIGESTS = "etl_receipts"
 
 
 @dataclass
@@ -39,7 +39,18 @@ class SitePolicy(Policy):
             holder(self._work, self._holder)
 
     def require_allowed(self) -> None:
-        require_the_etl_allows_it(self._catalog)
+        catalog = self._catalog
+        namespace, _, name = catalog.table.rpartition(".")
+        if catalog.has(twin := f"{namespace}_native.{name}"):
+            raise Refused(
+                f"{catalog.table} has a twin {twin}, which its ETL now writes instead, so nobody would read this "
+                "fill. Fill the twin through its own ETL."
+            )
+        if name != _ROW_DIGESTS and catalog.has(sibling := f"{namespace}.{_ROW_DIGESTS}"):
+            raise Refused(
+                f"{catalog.table} has a sibling table {sibling}, so its ETL would refuse every row that a fill "
+                "changes. Fill this table through its own ETL."
+            )
 
 
 def holder(work: WorkDir, given: str | None = None) -> str:

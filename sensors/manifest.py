@@ -4,7 +4,7 @@ from pathlib import Path
 
 import dagster as dg
 
-from fill_assets.assets.comments.read import PARTS, PLAN
+from fill_assets.assets.archive import PARTS, PLAN
 from fill_assets.assets.graph import CHUNKS, Graph
 from fill_assets.assets.jobs import jobs
 from fill_assets.assets.step import Step

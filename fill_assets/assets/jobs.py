@@ -20,9 +20,9 @@ _COMMITTING = ("write", "run", "preview", "undo")
 def assets(graph: Graph) -> list[dg.AssetsDefinition | dg.AssetSpec]:
     makers: list[Callable[[Graph], dg.AssetsDefinition | dg.AssetSpec]] = []
     if graph.archive:
-        from fill_assets.assets.comments import attributes, read, stage
+        from fill_assets.assets import archive
 
-        makers += [read.plan_asset, read.read_asset, stage.stage_asset, attributes.attributes_asset]
+        makers += [archive.plan_asset, archive.read_asset, archive.stage_asset, archive.attributes_asset]
     makers += [prepare.table_spec, prepare.fill_asset, prepare.fill_checks, write.commits_asset]
     return [make(graph) for make in makers]
 

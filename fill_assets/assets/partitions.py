@@ -64,9 +64,9 @@ def wanted(step: Step, state: TableState | None) -> dict[str, list[str]]:
     scopes = [scope_key(made.receipt) for made in receipt.all_prepared(step.work).values()]
     keys = {SCOPES: [EVERYTHING, *scopes], BATCHES: _batches(step, state)}
     if step.graph.archive:
-        from fill_assets.assets.comments import view
+        from fill_assets.assets import archive
 
-        keys |= view.partitions(step.work)
+        keys |= archive.partitions(step.work)
     return {name: list(dict.fromkeys(listed)) for name, listed in keys.items()}
 
 

@@ -71,9 +71,9 @@ def derive(step: Step, rehash: bool = False) -> Results:
     for name, keys in wanted.items():
         step.graph.add_partitions(step.instance, name, keys)
     if step.graph.archive:
-        from fill_assets.assets.comments import view
+        from fill_assets.assets import archive
 
-        yield from view.derive(step)
+        yield from archive.derive(step)
     if state:
         yield from _scopes(step, state, rehash)
         yield from _batches(step, state, set(wanted[BATCHES]))

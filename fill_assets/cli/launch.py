@@ -3,7 +3,6 @@
 import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
@@ -45,9 +44,12 @@ class Launcher:
         self.work = settings.work()
         self._settings, self._as_json = settings, as_json
         home = dagster_home(self.work)
-        with self._history(), FileLock(home / ".setup.lock"):  # Shards may start together; the tables are made once.
-            reference = InstanceRef.from_dir(str(home), overrides=_OUTPUT_STAYS_ON_THE_TERMINAL)
-            self.instance = dg.DagsterInstance.from_ref(reference)
+        reference = InstanceRef.from_dir(str(home), overrides=_OUTPUT_STAYS_ON_THE_TERMINAL)
+        try:
+            with FileLock(home / ".setup.lock"):  # Shards may start together, and SQLite's tables are made once.
+                self.instance = dg.DagsterInstance.from_ref(reference)
+        except _DATABASE_ERRORS as error:
+            raise self._unusable(error) from None
 
     def __enter__(self) -> "Launcher":
         return self
@@ -55,18 +57,13 @@ class Launcher:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self.instance.dispose()
         if isinstance(error, _DATABASE_ERRORS):
-            with self._history():
-                raise error
+            raise self._unusable(error) from None
 
-    @contextmanager
-    def _history(self) -> Iterator[None]:
-        try:
-            yield
-        except _DATABASE_ERRORS as error:
-            raise Refused(
-                f"Dagster's run history cannot be used ({first_line(error)}). If the disk is not full, delete "
-                f"{self.work.dagster_home} to start a new one: it is only a view, and the fill loses nothing."
-            ) from None
+    def _unusable(self, error: BaseException) -> Refused:
+        return Refused(
+            f"Dagster's run history cannot be used ({first_line(error)}). If the disk is not full, delete "
+            f"{self.work.dagster_home} to start a new one: it is only a view, and the fill loses nothing."
+        )
 
     def command(self, name: str, given: dict[str, Any], **more_config: Any) -> None:
         """The options are checked here too, since Dagster stores a run's config before any step sees it."""

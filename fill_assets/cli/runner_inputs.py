@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass
 
-from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.stage.transfer import digest_of, prefix_of
 from fill_assets.engine.reconcile.recovery import Clear
 from fill_assets.environment import required
@@ -25,7 +24,7 @@ class Inputs:
     reads_sha256: str
     profile: str
     columns: str | None
-    scope: PlanScope
+    docket: str | None
     undo_batch: int
     expected_snapshot: int
     max_batches: int | None
@@ -66,7 +65,7 @@ def read_inputs() -> Inputs:
         reads_sha256="" if operation == "undo" else digest_of(given["reads_sha256"]),
         profile=given.get("profile", DEFAULT_PROFILE),
         columns=given.get("columns"),
-        scope=PlanScope.of(given["pilot_docket"] if operation == "pilot" else None, None),
+        docket=given["pilot_docket"] if operation == "pilot" else None,
         undo_batch=whole("undo_batch", 0) or 0,
         expected_snapshot=whole("expected_snapshot", 1) or 0,
         max_batches=whole("max_batches", 1),

@@ -75,7 +75,7 @@ def build() -> None:
         if inputs.clear_failure:
             launch.command("settle", {"clear_failure": True, "batch": inputs.clear_failure.batch})
         source = {"reads": work.fetched_reads, "profile": inputs.profile, "columns": inputs.columns}
-        launch.command("prepare", source | {"docket": inputs.scope.value or None})
+        launch.command("prepare", source | {"docket": inputs.docket})
         prepared = receipt.require_current(work)
         add_to_summary("Counts", [summary.rows(prepared.receipt), summary.cells(prepared.receipt)])
         if inputs.operation != "prepare":

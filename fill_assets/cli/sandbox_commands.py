@@ -6,7 +6,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option, Typer
 
@@ -15,9 +15,6 @@ from fill_assets.errors import UsageError, importing_the_site
 from fill_assets.reporter import Reporter
 from fill_assets.settings import Settings
 from fill_assets.storage.files import write_bytes
-
-if TYPE_CHECKING:
-    from fill_assets.iceberg.catalog import Catalog
 
 app = Typer()
 _SANDBOX_COMMENTS = 3_000
@@ -92,15 +89,15 @@ def sandbox(
         raise UsageError(f"Both {both[0]} and {both[1]} are given. Give one.")
     settings = Settings(workdir, archive)
     work = settings.work()
-    catalog = build_orders(work) if example is Example.orders else _of_comments(settings, comments or _SANDBOX_COMMENTS)
+    if example is Example.orders:
+        catalog = build_orders(work)
+    else:
+        with importing_the_site():
+            from fill_assets.examples.comments.sandbox import build_sandbox
+            from resources.archive import Archive
+        objects = Archive.from_settings(settings) if archive else None
+        catalog = build_sandbox(work, objects, comments or _SANDBOX_COMMENTS)
     state = catalog.load()
     Reporter().say(
         f"Built a sandbox in {work.root}: {state.name} has {state.row_count:,} rows in {len(state.data_files)} files."
     )
-
-
-def _of_comments(settings: Settings, invented: int) -> "Catalog":
-    with importing_the_site():
-        from fill_assets.examples.comments.sandbox import build_sandbox
-        from resources.archive import Archive
-    return build_sandbox(settings.work(), Archive.from_settings(settings) if settings.archive else None, invented)

@@ -7,12 +7,12 @@ from fill_assets import duck
 from fill_assets.comments import review
 from fill_assets.comments.read import reader
 from fill_assets.comments.read.chunks import DamagedPart, chunks_of, shape_to_plan
+from fill_assets.comments.read.plan import plan
 from fill_assets.comments.record.columns import AGENCY, ID
 from fill_assets.comments.record.profile import load_profile
 from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.source import ArchiveSource, require_comments
-from fill_assets.comments.stage.staging import READS, is_up_to_date
-from fill_assets.comments.steps import Steps
+from fill_assets.comments.stage.staging import READS, is_up_to_date, stage
 from fill_assets.engine.context import Context
 from fill_assets.engine.report.coverage import Grouping
 from fill_assets.engine.sections import Section
@@ -59,22 +59,24 @@ class CommentsPlugin:
         with importing_the_site():
             from resources.archive import Archive
         work, archive = context.work, Archive.from_settings(settings)
-        steps, shape = Steps(work, context.reporter, second_engine), options.shape or shape_to_plan(work)
+        reporter, shape = context.reporter, options.shape or shape_to_plan(work)
         profile = load_profile(request.source.profile, work.profiles)
         out = work.staged(as_segment(profile.name))
 
         def read_and_stage() -> None:
             limits = reader.Limits(MAX_RSS_MB, MIN_FREE_GB)
-            list(steps.read(archive, chunks := chunks_of(work, shape), limits))
+            list(reader.read(work, archive, chunks := chunks_of(work, shape), limits, reporter))
             reader.keys_accounted(chunks).require()
-            steps.stage(out, profile)
+            staging, _ = stage(work, out, profile, reporter, second_engine)
+            reporter.say(staging.summary(out))
 
-        scope = PlanScope.of(request.docket, request.agency)
-        steps.plan(archive, options.manifest, str(shape), scope, choose=True).planned_once.require()
+        planned = plan(work, archive, options.manifest, str(shape), PlanScope.of(request.docket, request.agency))
+        planned.tell(reporter)
+        planned.planned_once.require()
         try:
             read_and_stage()
         except DamagedPart as error:
-            context.reporter.say(error.advice)
+            reporter.say(error.advice)
             read_and_stage()
         return _reading(request, out / READS)
 

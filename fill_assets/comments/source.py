@@ -1,16 +1,17 @@
 """The archive as a source of values: the copies of a read, with the rule for the attachments list."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from fill_assets.advice import Advice, Option
-from fill_assets.comments.coverage import require_read
+from fill_assets.advice import Advice, Command, Option
 from fill_assets.comments.read.chunks import read_chunks
 from fill_assets.comments.record.columns import (
     ATTACHMENTS,
@@ -23,9 +24,10 @@ from fill_assets.comments.record.columns import (
     to_instant,
 )
 from fill_assets.comments.record.profile import Profile, load_profile
+from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.record.shapes import may_replace, shape_of
 from fill_assets.comments.stage.copies import from_parts, from_staged
-from fill_assets.engine.cells import single
+from fill_assets.engine.cells import decoded, single
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.lossless import Typed, one_by_one
 from fill_assets.engine.sources.values import Rule, Values
@@ -33,9 +35,11 @@ from fill_assets.engine.targets import resolve
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import matching_name, nearest
-from fill_assets.request import PARTS, FromArchive, Mode, Request
+from fill_assets.request import PARTS, SCOPE_COLUMNS, FromArchive, Mode, Request
 from fill_assets.state.spec import FillSpec
 from fill_assets.state.workdir import WorkDir
+
+_SCOPES_NAMED = 5
 
 
 def _shape_hint(existing: str) -> str | None:
@@ -131,7 +135,7 @@ def _converters(state: TableState, spec: FillSpec, profile: Profile) -> Mapping[
 
 def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], Any] | None:
     """A function from an attribute's JSON text to a cell, raising ValueError; None if the types can never fit."""
-    given = ATTRIBUTE_TYPES.get(attribute)
+    json_type = ATTRIBUTE_TYPES.get(attribute)
 
     def strictly(expected: Any) -> Callable[[str], Any]:
         return msgspec.json.Decoder(expected).decode
@@ -152,4 +156,38 @@ def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], 
         options = dict.fromkeys((float, int), strictly(float))
     elif pa.types.is_timestamp(kind):
         options = {str: lambda json: to_instant(text(json))}
-    return options.get(given) if given else next(iter(options.values()), None)
+    return options.get(json_type) if json_type else next(iter(options.values()), None)
+
+
+def require_read(rows: TableRows, planned: Collection[PlanScope]) -> None:
+    """Refuse a scope with a row outside the read, which would pass for a row that has nothing to fill."""
+    if PlanScope() in planned or not _has_a_row_outside(rows, planned):
+        return
+    named = sorted(planned)[:_SCOPES_NAMED]
+    more = ", ..." if len(planned) > len(named) else ""
+    raise Refused(
+        f"Only the comments of {', '.join(map(str, named))}{more} have been read, and this fill covers other rows.",
+        Advice(
+            "Narrow it with {}, or run {} and {} for the rest. A staged read must then be staged again.",
+            Option(named[0].kind, named[0].value),
+            Command("plan"),
+            Command("read"),
+        ),
+    )
+
+
+def _has_a_row_outside(rows: TableRows, planned: Collection[PlanScope]) -> bool:
+    read = {
+        column: pa.array([scope.value for scope in planned if scope.kind == kind], pa.large_string())
+        for kind, column in SCOPE_COLUMNS.items()
+        if column in rows.state.arrow_schema.names
+    }
+    for index in rows.in_reach:
+        for stored, positions in rows.in_scope(index):
+            for at, cells in stored.rows(positions, list(read)):
+                inside = np.zeros(len(at), bool)
+                for column, values in read.items():
+                    inside |= np.asarray(pc.is_in(decoded(cells[column]), values))
+                if not inside.all():
+                    return True
+    return False

@@ -19,6 +19,7 @@ from fill_assets.engine.sources.files.text_files import read_column
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused, first_line
 from fill_assets.parquet import stored
+from fill_assets.reporter import Reporter, counted
 from fill_assets.settings import ARCHIVE_ROOT
 from fill_assets.state.workdir import WorkDir, scratch_folder
 from fill_assets.storage.files import sha256_of, whole_file
@@ -49,11 +50,19 @@ _UNSAFE_KEY = r"""
 @dataclass(frozen=True)
 class Planned:
     path: Path
+    shape: str
+    chunks: int
     new_keys: int
     manifest_keys: int
     markers: int
     """The `_UNAVAILABLE` markers: comments that the archive could not fetch."""
     planned_once: Verdict
+
+    def tell(self, reporter: Reporter) -> None:
+        keys = counted(self.new_keys, "new key")
+        reporter.say(f"Planned {keys}; shape {self.shape} has {counted(self.chunks, 'chunk')}.")
+        if self.markers:
+            reporter.say(f"{self.markers:,} _UNAVAILABLE markers stand for comments that the archive does not have.")
 
 
 def is_comment_key(key: str) -> bool:
@@ -61,12 +70,13 @@ def is_comment_key(key: str) -> bool:
 
 
 def plan(
-    work: WorkDir, archive: "Archive", manifest: Path | None, shape: str, scope: PlanScope, *, choose: bool = True
+    work: WorkDir, archive: "Archive", manifest: Path | str | None, shape: str, scope: PlanScope, *, choose: bool = True
 ) -> Planned:
-    """Plan the keys that no earlier plan of this shape holds, and `choose` the shape for the later steps."""
+    """Plan the manifest's keys that no earlier plan of this shape holds, and `choose` the shape for the later steps."""
     with work.exclusive(work.plans), scratch_folder(work.plans / ".work") as scratch, duck.connect(scratch) as db:
-        if manifest is None:
+        if not manifest:
             manifest = work.manifest if work.sandbox() else list_archive(archive, scope, scratch / "listing.parquet")
+        manifest = Path(manifest).expanduser()
         listing = _from_text(manifest, scratch / "keys.parquet") if manifest.suffix.lower() in _TEXT else manifest
         query: dict[str, object] = {"manifest": duck.literally([listing]), "kind": scope.kind, "value": scope.value}
         manifest_keys = _count_keys(db, listing, query, scope)
@@ -75,7 +85,8 @@ def plan(
         if choose:
             chunks.set_last_shape(work, shape)
         [(markers,)] = db.execute(f"SELECT count(*) FROM ({_MARKERS})", query).fetchall()
-        return Planned(path, new_keys, manifest_keys, markers, _planned_once(db, query, chunks.plan_files(work, shape)))
+        planned_once = _planned_once(db, query, chunks.plan_files(work, shape))
+        return Planned(path, shape, len(chunks.chunks_of(work, shape)), new_keys, manifest_keys, markers, planned_once)
 
 
 def never_planned_twice(work: WorkDir, shape: str) -> Verdict:

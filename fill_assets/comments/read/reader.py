@@ -13,7 +13,7 @@ from fill_assets.comments.read.chunks import CHUNK_KEYS, Chunk, chunks_of
 from fill_assets.comments.read.part import Made, make_part, order_for
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import TransportError, Unfinished, UsageError
-from fill_assets.reporter import Reporter
+from fill_assets.reporter import Reporter, counted
 from fill_assets.state.workdir import WorkDir
 
 if TYPE_CHECKING:
@@ -46,6 +46,23 @@ def shard_of(chunks: list[Chunk], shard: int, shards: int) -> list[Chunk]:
             "Shards are numbered from 0.",
         )
     return [chunk for chunk in chunks if (zlib.crc32(chunk.agency.encode()) + chunk.number) % shards == shard]
+
+
+def read(
+    work: WorkDir, archive: "Archive", chunks: list[Chunk], limits: Limits, reporter: Reporter
+) -> Iterator[tuple[Chunk, int]]:
+    """Yield each chunk that had no part, with the number of objects fetched for it, then say how far the read is."""
+    fetched = 0
+    for chunk, made in read_missing(work, archive, chunks, limits, reporter):
+        fetched += made.fetched
+        yield chunk, made.fetched
+    shapes = {chunk.shape for chunk in chunks}
+    planned = [chunk for chunk in chunks_of(work) if chunk.shape in shapes]
+    done = sum(chunk.part.exists() for chunk in planned)
+    told = f"Fetched {counted(fetched, 'object')}; {done:,} of {len(planned):,} chunks are read."
+    if unreadable := sum(len(chunk.unreadable()) for chunk in planned):
+        told += f" {unreadable:,} objects are unreadable: see {work.unreadable}."
+    reporter.say(told)
 
 
 def read_missing(

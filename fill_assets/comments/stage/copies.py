@@ -63,7 +63,7 @@ def from_parts(chunks: list[Chunk], profile: Profile) -> SourceRows:
     for column, attribute in profile.attributes.items():
         if attribute not in c.ATTRIBUTE_TYPES:
             values = (load([chunk], [column])[column] for chunk in chunks)
-            if all(given.null_count == len(given) for given in values):
+            if all(cells.null_count == len(cells) for cells in values):
                 sample = read_part(chunks[0].part, [OTHER_ATTRIBUTES])[OTHER_ATTRIBUTES].to_pylist()
                 raise unknown_attribute(attribute, set(chain.from_iterable(map(msgspec.json.decode, sample))))
     groups = [chunks[start : start + _PARTS_IN_A_UNIT] for start in range(0, len(chunks), _PARTS_IN_A_UNIT)]

@@ -21,7 +21,7 @@ from fill_assets.engine.sources.values import Unit
 from fill_assets.engine.verdict import Verdict
 from fill_assets.executor import in_order
 from fill_assets.parquet import stored
-from fill_assets.reporter import Reporter
+from fill_assets.reporter import Reporter, counted
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import now, read_record, sha256_of, whole_file, write_bytes, write_record
 from fill_assets.storage.formats import Format
@@ -45,6 +45,9 @@ class Staging:
     parts: int
     unreadable: int
     staged_at: str
+
+    def summary(self, out: Path) -> str:
+        return f"Staged {counted(self.rows, 'copy')} in {out / READS}, sha256 {self.sha256}."
 
 
 def stage(
