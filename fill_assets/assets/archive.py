@@ -12,32 +12,16 @@ from fill_assets import executor
 from fill_assets.advice import Advice, Command
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import BY_SHAPE, CHUNKS, PROFILES, Graph
+from fill_assets.assets.layout import as_metadata, column_schema, columns_of
 from fill_assets.assets.partitions import wanted
 from fill_assets.assets.recorded import Recorded
-from fill_assets.assets.step import (
-    Checked,
-    Made,
-    Results,
-    Step,
-    as_metadata,
-    checked_asset,
-    checked_or_refused,
-    column_schema,
-    columns_of,
-)
+from fill_assets.assets.step import Checked, Made, Results, Step, checked_asset, checked_or_refused
 from fill_assets.comments.attributes.exclusions import load_exclusions
 from fill_assets.comments.attributes.row import SCHEMA
 from fill_assets.comments.attributes.table import FILE, check_attributes, write_attributes
+from fill_assets.comments.read import chunks as plans
 from fill_assets.comments.read import reader
-from fill_assets.comments.read.chunks import (
-    Chunk,
-    chunks_of,
-    last_shape,
-    plan_files,
-    planned_shapes,
-    require_shape,
-    set_last_shape,
-)
+from fill_assets.comments.read.chunks import Chunk, chunks_of
 from fill_assets.comments.read.plan import PLAN_SCHEMA, never_planned_twice, plan
 from fill_assets.comments.record.copy import PART_SCHEMA
 from fill_assets.comments.record.profile import BUILT_IN, load_profile
@@ -67,7 +51,7 @@ def plan_asset(graph: Graph) -> dg.AssetsDefinition:
     spec = graph.spec(PLAN, about, "archive", BY_SHAPE, columns_of(PLAN_SCHEMA))
     checks = graph.checks(PLAN, BY_SHAPE, planned_once="Each comment key of the manifest is in exactly one chunk.")
     schema = config.schema_of(PlanOptions)
-    return checked_asset(graph, spec, _materialized, _plans_checked, check_specs=checks, config_schema=schema)
+    return checked_asset(graph, spec, _plan, _plans_checked, check_specs=checks, config_schema=schema)
 
 
 def read_asset(graph: Graph) -> dg.AssetsDefinition:
@@ -80,7 +64,7 @@ def read_asset(graph: Graph) -> dg.AssetsDefinition:
 
 def _plans_checked(step: Step) -> Results:
     for shape in step.partitions or BY_SHAPE.get_partition_keys():
-        if plan_files(step.work, shape):
+        if plans.plan_files(step.work, shape):
             yield Checked(PLAN, shape, never_planned_twice(step.work, shape))
 
 
@@ -88,19 +72,19 @@ def _parts_checked(step: Step) -> Results:
     yield Checked(PARTS, None, reader.keys_accounted(chunks_of(step.work)))
 
 
-def _materialized(step: Step) -> Results:
-    for shape in step.partitions:
-        yield from _planned(step, shape)
-
-
 def _shape_to_go_on_in(step: Step, shape: str) -> str | None:
     """The choice once a partition is materialized. The order of several materializations must not make it."""
     assert step.context is not None
-    chosen = last_shape(step.work)
+    chosen = plans.last_shape(step.work)
     if len(step.partitions) > 1 or _BACKFILL_TAG in step.context.run.tags:
         return chosen or (shape if shape == CURRENT_SHAPE else None)
     is_asked_for = step.context.job_name == step.graph.named("plan")
-    return shape if is_asked_for or shape == chosen or planned_shapes(step.work) == [shape] else None
+    return shape if is_asked_for or shape == chosen or plans.planned_shapes(step.work) == [shape] else None
+
+
+def _plan(step: Step) -> Results:
+    for shape in step.partitions:
+        yield from _planned(step, shape)
 
 
 def _planned(step: Step, shape: str) -> Results:
@@ -108,7 +92,7 @@ def _planned(step: Step, shape: str) -> Results:
     scope = PlanScope.of(options.docket, options.agency)
     made = plan(step.work, step.archive, options.manifest, shape, scope, choose=False)
     made.tell(step.reporter)
-    set_last_shape(step.work, _shape_to_go_on_in(step, shape))
+    plans.set_last_shape(step.work, _shape_to_go_on_in(step, shape))
     for name, keys in wanted(step, None).items():
         step.graph.add_partitions(step.instance, name, keys)
     facts = {
@@ -149,7 +133,7 @@ def _part_made(chunk: Chunk, fetched: int = 0) -> Made:
 
 def _derive_plans(step: Step) -> Results:
     recorded = Recorded(step, PLAN)
-    for shape in planned_shapes(step.work):
+    for shape in plans.planned_shapes(step.work):
         chunks = len(chunks_of(step.work, shape))
         if recorded.fact(shape, "chunks") != chunks:
             yield Made(PLAN, shape, {"chunks": chunks})
@@ -181,7 +165,6 @@ def _staged(step: Step) -> Results:
         if error.verdict.name in _STAGED_CHECKS:
             yield Checked(STAGED, partition, error.verdict)
         raise
-    step.reporter.say(staging.summary(out))
     yield _staged_made(partition, staging, out / READS)
     yield from checked_or_refused(STAGED, partition, verdicts)
 
@@ -239,7 +222,7 @@ def _attributes_checked(step: Step, shapes: Sequence[str] = ()) -> Results:
 
 def _attributes(step: Step) -> Results:
     shape = step.partitions[0]
-    if shape != (chosen := require_shape(step.work)):
+    if shape != (chosen := plans.require_shape(step.work)):
         raise Refused(f"The chosen record shape is {chosen}, and all shapes share one file. Materialize {chosen}.")
     reviewed = load_exclusions(Path(step.config["exclusions"]).expanduser() if "exclusions" in step.config else None)
     try:
@@ -263,7 +246,7 @@ def _attributes(step: Step) -> Results:
 
 def _derive_attributes(step: Step) -> Results:
     """The file does not name its shape, so it can be placed only if one shape is planned."""
-    path, shapes = step.work.root / FILE, planned_shapes(step.work)
+    path, shapes = step.work.root / FILE, plans.planned_shapes(step.work)
     if path.exists() and len(shapes) == 1 and not Recorded(step, ATTRIBUTES).materialized:
         yield Made(ATTRIBUTES, shapes[0], {"dagster/row_count": pq.read_metadata(path).num_rows})
         yield from _attributes_checked(step, shapes)

@@ -1,6 +1,11 @@
-"""Fits metadata into the UI's narrowest pane. One cell that cannot wrap would push every table out of sight."""
+"""Metadata that fits the UI's narrowest pane. One cell that cannot wrap would push every table out of sight."""
 
 import re
+from collections.abc import Iterable
+from typing import Any
+
+import dagster as dg
+import pyarrow as pa
 
 from fill_assets.engine.sections import Section
 
@@ -13,7 +18,26 @@ _TOO_LONG = re.compile(rf"[^\s-]{{{_ROOM - _PADDING - 2}}}(?=[^\s-]{{2}})")
 Rows = list[dict[str, str]]
 
 
-def fitted(section: Section) -> Rows:
+def as_metadata(sections: Iterable[Section]) -> dict[str, Any]:
+    """Tables of plain text. No user's text is ever handed to the UI as Markdown."""
+    tables = {section.title: _fitted(section) for section in sections if section.rows}
+    return {
+        title: dg.MetadataValue.table(
+            [dg.TableRecord({**row}) for row in rows], dg.TableSchema([dg.TableColumn(name) for name in rows[0]])
+        )
+        for title, rows in tables.items()
+    }
+
+
+def columns_of(schema: pa.Schema) -> dict[str, str]:
+    return {field.name: str(field.type) for field in schema}
+
+
+def column_schema(schema: pa.Schema) -> dict[str, Any]:
+    return {"dagster/column_schema": dg.TableSchema.from_name_type_dict(columns_of(schema))}
+
+
+def _fitted(section: Section) -> Rows:
     """As many columns as fit stand alone, and the others share the last one."""
     rows = [{name: _cell(value) for name, value in row.items()} for row in section.rows]
     layouts = (rows, *([_joined(row, alone) for row in rows] for alone in reversed(range(len(rows[0]) - 1))))

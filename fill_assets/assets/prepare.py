@@ -7,7 +7,8 @@ import dagster as dg
 from fill_assets import plugin
 from fill_assets.assets import config, view
 from fill_assets.assets.graph import SCOPES, Graph
-from fill_assets.assets.step import Results, Step, columns_of, run, with_totals
+from fill_assets.assets.layout import columns_of
+from fill_assets.assets.step import Results, Step, run, with_totals
 from fill_assets.assets.view import FILL
 from fill_assets.engine.prepare.outputs import FILES_SCHEMA
 from fill_assets.engine.report.result import FillResult

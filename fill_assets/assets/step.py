@@ -3,21 +3,18 @@
 A step yields `Made` and `Checked`, so that an asset and an op that runs several steps share the same code.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import dagster as dg
-import pyarrow as pa
 from dagster._core.definitions import data_version as versions
 from dagster._core.definitions.asset_checks.asset_check_evaluation import AssetCheckEvaluationTargetMaterializationData
 
 from fill_assets.assets.graph import Graph
 from fill_assets.assets.instance import process_tags
-from fill_assets.assets.layout import fitted
 from fill_assets.assets.ui_terms import RunEvents, sentences
-from fill_assets.engine.sections import Section
 from fill_assets.engine.verdict import CheckFailed, Verdict
 from fill_assets.errors import INTERRUPTED, FillError, Unfinished, as_fill_error, importing_the_site
 from fill_assets.reporter import Reporter
@@ -147,9 +144,8 @@ def _events(step: Step, results: Results, own: set[dg.AssetKey]) -> Iterator[Any
         if isinstance(result, Checked):
             yield _evaluation(step, key, result)
         elif result.whole and key in own and list(step.partitions) == [result.partition]:
-            yield dg.MaterializeResult(
-                asset_key=key, metadata=result.metadata, data_version=dg.DataVersion(result.version)
-            )
+            version = dg.DataVersion(result.version)
+            yield dg.MaterializeResult(asset_key=key, metadata=result.metadata, data_version=version)
         elif result.whole:
             yield dg.AssetMaterialization(key, None, result.metadata, result.partition, _provenance(step, result))
         else:
@@ -219,22 +215,3 @@ def with_totals(step: Step, results: Results) -> Results:
     finally:
         if not step.partitions:
             yield from (replace(result, partition=None) for result in worst.values())
-
-
-def as_metadata(sections: Iterable[Section]) -> dict[str, Any]:
-    """Tables of plain text. No user's text is ever handed to the UI as Markdown."""
-    tables = {section.title: fitted(section) for section in sections if section.rows}
-    return {
-        title: dg.MetadataValue.table(
-            [dg.TableRecord({**row}) for row in rows], dg.TableSchema([dg.TableColumn(name) for name in rows[0]])
-        )
-        for title, rows in tables.items()
-    }
-
-
-def columns_of(schema: pa.Schema) -> dict[str, str]:
-    return {field.name: str(field.type) for field in schema}
-
-
-def column_schema(schema: pa.Schema) -> dict[str, Any]:
-    return {"dagster/column_schema": dg.TableSchema.from_name_type_dict(columns_of(schema))}

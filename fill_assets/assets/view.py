@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 from fill_assets.advice import Advice, Command
 from fill_assets.assets import partitions
 from fill_assets.assets.graph import BATCHES
-from fill_assets.assets.layout import shortened
+from fill_assets.assets.layout import as_metadata, column_schema, shortened
 from fill_assets.assets.recorded import Recorded
-from fill_assets.assets.step import Checked, Made, Results, Step, as_metadata, column_schema
+from fill_assets.assets.step import Checked, Made, Results, Step
 from fill_assets.assets.ui_terms import in_the_ui
 from fill_assets.engine.commit.branches import previews
 from fill_assets.engine.prepare import checks

@@ -55,10 +55,8 @@ def demo(
         columns: tuple[str, ...] = FILL_COLUMNS
     else:
         columns = ("channel", "email_lower")
-        runs = [
-            {"key": "order_id", **source}
-            for source in ({"from": str(root / orders.CHANNELS)}, {"set": "email_lower = lower(email)"})
-        ]
+        sources = {"from": str(root / orders.CHANNELS)}, {"set": "email_lower = lower(email)"}
+        runs = [{"key": "order_id", **source} for source in sources]
     catalog = catalog_of(settings, {})
     before = nulls(catalog.load(), columns)
     print(f"Filling the sandbox in {root} ...", file=sys.stderr)

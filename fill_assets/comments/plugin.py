@@ -67,8 +67,7 @@ class CommentsPlugin:
             limits = reader.Limits(MAX_RSS_MB, MIN_FREE_GB)
             list(reader.read(work, archive, chunks := chunks_of(work, shape), limits, reporter))
             reader.keys_accounted(chunks).require()
-            staging, _ = stage(work, out, profile, reporter, second_engine)
-            reporter.say(staging.summary(out))
+            stage(work, out, profile, reporter, second_engine)
 
         planned = plan(work, archive, options.manifest, str(shape), PlanScope.of(request.docket, request.agency))
         planned.tell(reporter)

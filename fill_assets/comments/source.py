@@ -13,16 +13,7 @@ import pyarrow.compute as pc
 
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.comments.read.chunks import read_chunks
-from fill_assets.comments.record.columns import (
-    ATTACHMENTS,
-    ATTRIBUTE_TYPES,
-    DATE,
-    DUPLICATES,
-    ID,
-    compact_json,
-    fitting,
-    to_instant,
-)
+from fill_assets.comments.record import columns as c
 from fill_assets.comments.record.profile import Profile, load_profile
 from fill_assets.comments.record.scope import PlanScope
 from fill_assets.comments.record.shapes import may_replace, shape_of
@@ -67,7 +58,7 @@ class ArchiveSource:
             copies.units,
             copies.source,
             copies.sha256,
-            rules={ATTACHMENTS: _LISTS},
+            rules={c.ATTACHMENTS: _LISTS},
             converters=_converters(spec.view(state), spec, profile),
             profile=profile.name,
             shape=copies.shape,
@@ -77,7 +68,7 @@ class ArchiveSource:
 
 
 def require_comments(state: TableState) -> None:
-    if ID not in state.arrow_schema.names:
+    if c.ID not in state.arrow_schema.names:
         raise Refused(
             f"No values are given for {state.name}, which is not the comments table.",
             Advice("Give {}, {}, {} or {}.", Option("from"), Option("from-table"), Option("set"), Option("call")),
@@ -87,9 +78,9 @@ def require_comments(state: TableState) -> None:
 def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec:
     """Refuse a table that lacks a column of the profile, or has it in a type that cannot hold the source's values."""
     require_comments(state)
-    if tuple(request.key) not in ((), (ID,)) or tuple(request.version) not in ((), (DATE,)):
+    if tuple(request.key) not in ((), (c.ID,)) or tuple(request.version) not in ((), (c.DATE,)):
         raise UsageError(
-            f"A fill from the archive goes by {ID} and {DATE}.",
+            f"A fill from the archive goes by {c.ID} and {c.DATE}.",
             Advice("For another key, give {} or {}.", Option("from"), Option("set")),
         )
     if odd := [name for name in request.columns if matching_name(name, profile.columns) is None]:
@@ -97,9 +88,9 @@ def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec
     chosen = [name for name in profile.columns if not request.columns or matching_name(name, request.columns)]
     spec = resolve(
         state,
-        request.model_copy(update={"key": (ID,), "version": (DATE,)}),
+        request.model_copy(update={"key": (c.ID,), "version": (c.DATE,)}),
         chosen,
-        {name: pa.int32 if name == DUPLICATES else pa.string for name in chosen if name not in profile.attributes},
+        {name: pa.int32 if name == c.DUPLICATES else pa.string for name in chosen if name not in profile.attributes},
     )
     state = spec.view(state)
     for name in (*spec.identity, *chosen):
@@ -112,7 +103,7 @@ def fill_spec(state: TableState, request: Request, profile: Profile) -> FillSpec
         if name in profile.attributes:
             fits = _converter(name, profile.attributes[name], kind) is not None
         else:
-            fits = pa.types.is_large_string(kind) or (name == DUPLICATES and pa.types.is_integer(kind))
+            fits = pa.types.is_large_string(kind) or (name == c.DUPLICATES and pa.types.is_integer(kind))
         if not fits:
             raise Refused(
                 f"The column {name} of {state.name} is {state.schema.find_type(name)}, which cannot hold what the "
@@ -135,7 +126,7 @@ def _converters(state: TableState, spec: FillSpec, profile: Profile) -> Mapping[
 
 def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], Any] | None:
     """A function from an attribute's JSON text to a cell, raising ValueError; None if the types can never fit."""
-    json_type = ATTRIBUTE_TYPES.get(attribute)
+    json_type = c.ATTRIBUTE_TYPES.get(attribute)
 
     def strictly(expected: Any) -> Callable[[str], Any]:
         return msgspec.json.Decoder(expected).decode
@@ -147,15 +138,15 @@ def _converter(name: str, attribute: str, kind: pa.DataType) -> Callable[[str], 
         arrays = strictly(list)
         options = {str: text, int: lambda json: str(integer(json))}
         if name.endswith("_json"):
-            options = {list: lambda json: compact_json(arrays(json)), **options}
+            options = {list: lambda json: c.compact_json(arrays(json)), **options}
     elif pa.types.is_integer(kind):
-        options = {int: lambda json: fitting(integer(json), kind.bit_width)}
+        options = {int: lambda json: c.fitting(integer(json), kind.bit_width)}
     elif pa.types.is_boolean(kind):
         options = {bool: strictly(bool)}
     elif pa.types.is_float64(kind):
         options = dict.fromkeys((float, int), strictly(float))
     elif pa.types.is_timestamp(kind):
-        options = {str: lambda json: to_instant(text(json))}
+        options = {str: lambda json: c.to_instant(text(json))}
     return options.get(json_type) if json_type else next(iter(options.values()), None)
 
 

@@ -32,9 +32,8 @@ class Limits:
         if (rss := executor.largest_rss() >> 20) > self.max_rss_mb:
             return Advice("A process holds {} MB of memory, past {}", rss, Option("max-rss-mb", self.max_rss_mb))
         if (free := work.free_bytes() / 2**30) < self.min_free_gb:
-            return Advice(
-                "The disk has {} GB free, less than {}", f"{free:.1f}", Option("min-free-gb", self.min_free_gb)
-            )
+            least = Option("min-free-gb", self.min_free_gb)
+            return Advice("The disk has {} GB free, less than {}", f"{free:.1f}", least)
         return None
 
 

@@ -46,9 +46,6 @@ class Staging:
     unreadable: int
     staged_at: str
 
-    def summary(self, out: Path) -> str:
-        return f"Staged {counted(self.rows, 'copy')} in {out / READS}, sha256 {self.sha256}."
-
 
 def stage(
     work: WorkDir, out: Path, profile: Profile, reporter: Reporter, opener: duck.Opener = duck.plain
@@ -88,6 +85,7 @@ def stage(
         staged_at=now(),
     )
     write_record(record, staging)
+    reporter.say(f"Staged {counted(staged.count, 'copy')} in {path}, sha256 {sha256}.")
     return staging, verdicts
 
 
