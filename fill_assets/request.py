@@ -65,7 +65,7 @@ def _names(given: Any) -> Any:
     """Names with commas between them, a list of those, or a mapping from columns to the source's names for them."""
     if isinstance(given, Mapping):
         return [f"{column}={source_name}" for column, source_name in given.items()]
-    if not all(isinstance(names, str) for names in _one_or_many(given)):
+    if not isinstance(given, Iterable) or not all(isinstance(names, str) for names in _one_or_many(given)):
         return given
     return [name.strip() for names in _one_or_many(given) for name in names.split(",") if name.strip()]
 
@@ -327,7 +327,9 @@ class Request(Rows):
         (), "What identifies a row; COLUMN=NAME if the source's name differs. Default: the identifier fields.", "A[,B]"
     )
     version: Names = option((), "More columns that must be equal, two NULLs being equal.", "A[,B]")
-    columns: Names = option((), "The columns to fill. Default: all of the source's.", "A[,B]", many=True)
+    columns: Names = option(
+        (), "The columns to fill. Default: those that are computed, or else all of the source's.", "A[,B]", many=True
+    )
     overwrite: Names = option((), "In these columns, replace an existing value that differs.", "A[,B]", many=True)
     on_null: OnNull | None = option(None, "What a NULL from the source does to a value that is overwritten.")
     add_columns: bool = option(False, "Add each column to fill that the table lacks.")

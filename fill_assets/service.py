@@ -36,6 +36,7 @@ from fill_assets.reporter import counted
 from fill_assets.request import (
     AuditOptions,
     BuildOptions,
+    FromFile,
     PrepareOptions,
     PreviewOptions,
     ReadAndPrepareOptions,
@@ -143,6 +144,8 @@ class Service(Workspace):
             with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
                 request = self._with_the_archive_read(context, request, options)
                 made = self._prepare(context, request, options, Functions(self.functions, dry_run))
+                with context.work.exclusive(context.work.fill):  # A write may follow.
+                    fill_writer.as_the_fill_began(context.work, _to_write(options))
             result = done[0] if done else self._result(context, made.receipt)
             result.sections()  # While their files are there.
         if dry_run is None or done:
@@ -346,8 +349,15 @@ class Service(Workspace):
         fill, state = fills.named(self.work, name), self.table(name)
         return result_of(self.work, fill, state)
 
-    def diff(self, rows: Rows, columns: Sequence[str], name: str | None) -> tuple[pa.Schema, Iterator[pa.Table]]:
-        return diff.diff(fills.with_files(fills.named(self.work, name)), rows, columns, lambda: self.table(name))
+    def diff(
+        self, rows: Rows, columns: Sequence[str], name: str | None, out: Path | None = None
+    ) -> tuple[pa.Schema, Iterator[pa.Table]]:
+        """`out` is where the caller will save it."""
+        prepared = fills.with_files(fills.named(self.work, name))
+        source = prepared.receipt.request.source
+        if out and isinstance(source, FromFile) and out.resolve().is_relative_to(source.path):
+            raise UsageError(f"{out} would overwrite or add to the fill's source. Name another file.")
+        return diff.diff(prepared, rows, columns, lambda: self.table(name))
 
     def report(self, name: str | None = None) -> Path:
         """Write the page on which a person reviews a fill."""

@@ -12,7 +12,7 @@ from tabulate import tabulate
 from fill_assets.api.in_python import service_of, worded_for_python
 from fill_assets.engine.commit.fill_writer import Selection
 from fill_assets.engine.report.result import Audit, FillResult, Undo
-from fill_assets.errors import Refused
+from fill_assets.errors import Refused, UsageError
 from fill_assets.request import AuditOptions, PreviewOptions, UndoOptions, WriteOptions
 from fill_assets.service import Service
 
@@ -63,20 +63,25 @@ class Result(FillResult):
         with self._service() as service:
             if not self.commits:
                 raise Refused("The audit proved nothing: this fill made no commit.")
-            return service.audit(AuditOptions.of(options | {"fill": self.name}))
+            return service.audit(AuditOptions.of(self._of_this_fill(options)))
 
     def undo(self, skip_changed: bool = False, expected_snapshot: int | None = None, **options: Any) -> Undo:
         """Take every commit back, newest first, each as a new commit."""
         if not self.commits:
             return Undo([], 0, 0, [])
-        options |= {"fill": self.name, "skip_changed": skip_changed, "expected_snapshot": expected_snapshot}
+        options |= {"skip_changed": skip_changed, "expected_snapshot": expected_snapshot}
         with self._service() as service:
-            return service.undo(UndoOptions.of(options))
+            return service.undo(UndoOptions.of(self._of_this_fill(options)))
 
     def forget(self) -> None:
         """Delete every cell value that the work directory holds of this fill. It can then not be undone."""
         with self._service() as service:
             service.forget(self.name)
+
+    def _of_this_fill(self, options: dict[str, Any]) -> dict[str, Any]:
+        if chosen := sorted(options.keys() & {"fill", "batch", "prepare"}):
+            raise UsageError(f"A result acts on its whole fill, so it takes no `{chosen[0]}`. open_fill gives another.")
+        return options | {"fill": self.name}
 
     @contextmanager
     def _service(self) -> Iterator[Service]:

@@ -13,7 +13,9 @@ from fill_assets.assets.layout import as_metadata, column_schema, shortened
 from fill_assets.assets.recorded import Recorded
 from fill_assets.assets.step import Checked, Made, Results, Step
 from fill_assets.assets.ui_terms import in_the_ui
+from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.branches import previews
+from fill_assets.engine.commit.fill_writer import MoreBatches
 from fill_assets.engine.prepare import checks
 from fill_assets.engine.reconcile.recovery import check_again
 from fill_assets.engine.report import review
@@ -45,7 +47,9 @@ def after(step: Step, command: Callable[[], FillResult | Audit | Undo | None]) -
     """Run a command of the service, and then bring the view up to date, however the command ended."""
     try:
         result = command()
-    except (Exception, KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
+    except (Exception, KeyboardInterrupt, dg.DagsterExecutionInterruptedError) as error:
+        if isinstance(error, MoreBatches | Stale):  # Some batches may have been committed.
+            step.reporter.result(lambda: as_data(step.service.result()))
         yield from _derived_if_possible(step, rehash=True)
         raise
     if result:

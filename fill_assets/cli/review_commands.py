@@ -10,7 +10,7 @@ from typer import Argument, Option, Typer
 from fill_assets.cli import flags
 from fill_assets.cli.flags import Given, InWorkdir, Json, Named, OfArchive, OfTable
 from fill_assets.errors import Refused
-from fill_assets.reporter import Reporter
+from fill_assets.reporter import Reporter, counted
 from fill_assets.request import ARCHIVE, Rows
 from fill_assets.settings import Settings
 
@@ -52,9 +52,10 @@ def diff(
 
     service, name = flags.service(settings), options.pop("fill", None)
     columns = [each.strip() for names in column or () for each in names.split(",")]
-    changes = service.diff(Rows.of(options), columns, name)
-    if out:
-        service.reporter.say(f"Wrote {diff.save(*changes, Path(out).expanduser()):,} changes to {out}.")
+    path = Path(out).expanduser() if out else None
+    changes = service.diff(Rows.of(options), columns, name, path)
+    if path:
+        service.reporter.say(f"Wrote {counted(diff.save(*changes, path), 'change')} to {out}.")
         return
     for lines in diff.as_lines(*changes):
         service.reporter.say(lines)

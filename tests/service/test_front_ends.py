@@ -176,6 +176,37 @@ def test_all_or_nothing_holds_when_a_killed_write_is_resumed(world):
     assert (len(world.commits()), world.column("channel")) == (1, ["web"] * 3)
 
 
+def test_all_or_nothing_holds_for_the_write_after_a_dry_run(world):
+    backfill(
+        world.orders(*ROWS).table, workdir=world.work.root, dry_run=True, by_file=False, overwrite="channel", **WEB
+    )
+    world.write()
+    assert (len(world.commits()), world.column("channel")) == (1, ["web"] * 3)
+
+
+def test_a_result_acts_on_no_other_fill(world):
+    first = backfill(world.orders(*ROWS).table, **WEB)
+    second = backfill(world.table, set="note = 'x'")
+    with pytest.raises(FillError, match="takes no `fill`"):
+        second.undo(fill=first.name)
+    with pytest.raises(FillError, match="cannot be True"):
+        backfill(world.table, set="note = 'y'", overwrite=True)
+    assert (world.column("channel"), world.column("note")) == (["web", "old", "old"], ["x"] * 3)
+
+
+def test_diff_never_overwrites_the_source(world, cli):
+    Path("v.csv").write_text(values := "order_id,channel\n1,web\n")
+    world.orders(*ROWS).prepare(values="v.csv", key="order_id")
+    assert (cli("diff", "--workdir", world.work.root, "--out", "v.csv")[0], Path("v.csv").read_text()) == (2, values)
+
+
+def test_a_write_that_stops_with_work_left_prints_what_landed(world, capsys):
+    world.orders(*ROWS).prepare(overwrite="channel", **WEB)
+    capsys.readouterr()
+    assert main(["write", "--workdir", str(world.work.root), "--json", "--batch-bytes=1", "--max-batches=1"]) == 3
+    assert len(json.loads(capsys.readouterr().out)["commits"]) == 1
+
+
 def test_each_command_prints_its_result_as_json(world, cli, capsys):
     world.orders(*ROWS)
     results = {}

@@ -91,7 +91,7 @@ def test_an_expected_snapshot_stops_the_undo_of_a_fill_at_a_foreign_commit(order
     result = fill(orders, set="channel = 'web'")
     reviewed = orders.snapshot_id
     orders.append([{"order_id": 4}])
-    with pytest.raises(FillError, match="Nothing was undone"):
+    with pytest.raises(FillError, match="The batch was not undone"):
         result.undo(expected_snapshot=reviewed)
     undone = result.undo()
     assert (undone.rows_restored, undone.rows_skipped, undone.commits[-1].snapshot_id) == (3, 0, orders.snapshot_id)

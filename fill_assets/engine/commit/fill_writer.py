@@ -61,7 +61,7 @@ def write(context: Context, options: WriteOptions, selection: Selection, verdict
         _require_meant(state, prepared, options, selection)
         catalog.require_fillable()
         context.policy.require_allowed()
-        options = _as_the_fill_began(work, options)
+        options = as_the_fill_began(work, options)
         writer = BatchWriter(context, prepared, options, selection.kept_elsewhere, verdicts)
         _FillWriter(writer).run(selection.batches)
 
@@ -86,7 +86,7 @@ def _require_meant(state: TableState, prepared: Prepared, options: WriteOptions,
         raise Refused(doubt, Advice("To go on with {} all the same, give {}.", name, Option("fill", name)))
 
 
-def _as_the_fill_began(work: WorkDir, options: WriteOptions) -> WriteOptions:
+def as_the_fill_began(work: WorkDir, options: WriteOptions) -> WriteOptions:
     """A fill that was begun as all or nothing stays so when another command resumes it."""
     fill = fills.named(work, None)
     choices = fills.Choices.of(work, fill)

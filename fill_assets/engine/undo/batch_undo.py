@@ -72,7 +72,7 @@ def take_back(context: Context, state: TableState, journal: Journal, batch: Batc
         verdicts = committer.commit(journal, pending, state, intact)
     if verdicts is None:
         require_at(context.catalog.load(), state.snapshot_id or 0)
-        raise Refused("The table's schema or another branch changed during the undo. Nothing was undone; rerun.")
+        raise Refused("The table's schema or another branch changed meanwhile. The batch was not undone; rerun.")
     for verdict in verdicts:
         verdict.require()
     return journal.batch(batch.number)
@@ -106,7 +106,7 @@ def _find(
 def require_at(state: TableState, expected: int) -> None:
     if state.snapshot_id != expected:
         raise Overtaken(
-            f"{state.name} is at snapshot {state.snapshot_id}, expected {expected}. Nothing was undone. "
+            f"{state.name} is at snapshot {state.snapshot_id}, expected {expected}. The batch was not undone. "
             "Review what was committed since, then give the current snapshot."
         )
 

@@ -142,7 +142,7 @@ def _require_no_successor(
     come, gone = _keys_in(state, only_in(state, after), key), _keys_in(after, only_in(after, state), key)
     if np.isin(come[partners(come, gone) < 0], lost).any():
         raise Refused(
-            "The batch lost a row, and another writer has since inserted one with its key. Nothing was undone, since "
+            "The batch lost a row, and another writer has since inserted one with its key. It was not undone, since "
             "the table would hold both. Delete the newer row and undo again, or repair the batch by hand."
         )
 

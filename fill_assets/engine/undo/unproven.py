@@ -26,8 +26,8 @@ def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: Text) -> Ref
     return Refused(
         f"Batch {batch} has {counted(rows.num_rows, 'row')} that others have changed or deleted since, or that "
         "cannot be told from other rows: "
-        f"{_named(rows[:_ROWS_NAMED], key)}{', ...' if rows.num_rows > _ROWS_NAMED else ''}. Nothing was "
-        "undone. If a later batch changed them, undo that one first.",
+        f"{_named(rows[:_ROWS_NAMED], key)}{', ...' if rows.num_rows > _ROWS_NAMED else ''}. The batch "
+        "was not undone. If a later batch changed them, undo that one first.",
         way_on,
     )
 
@@ -35,7 +35,7 @@ def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: Text) -> Ref
 def now_required(name: str) -> Refused:
     return Refused(
         f"The column {name} has been made required since the fill, so its NULLs cannot be put back. "
-        "Nothing was undone. Make the column optional again, then undo."
+        "The batch was not undone. Make the column optional again, then undo."
     )
 
 

@@ -81,7 +81,7 @@ def test_an_undo_refuses_to_drop_a_sibling_that_was_added_and_filled_since(world
     world.orders([(1, {"street": "Elm"}), (2, None)], schema=USERS)
     plain(world, set={"address.state": "'NY'"}, key="id", name="one")
     plain(world, set={"address.zip": "7"}, key="id", add_columns=True)
-    with pytest.raises(FillError, match="Nothing was undone"):
+    with pytest.raises(FillError, match="The batch was not undone"):
         open_fill(world.table, "one", world.work.root).undo()
     assert [cell["zip"] for cell in world.column("address")] == [7, 7]
 
@@ -142,7 +142,7 @@ def test_a_newcomer_is_known_when_a_copy_of_the_directory_made_the_commit(world)
     world.delete("DE", key="country")
     world.compact()
     world.expire()
-    with pytest.raises(FillError, match="Nothing was undone"):
+    with pytest.raises(FillError, match="The batch was not undone"):
         world.undo(0)
     assert world.column("channel") == ["web"]
 
@@ -156,6 +156,6 @@ def test_a_newcomer_is_known_when_this_directory_made_the_commit(world):
     world.delete("DE", key="country")
     world.compact()
     world.expire()
-    with pytest.raises(FillError, match="Nothing was undone"):
+    with pytest.raises(FillError, match="The batch was not undone"):
         world.undo(0)
     assert world.column("channel") == ["web"]

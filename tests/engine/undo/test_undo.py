@@ -101,7 +101,7 @@ def test_undo_is_refused_off_the_expected_snapshot_at_the_start_and_at_the_commi
         rest.undo(0, expected=123)
 
     rest.front.on_commits = [lambda apply: (rest.merge(row("new")), apply())[1]]
-    with pytest.raises(Refused, match="Nothing was undone"):
+    with pytest.raises(Refused, match="The batch was not undone"):
         rest.undo(0)
 
     assert (rest.rows(), rest.states()) == (in_order([*rest.after(), row("new")]), ["verified"])
