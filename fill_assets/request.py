@@ -263,9 +263,6 @@ class FromTable(Options):
     kind: Literal["table"] = "table"
     table: str = option(..., "Another table of the catalog, as namespace.name.", "NAME", alias="from_table")
 
-    def with_full_paths(self) -> Self:
-        return self
-
 
 class FromArchive(Options):
     """The source of a request that names no other. The comments plug-in reads it."""
@@ -401,7 +398,8 @@ def _parsed_source(given: Mapping[str, Any]) -> Options | None:
         remedy = Advice("Choose the columns with {}.", Option("columns")) if "profile" in named else "Give one."
         raise UsageError(Advice("Both {} and {} are given, and a fill has one source.", first, second), remedy)
     for kind, options in kinds.items():
-        return kind.of(options).with_full_paths()
+        source = kind.of(options)
+        return source if isinstance(source, FromTable) else source.with_full_paths()
     return None if formulas else FromArchive()
 
 

@@ -16,7 +16,6 @@ from fill_assets.engine.audit import auditor
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit import fill_writer, previewer
 from fill_assets.engine.commit.fill_writer import MoreBatches, Selection
-from fill_assets.engine.commit.sweep import sweep
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, preparer
 from fill_assets.engine.prepare.composite_source import CompositeSource
@@ -341,7 +340,8 @@ class Service(Workspace):
     def sweep(self, older_than_days: float, delete: bool) -> dict[str, int]:
         """The sizes of the files that a crash orphaned, in the table that is named or else in the current fill's."""
         is_named = bool(self.settings.catalog or self.settings.table)
-        return sweep(self.work, self._catalog_of(None if is_named else self._prepared()), older_than_days, delete)
+        catalog = self._catalog_of(None if is_named else self._prepared())
+        return retention.sweep(self.work, catalog, older_than_days, delete)
 
     # Views. None of them changes the table or the fill.
 

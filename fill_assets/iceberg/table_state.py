@@ -1,23 +1,25 @@
 """A table as of one snapshot: its live files, and which of their rows are deleted."""
 
 import pickle
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from typing import Any, Protocol
 
 import pyarrow as pa
+from pyiceberg.manifest import FileFormat
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema, index_by_id
 from pyiceberg.table import Table
 from pyiceberg.table.name_mapping import MappedField
 from pyiceberg.table.snapshots import Snapshot
+from pyiceberg.transforms import VoidTransform
 from pyroaring import BitMap
 
 from fill_assets.advice import Option
 from fill_assets.errors import Refused
-from fill_assets.iceberg import obstacles
-from fill_assets.iceberg.delete_index import DeleteIndex
+from fill_assets.iceberg.delete_index import DeleteIndex, is_deletion_vector, why_unsupported
 from fill_assets.iceberg.file_index import DataFiles, FileIndex
 from fill_assets.iceberg.metadata_cache import MetadataCache
 from fill_assets.iceberg.store import Store
@@ -181,12 +183,12 @@ class TableState:
         return needed
 
     def require_readable(self) -> None:
-        if reason := obstacles.to_reading(self.table, self.files):
+        if reason := _obstacle_to_reading(self.table, self.files):
             raise Refused(f"{self.name} cannot be read: {reason}.")
 
     def require_writable(self, changed_columns: Collection[str] = ()) -> None:
         """Refuse a table whose rows cannot safely be addressed, or rewritten, by position."""
-        if reason := obstacles.to_writing(self.table, self.files, self.schema, changed_columns):
+        if reason := _obstacle_to_writing(self.table, self.files, self.schema, changed_columns):
             raise Refused(f"{self.name} cannot be written safely: {reason}.")
 
     def schema_for_spec(self, spec_id: int) -> Schema:
@@ -205,3 +207,53 @@ def _on_a_worker(
         raise Refused(f"A worker finds another table under the name {now.name}. Give each the same catalog.")
     then = replace(now, snapshot=Snapshot.model_validate_json(snapshot) if snapshot else None, schema_id=schema_id)
     return then.as_planned(planned, fields)
+
+
+def _obstacle_to_reading(table: Table, files: FileIndex) -> str | None:
+    """The reason, which ends with the next step."""
+    for file in (file for listing in files.listings for file in listing.unusual):
+        if reason := why_unsupported(file):
+            return reason
+        is_vector = is_deletion_vector(file) and table.format_version > 2
+        if file.file_format != FileFormat.PARQUET and not is_vector:
+            return f"{file.file_path} is {file.file_format.name}, expected Parquet. Rewrite it as Parquet first"
+        if (file.file_size_in_bytes or 0) <= 0:
+            return f"the size of {file.file_path} is unknown. Compact the table first"
+    return None
+
+
+def _obstacle_to_writing(
+    table: Table, files: FileIndex, schema: Schema, changed_columns: Collection[str]
+) -> str | None:
+    if table.format_version != 2:
+        return f"it is Iceberg format v{table.format_version}, expected v2. Use a v2 table"
+    if reason := _obstacle_to_reading(table, files):
+        return reason
+    if files.lists_a_file_twice:
+        return "its manifests list a file twice. Rebuild the table first"
+    specs = table.specs()
+    changed = {i: f.name for f in schema.fields if f.name in changed_columns for i in index_by_id(Schema(f))}
+    used = {manifest.partition_spec_id for manifest, listing in files.by_manifest() if listing.entries}
+    for spec_id in {table.metadata.default_spec_id, *used}:
+        for partition in specs[spec_id].fields:
+            if partition.source_id in changed and not isinstance(partition.transform, VoidTransform):
+                column = changed[partition.source_id]
+                return f"it is partitioned on {column}, a fill column. Leave that column out of the fill"
+    return None
+
+
+def why_hidden(state: TableState) -> str | None:
+    """The setting under which the catalog may keep snapshots that it does not show, as Nessie does."""
+    if state.table.properties.get("gc.enabled", "").lower() == "false":
+        return "gc.enabled=false"
+    if state.table.catalog.properties.get("snapshot-loading-mode") == "refs":
+        return "snapshot-loading-mode: refs"
+    return None
+
+
+def showing(state: TableState, snapshots: Iterable[Snapshot]) -> TableState:
+    """The same table with these snapshots in its history, each in the place of any that has its id."""
+    by_id = {snapshot.snapshot_id: snapshot for snapshot in (*state.table.snapshots(), *snapshots)}
+    table = copy(state.table)
+    table.metadata = table.metadata.model_copy(update={"snapshots": list(by_id.values())})
+    return replace(state, table=table, snapshot=table.current_snapshot())

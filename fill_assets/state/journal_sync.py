@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fill_assets.errors import Refused
 from fill_assets.state.build import RECORD, KeptElsewhere, preimage_hash
+from fill_assets.state.cache import Remote
 from fill_assets.state.journal import journals, whole_lines
-from fill_assets.state.remote import Remote
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.buckets import Objects
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from pyiceberg.table.snapshots import Snapshot
 
-from fill_assets.iceberg.history import showing, why_hidden
-from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.table_state import TableState, showing, why_hidden
 from fill_assets.state.build import DigestKind
 from fill_assets.state.journal import following
 from fill_assets.state.states import Attempt, Batch, Line, advance

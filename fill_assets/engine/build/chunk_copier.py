@@ -1,32 +1,78 @@
 """Replaces a file by one with the same row groups, in which only the chunks with a changed cell are encoded."""
 
+import io
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from fill_assets.engine.build import apply, layout, second_reader, verify
-from fill_assets.engine.build.copied_chunks import differing_in_store
+from fill_assets.engine.build import apply, second_reader, verify
 from fill_assets.engine.build.file_changes import FileChanges
+from fill_assets.engine.build.fragment import write_group, writer_options
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.digest import fingerprint, placed
 from fill_assets.engine.prepare.fill_file import is_changed
-from fill_assets.engine.reconcile.chunks import Place, chunks_of, copied_hash
+from fill_assets.engine.reconcile.chunks import Place, chunks_of, copied_hash, differing_in_store
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.iceberg import multipart
 from fill_assets.iceberg.metrics import count_nans, keep_what_is_borne_out, leaves
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.positions import every, to_text
-from fill_assets.iceberg.projection import field_id
+from fill_assets.iceberg.projection import every_id, field_id
 from fill_assets.iceberg.range_cache import local_disk
 from fill_assets.iceberg.rows import StoredFile, opened
+from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import splice
 from fill_assets.parquet.compact import NotUnderstood
-from fill_assets.parquet.footer import Footer
+from fill_assets.parquet.footer import Column, Element, Footer, identified, numbered_schema
 from fill_assets.parquet.segments import Reader, Segments, reader_of
 from fill_assets.state.build import COPIED, IN_STORE, Edit
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    field_id: int
+    column: Column
+    """As the new footer states it."""
+    original: Column | None
+    """The original's column, if its chunks can stand under that statement."""
+
+
+def encode(rows: pa.Table, table_properties: Mapping[str, str]) -> tuple[io.BytesIO, Footer]:
+    """Rows as a Parquet file of one row group, in memory."""
+    out = io.BytesIO()
+    with pq.ParquetWriter(out, rows.schema, **writer_options(rows, table_properties)) as writer:
+        if rows.num_rows:
+            write_group(writer, rows)
+    return out, Footer.read(out)
+
+
+def _slots(state: TableState, file: StoredFile, footer: Footer, changed: Collection[str]) -> list[Slot]:
+    """A column that the table has dropped is left out, as is one that the file lacks and that does not change."""
+    empty = pa.schema(field for field in state.arrow_schema if field.name in changed).empty_table()
+    fresh = {column.name.decode(): column for column in encode(empty, state.table.properties)[1].columns}
+    lacks_ids = not any(Element.FIELD_ID in column.elements[0] for column in footer.columns)
+    numbered, found = numbered_schema(footer) if lacks_ids else None, []
+    for field in state.schema.fields:
+        original = None
+        if (index := file.places.get(field.field_id)) is not None:
+            original = footer.columns[index]
+            if numbered:
+                if "uint64" in str(numbered.field(index).type):  # With a field id, iceberg-rust refuses it.
+                    raise NotUnderstood("it has no field ids, and a type that Iceberg lacks")
+                ids = zip(every_id(numbered.field(index)), every_id(file.schema.field(index)), strict=True)
+                original = identified(footer, index, list(ids))
+            original = original.named(field.name)
+        if column := fresh.get(field.name, original):
+            alike = original is not None and (original.elements, original.orders) == (column.elements, column.orders)
+            found.append(Slot(field.name, field.field_id, column, original if alike else None))
+    return found
+
 
 MOST_ENCODED_BYTES = 192 << 20
 """The changed columns of one row group are held in memory at once."""
@@ -40,7 +86,7 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
         if changes.fill.decoded_bytes(changes.path, changes.columns) > MOST_ENCODED_BYTES * len(original.groups):
             raise NotUnderstood(_TOO_LARGE)
         footer = Footer.read(content)
-        slots = layout.slots(state, original, footer, changes.columns)
+        slots = _slots(state, original, footer, changes.columns)
         may_be_copied = changes.copy_in_store and not state.store.on_disk(changes.path)
         original_tag = state.store.tag(changes.path) if may_be_copied else None
         original.cache.fetch([] if changes.copy_in_store else [range(original.cache.size)])
@@ -127,7 +173,7 @@ def _applied(
 
 
 def _encoded(
-    stream: Iterator[tuple[pa.RecordBatch, set[str]]], rows: int, slots: list[layout.Slot], changes: FileChanges
+    stream: Iterator[tuple[pa.RecordBatch, set[str]]], rows: int, slots: list[Slot], changes: FileChanges
 ) -> dict[str, splice.Part]:
     """The next row group's columns that cannot be copied."""
     names = {slot.name for slot in slots if slot.original is None}
@@ -143,7 +189,7 @@ def _encoded(
             raise NotUnderstood(_TOO_LARGE)
     if not (ordered := [name for name in changes.columns if name in names]):
         return {}
-    content, footer = layout.encode(pa.Table.from_batches(batches).select(ordered), changes.state.table.properties)
+    content, footer = encode(pa.Table.from_batches(batches).select(ordered), changes.state.table.properties)
     return {name: splice.Part(content, footer, 0, column) for name, column in zip(ordered, footer.columns, strict=True)}
 
 

@@ -9,11 +9,10 @@ from fill_assets.advice import Advice, Command
 from fill_assets.engine.build import batch_builder, staleness
 from fill_assets.engine.build.file_changes import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
-from fill_assets.engine.commit import branches, rebase
-from fill_assets.engine.commit.committer import Committer, delete_unreferenced, files_intact
+from fill_assets.engine.commit import branches
+from fill_assets.engine.commit.committer import Committer, checked_build, delete_unreferenced, files_intact
 from fill_assets.engine.commit.concurrent_inserts import ConcurrentInserts
-from fill_assets.engine.commit.proposal import Change, propose
-from fill_assets.engine.commit.recheck import checked_build
+from fill_assets.engine.commit.proposal import Change, propose, rebased, require_no_foreign_commit
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import BatchPlan
@@ -60,7 +59,7 @@ class BatchWriter:
         checks.same_table(self.receipt, state).require()
         state.require_writable(self.receipt.spec.whole.columns)
         if self.options.strict:
-            rebase.require_no_foreign_commit(state, self.receipt)
+            require_no_foreign_commit(state, self.receipt)
         return state
 
     @cached_property
@@ -106,7 +105,7 @@ class BatchWriter:
                 staleness.require_present(state, plan.files)
                 build = checked_build(state, self.journal, line.build, self.kept_elsewhere)
                 summary[COLUMNS_PROPERTY] = ",".join(map(str, build.field_ids))
-                change = rebase.rebased(state, build.edits)
+                change = rebased(state, build.edits)
                 mode = self.options.mode or build.mode
                 if not (unfit := self._why_unfit(state, line, change, mode)):
                     self._inserts.take_in(state)

@@ -11,7 +11,7 @@ from fill_assets.engine.build import batch_builder, staleness
 from fill_assets.engine.build.build_queue import Builders, BuildQueue
 from fill_assets.engine.commit import branches
 from fill_assets.engine.commit.batch_writer import BatchWriter
-from fill_assets.engine.commit.recheck import is_whole
+from fill_assets.engine.commit.committer import is_whole
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks
 from fill_assets.engine.prepare.batches import batches_left, originals_of

@@ -10,11 +10,9 @@ from fill_assets.engine.build import staleness
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import branches
 from fill_assets.engine.commit.branches import Preview
-from fill_assets.engine.commit.committer import files_intact
+from fill_assets.engine.commit.committer import checked_build, files_intact
 from fill_assets.engine.commit.fill_writer import Selection, write
-from fill_assets.engine.commit.proposal import propose
-from fill_assets.engine.commit.rebase import rebased
-from fill_assets.engine.commit.recheck import checked_build
+from fill_assets.engine.commit.proposal import propose, rebased
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import batches_left, originals_of

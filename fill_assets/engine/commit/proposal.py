@@ -1,18 +1,24 @@
-"""A change to the table's rows and files, and the snapshot that would make it."""
+"""A change to the table's rows and files, rebased on other writers' commits, and the snapshot that would make it."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pyiceberg.manifest import DataFile
 from pyroaring import BitMap
 
+from fill_assets.advice import Advice, Option
 from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.errors import Refused
 from fill_assets.iceberg import delete_writer, snapshot_validation
 from fill_assets.iceberg.manifests import write_snapshot
+from fill_assets.iceberg.positions import ranks
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.state.outcome import TOKEN_PROPERTY
+from fill_assets.state.build import Edit
+from fill_assets.state.outcome import PREPARE_PROPERTY, TOKEN_PROPERTY
+from fill_assets.state.receipt import Receipt
 from fill_assets.state.states import Attempt
 
 
@@ -70,3 +76,42 @@ def _delete_rows(sink: Sink, state: TableState, target: DataFile, rows: BitMap) 
     found = f"{sum(file.record_count for file in files):,} deletes that are not those"
     Verdict("digest", is_exact, expected, found, NOTHING_COMMITTED).require()
     return files
+
+
+def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
+    """The change that commits these edits on this snapshot, with the deletes since carried into its new files.
+
+    So nothing that another writer has committed is lost or brought back.
+    """
+    change = Change(tags={file.path: file.tag for edit in edits for file in edit.outputs})
+    change.erases = any(edit.erases for edit in edits)
+    for edit in edits:
+        live, written = state.live(edit.original), edit.written_positions()
+        if edit.whole and not live <= written:
+            raise Stale(f"rows of {edit.original} that were deleted at the build are back")
+        if edit.whole:
+            change.removed.add(edit.original)
+        elif written & live:
+            change.deleted_rows[edit.original] = written & live
+        for output, came_from in edit.outputs_with_positions():
+            if output.path in state.data_files:
+                raise Stale("its files are in the table already, from a commit whose snapshot has expired")
+            change.added.append(output.entry(beside=state.data_files[edit.original]))
+            if deleted_since := came_from - live:
+                change.deleted_rows[output.path] = ranks(came_from, deleted_since)
+    return change
+
+
+def require_no_foreign_commit(state: TableState, receipt: Receipt) -> None:
+    """For --strict. The batch itself is still sound."""
+    current = state.snapshot_id
+    ours = {snapshot.snapshot_id for snapshot in state.with_property(PREPARE_PROPERTY, receipt.prepare_id)}
+    for snapshot in state.history():
+        if current == receipt.snapshot or current not in ours:
+            break
+        current = snapshot.parent_snapshot_id
+    if current != receipt.snapshot:
+        strict = Option("strict")
+        found = f"Another writer committed snapshot {current} after prepare read {receipt.snapshot}"
+        cause = Advice("{}, and {} stops at any foreign commit.", found, strict)
+        raise Refused(cause, receipt.way_on, Advice("Or write without {}.", strict))

@@ -11,15 +11,14 @@ from fill_assets.engine.build.file_changes import FileChanges, is_copy_on_write
 from fill_assets.engine.build.file_editor import edit_file
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.committer import Committer, files_intact
-from fill_assets.engine.commit.proposal import Change, propose
-from fill_assets.engine.commit.rebase import rebased
+from fill_assets.engine.commit.proposal import Change, propose, rebased
 from fill_assets.engine.context import Context
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.reconcile.confirm import rows_as_built
 from fill_assets.engine.sources.function import checkpoint
 from fill_assets.engine.undo import by_rows, release_0_1, unproven
 from fill_assets.engine.undo.by_cells import Inverter
-from fill_assets.engine.undo.restorer import restore
+from fill_assets.engine.undo.by_rows import restore
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
 from fill_assets.iceberg.store import UNREADABLE

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.transforms import IdentityTransform, TruncateTransform
 
-from fill_assets import budget, executor
+from fill_assets import executor
 from fill_assets.engine import spool
 from fill_assets.engine.prepare import gather, matcher
 from fill_assets.errors import Refused
@@ -123,7 +123,7 @@ def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch,
     for module in (matcher, gather):
         monkeypatch.setattr(module, "BUCKET_ROWS", random.choice([2, 7, 1000]))
     monkeypatch.setattr(spool, "GROUP", 2 + seed % 3)
-    memory = budget.Budget(budget.DEFAULT + [0, 2_000, 10**9][seed % 4 % 3])
+    memory = executor.Budget(executor.DEFAULT_MEMORY + [0, 2_000, 10**9][seed % 4 % 3])
     monkeypatch.setattr(executor, "current", partial(executor.Executor, memory))
 
     def drawn(names):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets import FillError, backfill, budget, duck, executor
+from fill_assets import FillError, backfill, duck, executor
 from fill_assets.engine import spool
 from fill_assets.engine.prepare import batches
 from fill_assets.iceberg.positions import from_text
@@ -82,7 +82,7 @@ def test_the_flag_and_the_argument_set_the_budget(world, cli):
 
     table = world.orders([(1,)]).table
     backfill(table, set={"channel": memory_in_gb}, memory="5GB", workdir=world.work.root)
-    assert (world.column("channel"), executor.current().budget.memory) == (["5"], budget.DEFAULT)
+    assert (world.column("channel"), executor.current().budget.memory) == (["5"], executor.DEFAULT_MEMORY)
     with pytest.raises(FillError, match=r"`memory` cannot be 8\. Give 1GB or more"):
         backfill(table, set={"channel": "'a'"}, memory=8)
     code, output = cli("audit", "--workdir", world.work.root, "--memory", "lots")
