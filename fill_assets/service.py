@@ -106,7 +106,7 @@ class Service(Workspace):
         if not options.build_only:
             context.policy.require_lock()  # First, so that its absence does not show only after a read of hours.
         if options.clear_failure:
-            self._reconcile(context, options)
+            self.reconcile(options, context)
         with executor.running(options.memory, options.scheduler), self._unless_done(context) as done:
             first = self._prepare_and_write(context, self._with_the_archive_read(context, request, options), options)
         return done[0] if done else self._result(context, first)
@@ -213,11 +213,9 @@ class Service(Workspace):
     def _result(self, context: Context, first: Receipt | None = None) -> FillResult:
         return result_of(context.work, fills.named(context.work, None), context.catalog.recent(), first)
 
-    def reconcile(self, options: ReconcileOptions) -> None:
+    def reconcile(self, options: ReconcileOptions, context: Context | None = None) -> None:
         """Journal what the table's history shows of every open batch. Nothing is committed."""
-        self._reconcile(self._context_of(self._prepared(prepare_id=options.prepare)), options)
-
-    def _reconcile(self, context: Context, options: ReconcileOptions) -> None:
+        context = context or self._context_of(self._prepared(prepare_id=options.prepare))
         with self.work.exclusive(self.work.fill):
             clear = fill_writer.failures_to_clear(options)
             self.verdicts.update(recovery.reconcile_all(self.work, context.catalog.load(), self.reporter, clear=clear))

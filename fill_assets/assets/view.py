@@ -1,6 +1,7 @@
 """Derives Dagster's partitions, materializations and check results from the work directory and the table."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import dagster as dg
@@ -224,7 +225,7 @@ def _listed_batch(step: Step, recorded: Recorded, state: TableState, key: str, p
     was_taken_back = (last := recorded.result(key, CURRENT)) is not None and not last.passed
     if is_sound and (key not in recorded.materialized or was_taken_back):
         yield recorded.adding(_batch_made(key, journal, batch))
-    verdicts = [v if v.name in _OF_A_COMMIT else v.named("digest") for v in fresh if v.name != AUDIT]
+    verdicts = [v if v.name in _OF_A_COMMIT else replace(v, name="digest") for v in fresh if v.name != AUDIT]
     if not verdicts and recorded.lacks(key, "digest"):
         verdicts = _as_journaled(journal, batch, state)
     yield from (Checked(COMMITS, key, verdict) for verdict in verdicts)

@@ -1,4 +1,4 @@
-"""Deletes every cell value that a work directory holds of a fill, and keeps its line of history."""
+"""Deletes what is no longer wanted: the cell values of a fill that is forgotten, and files that a crash orphaned."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta

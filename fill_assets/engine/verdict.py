@@ -1,6 +1,6 @@
 """The result of a check, as a value: what was expected, what was found, and what to do."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from fill_assets.advice import Advice, Text
 from fill_assets.errors import Refused
@@ -21,9 +21,6 @@ class Verdict:
     @classmethod
     def compare(cls, name: str, expected: object, found: object, remedy: Text) -> "Verdict":
         return cls(name, expected == found, str(expected), str(found), remedy)
-
-    def named(self, name: str) -> "Verdict":
-        return replace(self, name=name)
 
     def __str__(self) -> str:
         return str(self.advice)
