@@ -90,15 +90,16 @@ def _scopes(step: Step, state: TableState, rehash: bool) -> Results:
     is_displaced = False
     for key, prepared in latest_by_scope(step).items():
         now, is_current = standing_of(step, prepared, state), prepared == current
-        is_new = recorded.fact(key, "prepare") != prepared.receipt.prepare_id or (is_current and is_displaced)
-        if is_new:
+        can_be_read = is_current and (rehash or (prepared.folder / receipt.FILL).exists())  # Or it must be downloaded.
+        is_outdated = (is_current and is_displaced) or (can_be_read and recorded.fact(key, "path") is None)
+        if is_outdated or recorded.fact(key, "prepare") != prepared.receipt.prepare_id:
             is_displaced = True
-            yield from map(recorded.adding, _prepare_made(step, key, prepared, state if is_current else None))
+            yield from map(recorded.adding, _prepare_made(step, key, prepared, state if can_be_read else None))
         facts = _outcome(prepared, now, state)
         if recorded.observed(key) != facts:
             yield Made(FILL, key, {name: _text(fact) for name, fact in facts.items()}, whole=False)
         if is_current:
-            reads_the_file = rehash or recorded.lacks(key, "digest", "counts_add_up")
+            reads_the_file = can_be_read and (rehash or recorded.lacks(key, "digest", "counts_add_up"))
             yield from recorded.changed(checks_of_current(step, now, state, reads_the_file))
             _announce(step, now)
         else:

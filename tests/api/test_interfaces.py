@@ -98,7 +98,7 @@ def test_columns_narrows_a_profile_to_what_a_table_has(world):
 def test_a_manifest_as_csv_or_one_key_a_line(world, cli, name, text):
     world.create([row("a")]).publish({key("a"): source("a", subtype="Kind")})
     Path(name).write_text(text.format(key("a")))
-    assert "Planned 1 new keys" in cli("plan", "--workdir", world.work.root, "--manifest", name)[1]
+    assert "Planned 1 new key;" in cli("plan", "--workdir", world.work.root, "--manifest", name)[1]
     assert world.read_planned().prepare().cells_by_column["subtype"] == 1
 
 

@@ -135,10 +135,10 @@ def test_audit_covers_every_table_of_the_work_directory(world, cli):
         return code, " ".join(output.split())
 
     code, output = audit()
-    assert (code, "Of 2 batches, 1 are wrong and 0 could not" in output) == (1, True), output
+    assert (code, "Of 2 batches, 1 failed and 0 could not" in output) == (1, True), output
     assert audit("--table", "default.orders")[0] == 0
     world.owner.drop_table("default.comments")
-    assert "Of 2 batches, 0 are wrong and 1 could not" in audit()[1]
+    assert "Of 2 batches, 0 failed and 1 could not" in audit()[1]
 
 
 def test_batches_done_out_of_order_keep_their_numbers(world, materialize):

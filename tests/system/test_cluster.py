@@ -41,6 +41,8 @@ def cluster(lake, tmp_path):
     with (
         # By default the cluster gives a killed worker 15 seconds to be back, which a busy machine can miss.
         dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        # Dask's profiler can deadlock Python 3.11: https://github.com/python/cpython/issues/106883
+        dask.config.set({"distributed.worker.profile.enabled": False}),
         LocalCluster(n_workers=2, threads_per_worker=1, **options) as local,
         Client(local, set_as_default=False) as client,
     ):

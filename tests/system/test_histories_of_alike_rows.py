@@ -180,8 +180,8 @@ class History:
         print(f"undo {name}, {skip=}, {mode=}, crashing at {crash}: {proven} of {rows} rows are proven")
         try:
             with suppress(faults.Crash), faults.at_boundary(crash, faults.crash):
-                self.world.undo(number, prepare_id, at, skip, mode)
-            self.world.undo(number, prepare_id, at, skip, mode)
+                self.world.undo(number, prepare_id, at, skip_changed=skip, mode=mode)
+            self.world.undo(number, prepare_id, at, skip_changed=skip, mode=mode)
         except Refused as refusal:
             print(f"  refused: {(message := str(refusal))}")
             assert self.world.snapshot_id == at

@@ -110,7 +110,7 @@ class Comparison:
             "rows that no plan accounts for": stray,
             f"false statements in the manifests, such as {min(untrue, default='')}": len(untrue),
         }
-        return totals["changed"], [f"{count:,} {fault}" for fault, count in faults.items() if count]
+        return totals["changed"], [f"{fault}: {count:,}" for fault, count in faults.items() if count]
 
     def _file(self, path: str) -> DataFile:
         return (self.new_files.get(path) or self.old_files[path]).data_file

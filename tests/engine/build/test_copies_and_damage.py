@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from fill_assets.comments.review import status
 from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.fill_writer import MoreBatches
 from fill_assets.errors import Refused
@@ -77,7 +76,7 @@ def test_an_unknown_outcome_is_cleared_from_the_artifact_and_prepared_again(worl
     assert artifact.prepare().rows_to_fill == 12
 
     world.write(clear_failure=True)
-    assert " prepare " in status(world.work).next
+    assert " prepare " in world.service().status().next
 
 
 @BOTH_WAYS

@@ -141,7 +141,9 @@ def test_an_interrupted_upload_is_aborted_and_sweep_finds_one_that_a_kill_left(l
     for path in (left, theirs):
         large.minio.s3.create_multipart_upload(**multipart._named(path))
     assert (large.sweep(days=1), list(large.sweep(delete=True))) == ({}, [f"{left} (an unfinished upload)"])
-    assert [path for path, *_ in uploads(large)] == [theirs]
+    [(path, upload, _)] = uploads(large)
+    large.minio.s3.abort_multipart_upload(**multipart._named(path), UploadId=upload)  # MinIO lists it in every bucket.
+    assert path == theirs
 
 
 def test_a_local_table_says_that_it_has_no_store(world, capsys):

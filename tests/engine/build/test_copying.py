@@ -106,7 +106,7 @@ def _swap_two_chunks(self, parts, honest=splice.Writer.add_group):
 
 
 def _leave_a_row_group_short(self, honest=splice.Writer.close):
-    self._groups[-1][footer.Group.ROWS] = TType.I64, 3
+    self._groups[-1][footer.RowGroup.ROWS] = TType.I64, 3
     honest(self)
 
 

@@ -104,7 +104,7 @@ def test_a_delete_that_wins_the_race_makes_a_new_build_and_leaves_no_orphan(worl
 def test_python_takes_the_mode_as_text(world):
     world.orders(ROWS)
     fill = {"set": MASK["set"], "overwrite": "channel", "where": {"order_id": 7}}
-    with pytest.raises(FillError, match="Give copy-on-write or merge-on-read"):
+    with pytest.raises(FillError, match="Give 'copy-on-write' or 'merge-on-read'"):
         backfill(world.table, mode="cow", **fill)
     backfill(world.table, mode="merge-on-read", **fill).audit()
     assert len(delete_files(world)) == 1
