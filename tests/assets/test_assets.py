@@ -263,6 +263,6 @@ def test_audit_fails_on_a_commit_that_every_other_check_let_through(world, mater
     with faults.sabotaged("overwrites-a-held-value"), faults.unverified():
         assert materialize(["batch_commits"], BatchKeys(world.work).of(prepare_id, 0), "batches")[1]["audit"] is False
     code, output = cli("audit", "--workdir", world.work.root)
-    assert (code, "1 rows lost or altered" in output) == (1, True)
+    assert (code, "rows lost or altered: 1" in output) == (1, True)
     world.undo(0)
     assert world.rows() == world.before
