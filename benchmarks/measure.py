@@ -32,12 +32,13 @@ def module(name: str) -> list[str]:
 
 
 def size_of(folder: Path | None) -> int:
-    total = 0
+    sizes = {}  # By inode, since a file may have two names.
     for parent, _, names in os.walk(folder) if folder else ():
         for name in names:
             with suppress(FileNotFoundError):
-                total += os.stat(os.path.join(parent, name)).st_size
-    return total
+                found = os.stat(os.path.join(parent, name))
+                sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())
 
 
 class Bench:
