@@ -58,6 +58,7 @@ def test_a_call_with_expressions_leaves_a_work_directory_for_the_cli(orders, cli
     assert all(getattr(fill_assets, name) for name in fill_assets.__all__)
 
 
+@pytest.mark.system
 def test_later_commands_need_only_the_work_directory_and_refuse_a_flag_that_contradicts_it(orders, cli):
     work = ("--workdir", orders.work.root)
     del os.environ["FILL_TABLE"], os.environ["FILL_CATALOG"]

@@ -116,6 +116,7 @@ def test_shapes_that_are_materialized_in_turn_wait_for_the_job_plan_to_choose(wo
     assert world.prepare().shape == "s3"
 
 
+@pytest.mark.system
 def test_a_command_that_is_given_no_shape_keeps_the_chosen_one(world, cli):
     world.standard(files=1).read("s2")
     for command in ("plan", "run"):
@@ -123,6 +124,7 @@ def test_a_command_that_is_given_no_shape_keeps_the_chosen_one(world, cli):
     assert read_record(world.work.fill / "prepare.json", Receipt).shape == "s2"
 
 
+@pytest.mark.system
 def test_audit_covers_every_table_of_the_work_directory(world, cli):
     world.standard(files=1).prepare()
     with faults.sabotaged("overwrites-a-held-value"), faults.unverified():
@@ -141,6 +143,7 @@ def test_audit_covers_every_table_of_the_work_directory(world, cli):
     assert "Of 2 batches, 0 failed and 1 could not" in audit()[1]
 
 
+@pytest.mark.system
 def test_batches_done_out_of_order_keep_their_numbers(world, materialize):
     prepare_id = world.standard().prepare().prepare_id
     files = list(world.catalog.load().data_files)
@@ -169,6 +172,7 @@ def test_the_lock_guards_the_asset_and_the_undo_job(world, instance, materialize
     assert world.rows() == world.before
 
 
+@pytest.mark.system
 def test_the_cli_records_each_batchs_checks_under_its_own_partition(world, cli):
     prepare_id = world.standard().prepare().prepare_id
     assert cli("write", "--workdir", world.work.root, "--batch-bytes", 1)[0] == 0
@@ -258,6 +262,7 @@ def test_each_check_of_a_batch_fails(world, materialize, failing, fault):
     assert (result.success, {name for name, passed in checks.items() if not passed}) == (False, failing)
 
 
+@pytest.mark.system
 def test_audit_fails_on_a_commit_that_every_other_check_let_through(world, materialize, cli):
     prepare_id = world.standard(files=1).prepare().prepare_id
     with faults.sabotaged("overwrites-a-held-value"), faults.unverified():

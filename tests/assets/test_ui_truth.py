@@ -59,6 +59,7 @@ def failure(result):
     return event.step_failure_data.user_failure_data.description
 
 
+@pytest.mark.system
 def test_two_launches_fill_any_table_and_an_undone_batch_no_longer_shows_as_good(world, instance, launch):
     world.orders([(1, "DE")], [(2, "FR")])
     del os.environ["FILL_TABLE"], os.environ["SPICY_REGS_CATALOG_LOCK"]
@@ -79,6 +80,7 @@ def test_two_launches_fill_any_table_and_an_undone_batch_no_longer_shows_as_good
     assert shown.checks(instance, "batch_commits", second) == SOUND
 
 
+@pytest.mark.system
 def test_a_pilot_stays_sound_after_a_later_prepare_and_a_stale_prepare_does_not(world, instance, launch):
     world.standard()
     assert launch("prepare_for_review", where="docket=PILOT").success
@@ -95,6 +97,7 @@ def test_a_pilot_stays_sound_after_a_later_prepare_and_a_stale_prepare_does_not(
     assert shown.checks(instance, "fill", "all")["current"] is False
 
 
+@pytest.mark.system
 def test_an_undo_shows_on_the_overview_and_the_next_fill_is_not_audited_until_it_is(world, instance, launch):
     world.orders([(1, "DE"), (2, "FR")])
     assert launch("prepare_and_commit", name="first", **LOWER).success
@@ -127,6 +130,7 @@ def test_a_source_of_which_nothing_can_be_filled_is_a_warning(world, instance, l
     assert [name for name, passed in shown.checks(instance, "fill", "all").items() if not passed] == ["fillable"]
 
 
+@pytest.mark.system
 def test_a_batch_is_listed_by_its_fill(world, instance, launch):
     world.orders([(1, "DE", "web")], [(2, "FR")])
     old = f"{world.prepare(where='country=FR', **LOWER).prepare_id}:0"
@@ -176,6 +180,7 @@ def test_what_a_step_says_reaches_its_events_in_the_uis_terms(world, instance, l
     assert said in shown.told(instance, result)
 
 
+@pytest.mark.system
 def test_the_ui_of_another_table_has_nothing_of_the_archive_or_the_site(world, cli):
     world.orders([(1, "DE")]).prepare(**LOWER)
     del os.environ["FILL_TABLE"]
@@ -221,6 +226,7 @@ job.execute_in_process(instance=dg.DagsterInstance.from_config(sys.argv[2]))
 """
 
 
+@pytest.mark.system
 def test_a_run_that_is_killed_in_a_commit_frees_the_pool_at_the_sensors_next_tick(world, instance, launch):
     def may_start():
         found = QueuedRunCoordinatorDaemon(1)._get_runs_to_dequeue(instance, instance.get_concurrency_config(), None)
@@ -264,6 +270,7 @@ def test_a_run_that_only_plans_says_what_is_left(world, materialize):
     assert all(words in made.metadata["what is left"].text for words in ("not filled yet", "prepare_for_review"))
 
 
+@pytest.mark.system
 def test_executing_all_checks_of_each_asset_after_a_sound_fill_passes_them_and_makes_nothing(world, instance, launch):
     world.standard(files=1)
     assert launch("prepare_and_commit", shape="s3").success
@@ -289,6 +296,7 @@ def test_executing_all_checks_of_each_asset_after_a_sound_fill_passes_them_and_m
     assert shown.checks(instance, "staged_reads", "all")["digest"] is False
 
 
+@pytest.mark.system
 def test_a_batch_that_the_write_job_commits_shows_its_verdicts(world, instance, materialize):
     keys = [f"{world.standard(files=2).prepare().prepare_id}:0", f"{world.journal.prepare_id}:1"]
     instance.add_dynamic_partitions("batches", keys)
@@ -298,6 +306,7 @@ def test_a_batch_that_the_write_job_commits_shows_its_verdicts(world, instance, 
     assert [shown.checks(instance, "batch_commits", key) for key in keys] == [SOUND] * 2
 
 
+@pytest.mark.system
 def test_fill_reads_the_staged_read_that_the_graph_shows(world, materialize):
     def source():
         result, _ = materialize(["fill", "fill_files", "fill_conflicts", "fill_refusals"], "all", "scopes")
@@ -352,6 +361,7 @@ def test_resources_are_configurable_and_name_their_secrets(rest, bucket):
     assert ("R2_CATALOG_TOKEN" in snapshot, TOKEN in snapshot) == (True, False)
 
 
+@pytest.mark.system
 def test_refresh_shows_what_was_done_without_dagster_and_then_records_nothing(world, instance, launch):
     world.standard(files=1).prepare()
     world.write()
@@ -368,6 +378,7 @@ def test_refresh_shows_what_was_done_without_dagster_and_then_records_nothing(wo
     assert (events, again.get_asset_check_evaluations()) == (([], []), [])
 
 
+@pytest.mark.system
 def test_a_refused_launch_of_an_earlier_batch_leaves_it_sound(world, instance, launch):
     world.orders([(1, "DE"), (2, "FR")])
     result = launch("prepare_and_commit", name="first", where="country=DE", **LOWER)
@@ -382,6 +393,7 @@ def test_a_refused_launch_of_an_earlier_batch_leaves_it_sound(world, instance, l
     assert shown.checks(instance, "batch_commits", key) == SOUND
 
 
+@pytest.mark.system
 def test_an_unwritten_review_and_an_undo_fail_no_check_once_the_table_is_filled(world, instance, launch):
     world.orders([(1, "DE"), (2, "FR")])
     assert launch("prepare_for_review", filter="order_id > 1", **LOWER).success
@@ -395,6 +407,7 @@ def test_an_unwritten_review_and_an_undo_fail_no_check_once_the_table_is_filled(
     assert list(shown.batches(instance).values()) == [True]
 
 
+@pytest.mark.system
 def test_a_preview_shows_only_until_it_is_dropped_or_published(world, instance, launch):
     world.orders([(1, "DE")]).prepare(**LOWER)
     for job, config in (("preview", {"drop": True}), ("commit_every_batch", {})):
@@ -418,6 +431,7 @@ def test_the_scope_of_an_erasure_is_no_partition_key(world, instance, launch):
     assert instance.get_dynamic_partitions("scopes") == ["all", "some rows, by channel"]
 
 
+@pytest.mark.system
 def test_a_fill_of_another_table_by_the_cli_loads_nothing_of_the_comments_job(world):
     world.orders([(1, "DE")])
     script = (

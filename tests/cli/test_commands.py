@@ -41,6 +41,7 @@ def test_demo_fills_its_own_sandbox_whatever_the_environment_says(tmp_path, cli)
     assert (len(old.data_files), deletes) == (5, [2, 2])
 
 
+@pytest.mark.system
 def test_following_status_from_a_new_sandbox_completes_the_fill(tmp_path, cli):
     assert cli("sandbox", "--workdir", "w w", "--comments", 50)[0] == 0
     assert "already holds a sandbox" in cli("sandbox", "--workdir", "w w")[1]
@@ -53,6 +54,7 @@ def test_following_status_from_a_new_sandbox_completes_the_fill(tmp_path, cli):
     assert cli("write", "--workdir", "w w") == (0, "No batch is left to write.\n")
 
 
+@pytest.mark.system
 def test_max_batches_exits_3_until_the_last(world, cli):
     world.standard().prepare()
     command = ("write", "--workdir", world.work.root, "--batch-bytes", 1, "--max-batches", 2)
@@ -60,6 +62,7 @@ def test_max_batches_exits_3_until_the_last(world, cli):
     assert world.rows() == world.after()
 
 
+@pytest.mark.system
 def test_build_only_needs_no_lock_and_the_commit_can_be_made_elsewhere(world, cli):
     world.standard().prepare()
     holder = os.environ.pop("SPICY_REGS_CATALOG_LOCK")
@@ -76,6 +79,7 @@ def test_build_only_needs_no_lock_and_the_commit_can_be_made_elsewhere(world, cl
     assert world.rows() == world.after()
 
 
+@pytest.mark.system
 def test_bad_input_gets_one_message_and_the_table_does_not_move(world, cli):
     world.standard(files=1)
     work, snapshot = ("--workdir", world.work.root), world.snapshot_id

@@ -21,6 +21,7 @@ def test_a_full_disk(world, cli, command):
     assert (code, "free space" in output, world.rows()) == (1, True, world.before), output
 
 
+@pytest.mark.system
 def test_no_room_for_dagsters_own_database(world):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2048, 2048))"
     arguments = ["prepare", "--workdir", world.standard(files=1).work.root]

@@ -98,6 +98,7 @@ def test_one_row_per_comment_fails_when_two_copies_get_through(world, materializ
     assert not (world.work.root / "comment_attributes.parquet").exists()
 
 
+@pytest.mark.system
 def test_an_exclusion_holds_only_while_its_comment_is_unchanged(world, cli):
     listed = source("listed", city="é", pageCount="wrong")
     world.publish({key(1): listed, key(2): source("kept")}).read()

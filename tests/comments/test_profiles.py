@@ -22,6 +22,7 @@ def add_columns(world, **types):
     world.table.update_schema().union_by_name(pa.schema(types.items())).commit()
 
 
+@pytest.mark.system
 def test_two_new_columns_of_a_filled_table_are_filled_and_undone_with_the_archive_gone(lake, cli):
     stated = {"a": {"trackingNbr": 'é"\x1f', "pageCount": 0}, "b": {"pageCount": 3}, "c": {}}
     lake.create([row(i) for i in stated]).publish({key(i): source(i, **more) for i, more in stated.items()}).read()

@@ -40,6 +40,7 @@ def test_a_folder_and_a_bucket_give_the_same_parts_whatever_the_keys_hold(world,
     assert parts(bucket.read()) == parts(world)
 
 
+@pytest.mark.system
 def test_5xx_slow_down_and_resets_are_retried(planned, minio):
     tries = collections.Counter()
 
@@ -121,6 +122,7 @@ def test_a_new_shape_is_derived_from_the_parts_with_no_get(planned):
     assert [entry.key for chunk in s2 for entry in chunk.unreadable()] == [key(3)]
 
 
+@pytest.mark.system
 def test_worker_processes_give_the_same_parts_and_pass_on_failures(planned, monkeypatch):
     on_threads = parts(planned.elsewhere().read())
     monkeypatch.setattr(reader, "CHUNK_KEYS", 2)

@@ -35,10 +35,12 @@ def fill_and_compare(world, cli, folder, archive):
 
 
 @pytest.mark.parametrize("name", ["real", "edge"])
+@pytest.mark.system
 def test_a_folder_fills_a_local_table(world, cli, name):
     fill_and_compare(world, cli, sample(name), sample(name))
 
 
+@pytest.mark.system
 def test_an_s3_archive_fills_a_rest_table(lake, minio, cli):
     os.environ["FILL_ARCHIVE_ENDPOINT"] = minio.url
     fill_and_compare(lake, cli, sample("edge"), minio.public_copy(sample("edge")))

@@ -51,6 +51,7 @@ def azure():
         yield server
 
 
+@pytest.mark.system
 def test_a_table_on_azure(configured, sqlite, azure):
     fill_sweep_and_undo(configured(sqlite | azure.properties | {"warehouse": azure.warehouse}))
 
@@ -103,6 +104,7 @@ def on_s3(configured, sqlite, minio):
     return make
 
 
+@pytest.mark.system
 def test_a_remote_signer_is_asked(on_s3):
     wrong_keys = {"s3.access-key-id": "not-the-key", "s3.secret-access-key": "not-the-secret"}
     with Signer() as signer:

@@ -74,6 +74,7 @@ def test_a_real_footer_round_trips_byte_for_byte_and_its_copy_reads_the_same(num
     assert before == after
 
 
+@pytest.mark.system
 def test_a_fuzzed_footer_is_refused_or_its_chunks_are_copied_exactly():
     random, outcomes = Random(0), set()
     for content in [random_file(random) for _ in range(4)]:

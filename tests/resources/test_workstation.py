@@ -13,6 +13,7 @@ def lock(world, cli, github, cloudflare):
     return lambda action: cli("lock", "--workdir", world.work.root, action)
 
 
+@pytest.mark.system
 def test_acquire_stops_the_writers_and_release_restores_only_what_it_changed(world, lock, cli, github, cloudflare):
     world.standard(files=2).prepare()
     found = dict(github.states)

@@ -40,6 +40,7 @@ def tick(world, instance):
     return evaluate
 
 
+@pytest.mark.system
 def test_a_new_manifest_plans_and_reads_only_the_new_keys(world, instance, tick):
     def publish_and_follow(*keys):
         pq.write_table(pa.table({"key": list(keys)}), world.work.manifest)
@@ -73,6 +74,7 @@ def test_plans_and_prepares_on_disk_appear_as_partitions_in_a_fresh_instance(wor
     assert not tick("partitions_on_disk").dynamic_partitions_requests
 
 
+@pytest.mark.system
 def test_snapshots_are_observed_tick_after_tick_and_a_stale_prepare_is_flagged(world, instance, tick):
     def tick_and_store():
         found = tick("table_snapshots")
@@ -101,6 +103,7 @@ def test_snapshots_are_observed_tick_after_tick_and_a_stale_prepare_is_flagged(w
     assert len(instance.fetch_observations(dg.AssetKey("comments_table"), 9).records) == 4
 
 
+@pytest.mark.system
 def test_a_read_that_stopped_with_work_left_is_resumed_but_never_doubled(world, instance, tick):
     def follow(request):
         job = defs.resolve_job_def(request.job_name)
@@ -139,6 +142,7 @@ def test_a_run_that_was_killed_while_starting_is_closed_once_its_time_is_up(worl
     assert instance.get_run_by_id(run.run_id).is_failure
 
 
+@pytest.mark.system
 def test_a_failed_run_pushes_the_journals(world, instance, bucket, materialize):
     prepare_id = world.standard().prepare().prepare_id
     with faults.sabotaged("drops-a-row"):

@@ -307,6 +307,7 @@ class Case:
 
 @pytest.mark.seeded
 @pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.system
 def test_a_fill_that_ends_well_equals_duckdbs_update(tmp_path, shard):
     outcomes = Counter()
     for seed in range(SEED + shard, SEED + CASES, SHARDS):

@@ -57,7 +57,7 @@ def test_a_value_that_duckdb_once_updated_is_gone_and_can_be_put_back(lake):
     result = fill(lake, **ERASE)
     assert lake.sql("SELECT * FROM TABLE ORDER BY id") == [before[0] | {"email": None}, *before[1:]]
     assert live_holders(lake) == []
-    assert result.audit().findings == ["1 rows changed as planned, and no other"]
+    assert result.audit().findings == ["1 row changed as planned, and no other"]
     assert result.undo().rows_restored == 1
     assert lake.sql("SELECT * FROM TABLE ORDER BY id") == before
 

@@ -128,6 +128,7 @@ def test_an_unknown_option_is_an_error_with_the_nearest_names(world):
         backfill(world.orders(*ROWS).table, overwrit="channel", **WEB)
 
 
+@pytest.mark.system
 def test_the_sites_catalog_needs_the_lock_under_any_name(rest, cli):
     rest.orders(*ROWS)
     Path(".pyiceberg.yaml").write_text(f"catalog:\n  mine:\n    uri: {rest.front.url}/\n    token: {TOKEN}\n")
@@ -207,6 +208,7 @@ def test_a_write_that_stops_with_work_left_prints_what_landed(world, capsys):
     assert len(json.loads(capsys.readouterr().out)["commits"]) == 1
 
 
+@pytest.mark.system
 def test_each_command_prints_its_result_as_json(world, cli, capsys):
     world.orders(*ROWS)
     results = {}

@@ -17,6 +17,7 @@ def fill(world, **arguments):
 
 
 @pytest.mark.parametrize("key", [("--key", "order_id"), ()], ids=["with-a-key", "with-none"])
+@pytest.mark.system
 def test_a_row_that_a_rival_updated_is_left_until_run_fills_it(rest, cli, key):
     rest.orders([(1, "DE"), (2, "FR"), (3, "DE")])
     flags = ("--workdir", rest.work.root, "--set", WEB["set"], "--name", "web", *key)

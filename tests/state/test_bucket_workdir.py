@@ -79,6 +79,7 @@ def assert_once(world, minio, url, seen=()):
     assert all(last[name].startswith(content) for earlier in seen for name, content in earlier.items())
 
 
+@pytest.mark.system
 def test_three_nightly_fills_are_listed_audited_and_undone_from_a_fourth_machine(prices, cli, url, empty_dagster_home):
     nights = {"monday": "note = 'a'", "tuesday": "price = price * 100", "wednesday": "note = note || 'b'"}
     for name, expression in nights.items():
@@ -100,6 +101,7 @@ def test_three_nightly_fills_are_listed_audited_and_undone_from_a_fourth_machine
     assert outcomes == ["written", "undone", "written and audited"]
 
 
+@pytest.mark.system
 def test_after_forget_no_value_is_in_the_bucket_or_in_either_cache(prices, cli, minio, url, empty_dagster_home):
     def holders():
         files = [path for disk in ("first", "second") for path in Path(disk).rglob("*") if path.is_file()]
@@ -148,6 +150,7 @@ def _killed(environment, catalog, url, boundary):
         fill_assets.backfill(catalog.load().table, workdir=url, **IN_CENTS)
 
 
+@pytest.mark.system
 def test_a_fill_that_is_killed_again_and_again_goes_on_from_an_empty_disk(prices, minio, url):
     context, chance, seen = multiprocessing.get_context("forkserver"), random.Random(), []
     context.set_forkserver_preload(["fill_assets.api.library", "pyiceberg.catalog.sql", __name__])

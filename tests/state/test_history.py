@@ -33,6 +33,7 @@ def fill(world, name=None, values=None, **arguments):
     return backfill(world.table, values, name=name, workdir=world.work.root, batch_bytes=1, **arguments)
 
 
+@pytest.mark.system
 def test_three_fills_are_listed_and_the_middle_one_is_audited_and_undone(orders, cli):
     work = ("--workdir", orders.work.root)
     del os.environ["FILL_TABLE"], os.environ["FILL_CATALOG"]
@@ -107,6 +108,7 @@ def holders(folder, value):
     return {path.relative_to(folder).parts[0] for path in folder.rglob("*") if path.is_file() and holds(path)}
 
 
+@pytest.mark.system
 def test_after_forget_no_value_is_anywhere_in_the_work_directory(orders, cli):
     work, kept = ("--workdir", orders.work.root), fill(orders, "kept", set="channel = 'web'")
     erase = ("--set", "note = 'erased.secret'", "--overwrite", "note", "--where", f"note={SECRET}", "--key", "order_id")
@@ -142,7 +144,7 @@ def test_python_logs_warns_and_prints_briefly(orders, caplog):
     assert "Finished web." in caplog.messages
     assert (len(repr(result).splitlines()), len(repr(result)) < 300) == (3, True)
     assert ("&lt;b&gt;" in result._repr_html_(), "<b>" in result._repr_html_()) == (True, False)
-    assert result.audit().findings == ["1 rows changed as planned, and no other"]
+    assert result.audit().findings == ["1 row changed as planned, and no other"]
     with pytest.warns(FillWarning, match="0 rows of .* can be filled, because of 1 refused value"):
         fill(orders, None, pa.table({"country": ["DE"], "order_id": [1.5]}), key="country", overwrite="order_id")
 

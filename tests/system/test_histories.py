@@ -71,7 +71,12 @@ class Orders:
         pq.write_table(values, "values.parquet")
 
     def prepare(self, world, pilot):
-        flags = {"key": self.key, "version": self.version, "overwrite": "channel", "where": ["country=FR"] * pilot}
+        flags = {
+            "key": self.key,
+            "version": self.version,
+            "overwrite": "channel",
+            "where": "country=FR" if pilot else None,
+        }
         return world.prepare(values="values.parquet", **flags)
 
     def in_pilot(self, row):

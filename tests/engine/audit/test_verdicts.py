@@ -16,6 +16,7 @@ from tests.support.world import TABLE
 
 
 @pytest.mark.parametrize("expired", [False, True])
+@pytest.mark.system
 def test_every_command_says_that_a_fill_was_rolled_back(world, cli, expired):
     start = world.standard(files=1).snapshot_id
     world.prepare()

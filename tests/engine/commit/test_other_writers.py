@@ -20,6 +20,7 @@ def without(rows, *ids):
 
 
 @BOTH_WAYS
+@pytest.mark.system
 def test_deletes_and_an_update_between_build_and_commit_stand(lake, docket):
     lake.standard().prepare(docket)
     lake.write(build_only=True)
@@ -94,6 +95,7 @@ def test_a_conflict_is_retried_only_after_holding_the_batch_again(rest, docket):
 
 
 @BOTH_WAYS
+@pytest.mark.system
 def test_two_fills_started_at_once_equal_one(lake, docket):
     lake.standard()
     other = lake.elsewhere()
@@ -212,6 +214,7 @@ def test_rows_that_a_rollback_revived_are_not_lost(world):
     assert world.rows() == world.before
 
 
+@pytest.mark.system
 def test_run_prepares_again_when_compaction_overtakes_it(world, cli, monkeypatch):
     world.standard()
     build, compactions = fill_writer.batch_builder.build, [world.compact]

@@ -22,6 +22,7 @@ def orders(world):
     return world
 
 
+@pytest.mark.system
 def test_the_files_that_were_reviewed_reach_main_whatever_other_writers_did(rest, cli):
     rest.orders(*ROWS).prepare(set="channel = 'web'", key="order_id")
     work, main = ("--workdir", rest.work.root), rest.snapshot_id
@@ -84,6 +85,7 @@ def test_a_run_goes_on_with_a_begun_fill_whose_preview_went_stale(world):
     assert (set(world.column("country")), set(world.table.refs())) == ({"DE!", "FR!", "US!"}, {"main"})
 
 
+@pytest.mark.system
 def test_a_preview_is_replaced_and_dropped_but_no_other_branch_is(orders, cli):
     first, work = orders.preview(), ("--workdir", orders.work.root)
     assert orders.preview().snapshot_id != first.snapshot_id

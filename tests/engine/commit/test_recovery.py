@@ -30,6 +30,7 @@ def start_over(rest):
 
 
 @BOTH_WAYS
+@pytest.mark.system
 def test_sigkill_at_every_boundary_of_a_batch(rest, docket):
     rest.standard(files=1)
     seen = set()
@@ -53,6 +54,7 @@ def test_sigkill_at_every_boundary_of_a_batch(rest, docket):
 
 
 @BOTH_WAYS
+@pytest.mark.system
 def test_sigkill_at_every_boundary_of_an_undo(rest, docket):
     rest.standard(files=1)
     seen = set()
@@ -269,6 +271,7 @@ def test_vended_credentials_that_expire_mid_batch_are_renewed(lake, minio):
     assert lake.rows() == lake.after()
 
 
+@pytest.mark.system
 def test_a_read_only_token_can_prepare_and_is_named_when_write_is_refused(rest, cli):
     rest.standard(files=1)
     os.environ["R2_CATALOG_TOKEN"] = READ_ONLY_TOKEN
@@ -317,6 +320,7 @@ def _wait_until_stopped(pid):
     assert psutil.Process(pid).status() == psutil.STATUS_STOPPED
 
 
+@pytest.mark.system
 def test_sweep_spares_built_files_and_files_it_did_not_write(lake):
     lake.standard().prepare()
     lake.write(build_only=True)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
@@ -42,6 +43,7 @@ def model(held, read):
     budget=st.sampled_from([1, 20_000, None]),
     bucket_rows=st.sampled_from([2, 5, 1000]),
 )
+@pytest.mark.system
 def test_the_fill_equals_the_model(files, read, budget, bucket_rows):
     files = [[row(**held) for held in file] for file in files]
     objects = {

@@ -112,6 +112,7 @@ def flags_of(world, source, copies):
 
 @pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "15"))))
+@pytest.mark.system
 def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch, seed):
     random, source = Random(seed), SOURCES[seed % len(SOURCES)]
     key, version = ["k0", "k1"][: random.randint(1, 2)], ["v"][: random.randint(0, 1)]

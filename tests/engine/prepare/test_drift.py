@@ -24,6 +24,7 @@ def moved_on(world):
     return world.create(rows).publish({key(r["comment_id"]): with_id(r["comment_id"]) for r in rows})
 
 
+@pytest.mark.system
 def test_a_fill_in_an_older_shape_is_refused_until_the_drift_is_accepted(moved_on, cli):
     work, snapshot = ("--workdir", moved_on.read().work.root), moved_on.snapshot_id
     assert "no_drift failed" in cli("prepare", *work)[1]

@@ -119,6 +119,7 @@ def test_pruning_never_changes_a_result(world, seed):
     ],
     ids=str,
 )
+@pytest.mark.system
 def test_no_row_is_lost_to_a_partition_that_duckdb_cut_in_its_own_time_zone(rest, zone, transform):
     rest.orders(schema=pa.schema({"id": pa.int64(), "t": pa.timestamp("us", "UTC"), "out": pa.string()}))
     rest.table.update_spec().add_field("t", transform, "part").commit()

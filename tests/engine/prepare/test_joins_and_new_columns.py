@@ -93,6 +93,7 @@ def test_a_join_that_feeds_on_itself_is_not_repeatable(users):
         assert result.counts["repeatable"] is repeatable
 
 
+@pytest.mark.system
 def test_prepare_adds_nothing_write_adds_the_columns_and_undo_leaves_them(users, cli):
     users.table.update_schema().add_column("dropped", StringType()).commit()
     users.append([{"id": 4, "dropped": "old"}])

@@ -331,6 +331,7 @@ def test_the_jobs_resume_refuse_and_go_again(prices, instance):
     assert prices.column("price") == [500, 700]
 
 
+@pytest.mark.system
 def test_the_commands_resume_and_then_refuse(prices, cli):
     flags = ("--workdir", prices.work.root, "--set", CENTS["set"], "--overwrite", "price")
     interrupt(prices)

@@ -81,6 +81,7 @@ def test_the_sample_has_each_kind_of_change_from_all_over_the_table_with_what_wa
     assert ('"old"', '"·de\\t"') in {(row["before"], row["after"]) for row in sample}
 
 
+@pytest.mark.system
 def test_the_demo_leads_with_its_result_and_fits_a_screen(capsys, tmp_path):
     assert main(["demo", "--workdir", str(tmp_path / "demo"), "--example", "orders"]) == 0
     lines = capsys.readouterr().out.splitlines()

@@ -1,10 +1,13 @@
 import os
 import shlex
 
+import pytest
+
 from fill_assets.engine.sections import Section, as_text
 from tests.support import faults
 
 
+@pytest.mark.system
 def test_after_a_pilot_it_names_the_scope_and_after_its_undo_the_whole_command(world, cli):
     work = ("--workdir", world.standard().work.root)
     assert cli("stage", *work, "--out", "a folder", "--profile", "attachments")[0] == 0

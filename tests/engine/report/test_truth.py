@@ -29,6 +29,7 @@ def test_a_count_agrees_with_its_noun_and_its_verb():
     assert [counted_are(n, "batch") for n in (1, 2)] == ["1 batch is", "2 batches are"]
 
 
+@pytest.mark.system
 def test_the_undo_of_another_fill_is_no_loss_of_this_one(orders):
     for name, rows in {"first": "< 20", "second": "BETWEEN 20 AND 97", "last": "> 97"}.items():
         orders.prepare(name=name, key="order_id", set=f"channel = if(order_id {rows}, 'web', NULL)")

@@ -42,6 +42,7 @@ def refusals(world):
     return pq.read_table(world.work.fill / "refusals.parquet").to_pylist()
 
 
+@pytest.mark.system
 def test_the_manuals_commands_run_as_written(world, aws, cli):
     def table(name, /, **columns):
         world.owner.create_namespace_if_not_exists(name.partition(".")[0])

@@ -43,6 +43,7 @@ def fill(world, values=None, **arguments):
     return backfill(world.table, values, workdir=world.work.root, key="id", **arguments)
 
 
+@pytest.mark.system
 def test_the_manuals_command_fills_and_later_commands_never_import_the_function(world, cli):
     schema = pa.schema({"id": pa.int64(), "url": pa.string(), "host": pa.string()})
     world.orders([(1, "https://a.example/x", None), (2, None, None), (3, "http://[", "held")], schema=schema)
@@ -254,7 +255,7 @@ def test_a_map_may_be_empty_in_every_result_or_come_as_pairs(world, kind, result
         ("def size(): ...", "mine:size", "No parameter"),
         ("async def size(id): ...", "mine:size", "is async"),
         ("def size(id): return 'many'", "mine:size", "No result of mine:size fits its column: it returned 'many'"),
-        ("import fill_assets\nsize = fill_assets.function(batch=4)(lambda id: [1])", "mine:size", "1 results for 4"),
+        ("import fill_assets\nsize = fill_assets.function(batch=4)(lambda id: [1])", "mine:size", "1 result for 4"),
         ("import fill_assets\nsize = fill_assets.function(batch=4)(lambda id: 'four')", "mine:size", "a str for 4"),
         ("import fill_assets\nfill_assets.function(batch=0)", "mine:size", "batch is 0"),
     ],
@@ -293,6 +294,7 @@ def size(id):
 """
 
 
+@pytest.mark.system
 def test_a_kill_and_a_compaction_repeat_at_most_a_thousand_calls(world):
     posts(world, 5_000)
     Path("mine.py").write_text(KILLED)

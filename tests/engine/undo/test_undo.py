@@ -21,6 +21,7 @@ def with_file_restored(world, docket, file):
 
 
 @BOTH_WAYS
+@pytest.mark.system
 def test_one_of_three_batches_is_undone_and_duckdb_goes_on_writing(lake, docket, cli):
     lake.standard().prepare(docket)
     lake.write()
@@ -43,6 +44,7 @@ def test_one_of_three_batches_is_undone_and_duckdb_goes_on_writing(lake, docket,
 
 @BOTH_WAYS
 @AGEING
+@pytest.mark.system
 def test_undo_from_the_artifact_never_brings_back_a_row_the_etl_deleted(rest, docket, since):
     rest.standard().prepare(docket)
     rest.delete("c0-03")
@@ -73,7 +75,7 @@ def test_undo_is_refused_whole_when_a_filled_cell_or_its_row_has_changed_since(r
     for step in since:
         getattr(rest, step)()
     snapshot = rest.snapshot_id
-    with pytest.raises(Refused, match=r"1 rows .*: c0-07\."):
+    with pytest.raises(Refused, match=r"1 row .*: c0-07\."):
         rest.undo(0)
     assert (rest.snapshot_id, rest.states()) == (snapshot, ["verified"])
 
@@ -195,7 +197,7 @@ def test_a_row_that_held_the_value_already_is_told_from_the_batchs_or_nothing_is
         world.undo(0)
         assert world.rows() == before
     else:
-        with pytest.raises(Refused, match=r"1 rows .* cannot be told from other rows: 1\."):
+        with pytest.raises(Refused, match=r"1 row .* cannot be told from other rows: 1\."):
             world.undo(0)
 
 

@@ -187,6 +187,7 @@ def test_a_later_fill_that_swapped_the_cells_of_two_of_our_rows_is_undone_first(
 
 
 @pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+@pytest.mark.system
 def test_identical_rows_of_several_batches_are_undone_in_any_order(world, order):
     before = cells(world.orders(*[[(1, "DE")]] * 3))
     world.prepare(set="channel = 'web'")
