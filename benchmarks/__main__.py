@@ -21,6 +21,7 @@ from benchmarks import (
     function_suite,
     plot,
     read_suite,
+    repeats_suite,
     scaling_suite,
     size_suite,
     source_suite,
@@ -37,6 +38,7 @@ _LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_
 _ROW_BYTES, _STORE_BYTES = 256, 2 << 30
 _SOURCE_ROWS, _NARROW_ROWS, _WAITING_ROWS = 4_000_000, 26_000_000, 100_000
 _RIVALS_ROWS = (250_000, 500_000, 1_000_000, 2_000_000, 4_000_000)
+_REPEATED_ROWS = 200_000
 _FUNCTION_ROWS, _VECTORS = 4_000_000, 500_000
 
 
@@ -51,6 +53,7 @@ class Part(StrEnum):
     others = "others"
     upsert = "upsert"
     sources = "sources"
+    repeats = "repeats"
     filter = "filter"
     store = "store"
     batches = "batches"
@@ -118,6 +121,8 @@ def main(
             scaling_suite.slow_storage(bench, root / "latency", Dataset(min(rows, _S3_ROWS), seed))
         if Part.sources in parts:
             source_suite.run(bench, root / "sources", min(rows, _SOURCE_ROWS), seed)
+        if Part.repeats in parts:
+            repeats_suite.run(bench, root / "repeats", min(rows, _REPEATED_ROWS))
         if Part.filter in parts:
             filter_suite.run(bench, root / "filter", min(rows, _SOURCE_ROWS))
         if Part.store in parts:

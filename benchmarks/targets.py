@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from benchmarks import batches_suite, cluster_suite, size_suite
+from benchmarks import batches_suite, cluster_suite, repeats_suite, size_suite
 from benchmarks.measure import Measured
 from benchmarks.store_suite import label
 from fill_assets.comments.read.chunks import CHUNK_KEYS
@@ -28,6 +28,7 @@ def judge(
     def column() -> float:
         return seconds("column prepare") + seconds("column write")
 
+    repeated = (repeats_suite.AGREEING, repeats_suite.DISAGREEING)
     rivals = ("baseline", "floor", "DuckDB", "Spark", "Lance", "pyiceberg", "roomy")
     targets: list[tuple[str, Callable[[], float], str, float]] = [
         ("one column: write's time, to the floor's", lambda: seconds("column write") / seconds("floor"), "<=", 0.4),
@@ -38,6 +39,19 @@ def judge(
             lambda: seconds("from a table") / seconds("from Parquet"),
             "<=",
             1.2,
+        ),
+        ("repeated keys: GB of RSS, with --memory 1GB", lambda: gigabytes(*repeated), "<=", 1.2),
+        (
+            "repeated keys: time, to none",
+            lambda: max(map(seconds, repeated)) / seconds(repeats_suite.UNIQUE),
+            "<=",
+            2,
+        ),
+        (
+            "one key on half of the source: time for ten times the rows",
+            lambda: seconds(repeats_suite.MANY) / seconds(repeats_suite.FEW),
+            "<=",
+            11,
         ),
         ("in the store: bytes moved, to the table's, groups of 128 MB", lambda: moved(label(128, True)), "<=", 0.3),
         ("in the store: the same, groups of 32 MB", lambda: moved(label(32, True)), "<=", 0.7),

@@ -132,10 +132,14 @@ def digest_together(columns: Sequence[pa.Array], rows: int, seed: int = 0) -> Di
     return total
 
 
-def wide_digests(columns: Sequence[pa.Array]) -> Digests:
-    """128 bits a row, in two halves, by which a function's results are stored. Fields count by place, not by id."""
+def wide_digests(columns: Sequence[pa.Array], respell: Callable[[pa.Array], pa.Array] = lambda cells: cells) -> Digests:
+    """128 bits a row, in two halves, by which a function's results are stored. Fields count by place, not by id.
 
-    def of_cells(values: pa.Array, seed: int) -> Digests:
+    `respell` is first applied to the cells, at every depth.
+    """
+
+    def of_cells(given: pa.Array, seed: int) -> Digests:
+        values = respell(given)
         if not pa.types.is_nested(values.type):
             return digest_cells([(seed, values)], len(values))
         inner = functools.partial(chained, seed=seed)

@@ -199,6 +199,7 @@ class Case:
         pick = self.random.choice
         ids = [*self.random.sample(range(9), self.random.randint(3, 8)), *pick([[], [], [1], [0, 2]])]
         request.source = [{"id": key, "amount": pick(AMOUNTS), "label": pick(LABELS)} for key in ids]
+        request.source = request.source[:2] * pick([0, 5]) + request.source[-1:] * pick([0, 5]) + request.source
         has_expressions = self.random.random() < 0.5
         headers = RENAMED if has_expressions and self.random.random() < 0.7 else {name: name for name in RENAMED}
         given = (

@@ -35,7 +35,7 @@ def in_process(monkeypatch, cli, tmp_path):
     [
         (["fill", "review", "baseline", "column"], 2, 12),
         (["files", "latency", "read", "sources"], 0, 9),
-        (["function", "filter", "batches", "size", "rivals"], 1, 6),
+        (["function", "filter", "batches", "size", "rivals", "repeats"], 1, 9),
     ],
 )
 def test_the_benchmark_runs_and_finds_the_same_tables(tmp_path, in_process, minio, parts, compared, targets):

@@ -136,6 +136,16 @@ class FormulaInputs:
         return {name: cells.take(at) for name, cells in self._cells.items()}
 
 
+def load_carried(values: Values, unit: Unit) -> pa.Table:
+    """A unit's key and version, and the columns that its candidates are made from."""
+    carried = values.source_types if values.formulas else values.spec.columns
+    return unit.load(list(dict.fromkeys([*values.spec.identity, *carried])))
+
+
+def offer(values: Values, unit: Unit, cells: pa.Table, schema: pa.Schema) -> GivenValues | FormulaInputs:
+    return (FormulaInputs if values.formulas else GivenValues)(values, unit, cells, schema)
+
+
 def _typed_columns(values: Values, given: Mapping[str, pa.Array], schema: pa.Schema, unit: Unit) -> dict[str, pa.Array]:
     columns: dict[str, pa.Array] = {}
     for name, cells in given.items():

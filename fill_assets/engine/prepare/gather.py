@@ -58,19 +58,20 @@ def _from_source(table: TableRows, values: Values, scratch: Scratch, reporter: R
     matcher.run()
     matcher.account_for_unmatched()
     spec, schema, units = values.spec, table.state.arrow_schema, matcher.units
+    pairs_of_a_row = max(1, matcher.repeats.pair_into(matcher.pairs) // max(1, table.rows_in_reach))
     matched_units = matcher.pairs.finish()
-    carried = list(values.source_types if values.formulas else spec.columns)
     sampled = (units[index] for index in matched_units[:: 1 + len(matched_units) // 3])
-    row_bytes = max([1, *(unit.load([*spec.key, *carried]).nbytes // unit.rows for unit in sampled)])
-    range_rows = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // row_bytes))
+    row_bytes = max([1, *(c.load_carried(values, unit).nbytes // unit.rows for unit in sampled)])
+    range_pairs = max(1, min(BUCKET_ROWS, _BUCKET_BYTES // row_bytes))
+    range_rows = max(1, range_pairs // pairs_of_a_row)
     spool = Spool(scratch, "lz4")
 
     def carry(index: int) -> None:
         unit = units[index]
-        cells = unit.load(list(dict.fromkeys([*spec.identity, *carried])))
+        cells = c.load_carried(values, unit)
         keys = identities(unit, cells, spec, schema)
-        offer = (c.FormulaInputs if values.formulas else c.GivenValues)(values, unit, cells, schema)
-        for pairs in matcher.pairs.slices(index, 2 * range_rows):
+        offer = c.offer(values, unit, cells, schema)
+        for pairs in matcher.pairs.slices(index, 2 * range_pairs):
             at, row, bits = (pairs[name].to_numpy() for name in ("at", "row", "bits"))
             if values.replaceable:
                 bits = bits | offer.may_differ(at, pairs["existing"].to_numpy()) * c.MAY_DIFFER
@@ -79,7 +80,8 @@ def _from_source(table: TableRows, values: Values, scratch: Scratch, reporter: R
             at, row, bits = at[useful].astype(np.int64), row[useful].astype(np.int64), bits[useful]
             columns = {name: key.take(at) for name, key in keys.items()} | offer.columns(at, bits)
             if (several := bits & c.SEVERAL_SOURCE_ROWS != 0).any():
-                columns[c.ORIGIN] = pick(unit.origins(at[several]), np.cumsum(several) - 1, several)
+                rivals = np.unique(at[several])
+                columns[c.ORIGIN] = pick(unit.origins(rivals), np.searchsorted(rivals, at), several)
             spool.add(pa.table({c.ROW: row, c.BITS: bits, **columns}), row // range_rows)
 
     with reporter.progress("gather", len(matched_units), "runs of source rows") as advance:

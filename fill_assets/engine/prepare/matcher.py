@@ -18,8 +18,9 @@ from pyroaring import BitMap64
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import Mask, decoded, not_null, row_names, single, spelled
 from fill_assets.engine.digest import digest_cells, digest_together, joined
-from fill_assets.engine.prepare.candidates import SEVERAL_SOURCE_ROWS, Bits, row_bits
+from fill_assets.engine.prepare.candidates import Bits, row_bits
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, listing_schema
+from fill_assets.engine.prepare.repeats import VERSION, Repeats, few_and_many, pair
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Unit, Values
 from fill_assets.engine.spool import Scratch, Spool
@@ -35,7 +36,6 @@ from fill_assets.state.spec import FillSpec
 BUCKET_ROWS = 1_000_000
 _FEW_ROWS = 200_000
 """With no more rows in scope, source rows of other keys are skipped before the join."""
-_MOST_PAIRS_OF_A_KEY = 100_000_000
 _NO_ROWS: Indices = np.empty(0, np.int64)
 _SOURCE_SIDE = pl.Schema({"id": pl.UInt64(), "version": pl.UInt64(), "unit": pl.UInt32(), "at": pl.UInt32()})
 MOST_UNMATCHED_TABLE_ROWS = 1_000_000
@@ -48,6 +48,8 @@ class Matcher:
         self.spec, self.schema, self.units = values.spec, table.state.arrow_schema, values.source_rows or ()
         self.pairs = Spool(scratch)
         """By unit: the source row's index there (`at`), `row`, `bits`, and the digest of the `existing` values."""
+        self.repeats = Repeats(values, self.schema, scratch)
+        """The matches that are not yet in `pairs`, because their version is on many source rows."""
         self._unit_starts = np.cumsum([0, *(unit.rows for unit in self.units)])
         self._source_size = int(self._unit_starts[-1])
         self.counts = Counter(values_unmatched=self._source_size)
@@ -61,7 +63,7 @@ class Matcher:
         self._unmatched_source_rows, self._unmatched_table_rows = BitMap64(), _NO_ROWS
 
     def run(self) -> None:
-        """Hash both sides into buckets, and join each bucket into `pairs`."""
+        """Hash both sides into buckets, and join each bucket into `pairs` and `repeats`."""
         table = self.table
         progress = self.reporter.progress("match", table.rows_in_reach + self._source_size, "rows")
         with progress as advance, reader_threads() as pool:
@@ -126,29 +128,30 @@ class Matcher:
         """
         spooled = self._source_side.take(bucket)
         source = (pl.DataFrame(spooled) if spooled else pl.DataFrame(schema=_SOURCE_SIDE)).with_row_index("source_row")
-        most = int(np.unique(source["id"].to_numpy(), return_counts=True)[1].max(initial=1))
-        counts, used, pairs = Counter[str](), np.zeros(source.height, bool), 0
+        few, many = few_and_many(source)
+        repeated = many.select(VERSION).unique()
+        counts, used, met = Counter[str](), np.zeros(source.height, bool), [repeated.clear()]
         ids, numbers, table_rows = list[Bits](), [_NO_ROWS], [_NO_ROWS]
-        for piece in self._table_side.slices(bucket, max(1, 4 * BUCKET_ROWS // most)):
+        for piece in self._table_side.slices(bucket, 2 * BUCKET_ROWS):
             rows = pl.DataFrame(piece).with_row_index("n")
-            same_key = rows.join(source, on="id")
-            pairs += same_key.height
-            if pairs > _MOST_PAIRS_OF_A_KEY and most > 4:
-                raise Refused(
-                    f"A key is on very many rows and on {most:,} source rows. Keep one source row for each key."
-                )
-            paired = same_key.filter(pl.col("version") == pl.col("version_right"))
-            found = {name: paired[name].to_numpy() for name in ("at", "row", "bits", "existing") if name in paired}
-            with_key, with_version = (np.bincount(frame["n"].to_numpy()) for frame in (same_key, paired))
-            found["bits"] = found["bits"] | (with_version[paired["n"].to_numpy()] > 1) * SEVERAL_SOURCE_ROWS
-            self.pairs.scatter(found, paired["unit"].to_numpy())
+            paired, matched = pair(rows, few, self.pairs), np.zeros(rows.height, bool)
+            matched[paired["n"].to_numpy()] = True
             used[paired["source_row"].to_numpy()] = True
-            keyed, matched = int(np.count_nonzero(with_key)), int(np.count_nonzero(with_version))
-            counts.update(unread=rows.height - keyed, other_version_only=keyed - matched)
+            if repeated.height:
+                waiting = rows.join(repeated, on=VERSION, how="semi")
+                self.repeats.add_table_rows(bucket, waiting)
+                matched[waiting["n"].to_numpy()] = True
+                met.append(waiting.select(VERSION).unique())
+            alone = rows.filter(~matched)
+            keyed = alone.join(source, on="id", how="semi").height if self.spec.version and alone.height else 0
+            counts.update(unread=alone.height - keyed, other_version_only=keyed)
             ids.append(rows["id"].to_numpy())
             numbers.append(rows["row"].to_numpy())
             if self._lists_unmatched:
-                table_rows.append(np.delete(numbers[-1], np.flatnonzero(with_version)))
+                table_rows.append(alone["row"].to_numpy())
+        many = many.join(pl.concat(met), on=VERSION, how="semi")
+        self.repeats.add_source_rows(bucket, many)
+        used[many["source_row"].to_numpy()] = True
         unused = source.filter(~used) if self._lists_unmatched else source.clear()
         source_rows = from_numbers(self._unit_starts[unused["unit"].to_numpy()] + unused["at"].to_numpy())
         keys, duplicate_keys = duplicates(joined(ids), np.concatenate(numbers))

@@ -42,9 +42,11 @@ def model(held, read):
     read=st.lists(copies, min_size=1, max_size=8),
     budget=st.sampled_from([1, 20_000, None]),
     bucket_rows=st.sampled_from([2, 5, 1000]),
+    times=st.sampled_from([1, 5]),
 )
 @pytest.mark.system
-def test_the_fill_equals_the_model(files, read, budget, bucket_rows):
+def test_the_fill_equals_the_model(files, read, budget, bucket_rows, times):
+    read = read[:2] * times + read[2:]
     files = [[row(**held) for held in file] for file in files]
     objects = {
         key(number, "AB"[number % 2]): source(

@@ -148,6 +148,7 @@ def test_the_fill_equals_the_model_and_is_audited_and_undone(world, monkeypatch,
 
     copies = [drawn(given) | {name: row[name] for name in identity} for row in random.choices(rows, k=6)]
     copies += [copies[0], drawn([*identity, *given]), drawn([*identity, *given])]
+    copies += [copies[0]] * 5 + [copies[1]] * 5 + [copies[1] | {"given_a": copies[2]["given_a"]}]
     predicate = random.choice([text for text, holds in FILTERS.items() if any(map(holds, rows))])
     overwrite = random.sample(list(GIVEN), random.randint(0, 3))
     on_null = random.choice(["blank", "keep" if source in ("set", "call") else None])
