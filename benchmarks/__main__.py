@@ -70,7 +70,7 @@ def main(
     keys: Annotated[int, typer.Option(min=2, help="Keys in each read.")] = 500_000,
     baseline_keys: Annotated[int | None, typer.Option(min=2, help="Give the slow baseline only this many.")] = None,
     chunks: Annotated[int, typer.Option(min=2, help="Chunks in the read that measures Dagster's share.")] = 1_500,
-    files: Annotated[int, typer.Option(min=1, help="Small files, to compare with eight times as many.")] = 100,
+    files: Annotated[int, typer.Option(min=1, help="Small files, to compare with ten times as many.")] = 1_000,
     spark: Annotated[bool, typer.Option(help="Also run Spark's MERGE; see benchmarks/merge_spark.py.")] = False,
     lance: Annotated[bool, typer.Option(help="Also run Lance, which needs pylance.")] = False,
     batches: Annotated[int, typer.Option(min=1, help="Batches, to compare with ten times as many.")] = 200,
@@ -116,7 +116,7 @@ def main(
                     for step in steps if part in parts else ():
                         step()
         if Part.files in parts:
-            scaling_suite.many_files(bench, root / "files", files, seed)
+            scaling_suite.many_files(bench, root / "files", files)
         if Part.latency in parts:
             scaling_suite.slow_storage(bench, root / "latency", Dataset(min(rows, _S3_ROWS), seed))
         if Part.sources in parts:

@@ -1,4 +1,4 @@
-"""How a write grows with the number of files, and with the time that storage takes to answer."""
+"""How a fill grows with the number of files, and with the time that storage takes to answer."""
 
 import asyncio
 import math
@@ -9,6 +9,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from pyiceberg.types import StringType
 
 from benchmarks.dataset import NEW_COLUMN, Dataset
@@ -18,14 +21,25 @@ from tests.support.minio import Minio
 from tests.support.rest_catalog import RestFront
 
 LATENCY = 0.05
+FEW_FILES, MANY_FILES = "few small files", "ten times the small files"
 _SMALL_FILE_ROWS = 1_000
 
 
-def many_files(bench: Bench, root: Path, fewest: int, seed: int) -> None:
-    for label, count in (("few", fewest), ("many", 8 * fewest)):
-        files = Dataset(count * _SMALL_FILE_ROWS, seed).write_data_files(root / "data", _SMALL_FILE_ROWS)
+def many_files(bench: Bench, root: Path, fewest: int) -> None:
+    """The rows are narrow, so that the work for each file, and not its bytes, decides the time."""
+    for label, count in ((FEW_FILES, fewest), (MANY_FILES, 10 * fewest)):
+        (root / "data").mkdir(parents=True)
+        files = [str(root / "data" / f"{number}.parquet") for number in range(count)]
+        for number, path in enumerate(files):
+            ids = pa.array(np.arange(_SMALL_FILE_ROWS) + number * _SMALL_FILE_ROWS)
+            pq.write_table(pa.table({"id": ids, "name": ids.cast(pa.string())}), path)
         with RestFront(root, str(root / "warehouse"), {}) as front:
-            _run(bench, f"{label} small files", root, front, list(map(str, files)), ["write"])
+            front.catalog.create_table("default.events", pq.read_schema(files[0])).add_files(files)
+            environment = {**front.environment(), "SPICY_REGS_CATALOG_LOCK": "benchmark"}
+            work = ["--workdir", root / "work", "--table", "default.events"]
+            source = ["--key", "id", "--set", "size = length(name)", "--add-columns"]
+            bench.run(f"{label}: run", [*PRODUCT, "run", *work, *source], environment)
+            bench.run(f"{label}: audit", [*PRODUCT, "audit", *work], environment)
         shutil.rmtree(root)
 
 
@@ -42,20 +56,18 @@ def slow_storage(bench: Bench, root: Path, dataset: Dataset) -> None:
                 relay(minio.port, delay) as link,
             ):
                 front.vend = lambda url=link.url: {**minio.properties, "s3.endpoint": url}
-                _run(
-                    bench, label, root / label, front, [f"{bucket}/{f.name}" for f in files], ["write", "--build-only"]
-                )
+                _build(bench, label, root / label, front, [f"{bucket}/{file.name}" for file in files])
     shutil.rmtree(root)
 
 
-def _run(bench: Bench, label: str, root: Path, front: RestFront, files: list[str], write: list[str]) -> None:
+def _build(bench: Bench, label: str, root: Path, front: RestFront, files: list[str]) -> None:
     table = front.catalog.create_table("default.comments", SCHEMA)
     table.add_files(files)
     table.update_schema().add_column(NEW_COLUMN, StringType()).commit()
     environment, work = {**front.environment(), "SPICY_REGS_CATALOG_LOCK": "benchmark"}, ["--workdir", root / "work"]
     source = ["--key", "comment_id", "--set", f"{NEW_COLUMN} = lower(comment_id)"]
     bench.run(f"{label}: prepare", [*PRODUCT, "prepare", *work, *source], environment)
-    bench.run(label, [*PRODUCT, *write, *work], environment)
+    bench.run(label, [*PRODUCT, "write", "--build-only", *work], environment)
 
 
 @dataclass

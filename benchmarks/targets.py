@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from benchmarks import batches_suite, cluster_suite, repeats_suite, size_suite
 from benchmarks.measure import Measured
+from benchmarks.scaling_suite import FEW_FILES, MANY_FILES
 from benchmarks.store_suite import label
 from fill_assets.comments.read.chunks import CHUNK_KEYS
 
@@ -32,7 +33,7 @@ def judge(
     rivals = ("baseline", "floor", "DuckDB", "Spark", "Lance", "pyiceberg", "roomy")
     targets: list[tuple[str, Callable[[], float], str, float]] = [
         ("one column: write's time, to the floor's", lambda: seconds("column write") / seconds("floor"), "<=", 0.4),
-        ("one column: speed, to DuckDB's MERGE", lambda: seconds("DuckDB MERGE") / column(), ">=", 2),
+        ("one column: speed, to DuckDB's MERGE", lambda: seconds("DuckDB MERGE") / column(), ">=", 4),
         ("one column: speed, to Spark's MERGE", lambda: seconds("Spark MERGE") / column(), ">=", 10),
         (
             "one column from a table: time, to the same from Parquet",
@@ -69,11 +70,14 @@ def judge(
             "<=",
             1.5,
         ),
-        (
-            "write: time for eight times the files",
-            lambda: seconds("many small files") / seconds("few small files"),
-            "<=",
-            9,
+        *(
+            (
+                f"{command}: time for ten times the small files",
+                lambda command=command: seconds(f"{MANY_FILES}: {command}") / seconds(f"{FEW_FILES}: {command}"),
+                "<=",
+                11,
+            )
+            for command in ("run", "audit")
         ),
         (
             "prepare in 8 GB: speed, to the baseline's with no limit",

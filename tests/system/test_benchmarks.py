@@ -34,7 +34,7 @@ def in_process(monkeypatch, cli, tmp_path):
     ("parts", "compared", "targets"),
     [
         (["fill", "review", "baseline", "column"], 2, 12),
-        (["files", "latency", "read", "sources"], 0, 9),
+        (["files", "latency", "read", "sources"], 0, 10),
         (["function", "filter", "batches", "size", "rivals", "repeats"], 1, 9),
     ],
 )

@@ -94,14 +94,11 @@ class _Auditor:
     def _compared(
         self, before: TableState, after: TableState, originals: list[str], receipt: Receipt, fill: FillFile
     ) -> tuple[int, list[str]]:
-        """Each query parses the footer of the changes, so it is given only those of its batch."""
         with self._turn, duck.connect(self._scratch, self._opener) as db:
             deletes = self._deletes.of(db, before, after, originals)
-            commit = AuditedCommit(before, after, originals, receipt.spec.whole.columns, deletes)
+            commit = AuditedCommit(before, after, frozenset(originals), receipt.spec.whole.columns, deletes)
             if not executor.current().is_remote:
-                with (own := self._scratch / "changes.parquet").open("wb") as out:
-                    fill.extract(originals, out)
-                return Comparison(db, commit, own).run()
+                return Comparison(db, commit, fill, self._scratch).run()
         fill.extract(originals, changes := io.BytesIO())
         return _compare_on_worker(commit, changes.getvalue())
 
@@ -110,4 +107,4 @@ class _Auditor:
 def _compare_on_worker(commit: AuditedCommit, changes: bytes) -> tuple[int, list[str]]:
     with tempfile.TemporaryDirectory() as scratch, duck.connect(Path(scratch)) as db:
         (path := Path(scratch, "changes.parquet")).write_bytes(changes)
-        return Comparison(db, commit, path).run()
+        return Comparison(db, commit, FillFile(path), Path(scratch)).run()

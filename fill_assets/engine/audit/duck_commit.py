@@ -3,6 +3,7 @@
 It decodes every column, and uses neither the writer's code for rows, deletes and digests nor the pre-images.
 """
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from pyiceberg.types import NestedField, StructType
 
 from fill_assets import duck
 from fill_assets.engine import duck_rows
+from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.executor import in_order
 from fill_assets.iceberg import manifest_validation
 from fill_assets.iceberg.ordered import FLOATS, ordered
@@ -39,7 +41,7 @@ class AuditedCommit:
 
     before: TableState
     after: TableState
-    originals: list[str]
+    originals: frozenset[str]
     columns: tuple[str, ...]
     deletes: dict[str, list[str]]
     """For each data file that the commit may have touched, the delete files that name it."""
@@ -86,14 +88,15 @@ def _rows_named(db: DuckDBPyConnection, state: TableState, file: DataFile) -> di
 class Comparison:
     """The rows that went, as the fill would leave them, must be the rows that came."""
 
-    def __init__(self, db: DuckDBPyConnection, commit: AuditedCommit, changes: Path) -> None:
+    def __init__(self, db: DuckDBPyConnection, commit: AuditedCommit, fill: FillFile, scratch: Path) -> None:
         self.db = db
         self.commit = commit
         self.after = commit.after
-        self.changes = changes
+        self.fill = fill
+        self.scratch = scratch
         self.old_files = commit.before.files.entries
         self.new_files = commit.after.files.entries
-        self.in_fill = {column.name: f"s{n}" for n, column in enumerate(duck_rows.stored_columns(db, changes))}
+        self.in_fill = {name: f"s{n}" for n, name in enumerate(fill.schema.names)}
 
     def run(self) -> tuple[int, list[str]]:
         """The number of rows changed, and the faults."""
@@ -170,11 +173,15 @@ class Comparison:
             overwrites.append(f"(new{key} IS NOT NULL AND c{key} IS DISTINCT FROM {existing})")
             hashes[key] = f"coalesce(new{key}, h{key})"
 
-        with self.after.store.local(path, file.file_size_in_bytes) as local, self.db.cursor() as db:
+        with (
+            self.after.store.local(path, file.file_size_in_bytes) as local,
+            self._changes_of(path) as changes_file,
+            self.db.cursor() as db,
+        ):
             scan = duck_rows.scan(db, self.after, file, local)
             parameters, plan = dict(scan.parameters), ""
             if planned:
-                parameters |= {"path": path, "fill": duck.literally([self.changes])}
+                parameters |= {"path": path, "fill": duck.literally([changes_file])}
                 plan = f"""LEFT JOIN (
                     SELECT {self.in_fill[POSITION]} AS _pos, {", ".join(planned)}
                     FROM {duck_rows.by_place("$fill", len(self.in_fill))} WHERE {self.in_fill[FILE]} = $path
@@ -194,6 +201,14 @@ class Comparison:
                     {plan}
                 )"""
             yield db, rows, parameters
+
+    @contextmanager
+    def _changes_of(self, path: str) -> Iterator[Path]:
+        """Each query parses the footer of the changes, so it is given only those of its file."""
+        with tempfile.NamedTemporaryFile(suffix=".parquet", dir=self.scratch) as out:
+            self.fill.extract([path], out)
+            out.flush()
+            yield Path(out.name)
 
     def _planned(self, name: str, field: NestedField) -> str:
         return duck_rows.comparable(self.in_fill[name], field) if name in self.in_fill else "NULL"

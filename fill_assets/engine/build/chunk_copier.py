@@ -156,7 +156,9 @@ def _stored(
         except multipart.CannotCopy as refusal:
             why_not = str(refusal)
     cache.fetch([range(cache.size)])
-    return sink.put(lambda out: segments.write(out, cache.read, fresh), changes.file)[0], [], why_not
+    with cache.path.open("rb") as content:
+        path, _ = sink.put(lambda out: segments.write(out, reader_of(content), fresh), changes.file)
+    return path, [], why_not
 
 
 def _applied(
