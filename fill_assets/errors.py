@@ -42,7 +42,7 @@ class Refused(FillError):
 
 
 class StorageError(FillError):
-    """A file of the table could not be read or written, even after retries."""
+    """A file of the table could not be read or written, for a cause that does not pass."""
 
 
 class UsageError(FillError):
@@ -55,6 +55,14 @@ class Unfinished(FillError):
     """The step stopped cleanly with work left."""
 
     exit_code = 3
+
+
+class Outage(Unfinished):
+    """A store, a catalog or a disk failed for longer than the retries last. No batch is to blame."""
+
+    @classmethod
+    def of(cls, what: str, cause: str) -> "Outage":
+        return cls(f"Cannot {what}, even after retries ({cause}). Run the same command again once that has passed.")
 
 
 class TransportError(Unfinished):
@@ -71,15 +79,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_FULL_MEMORY.search(str(error)))
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return bool(_FULL_DISK.search(str(error)))
+
+
 def is_undecodable(error: BaseException) -> bool:
     """A decoder's error is about the bytes, and not about this machine. The system's own errors have a number."""
     of_the_bytes = isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno is None)
-    return of_the_bytes and not is_out_of_memory(error) and not _FULL_DISK.search(str(error))
+    return of_the_bytes and not is_out_of_memory(error) and not is_disk_full(error)
 
 
 @contextmanager
 def plain_os_errors() -> Iterator[None]:
-    """Report a full disk or a forbidden path as a refusal."""
+    """Report a full disk or a forbidden path as an error of ours."""
     try:
         yield
     except OSError as error:
@@ -95,7 +107,9 @@ def as_fill_error(error: Exception) -> FillError:
             f"This machine ran out of memory ({first_line(error)}).",
             Advice("Free some or lower {}, then rerun.", Option("memory")),
         )
-    if isinstance(error, OSError) or _FULL_DISK.search(str(error)):
+    if is_disk_full(error):
+        return Outage(f"{first_line(error)}. Check the disk's free space, then run the same command again.")
+    if isinstance(error, OSError):
         return Refused(f"{first_line(error)}. Check the path, its permissions and free space, then rerun.")
     frames = traceback.extract_tb(error.__traceback__)
     ours = [frame for frame in frames if "fill_assets" in Path(frame.filename).parts] or frames

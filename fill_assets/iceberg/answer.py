@@ -6,14 +6,13 @@ from enum import Enum
 import requests
 from botocore import exceptions as aws
 from pyiceberg.exceptions import CommitFailedException, CommitStateUnknownException
+from sqlalchemy.exc import OperationalError
 from thrift.Thrift import TException
-from urllib3.exceptions import InvalidHeader
-from urllib3.util import Retry
 
 from fill_assets.errors import first_line
 from fill_assets.iceberg.drivers import how_to_install
+from fill_assets.storage import retry
 
-_LONGEST_WAIT = 300
 _REMEDIES = {
     401: "The catalog token is wrong or has expired; set a new one",
     419: "The catalog token is wrong or has expired; set a new one",
@@ -75,13 +74,24 @@ def answer_to(error: Exception) -> Answer:
         if isinstance(error, CommitFailedException):
             return Answer(Kind.CONFLICT, cause)
         return Answer(Kind.UNSURE if isinstance(error, _UNANSWERED) else Kind.FAULT, cause)
-    if reply.status >= 500 or reply.status == 408 or reply.resent:
+    if (reply.status >= 500 and reply.status != 501) or reply.status == 408 or reply.resent:
         return Answer(Kind.UNSURE, cause, wait=reply.wait)
     if reply.status == 409:
         return Answer(Kind.CONFLICT, cause)
     if reply.status == 429:
         return Answer(Kind.THROTTLED, cause, wait=reply.wait)
     return Answer(Kind.REJECTED, cause, remedy_for(error))
+
+
+def may_pass(error: Exception) -> bool:
+    """Whether time may mend the error of a request that only reads. Some catalogs read the table's storage."""
+    if isinstance(error, OSError) and not isinstance(error, requests.RequestException):
+        return retry.may_pass(error)
+    return isinstance(error, OperationalError) or answer_to(error).kind in (Kind.UNSURE, Kind.THROTTLED)
+
+
+def is_answered(error: Exception) -> bool:
+    return _reply(error) is not None
 
 
 def is_forbidden(error: Exception) -> bool:
@@ -104,12 +114,5 @@ def _reply(error: Exception) -> _Reply | None:
             return _Reply(_AWS_STATUSES.get(name, facts["HTTPStatusCode"]), name, resent=facts["RetryAttempts"] > 0)
     if isinstance(error.__cause__, requests.HTTPError) and (response := error.__cause__.response) is not None:
         lost = response.status_code == 400 and "ConcurrentUpdateError" in response.text
-        return _Reply(409 if lost else response.status_code, f"HTTP {response.status_code}", _retry_after(response))
+        return _Reply(409 if lost else response.status_code, f"HTTP {response.status_code}", retry.retry_after(error))
     return None
-
-
-def _retry_after(response: requests.Response) -> float:
-    try:
-        return min(_LONGEST_WAIT, Retry().parse_retry_after(response.headers.get("Retry-After", "0")))
-    except InvalidHeader:
-        return 0

@@ -3,13 +3,13 @@
 import difflib
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 import requests
@@ -26,14 +26,17 @@ from sqlalchemy import URL
 
 from fill_assets import secrecy
 from fill_assets.advice import Advice, Option, Text
-from fill_assets.errors import FillError, Refused, first_line
-from fill_assets.iceberg.answer import Answer, Kind, answer_to, is_forbidden, remedy_for
+from fill_assets.errors import FillError, Outage, Refused, first_line
+from fill_assets.iceberg.answer import Answer, Kind, answer_to, is_answered, is_forbidden, may_pass, remedy_for
 from fill_assets.iceberg.encryption import require_encryption_as_asked
 from fill_assets.iceberg.metadata_cache import MetadataCache
-from fill_assets.iceberg.new_columns import FieldPath, adding
+from fill_assets.iceberg.new_columns import FieldPath, adding, with_columns
 from fill_assets.iceberg.store import Store
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.storage.http import with_back_off, with_timeout
+from fill_assets.storage import retry
+from fill_assets.storage.http import with_timeout
+
+T = TypeVar("T")
 
 _A_MOMENT = 1.0
 _GIVEN = "the program's own"
@@ -43,7 +46,7 @@ _CANNOT_COMMIT = ("pyiceberg.catalog.bigquery_metastore", "pyiceberg.catalog.dyn
 
 class _RestCatalog(RestCatalog):
     def _create_session(self) -> requests.Session:
-        return with_back_off(super()._create_session(), ("GET", "HEAD"))
+        return with_timeout(super()._create_session())
 
 
 @dataclass
@@ -58,6 +61,7 @@ class Catalog:
     _cache: MetadataCache = field(default_factory=MetadataCache, repr=False, compare=False)
     _latest: tuple[float, TableState] | None = field(default=None, init=False, repr=False, compare=False)
     _named_by: Advice = field(default=Advice("{} or FILL_TABLE", Option("table")), repr=False, compare=False)
+    _was_reached: bool = field(default=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, table: Table) -> "Catalog":
@@ -66,7 +70,7 @@ class Catalog:
         if isinstance(client, RestCatalog):
             client = copy(client)
             client._session = with_timeout(copy(client._session))
-        return cls(".".join(table.name()), _GIVEN, _client=client)
+        return cls(".".join(table.name()), _GIVEN, _client=client, _was_reached=True)
 
     def beside(self, table: str, named_by: Option) -> "Catalog":
         """Another table, through the same connection."""
@@ -97,6 +101,9 @@ class Catalog:
         return _on_a_worker, (type(self), self.table, self.label, self.sandbox_root)
 
     def client(self) -> IcebergCatalog:
+        return self._client or self._read("reach the catalog", lambda client: client)
+
+    def _connected(self) -> IcebergCatalog:
         with self._turn:
             if self._client is None:
                 name, properties = self.configuration()
@@ -108,9 +115,56 @@ class Catalog:
     @contextmanager
     def _asking(self) -> Iterator[IcebergCatalog]:
         """Threads take turns, since Hive's client has one connection. A REST client has a pool of them."""
-        client = self.client()
+        client = self._connected()
         with nullcontext() if isinstance(client, RestCatalog) else self._turn:
             yield client
+
+    def _read(self, what: str, request: Callable[[IcebergCatalog], T]) -> T:
+        """Wait out an outage. Silence from a catalog that has never answered is more likely a wrong address."""
+
+        def ask() -> T:
+            with self._asking() as client:
+                return request(client)
+
+        def is_outage(error: Exception) -> bool:
+            return may_pass(error) and (self._was_reached or is_answered(error))
+
+        def retries_for(error: Exception) -> int:
+            if is_outage(error):
+                return retry.retries()
+            return retry.FEW if may_pass(error) else 0
+
+        try:
+            return retry.retrying(ask, retries_for)
+        except Exception as error:  # Each kind of catalog has errors of its own.
+            if is_outage(error):
+                raise Outage.of(what, answer_to(error).cause) from None
+            raise
+
+    def _send(self, commit: Callable[[IcebergCatalog], object]) -> Answer:
+        try:
+            with self._asking() as client:
+                commit(client)
+        except Exception as error:  # Each kind of catalog has errors of its own.
+            return answer_to(error)
+        return Answer(Kind.ACCEPTED)
+
+    def _alter(
+        self,
+        what: str,
+        commit: Callable[[IcebergCatalog], object],
+        is_done: Callable[[Table], bool],
+        still_applies: Callable[[Table], bool],
+    ) -> None:
+        """Send a commit until the table shows it. Its requirements must let it land only once."""
+        answer = Answer(Kind.UNSURE)
+        for _ in retry.attempts(lambda: answer.wait):  # noqa: B023
+            answer, table = self._send(commit), self.load().table
+            if answer.kind is Kind.ACCEPTED or is_done(table):
+                return
+            if answer.kind in (Kind.REJECTED, Kind.FAULT) or not still_applies(table):
+                raise Refused(f"Cannot {what} ({answer.cause}). {answer.remedy or 'Run the same command again'}.")
+        raise Outage.of(what, answer.cause)
 
     def load(self) -> TableState:
         """The table as it is now."""
@@ -163,12 +217,7 @@ class Catalog:
                 updates.append(update.SetPropertiesUpdate(updates={name: value}))
             elif name in state.table.properties:
                 updates.append(update.RemovePropertiesUpdate(removals=[name]))
-        try:
-            with self._asking() as client:
-                client.commit_table(state.table, requirements, tuple(updates))
-        except Exception as error:
-            return answer_to(error)
-        return Answer(Kind.ACCEPTED)
+        return self._send(lambda client: client.commit_table(state.table, requirements, tuple(updates)))
 
     def drop_branch(self, state: TableState, branch: str, head: int, with_snapshot: bool) -> None:
         """Drop a branch if it is still at `head`. No file is deleted."""
@@ -179,21 +228,26 @@ class Catalog:
         updates: list[update.TableUpdate] = [update.RemoveSnapshotRefUpdate.model_validate({"ref-name": branch})]
         if with_snapshot:
             updates.append(update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [head]}))
-        try:
-            with self._asking() as client:
-                client.commit_table(state.table, requirements, tuple(updates))
-        except Exception as error:  # Each kind of catalog has errors of its own.
-            raise Refused(f"Cannot drop the branch {branch} ({first_line(error)}). {remedy_for(error)}.") from None
-        self.load()
+
+        def is_at_head(table: Table) -> bool:
+            return branch in table.refs() and table.refs()[branch].snapshot_id == head
+
+        self._alter(
+            f"drop the branch {branch}",
+            lambda client: client.commit_table(state.table, requirements, tuple(updates)),
+            is_done=lambda table: branch not in table.refs(),
+            still_applies=is_at_head,
+        )
 
     def add_columns(self, state: TableState, columns: Mapping[FieldPath, IcebergType]) -> None:
         """Add columns, provided that the schema is still that of `state`."""
-        try:
-            with self._asking():
-                adding(state.table, columns).commit()
-        except Exception as error:  # Each kind of catalog has errors of its own.
-            raise Refused(f"Cannot add a column to {self.table} ({first_line(error)}). {remedy_for(error)}.") from None
-        self.load()
+        before, after = state.table.schema().schema_id, with_columns(state.table, columns).as_struct()
+        self._alter(
+            f"add a column to {self.table}",
+            lambda _: adding(state.table, columns).commit(),
+            is_done=lambda table: table.schema().as_struct() == after,
+            still_applies=lambda table: table.schema().schema_id == before,
+        )
 
     def require_fillable(self) -> None:
         """Refuse, before anything is built, what the table's own metadata does not show."""
@@ -208,8 +262,9 @@ class Catalog:
 
     def has(self, table: str) -> bool:
         try:
-            with self._asking() as client:
-                return client.table_exists(table)
+            return self._read(f"look for {table}", lambda client: client.table_exists(table))
+        except FillError:
+            raise
         except Exception as error:
             if is_forbidden(error) or isinstance(error, iceberg.NoSuchNamespaceError):
                 return False
@@ -217,12 +272,13 @@ class Catalog:
 
     def _load_table(self) -> Table:
         try:
-            with self._asking() as client:
-                return client.load_table(self.table)
+            table = self._read(f"load {self.table}", lambda client: client.load_table(self.table))
         except FillError:
             raise
         except Exception as error:  # Each kind of catalog has errors of its own.
             raise Refused(self._explain(error)) from None
+        self._was_reached = True
+        return table
 
     def _explain(self, error: Exception) -> Text:
         absent = iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError
@@ -251,7 +307,7 @@ class Catalog:
 
 def _on_a_worker(kind: type[Catalog], table: str, name: str | None, sandbox_root: str | None) -> Catalog:
     """Reopen a pickled catalog. Each task connects anew, but need not read the manifests again."""
-    return kind(table, name, sandbox_root, _cache=_cache_of(table, name, sandbox_root))
+    return kind(table, name, sandbox_root, _cache=_cache_of(table, name, sandbox_root), _was_reached=True)
 
 
 @lru_cache(2)

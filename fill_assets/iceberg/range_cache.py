@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fill_assets.errors import StorageError, first_line
+from fill_assets.errors import Outage, StorageError, first_line, is_disk_full
 from fill_assets.executor import in_order, threads
 
 _BLOCK = 256 << 10
@@ -66,7 +66,8 @@ def local_disk(folder: Path | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(
-            f"Cannot write to {folder or tempfile.gettempdir()} ({first_line(error)}). "
-            f"Check its free space{'' if folder else ', or set TMPDIR'}."
-        ) from None
+        failed = f"Cannot write to {folder or tempfile.gettempdir()} ({first_line(error)})."
+        elsewhere = "" if folder else ", or set TMPDIR"
+        if is_disk_full(error):
+            raise Outage(failed, f"Check its free space{elsewhere}, then run the same command again.") from None
+        raise StorageError(failed, f"Check that folder{elsewhere}.") from None

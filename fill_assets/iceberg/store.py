@@ -1,9 +1,7 @@
 """The table's files in storage, with retries and with vended credentials renewed along the way."""
 
-import re
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,13 +13,12 @@ import pyarrow.fs
 import xxhash
 from pyiceberg.io import FileIO
 from pyiceberg.io.pyarrow import PyArrowFileIO
-from tenacity import RetryCallState, Retrying, stop_after_attempt, wait_exponential
 
-from fill_assets.errors import Refused, StorageError, first_line, is_undecodable
+from fill_assets.errors import Outage, Refused, StorageError, as_fill_error, first_line, is_disk_full, is_undecodable
 from fill_assets.iceberg.drivers import RangeReader, driver_of, how_to_install, is_storage_error
 from fill_assets.iceberg.encryption import require_encryption_as_asked
 from fill_assets.iceberg.range_cache import RangeCache, local_disk
-from fill_assets.storage.http import retries
+from fill_assets.storage import retry
 
 T = TypeVar("T")
 
@@ -31,7 +28,6 @@ _HASHED_BYTES = 1 << 20
 _PIECE_BYTES, _QUEUED_PIECES = 4 << 20, 12
 """pyarrow uploads in the background, and behind a slow link it would queue the whole file in memory."""
 _BY_HASH = "xxh3:"
-_DENIED = re.compile("ACCESS_DENIED|AuthorizationPermissionMismatch|not authorized")
 
 
 class MissingFile(StorageError):
@@ -50,28 +46,26 @@ class Store:
     def __init__(self, file_io: FileIO, renew: Callable[[], FileIO]) -> None:
         self.io = file_io
         self._renew = renew
+        self._is_down = False
 
     def retrying(self, action: Callable[[], T], what: str) -> T:
-        """Run `action`, with fresh credentials after each failure, since an expired one looks like any other."""
+        """Run `action`, with fresh credentials after each failure, since an expired one looks like any other.
 
-        def pause_and_renew(seconds: float) -> None:
-            time.sleep(seconds)
+        Once an outage has outlasted the retries, the clean-up that follows does not wait for it again.
+        """
+
+        def renew() -> None:
             self.io = self._renew()
 
-        def again(attempt: RetryCallState) -> bool:
-            error = attempt.outcome.exception() if attempt.outcome else None
+        def retries_for(error: Exception) -> int:
             if isinstance(error, FileNotFoundError):
-                return attempt.attempt_number < _LOOKS_FOR_A_FILE
-            return is_storage_error(error)
+                return _LOOKS_FOR_A_FILE - 1
+            if not is_storage_error(error) or is_disk_full(error):
+                return 0
+            return retry.retries() if retry.may_pass(error) and not self._is_down else retry.FEW
 
         try:
-            return Retrying(
-                retry=again,
-                stop=stop_after_attempt(1 + retries()),
-                wait=wait_exponential(0.1),
-                sleep=pause_and_renew,
-                reraise=True,
-            )(action)
+            result = retry.retrying(action, retries_for, renew)
         except FileNotFoundError:
             raise MissingFile(f"Cannot {what}: it is not there. Check the table's storage.") from None
         except ModuleNotFoundError as error:
@@ -79,9 +73,16 @@ class Store:
         except Exception as error:
             if not is_storage_error(error):
                 raise
-            denied = isinstance(error, PermissionError) or _DENIED.search(str(error))
-            remedy = "The token is read-only or lacks storage rights" if denied else "Check storage and free space"
+            if is_disk_full(error):
+                raise Outage(f"Cannot {what}:", as_fill_error(error).advice) from None
+            if retry.may_pass(error):
+                self._is_down = True
+                raise Outage.of(what, first_line(error)) from None
+            denied = retry.is_denied(error)
+            remedy = "The token is read-only or lacks storage rights" if denied else "Check the storage's settings"
             raise StorageError(f"Cannot {what} ({first_line(error)}). {remedy}.") from None
+        self._is_down = False
+        return result
 
     @contextmanager
     def decoding(self, path: str, size: int) -> Iterator[tuple[RangeCache, pa.NativeFile]]:

@@ -2,17 +2,22 @@
 
 import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.exceptions import AlreadyExistsError, BaseError, GenericError, PreconditionError
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from fill_assets.errors import Refused, first_line
+from fill_assets.errors import Outage, Refused, first_line
+from fill_assets.storage import retry
+
+T = TypeVar("T")
+_Store = S3Store | GCSStore | AzureStore
 
 PART_BYTES = 16 << 20
 """R2 needs every part but the last to be the same size."""
@@ -22,7 +27,9 @@ _SETTINGS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME and the Azure credentials",
 }
 _AZURE_SECRETS = ("_KEY", "_TOKEN", "_EMULATOR")
-_RETRIES = 6
+_QUICK_RETRIES = 1
+"""obstore's own, which spare a large upload from starting over for one part."""
+_BEFORE_THE_CAUSE = re.compile(r"^.*?Error performing .*? - ")
 
 
 class Raced(Refused):
@@ -56,60 +63,95 @@ class Objects(Protocol):
     def delete(self, key: str) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class CloudBucket:
     """A bucket that is reached with the credentials that its cloud's SDK finds."""
 
     scheme: str
     name: str
+    _was_reached: bool = field(default=False, init=False, repr=False, compare=False)
 
     def listing(self, prefix: str) -> dict[str, str]:
-        with self._store(f"list {prefix}") as store:
-            return {entry["path"]: str(entry["e_tag"]) for entry in store.list(prefix).collect()}
+        entries = self._ask(f"list {prefix}", lambda store: store.list(prefix).collect())
+        return {entry["path"]: str(entry["e_tag"]) for entry in entries}
 
     def get(self, key: str) -> Stored | None:
-        with self._store(f"read {key}") as store, suppress(FileNotFoundError):
-            answer = store.get(key)
-            meta = answer.meta
-            return Stored(bytes(answer.bytes()), str(meta["e_tag"]), meta["version"])
-        return None
+        def read(store: _Store) -> Stored | None:
+            with suppress(FileNotFoundError):
+                answer = store.get(key)
+                meta = answer.meta
+                return Stored(bytes(answer.bytes()), str(meta["e_tag"]), meta["version"])
+            return None
+
+        return self._ask(f"read {key}", read)
 
     def put(self, key: str, content: bytes, replacing: Stored | None = None) -> None:
+        """A write whose answer was lost is sent again. If it had landed, that raises Raced."""
         mode: Any = "create"
         if replacing:
             mode = {"e_tag": replacing.etag} | ({"version": replacing.generation} if replacing.generation else {})
-        with self._store(f"write {key}") as store:
-            store.put(key, content, mode=mode, use_multipart=False)
+        self._ask(f"write {key}", lambda store: store.put(key, content, mode=mode, use_multipart=False))
 
     def upload(self, path: Path, key: str, checksum: str = "") -> None:
         noted = {"checksum": checksum} if checksum else None
-        with self._store(f"write {key}") as store:
-            store.put(key, path, attributes=noted, chunk_size=PART_BYTES, max_concurrency=4)
+        self._ask(
+            f"write {key}",
+            lambda store: store.put(key, path, attributes=noted, chunk_size=PART_BYTES, max_concurrency=4),
+        )
 
     def checksum(self, key: str) -> str | None:
-        with self._store(f"look up {key}") as store, suppress(FileNotFoundError):
-            return store.get(key, options={"head": True}).attributes.get("checksum", "")
-        return None
+        def look(store: _Store) -> str | None:
+            with suppress(FileNotFoundError):
+                return store.get(key, options={"head": True}).attributes.get("checksum", "")
+            return None
+
+        return self._ask(f"look up {key}", look)
 
     def download(self, key: str, path: Path) -> None:
-        with path.open("wb") as file, self._store(f"read {key}") as store:
-            file.writelines(store.get(key).stream())
+        def read(store: _Store) -> None:
+            with path.open("wb") as file:
+                file.writelines(store.get(key).stream())
+
+        self._ask(f"read {key}", read)
 
     def delete(self, key: str) -> None:
-        with self._store(f"delete {key}") as store, suppress(FileNotFoundError):
-            store.delete(key)
+        def remove(store: _Store) -> None:
+            with suppress(FileNotFoundError):
+                store.delete(key)
 
-    @contextmanager
-    def _store(self, action: str) -> Iterator[S3Store | GCSStore | AzureStore]:
-        failed = f"Cannot {action} in {self.scheme}://{self.name}"
+        self._ask(f"delete {key}", remove)
+
+    def _ask(self, action: str, request: Callable[[_Store], T]) -> T:
+        """Wait out an outage. Silence from a bucket that has never answered is more likely a wrong address."""
+
+        def send() -> T:
+            return request(_connect(self.scheme, self.name, os.getpid(), _environment()))
+
+        def may_pass(error: Exception) -> bool:
+            return isinstance(error, GenericError) and retry.may_pass(error)
+
+        def is_outage(error: Exception) -> bool:
+            return may_pass(error) and (self._was_reached or retry.status_of(error) is not None)
+
+        def retries_for(error: Exception) -> int:
+            if is_outage(error):
+                return retry.retries()
+            return retry.FEW if may_pass(error) else 0
+
+        what = f"{action} in {self.scheme}://{self.name}"
         try:
-            yield _connect(self.scheme, self.name, os.getpid(), _environment())
+            result = retry.retrying(send, retries_for)
         except (AlreadyExistsError, PreconditionError):
-            raise Raced(f"{failed}: someone else wrote it meanwhile, and nothing was overwritten. Rerun.") from None
-        except (BaseError, FileNotFoundError, ValueError) as error:
-            raise Refused(
-                f"{failed} ({first_line(error)}). Check the bucket's name, {_SETTINGS[self.scheme]}."
+            raise Raced(
+                f"Cannot {what}: someone else wrote it meanwhile, and nothing was overwritten. Rerun."
             ) from None
+        except (BaseError, FileNotFoundError, ValueError) as error:
+            if is_outage(error):
+                raise Outage.of(what, first_line(Exception(_BEFORE_THE_CAUSE.sub("", str(error))))) from None
+            remedy = f"Check the bucket's name, {_SETTINGS[self.scheme]}."
+            raise Refused(f"Cannot {what} ({first_line(error)}).", remedy) from None
+        self._was_reached = True
+        return result
 
 
 def _environment() -> frozenset[tuple[str, str]]:
@@ -118,9 +160,9 @@ def _environment() -> frozenset[tuple[str, str]]:
 
 
 @functools.lru_cache(8)
-def _connect(scheme: str, bucket: str, *_process_and_environment: object) -> S3Store | GCSStore | AzureStore:
+def _connect(scheme: str, bucket: str, *_process_and_environment: object) -> _Store:
     options: dict[str, Any] = {
-        "retry_config": {"max_retries": _RETRIES},
+        "retry_config": {"max_retries": _QUICK_RETRIES},
         "client_options": {"allow_http": True, "timeout": timedelta(minutes=30)},
     }
     if scheme == "s3":

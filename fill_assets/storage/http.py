@@ -37,6 +37,7 @@ def with_timeout(session: requests.Session) -> requests.Session:
 
 
 def retries() -> int:
+    """For the archive and the APIs of its site, whose libraries do their own retries."""
     return int(number("FILL_RETRIES", 6))
 
 

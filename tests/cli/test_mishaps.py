@@ -18,7 +18,7 @@ def test_a_full_disk(world, cli, command):
     world.standard(files=1).prepare()
     with patch.object(os, "fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
         code, output = cli(command, "--workdir", world.work.root)
-    assert (code, "free space" in output, world.rows()) == (1, True, world.before), output
+    assert (code, "free space" in output, world.rows()) == (3, True, world.before), output
 
 
 @pytest.mark.system

@@ -173,7 +173,7 @@ def test_a_signed_catalog_has_the_timeout(rest, stall):
         catalog = Catalog(rest.name, "signed")
         assert catalog.load().row_count == 1
         stall()
-        with pytest.raises(Refused, match="timed out"):
+        with pytest.raises(Unfinished, match="timed out"):
             catalog.load()
 
 
@@ -181,6 +181,6 @@ def test_backfill_has_the_timeout_and_leaves_the_programs_client_alone(rest, sta
     theirs = load_catalog("theirs", uri=rest.front.url, token=TOKEN)
     table, adapters = theirs.load_table(rest.orders([(1,)]).name), dict(theirs._session.adapters)
     stall()
-    with pytest.raises(Refused, match="timed out"):
+    with pytest.raises(Unfinished, match="timed out"):
         backfill(table, set={"note": "'n'"}, dry_run=True)
     assert theirs._session.adapters == adapters

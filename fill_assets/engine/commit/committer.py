@@ -1,7 +1,6 @@
 """The one way to a commit, for fill and undo alike: journal it, send it, and learn from the table what became of it."""
 
 import secrets
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -33,9 +32,7 @@ from fill_assets.state.journal import Journal
 from fill_assets.state.outcome import NotLanded, outcome, recalled
 from fill_assets.state.states import Attempt, Line
 from fill_assets.storage.formats import Damaged
-from fill_assets.storage.http import retries
-
-_FIRST_PAUSE = 0.25
+from fill_assets.storage.retry import attempts
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,8 @@ class Committer:
         assert pending.attempt is not None
         may_land = intact is None
         parent = state.table.snapshot_by_id(pending.attempt.snapshot["parent-snapshot-id"])
-        for sends in range(1 + retries()):
+        answer = Answer(Kind.UNSURE)
+        for retries_left in attempts(lambda: answer.wait):  # noqa: B023
             self.require_lock()
             snapshot = Snapshot.model_validate(offered.snapshot)
             answer = self.catalog.commit(state, snapshot, properties=applied.table_properties(snapshot))
@@ -100,11 +98,10 @@ class Committer:
                 raise _rejected(state, answer)
             if answer.kind is Kind.FAULT:
                 break
-            if sends < retries():
+            if retries_left:
                 self.reporter.say(
                     f"Batch {pending.batch}: {answer.kind.value} ({answer.cause}). It will be sent again."
                 )
-                time.sleep(max(answer.wait, _FIRST_PAUSE * 2**sends))
         raise (Refused if answer.kind is Kind.FAULT else Unfinished)(
             f"Batch {pending.batch} is not committed{', and may yet land' if may_land else ''}: {answer.kind.value} "
             f"({answer.cause}). It stays pending and its files are kept; run the same command again."

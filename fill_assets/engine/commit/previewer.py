@@ -16,8 +16,8 @@ from fill_assets.engine.commit.proposal import propose, rebased
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import batches_left, originals_of
-from fill_assets.errors import Refused, Unfinished, UsageError
-from fill_assets.iceberg.answer import Kind
+from fill_assets.errors import Outage, Refused, UsageError
+from fill_assets.iceberg.answer import Answer, Kind
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import WriteOptions
 from fill_assets.state import applied
@@ -26,7 +26,7 @@ from fill_assets.state.outcome import PREVIEW_PROPERTY
 from fill_assets.state.receipt import Prepared, require_current
 from fill_assets.state.states import Attempt
 from fill_assets.state.workdir import WorkDir
-from fill_assets.storage.http import retries
+from fill_assets.storage.retry import attempts
 
 DAYS = 7
 """After this, the catalog's next expiry of snapshots removes the branch."""
@@ -45,7 +45,8 @@ def preview(context: Context, branch: str, options: WriteOptions, selection: Sel
     write(context, options.model_copy(update={"build_only": True, "max_batches": None}), selection, {})
     with work.exclusive(work.fill):
         prepared = require_current(work)
-        for _ in range(1 + retries()):
+        answer = Answer(Kind.UNSURE)
+        for _ in attempts(lambda: answer.wait):  # noqa: B023
             if earlier := _preview_on(catalog.load(), branch):
                 branches.drop(catalog, earlier)
             state = catalog.load()
@@ -59,7 +60,7 @@ def preview(context: Context, branch: str, options: WriteOptions, selection: Sel
             if unmoved and answer.kind in (Kind.REJECTED, Kind.FAULT, Kind.ACCEPTED):
                 cause = answer.cause or "it shows none"
                 raise Refused(f"The catalog made no branch of {state.name} ({cause}).", "It may not support them.")
-    raise Unfinished(f"The preview was not committed: {answer.kind.value}. Run the same command again.")
+    raise Outage.of("commit the preview", answer.cause or answer.kind.value)
 
 
 def drop(context: Context, branch: str) -> None:

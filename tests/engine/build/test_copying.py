@@ -14,7 +14,7 @@ from thrift.Thrift import TType
 
 from fill_assets.engine.build import apply, batch_builder, chunk_copier, file_editor
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.errors import Refused, StorageError
+from fill_assets.errors import Refused, Unfinished
 from fill_assets.parquet import footer, splice
 from fill_assets.request import Mode
 from tests.support import faults
@@ -183,7 +183,7 @@ def test_a_disk_that_fills_during_a_copy_is_named_and_nothing_is_left(prepared):
     stored = prepared.stored()
     with (
         patch.object(splice.Writer, "close", side_effect=OSError(28, "No space left on device")),
-        pytest.raises(StorageError, match="No space"),
+        pytest.raises(Unfinished, match="No space"),
     ):
         prepared.write()
     assert prepared.stored() == stored

@@ -196,7 +196,7 @@ def test_when_the_history_cannot_tell_the_run_stops_until_the_batch_is_cleared(w
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full, which macOS lacks")
-def test_a_full_disk_commits_nothing_and_blocks_until_cleared(world):
+def test_a_full_disk_commits_nothing_and_the_same_write_resumes(world):
     world.standard().prepare()
     stored, writes = world.stored(), itertools.count()
     honest = fragment.tempfile.TemporaryFile
@@ -207,14 +207,12 @@ def test_a_full_disk_commits_nothing_and_blocks_until_cleared(world):
     with (
         faults.row_writer(),
         patch.object(fragment.tempfile, "TemporaryFile", third_file_hits_a_full_disk),
-        pytest.raises(StorageError, match=os.strerror(errno.ENOSPC)),
+        pytest.raises(Unfinished, match=os.strerror(errno.ENOSPC)),
     ):
         world.write(by_file=False, writers=1)
 
-    assert (world.stored(), world.rows(), world.states()) == (stored, world.before, ["failed"])
-    with pytest.raises(Refused, match="--clear-failure"):
-        world.write()
-    world.write(clear_failure=True)
+    assert (world.stored(), world.rows(), world.states()) == (stored, world.before, [])
+    world.write()
     assert world.rows() == world.after()
 
 

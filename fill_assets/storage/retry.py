@@ -1,0 +1,123 @@
+"""The one policy by which a request to a store or a catalog is tried again, and which of a store's faults may pass."""
+
+import errno
+import random
+import re
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_always, stop_after_attempt, wait_exponential
+from urllib3.exceptions import InvalidHeader
+from urllib3.util import Retry
+
+from fill_assets.environment import number
+
+T = TypeVar("T")
+
+FEW = 6
+"""The retries, of a few seconds in all, for an error that is unlikely to pass."""
+_DEFAULT = 12
+"""Their pauses add up to at least 141 seconds."""
+_PAUSE, _JITTER = wait_exponential(0.1, max=30), 0.25
+_LONGEST_WAIT = 300
+
+_STATUS = re.compile(r"(?:HTTP status|status code:) (\d{3})\b")
+_BUSY = re.compile(r"InvalidPart\b|RequestTimeout|IncompleteBody|OperationAborted")
+"""S3 answers these with a status that otherwise blames the request."""
+_DENIED = re.compile("ACCESS_DENIED|AuthorizationPermissionMismatch|not authorized")
+_MISCONFIGURED = re.compile(
+    "NO_SUCH_BUCKET|NoSuchBucket|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|ExpiredToken|InvalidToken"
+    "|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|PermanentRedirect|AuthorizationHeaderMalformed"
+    "|(Credentials|Authentication|ParamValidation|Sign)Error|ProfileNotFound"
+)
+_OF_THE_PATH = (errno.ENOENT, errno.EROFS, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EMFILE)
+
+
+def retries() -> int:
+    return int(number("FILL_RETRIES", _DEFAULT))
+
+
+def retrying(
+    action: Callable[[], T], retries_for: Callable[[Exception], int], before_retry: Callable[[], None] = lambda: None
+) -> T:
+    """Run `action` until it succeeds. Its error is raised once it has had the retries that such an error gets."""
+
+    def again(attempt: RetryCallState) -> bool:
+        error = _error_of(attempt)
+        return isinstance(error, Exception) and attempt.attempt_number <= min(retries_for(error), retries())
+
+    def wait(attempt: RetryCallState) -> float:
+        return _pause(attempt, retry_after(_error_of(attempt)))
+
+    def before(attempt: RetryCallState) -> None:
+        if attempt.attempt_number > 1:
+            before_retry()
+
+    return Retrying(retry=again, wait=wait, before=before)(action)
+
+
+def attempts(asked_to_wait: Callable[[], float]) -> Iterator[int]:
+    """The same policy, for a loop that judges each attempt itself. Yield the number of retries that are left."""
+    most = 1 + retries()
+    for attempt in Retrying(
+        retry=retry_always,
+        stop=stop_after_attempt(most),
+        wait=lambda attempt: _pause(attempt, asked_to_wait()),
+        retry_error_callback=lambda _: None,
+    ):
+        with attempt:
+            left = most - attempt.retry_state.attempt_number
+        yield left
+
+
+def _pause(attempt: RetryCallState, asked: float) -> float:
+    return max(asked, _PAUSE(attempt) * random.uniform(1, 1 + _JITTER))
+
+
+def _error_of(attempt: RetryCallState) -> BaseException | None:
+    return attempt.outcome.exception() if attempt.outcome else None
+
+
+def retry_after(error: BaseException | None) -> float:
+    """The seconds that the server asked us to wait. pyarrow and obstore do not pass its headers on."""
+    if error is None:
+        return 0
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+    else:
+        headers = getattr(response, "headers", {})
+    try:
+        return min(_LONGEST_WAIT, Retry().parse_retry_after(headers["retry-after"]))
+    except (KeyError, InvalidHeader):
+        return retry_after(error.__cause__)
+
+
+def status_of(error: BaseException | None) -> int | None:
+    """The HTTP status with which a store answered, wherever its library has put it."""
+    if error is None:
+        return None
+    if isinstance(response := getattr(error, "response", None), dict):
+        status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    else:
+        status = getattr(error, "status_code", None) or getattr(error, "code", None)
+    if isinstance(status, int):
+        return status
+    return int(found[1]) if (found := _STATUS.search(str(error))) else status_of(error.__cause__)
+
+
+def is_denied(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or status_of(error) in (401, 403) or bool(_DENIED.search(str(error)))
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether time may mend a store's error. It may, unless the error blames the request, its path or its rights."""
+    text = f"{type(error).__name__}: {error} {error.__cause__ or ''}"
+    if _BUSY.search(text):
+        return True
+    if is_denied(error) or _MISCONFIGURED.search(text):
+        return False
+    if isinstance(error, FileNotFoundError) or getattr(error, "errno", None) in _OF_THE_PATH:
+        return False
+    status = status_of(error)
+    return status is None or status in (200, 408, 429) or (status >= 500 and status != 501)

@@ -1,0 +1,190 @@
+"""A passing fault is waited out or leaves the command to be run again, and a lasting one is told at once."""
+
+import os
+import time
+from contextlib import contextmanager
+from io import BytesIO
+from unittest.mock import patch
+
+import pytest
+from pyiceberg.io.fsspec import FsspecFileIO
+from pyiceberg.io.pyarrow import PyArrowFileIO
+
+from fill_assets.errors import FillError, Unfinished
+from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.store import Store
+from fill_assets.state.workdir import WorkDir
+from fill_assets.storage import retry
+from fill_assets.storage.buckets import CloudBucket
+from tests.support.http_server import HANG_UP
+from tests.support.minio import ACCESS_KEY, SECRET_KEY, FaultyProxy, s3_error
+from tests.support.rest_catalog import TOKEN, error
+
+
+@pytest.fixture
+def pauses():
+    """The default policy, with its pauses noted and not waited for."""
+    del os.environ["FILL_RETRIES"]
+    noted, sleep = [], time.sleep
+    with patch("tenacity.nap.time") as clock:
+        clock.sleep = lambda seconds: (noted.append(seconds), sleep(0))
+        yield noted
+
+
+@contextmanager
+def bucket_behind(minio, fault):
+    with FaultyProxy(minio, fault) as proxy:
+        keys = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY, "AWS_REGION": "us-east-1"}
+        os.environ |= keys | {"AWS_ENDPOINT_URL": proxy.url, "XDG_CACHE_HOME": os.path.abspath("cache")}
+        yield minio.new_bucket()
+
+
+def outcome(request, pauses):
+    """The exit code, how long the request was waited for, and the message."""
+    pauses.clear()
+    with pytest.raises(FillError) as raised:
+        request()
+    waited = "seconds" if sum(pauses) < 10 else "minutes" if sum(pauses) > 120 else sum(pauses)
+    return raised.value.exit_code, waited, str(raised.value)
+
+
+def test_the_pauses_outlast_two_minutes_and_differ_each_time(pauses):
+    assert [list(retry.attempts(lambda: 0)) for _ in range(2)] == [list(range(12, -1, -1))] * 2
+    assert (120 < sum(pauses[:12]) < 180, pauses[:12] == pauses[12:]) == (True, False)
+
+
+ANSWERS = [
+    (s3_error(503, "SlowDown"), 3, "minutes"),
+    (s3_error(429, "TooManyRequests"), 3, "minutes"),
+    (HANG_UP, 3, "minutes"),
+    (s3_error(403, "AccessDenied"), 1, "seconds"),
+    (s3_error(403, "InvalidAccessKeyId"), 1, "seconds"),
+    (s3_error(404, "NoSuchBucket"), 1, "seconds"),
+    (s3_error(400, "ExpiredToken"), 1, "seconds"),
+]
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("kind", [PyArrowFileIO, FsspecFileIO])
+def test_the_tables_store_waits_only_for_what_may_pass(minio, pauses, kind):
+    os.environ["AWS_MAX_ATTEMPTS"] = "1"
+    for answer, *expected in ANSWERS[3:] if kind is FsspecFileIO else [ANSWERS[1], *ANSWERS[3:]]:
+        with FaultyProxy(minio, lambda _, answer=answer: answer) as proxy:
+            io = kind(minio.properties | {"s3.endpoint": proxy.url})
+            store = Store(io, lambda io=io: io)
+            *found, message = outcome(lambda store=store: store.upload(BytesIO(b"1"), "s3://lake/a"), pauses)
+        assert found == expected, message
+
+
+@pytest.mark.system
+def test_a_work_directorys_bucket_waits_only_for_what_may_pass(minio, pauses):
+    answers = [None]
+    with bucket_behind(minio, lambda _: answers[-1]) as url:
+        bucket, unreached = (CloudBucket("s3", url.removeprefix("s3://")) for _ in range(2))
+        assert bucket.get("a") is None
+        for answer, *expected in ANSWERS:
+            answers.append(answer)
+            *found, message = outcome(lambda: bucket.put("a", b"1"), pauses)
+            assert (found, "bucket's name" in message) == (expected, expected[0] == 1), message
+            assert answer is HANG_UP or expected[0] == 1 or str(answer[0]) in message
+        answers.append(HANG_UP)
+        assert outcome(lambda: unreached.get("a"), pauses)[:2] == (1, "seconds")
+
+
+def test_a_catalog_is_waited_for_only_if_it_has_answered(rest, pauses):
+    rest.orders([(1,)])
+    with patch.object(Catalog, "configuration", lambda self: ("lake", {"uri": rest.front.url, "token": TOKEN})):
+        catalog = Catalog(rest.name, "lake")
+        for answer, *expected in [(HANG_UP, 1, "seconds"), (error(403), 1, "seconds"), (error(503), 3, "minutes")]:
+            rest.front.on_loads = [answer] * 13
+            assert list(outcome(catalog.load, pauses)[:2]) == expected
+        rest.front.on_loads = [(*error(429), {"Retry-After": "77"})]
+        assert (catalog.load().row_count, pauses[-1]) == (1, 77)
+        rest.front.on_loads = [HANG_UP] * 13
+        assert outcome(catalog.load, pauses)[:2] == (3, "minutes")
+
+
+def test_after_an_outage_of_the_store_the_same_write_resumes(lake, minio):
+    lake.standard(files=1).prepare()
+    os.environ["FILL_RETRIES"] = "1"
+    with FaultyProxy(minio, lambda request: request.method == "POST" and s3_error(429, "TooManyRequests")) as proxy:
+        lake.front.vend = lambda: {**minio.properties, "s3.endpoint": proxy.url}
+        with pytest.raises(Unfinished, match="TooManyRequests"):
+            lake.write()
+    lake.front.vend = lambda: minio.properties
+    lake.write()
+    assert (lake.states(), lake.rows()) == (["verified"], lake.after())
+
+
+FAULTS = {
+    "throttled": lambda apply: (*error(429), {"Retry-After": "77"}),
+    "not-applied": lambda apply: error(503),
+    "answer-lost": lambda apply: (apply(), HANG_UP)[1],
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_every_kind_of_commit_is_sent_again_and_lands_once(rest, pauses, fault):
+    rest.orders([(1,)]).prepare(set="fresh = 'new'", key="order_id", add_columns=True)
+    steps = [FAULTS[fault]] if fault == "answer-lost" else [FAULTS[fault], lambda apply: apply()]
+    rest.front.on_commits = steps * 4  # The column, the preview, the dropped branch and the batch.
+    rest.preview()
+    rest.write()
+    assert (rest.front.on_commits, rest.column("fresh"), len(rest.commits())) == ([], ["new"], 1)
+    assert (len(rest.table.schemas()), set(rest.table.refs())) == (2, {"main"})
+    assert pauses.count(77) == (4 if fault == "throttled" else 0)
+
+
+def test_every_kind_of_commit_resumes_after_an_outage(rest):
+    rest.orders([(1,)]).prepare(set="fresh = 'new'", key="order_id", add_columns=True)
+    os.environ["FILL_RETRIES"] = "0"
+    rest.front.on_commits = [FAULTS["not-applied"], lambda apply: apply()] * 3
+    for step, what in [(rest.preview, "add a column"), (rest.preview, "commit the preview")]:
+        with pytest.raises(Unfinished, match=f"{what}.*HTTP 503"):
+            step()
+    rest.preview()
+    with pytest.raises(Unfinished, match=r"drop the branch.*HTTP 503"):
+        rest.write()
+    rest.write()
+    assert (rest.column("fresh"), set(rest.table.refs())) == (["new"], {"main"})
+
+
+def test_a_bucket_that_allows_one_write_a_second_to_an_object(minio):
+    del os.environ["FILL_RETRIES"]
+    written, refused = {}, []
+
+    def limit(request):
+        if request.method != "PUT":
+            return None
+        if time.monotonic() - written.get(request.path, -1) < 1:
+            refused.append(request.path)
+            return s3_error(429, "TooManyRequests")
+        written[request.path] = time.monotonic()
+        return None
+
+    with bucket_behind(minio, limit) as url:
+        work = WorkDir.at(f"{url}/w")
+        for content in (b"1", b"2"):
+            work.write(work.fill / "a.json", content)
+    assert refused
+    assert minio.s3.get_object(Bucket=url.removeprefix("s3://"), Key="w/fill/a.json")["Body"].read() == b"2"
+
+
+@pytest.mark.parametrize("landed", [False, True])
+def test_a_reset_on_a_conditional_write_is_not_taken_for_another_machine(minio, landed):
+    reset = set()
+
+    def reset_once(request):
+        if request.method != "PUT" or (request.path, request.body) in reset:
+            return None
+        reset.add((request.path, request.body))
+        if landed:
+            FaultyProxy(minio).answer(request)
+        return HANG_UP
+
+    with bucket_behind(minio, reset_once) as url:
+        work = WorkDir.at(f"{url}/w")
+        work.write(work.fill / "a.json", b"1")
+        work.write(work.fill / "a.json", b"2")
+        work.update(work.fill / "a.json", lambda content: content + b"3")
+    assert minio.s3.get_object(Bucket=url.removeprefix("s3://"), Key="w/fill/a.json")["Body"].read() == b"23"
