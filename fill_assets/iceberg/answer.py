@@ -1,5 +1,6 @@
 """What the catalog's answer to a commit means. Statuses become outcomes here and nowhere else. No I/O."""
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -30,6 +31,8 @@ _AWS_STATUSES = {
     "UnrecognizedClientException": 401,
 }
 """Glue answers 400 to all of these, and tells them apart by name."""
+_STALE_SEQUENCE = re.compile(r"sequence number \d+ older than last sequence number")
+"""A commit to another branch breaks no requirement, so many catalogs call ours invalid instead of late."""
 _UNANSWERED = (OSError, CommitStateUnknownException, TException, aws.ConnectionError, aws.HTTPClientError)
 
 
@@ -71,12 +74,12 @@ def answer_to(error: Exception) -> Answer:
     reply = _reply(error)
     cause = f"{reply.name if reply else type(error).__name__}: {first_line(error)}"
     if reply is None:
-        if isinstance(error, CommitFailedException):
+        if isinstance(error, CommitFailedException) or _STALE_SEQUENCE.search(str(error)):
             return Answer(Kind.CONFLICT, cause)
         return Answer(Kind.UNSURE if isinstance(error, _UNANSWERED) else Kind.FAULT, cause)
     if (reply.status >= 500 and reply.status != 501) or reply.status == 408 or reply.resent:
         return Answer(Kind.UNSURE, cause, wait=reply.wait)
-    if reply.status == 409:
+    if reply.status == 409 or _STALE_SEQUENCE.search(str(error)):
         return Answer(Kind.CONFLICT, cause)
     if reply.status == 429:
         return Answer(Kind.THROTTLED, cause, wait=reply.wait)

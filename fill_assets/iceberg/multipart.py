@@ -59,16 +59,23 @@ def assemble(store: Store, path: str, original: str, segments: Segments, old: Re
         answer = _ask(store, f"write {path}", lambda s3: s3.upload_part(**upload, PartNumber=number, Body=content))
         return {"PartNumber": number, "ETag": answer["ETag"]}
 
+    sent: list[dict[str, object]] = []
+
     def complete(s3: Any) -> None:
         """If an answer was lost, the upload is gone and the file is there. Its checks then tell whether it is whole."""
+        if not sent:
+            with threads(_PARTS_AT_ONCE) as pool:
+                sent[:] = list(in_order(send, enumerate(parts, 1), pool))
         try:
             s3.complete_multipart_upload(**upload, MultipartUpload={"Parts": sent})
         except s3.exceptions.NoSuchUpload:
             s3.head_object(**target)
+        except s3.exceptions.ClientError as error:
+            if error.response["Error"].get("Code") == "InvalidPart":  # The store has lost one, and does not say which.
+                sent.clear()
+            raise
 
     try:
-        with threads(_PARTS_AT_ONCE) as pool:
-            sent = list(in_order(send, enumerate(parts, 1), pool))
         _ask(store, f"write {path}", complete)
     except BaseException:
         with suppress(FillError, CannotCopy):  # `sweep` then finds it.
@@ -148,4 +155,6 @@ def _client(io: FileIO) -> Any:
         request_checksum_calculation="when_required",  # R2 has failed on the default checksums.
         response_checksum_validation="when_required",
     )
-    return session.client("s3", endpoint_url=setting("endpoint"), config=config)
+    if (endpoint := setting("endpoint")) and "://" not in endpoint:
+        endpoint = f"https://{endpoint}"  # As pyarrow takes it.
+    return session.client("s3", endpoint_url=endpoint, config=config)

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyiceberg.io.pyarrow import PyArrowFileIO
 
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.iceberg import multipart
@@ -132,6 +133,27 @@ def test_a_store_that_cannot_copy_says_so_and_gets_an_upload(large, capsys):
         large.write(copy_in_store=True)
     assert "not copied in the store, since the store answered NotImplemented" in capsys.readouterr().out
     assert (large.column("channel"), uploads(large)) == (["web"] * 22, [])
+
+
+def test_a_lost_part_and_a_slow_store_are_waited_out(large):
+    del os.environ["FILL_RETRIES"]
+    busy, lost = [(*s3_error(503, "SlowDown")[:2], {"Retry-After": "77"})] * 10, []
+
+    def fault(request):
+        if is_copy(request) and not lost:
+            lost.append(request)
+            return 200, b'<CopyPartResult><ETag>"0123456789abcdef0123456789abcdef"</ETag></CopyPartResult>'
+        return is_copy(request) and request.target == lost[0].target and busy and busy.pop()
+
+    with behind(large, fault), patch("tenacity.nap.time") as clock:
+        large.write(copy_in_store=True)
+    assert [call.args for call in clock.sleep.mock_calls].count((77,)) == 10
+    assert (large.column("channel"), uploads(large)) == (["web"] * 22, [])
+
+
+def test_an_endpoint_with_no_scheme_is_taken_as_https(minio):
+    io = PyArrowFileIO(minio.properties | {"s3.endpoint": f"127.0.0.1:{minio.port}"})
+    assert multipart._client(io).meta.endpoint_url == f"https://127.0.0.1:{minio.port}"
 
 
 def test_an_interrupted_upload_is_aborted_and_sweep_finds_one_that_a_kill_left(large):

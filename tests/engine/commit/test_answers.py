@@ -74,3 +74,18 @@ def test_a_pending_batch_whose_file_has_changed_is_shut_out_and_built_again(prep
     assert (delayed[0]()[0], prepared.rows()) == (409, prepared.before)
     prepared.write(clear_failure=True)
     assert prepared.rows() == prepared.after()
+
+
+def test_a_400_for_a_stale_sequence_number_is_a_lost_race(prepared):
+    answers = []
+
+    def lose_to_a_branch(apply):
+        table = prepared.table
+        table.append(table.scan().to_arrow(), branch="theirs")
+        answers.append(apply())
+        return error(400, "Cannot add snapshot with sequence number 2 older than last sequence number 2")
+
+    prepared.table.manage_snapshots().create_branch(prepared.snapshot_id, "theirs").commit()
+    prepared.front.on_commits = [lose_to_a_branch]
+    prepared.write()
+    assert (answers[0][0] in (400, 409), prepared.rows(), len(prepared.commits())) == (True, prepared.after(), 1)
