@@ -115,9 +115,16 @@ class CloudBucket:
         self._ask(f"read {key}", read)
 
     def delete(self, key: str) -> None:
+        """ADLS Gen2 has real folders, which no listing shows. One that still has such folders in it is left."""
+
         def remove(store: _Store) -> None:
-            with suppress(FileNotFoundError):
+            try:
                 store.delete(key)
+            except FileNotFoundError:
+                pass
+            except AlreadyExistsError as error:
+                if "DirectoryIsNotEmpty" not in str(error):
+                    raise
 
         self._ask(f"delete {key}", remove)
 
@@ -169,7 +176,7 @@ def _connect(scheme: str, bucket: str, *_process_and_environment: object) -> _St
         return S3Store(bucket, **options, **_as_boto_finds())
     if scheme == "gs":
         return GCSStore(bucket, **options)
-    if not any(name.startswith("AZURE_") and name.endswith(_AZURE_SECRETS) for name in os.environ):
+    if not any(name.startswith("AZURE_STORAGE_") and name.endswith(_AZURE_SECRETS) for name in os.environ):
         with suppress(ImportError):
             from obstore.auth.azure import AzureCredentialProvider
 

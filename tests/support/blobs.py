@@ -72,7 +72,7 @@ class AzureBlobs(Server):
                 items[name] = (
                     f"<Blob><Name>{escape(name)}</Name><Properties><Last-Modified>{self._since}</Last-Modified>"
                     f"<Etag>{etag(content)}</Etag><Content-Length>{len(content)}</Content-Length>"
-                    "<BlobType>BlockBlob</BlobType></Properties></Blob>"
+                    "<Content-Type>application/octet-stream</Content-Type><BlobType>BlockBlob</BlobType></Properties></Blob>"
                 )
         page = f'<EnumerationResults ContainerName="lake"><Blobs>{"".join(items.values())}</Blobs></EnumerationResults>'
         return 200, page.encode(), {"Content-Type": "application/xml"}
