@@ -4,6 +4,7 @@ A preview's snapshot has none of the summary properties of a batch, so nothing c
 """
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from fill_assets.advice import Advice, Command
@@ -54,11 +55,15 @@ def drop(catalog: Catalog, preview: Preview) -> None:
     """Remove the branch, and its snapshot too unless another ref needs it.
 
     Left to be expired, it would count as one that was rolled back, whose files Java's incremental clean-up deletes.
+    If the catalog will not remove a snapshot it stays, and `is_in_a_preview` keeps its files out of main.
     """
     state = catalog.load()
     others = (ref.snapshot_id for name, ref in state.table.refs().items() if name != preview.branch)
     needed = {key for head in map(state.at, others) if head for key in head.ancestors}
-    catalog.drop_branch(state, preview.branch, preview.snapshot_id, with_snapshot=preview.snapshot_id not in needed)
+    if preview.snapshot_id not in needed:
+        with suppress(Refused):
+            return catalog.drop_branch(state, preview.branch, preview.snapshot_id, with_snapshot=True)
+    return catalog.drop_branch(state, preview.branch, preview.snapshot_id, with_snapshot=False)
 
 
 def is_in_a_preview(state: TableState, prepare_id: str, paths: Collection[str]) -> bool:

@@ -18,7 +18,7 @@ from fill_assets.engine.prepare import checks, repetition
 from fill_assets.engine.prepare.batches import batches_left, originals_of
 from fill_assets.errors import Outage, Refused, UsageError
 from fill_assets.iceberg.answer import Answer, Kind
-from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.table_state import TableState, why_hidden
 from fill_assets.request import WriteOptions
 from fill_assets.state import applied
 from fill_assets.state.journal import Journal, all_batches
@@ -29,7 +29,7 @@ from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.retry import attempts
 
 DAYS = 7
-"""After this, the catalog's next expiry of snapshots removes the branch."""
+"""The age at which an expiry of snapshots may remove the branch. Not every catalog's does."""
 
 
 def preview(context: Context, branch: str, options: WriteOptions, selection: Selection) -> Preview:
@@ -41,7 +41,8 @@ def preview(context: Context, branch: str, options: WriteOptions, selection: Sel
         )
     work, catalog, reporter = context.work, context.catalog, context.reporter
     context.policy.require_lock()
-    _preview_on(catalog.load(), branch)
+    _require_branches(state := catalog.load())
+    _preview_on(state, branch)
     write(context, options.model_copy(update={"build_only": True, "max_batches": None}), selection, {})
     with work.exclusive(work.fill):
         prepared = require_current(work)
@@ -75,8 +76,16 @@ def drop(context: Context, branch: str) -> None:
 
 def describe(made: Preview) -> Text:
     queries = "\n".join(f"  {engine + ':':8}{query}" for engine, query in made.queries.items())
-    opening = f"The branch {made.branch} shows {made.table} as it will be, and expires in {DAYS} days."
+    opening = f"The branch {made.branch} shows {made.table} as it will be, until it is published or dropped."
     return Advice("{} Main has not moved.\n{}\n{} publishes the same files.", opening, queries, Command("write"))
+
+
+def _require_branches(state: TableState) -> None:
+    if why_hidden(state) == "gc.enabled=false":
+        raise Refused(
+            f"{state.name} has gc.enabled=false, as on Nessie, which allows a table no branch. Nothing was built.",
+            Advice("Review the fill with {} instead.", Command("diff")),
+        )
 
 
 def _preview_on(state: TableState, branch: str) -> Preview | None:

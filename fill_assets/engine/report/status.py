@@ -160,6 +160,7 @@ def standing(work: WorkDir, state: TableState | None = None, name: str | None = 
     of_the_table = [(prepare_id, batch) for prepare_id, batch in journaled if uuid in (None, batch.last.table_uuid)]
     repair = None if found.outcome == "running" else _repair(work, of_the_table, state, found)
     found = repair or found
+    found = found._replace(summary=" ".join([found.summary, *_previews_left(work, state, last)]))
     return Standing(
         workdir=work.location,
         sandbox=work.sandbox() is not None,
@@ -181,6 +182,14 @@ def standing(work: WorkDir, state: TableState | None = None, name: str | None = 
         own_prepares=tuple(fill.prepare_ids if fill else ()),
         needs_repair=repair is not None or found.outcome == "failed",
     )
+
+
+def _previews_left(work: WorkDir, state: TableState | None, last: Receipt | None) -> Iterator[str]:
+    """Name the previews of any other prepare. Some catalogs never expire one, and expire nothing while it stands."""
+    for preview in previews(state) if state else ():
+        if last is None or preview.prepare_id != last.prepare_id:
+            drop = command(work, "preview", branch=preview.branch, drop=True)
+            yield f"The branch {preview.branch} still previews the prepare {preview.prepare_id}; `{drop}` drops it."
 
 
 def _judgement(work: WorkDir, progress: "FillProgress | None", is_named: bool) -> Judgement:

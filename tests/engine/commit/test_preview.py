@@ -8,6 +8,7 @@ from fill_assets import FillError, backfill, open_fill
 from fill_assets.engine.report.status import standing
 from fill_assets.request import PreviewOptions, RunOptions, request_and
 from tests.support import faults
+from tests.support.rest_catalog import error
 
 ROWS = [[(n, "DE") for n in range(4)], [(n, "FR") for n in range(4, 8)]]
 
@@ -168,3 +169,29 @@ def test_python_previews_and_then_publishes_the_same_files(world):
     assert (data_files(table), done.preview, len(done.audit().commits)) == (reviewed, None, 1)
     with pytest.raises(FillError, match="no preview to publish"):
         done.write()
+
+
+@pytest.mark.parametrize("status", [400, 403, 501])
+def test_a_catalog_that_removes_no_snapshot_does_not_block_the_write(rest, status):
+    rest.orders(*ROWS).prepare(set="channel = 'web'", key="order_id")
+    made = rest.preview()
+    rest.front.on_commits = [lambda apply: error(status, "remove-snapshots is not supported")]
+    rest.write()
+    assert (set(rest.table.refs()), set(rest.column("channel"))) == ({"main"}, {"web"})
+    assert data_files(rest.table).isdisjoint(data_files(rest.table, made.snapshot_id))
+
+
+def test_a_preview_on_nessie_is_refused_before_anything_is_built(rest):
+    rest.orders(*ROWS).front.like_nessie = True
+    rest.prepare(set="channel = 'web'", key="order_id")
+    stored = rest.stored()
+    with pytest.raises(FillError, match="Nessie"):
+        rest.preview()
+    assert (rest.states(), rest.stored()) == ([], stored)
+
+
+def test_status_shows_a_preview_that_another_fill_left(orders):
+    orders.preview()
+    assert "--drop" not in str(standing(orders.work, orders.catalog.load()))
+    orders.prepare(set="note = 'n'", key="order_id")
+    assert "preview --branch review --drop" in str(standing(orders.work, orders.catalog.load()))
