@@ -29,6 +29,7 @@ _SETTINGS = {
 _AZURE_SECRETS = ("_KEY", "_TOKEN", "_EMULATOR")
 _QUICK_RETRIES = 1
 """obstore's own, which spare a large upload from starting over for one part."""
+_HAS_FOLDERS = re.compile(r"DirectoryIsNotEmpty|non-empty directory")
 _BEFORE_THE_CAUSE = re.compile(r"^.*?Error performing .*? - ")
 
 
@@ -122,8 +123,8 @@ class CloudBucket:
                 store.delete(key)
             except FileNotFoundError:
                 pass
-            except AlreadyExistsError as error:
-                if "DirectoryIsNotEmpty" not in str(error):
+            except BaseError as error:
+                if not _HAS_FOLDERS.search(str(error)):
                     raise
 
         self._ask(f"delete {key}", remove)

@@ -21,10 +21,10 @@ _DEFAULT = 12
 _PAUSE, _JITTER = wait_exponential(0.1, max=30), 0.25
 _LONGEST_WAIT = 300
 
-_STATUS = re.compile(r"(?:HTTP status|status code:) (\d{3})\b")
+_STATUS = re.compile(r"(?:HTTP status|status code:|\(code:) (\d{3})\b")
 _BUSY = re.compile(r"InvalidPart\b|RequestTimeout|IncompleteBody|OperationAborted")
 """S3 answers these with a status that otherwise blames the request."""
-_DENIED = re.compile("ACCESS_DENIED|AuthorizationPermissionMismatch|not authorized")
+_DENIED = re.compile("ACCESS_DENIED|AccessDenied|AuthorizationPermissionMismatch|not authorized")
 _MISCONFIGURED = re.compile(
     "NO_SUCH_BUCKET|NoSuchBucket|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|ExpiredToken|InvalidToken"
     "|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|PermanentRedirect|AuthorizationHeaderMalformed"

@@ -188,3 +188,12 @@ def test_a_reset_on_a_conditional_write_is_not_taken_for_another_machine(minio, 
         work.write(work.fill / "a.json", b"2")
         work.update(work.fill / "a.json", lambda content: content + b"3")
     assert minio.s3.get_object(Bucket=url.removeprefix("s3://"), Key="w/fill/a.json")["Body"].read() == b"23"
+
+
+def test_a_denied_delete_is_told_at_once(minio, pauses):
+    """It comes inside an answer of 200."""
+    denial = b"<DeleteResult><Error><Key>a</Key><Code>AccessDenied</Code><Message>No</Message></Error></DeleteResult>"
+    with bucket_behind(minio, lambda request: request.method == "POST" and (200, denial)) as url:
+        bucket = CloudBucket("s3", url.removeprefix("s3://"))
+        assert bucket.get("a") is None
+        assert outcome(lambda: bucket.delete("a"), pauses)[:2] == (1, "seconds")
