@@ -491,7 +491,7 @@ class WriteOptions(CommitOptions, OfAFill):
 
 
 class PreviewOptions(BuildOptions, OfAFill):
-    branch: str = option("preview", "The branch to make. It expires by itself.", "NAME")
+    branch: str = option("preview", "The branch to make. It stays until the fill is written, or --drop.", "NAME")
     drop: bool = option(False, "Remove that branch instead.")
 
 

@@ -339,7 +339,7 @@ class Service(Workspace):
         """The sizes of the files that a crash orphaned, in the table that is named or else in the current fill's."""
         is_named = bool(self.settings.catalog or self.settings.table)
         catalog = self._catalog_of(None if is_named else self._prepared())
-        return retention.sweep(self.work, catalog, older_than_days, delete)
+        return retention.sweep(self.work, catalog, older_than_days, delete, self.reporter)
 
     # Views. None of them changes the table or the fill.
 

@@ -14,6 +14,7 @@ from fill_assets.errors import Refused
 from fill_assets.iceberg import multipart
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.new_file import is_ours, other_than
+from fill_assets.iceberg.store import Store
 from fill_assets.iceberg.table_state import why_hidden
 from fill_assets.reporter import Reporter
 from fill_assets.request import FromFile
@@ -120,7 +121,7 @@ def _outline(work: WorkDir, fill: Fill) -> Forgotten:
     )
 
 
-def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool) -> dict[str, int]:
+def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool, reporter: Reporter) -> dict[str, int]:
     """The sizes of this tool's files that no snapshot references and no journal here holds.
 
     Another work directory's built files look the same as orphans. Only their age protects them.
@@ -148,9 +149,20 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool)
         uploads = [
             (path, upload_id)
             for folder in folders
-            for path, upload_id, begun in multipart.open_uploads(state.store, folder)
+            for path, upload_id, begun in _open_uploads(state.store, folder, reporter)
             if is_ours(state, path) and (not age or now - begun >= age)
         ]
         for path, upload_id in uploads if delete else ():
             multipart.abort(state.store, path, upload_id)
         return {path: old[path] for path in orphans} | {f"{path} (an unfinished upload)": 0 for path, _ in uploads}
+
+
+def _open_uploads(store: Store, folder: str, reporter: Reporter) -> list[tuple[str, str, datetime]]:
+    try:
+        return list(multipart.open_uploads(store, folder))
+    except multipart.CannotList as refusal:
+        reporter.warn(
+            f"Unfinished uploads in {folder} cannot be listed ({refusal}), so they are not counted. "
+            "Give the bucket a lifecycle rule that aborts them."
+        )
+        return []

@@ -9,7 +9,7 @@ from urllib.parse import urlparse
 
 from pyiceberg.io import FileIO
 
-from fill_assets.errors import FillError, StorageError
+from fill_assets.errors import FillError, StorageError, first_line
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg.encryption import encryption_settings
 from fill_assets.iceberg.store import Store
@@ -25,6 +25,10 @@ _NOT_OFFERED = {"NotImplemented", "MethodNotAllowed", "AccessDenied", "InvalidRe
 
 class CannotCopy(Exception):
     """The store or its settings do not allow it. Nothing is left stored."""
+
+
+class CannotList(Exception):
+    """The store or its settings do not show which uploads are open."""
 
 
 def why_not(store: Store, path: str) -> str | None:
@@ -94,17 +98,24 @@ def abort(store: Store, path: str, upload_id: str) -> None:
 
 def open_uploads(store: Store, folder: str) -> Iterator[tuple[str, str, datetime]]:
     """Each one's path, id and start. MinIO lists none by a folder, and vended credentials may list nothing else."""
-    if why_not(store, folder):
+    if urlparse(folder).scheme not in _SCHEMES:
         return
-    place, found = _named(folder.rstrip("/") + "/"), dict[str, dict[str, Any]]()
-    for prefix in (place["Key"], ""):
+    if reason := why_not(store, folder):
+        raise CannotList(reason)
+    place, found, refusals = _named(folder.rstrip("/") + "/"), dict[str, dict[str, Any]](), list[str]()
+    prefixes = (place["Key"], "")
+    for prefix in prefixes:
 
         def listed(s3: Any, prefix: str = prefix) -> list[dict[str, Any]]:
             pages = s3.get_paginator("list_multipart_uploads").paginate(Bucket=place["Bucket"], Prefix=prefix)
             return [upload for page in pages for upload in page.get("Uploads", ())]
 
-        with suppress(CannotCopy, StorageError):
+        try:
             found |= {upload["UploadId"]: upload for upload in _ask(store, f"list {folder}", listed)}
+        except (CannotCopy, StorageError) as refusal:
+            refusals.append(first_line(refusal))
+    if len(refusals) == len(prefixes):
+        raise CannotList(refusals[0])
     for upload_id, upload in found.items():
         if upload["Key"].startswith(place["Key"]):
             yield f"{folder.rstrip('/')}/{upload['Key'].removeprefix(place['Key'])}", upload_id, upload["Initiated"]

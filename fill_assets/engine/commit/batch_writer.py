@@ -167,6 +167,8 @@ class BatchWriter:
         except PreimageAbsent as error:
             raise PreimageAbsent(Advice("{} If it is lost for good: {}", error.advice, self.receipt.way_on)) from None
         except Exception as error:
+            if isinstance(as_fill_error(error), Unfinished):  # A passing fault: the same command resumes.
+                raise
             self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
             again = Command.of("write", clear_failure=True)
             self.reporter.say(Advice("Batch {} failed before its commit. {} builds it again.", line.batch, again))

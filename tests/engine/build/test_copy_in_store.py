@@ -16,6 +16,7 @@ from fill_assets.engine.verdict import CheckFailed
 from fill_assets.iceberg import multipart
 from fill_assets.iceberg.new_file import new_location
 from fill_assets.parquet.segments import Segments
+from fill_assets.reporter import Reporter
 from tests.support import faults
 from tests.support.minio import FaultyProxy, s3_error
 
@@ -166,6 +167,15 @@ def test_an_interrupted_upload_is_aborted_and_sweep_finds_one_that_a_kill_left(l
     [(path, upload, _)] = uploads(large)
     large.minio.s3.abort_multipart_upload(**multipart._named(path), UploadId=upload)  # MinIO lists it in every bucket.
     assert path == theirs
+
+
+def test_sweep_says_so_where_it_may_not_list_uploads(lake):
+    lake.orders([(1,)]).prepare(set="channel = 'web'")
+    with patch.object(Reporter, "warn") as warn:
+        assert (lake.sweep(), warn.call_count) == ({}, 0)
+        with behind(lake, lambda request: "?uploads" in request.target and s3_error(403, "AccessDenied")):
+            assert lake.sweep() == {}
+    assert "cannot be listed (the store answered AccessDenied)" in warn.call_args.args[0]
 
 
 def test_a_local_table_says_that_it_has_no_store(world, capsys):
