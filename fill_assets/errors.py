@@ -11,7 +11,7 @@ from fill_assets.secrecy import redact
 
 INTERRUPTED = "Interrupted. Nothing is lost; run the same command again."
 
-_FULL_DISK = re.compile("No space left|disk is full|File too large|quota exceeded")
+_FULL_DISK = re.compile("No space left|disk is full|File too large|Dis[ck] quota exceeded|No usable temporary dir")
 _FULL_MEMORY = re.compile("(out of|not enough|insufficient|allocate) memory|bad_alloc|alloc of size", re.IGNORECASE)
 
 
@@ -81,6 +81,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_disk_full(error: BaseException) -> bool:
     return bool(_FULL_DISK.search(str(error)))
+
+
+def is_passing(error: Exception) -> bool:
+    """Nothing is to blame but the moment, so the same command resumes."""
+    return isinstance(as_fill_error(error), Unfinished)
 
 
 def is_undecodable(error: BaseException) -> bool:

@@ -1,21 +1,21 @@
 """The data bucket on R2."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from boto3.exceptions import Boto3Error, S3UploadFailedError
+from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import BotoCoreError, ClientError
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
 from fill_assets.advice import Advice, Command
 from fill_assets.errors import Refused, first_line
+from fill_assets.storage import retry
 from fill_assets.storage.buckets import PART_BYTES, Raced, Stored
-from fill_assets.storage.http import retries
+
+T = TypeVar("T")
 
 _REMEDIES = {
     "AccessDenied": "The bucket's key is read-only or not for this bucket; use one that may write",
@@ -32,6 +32,7 @@ class Bucket:
     name: str
     connect: Callable[[], Any]
     """Gives a boto3 client."""
+    _endpoint: retry.Endpoint = field(default_factory=retry.Endpoint, init=False, repr=False, compare=False)
 
     @cached_property
     def _client(self) -> Any:
@@ -41,33 +42,43 @@ class Bucket:
         return list(self.listing(prefix))
 
     def listing(self, prefix: str) -> dict[str, str]:
-        with self._explained(f"list {prefix}"):
+        def listed() -> dict[str, str]:
             pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix)
             return {entry["Key"]: entry["ETag"] for page in pages for entry in page.get("Contents", ())}
 
+        return self._ask(f"list {prefix}", listed)
+
     def get(self, key: str) -> Stored | None:
-        with self._explained(f"read {key}"):
+        def read() -> Stored | None:
             try:
                 answer = self._client.get_object(Bucket=self.name, Key=key)
             except self._client.exceptions.NoSuchKey:
                 return None
             return Stored(answer["Body"].read(), answer["ETag"])
 
+        return self._ask(f"read {key}", read)
+
     def put(self, key: str, content: bytes, replacing: Stored | None = None) -> None:
         """Write only if the key is free, or still holds what was read as `replacing`."""
         condition = {"IfMatch": replacing.etag} if replacing else {"IfNoneMatch": "*"}
-        with self._explained(f"write {key}"):
-            self._client.put_object(Bucket=self.name, Key=key, Body=content, **condition)
+        request = {"Bucket": self.name, "Key": key, "Body": content, **condition}
+        try:
+            self._ask(f"write {key}", lambda: self._client.put_object(**request))
+        except Raced:
+            stored = self.get(key)
+            if not stored or stored.content != content:  # Else it had landed, and only its answer was lost.
+                raise
 
     def upload(self, path: Path, key: str, checksum: str = "") -> None:
         """R2 now and then loses one part of an upload, which only sending the whole file again mends."""
         parts = TransferConfig(multipart_threshold=PART_BYTES, multipart_chunksize=PART_BYTES)
         noted = {"Metadata": {"checksum": checksum}} if checksum else None
-        self._whole(lambda: self._client.upload_file(str(path), self.name, key, noted, Config=parts), f"write {key}")
+        self._ask(f"write {key}", lambda: self._client.upload_file(str(path), self.name, key, noted, Config=parts))
 
     def checksum(self, key: str) -> str | None:
         """What `upload` was told of an object. Whatever replaces the object drops it."""
-        with self._explained(f"look up {key}"):
+
+        def look() -> str | None:
             try:
                 return str(self._client.head_object(Bucket=self.name, Key=key)["Metadata"].get("checksum", ""))
             except ClientError as error:
@@ -75,34 +86,31 @@ class Bucket:
                     return None
                 raise
 
+        return self._ask(f"look up {key}", look)
+
     def download(self, key: str, path: Path) -> None:
         if key not in self.keys(key):
             raise Refused(
                 f"The bucket {self.name} has no {key}.",
                 Advice("Give the key that {} printed.", Command("upload-staged")),
             )
-        self._whole(lambda: self._client.download_file(self.name, key, str(path)), f"read {key}")
+        self._ask(f"read {key}", lambda: self._client.download_file(self.name, key, str(path)))
 
     def delete(self, key: str) -> None:
-        with self._explained(f"delete {key}"):
-            self._client.delete_object(Bucket=self.name, Key=key)
+        self._ask(f"delete {key}", lambda: self._client.delete_object(Bucket=self.name, Key=key))
 
-    def _whole(self, transfer: Callable[[], None], action: str) -> None:
-        def may_pass(error: BaseException) -> bool:
-            return isinstance(error, S3UploadFailedError | BotoCoreError) and not _remedy(error)
-
-        attempts, wait = stop_after_attempt(1 + retries()), wait_exponential(0.25)
-        with self._explained(action):
-            Retrying(retry=retry_if_exception(may_pass), stop=attempts, wait=wait, reraise=True)(transfer)
-
-    @contextmanager
-    def _explained(self, action: str) -> Iterator[None]:
+    def _ask(self, action: str, request: Callable[[], T]) -> T:
+        what = f"{action} in the bucket {self.name}"
         try:
-            yield
+            return self._endpoint.ask(what, request, _may_pass)
         except (BotoCoreError, ClientError, Boto3Error, ValueError) as error:
             remedy = _remedy(error) or "Check R2_ENDPOINT and rerun"
             kind = Raced if "(PreconditionFailed)" in str(error) else Refused
-            raise kind(f"Cannot {action} in the bucket {self.name} ({first_line(error)}). {remedy}.") from None
+            raise kind(f"Cannot {what} ({first_line(error)}). {remedy}.") from None
+
+
+def _may_pass(error: Exception) -> bool:
+    return isinstance(error, BotoCoreError | ClientError | Boto3Error) and not _remedy(error) and retry.may_pass(error)
 
 
 def _remedy(error: BaseException) -> str | None:

@@ -15,7 +15,7 @@ from fill_assets.environment import required, variable
 from fill_assets.errors import importing_the_site
 from fill_assets.reporter import Reporter
 from fill_assets.settings import HOLDER_VARIABLE, Settings
-from fill_assets.storage.http import retries
+from fill_assets.storage import retry
 
 if TYPE_CHECKING:
     from resources.bucket import Bucket
@@ -86,7 +86,7 @@ class DataBucket(dg.ConfigurableResource[None]):
             aws_access_key_id=given(self.access_key_id, "R2_ACCESS_KEY_ID"),
             aws_secret_access_key=given(self.secret_access_key, "R2_SECRET_ACCESS_KEY"),
             region_name="auto",
-            max_attempts=retries(),
+            max_attempts=retry.QUICK,
         ).get_client()
 
 

@@ -17,7 +17,7 @@ from fill_assets.assets.instance import fail_dead_runs, process_tags
 from fill_assets.assets.step import Stopped
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.definitions import build_definitions
-from fill_assets.errors import Refused, first_line
+from fill_assets.errors import Refused, first_line, is_disk_full
 from fill_assets.settings import Settings
 
 _OPTIONS: dict[str, type[request.Options]] = {
@@ -49,6 +49,8 @@ class Launcher:
             with FileLock(home / ".setup.lock"):  # Shards may start together, and SQLite's tables are made once.
                 self.instance = dg.DagsterInstance.from_ref(reference)
         except _DATABASE_ERRORS as error:
+            if is_disk_full(error):
+                raise
             raise self._unusable(error) from None
 
     def __enter__(self) -> "Launcher":
@@ -56,7 +58,7 @@ class Launcher:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self.instance.dispose()
-        if isinstance(error, _DATABASE_ERRORS):
+        if isinstance(error, _DATABASE_ERRORS) and not is_disk_full(error):
             raise self._unusable(error) from None
 
     def _unusable(self, error: BaseException) -> Refused:

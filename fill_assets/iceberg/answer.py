@@ -93,10 +93,6 @@ def may_pass(error: Exception) -> bool:
     return isinstance(error, OperationalError) or answer_to(error).kind in (Kind.UNSURE, Kind.THROTTLED)
 
 
-def is_answered(error: Exception) -> bool:
-    return _reply(error) is not None
-
-
 def is_forbidden(error: Exception) -> bool:
     reply = _reply(error)
     return reply is not None and reply.status == 403

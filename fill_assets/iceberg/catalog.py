@@ -27,7 +27,7 @@ from sqlalchemy import URL
 from fill_assets import secrecy
 from fill_assets.advice import Advice, Option, Text
 from fill_assets.errors import FillError, Outage, Refused, first_line
-from fill_assets.iceberg.answer import Answer, Kind, answer_to, is_answered, is_forbidden, may_pass, remedy_for
+from fill_assets.iceberg.answer import Answer, Kind, answer_to, is_forbidden, may_pass, remedy_for
 from fill_assets.iceberg.encryption import require_encryption_as_asked
 from fill_assets.iceberg.metadata_cache import MetadataCache
 from fill_assets.iceberg.new_columns import FieldPath, adding, with_columns
@@ -61,7 +61,8 @@ class Catalog:
     _cache: MetadataCache = field(default_factory=MetadataCache, repr=False, compare=False)
     _latest: tuple[float, TableState] | None = field(default=None, init=False, repr=False, compare=False)
     _named_by: Advice = field(default=Advice("{} or FILL_TABLE", Option("table")), repr=False, compare=False)
-    _was_reached: bool = field(default=False, repr=False, compare=False)
+    _endpoint: retry.Endpoint = field(default_factory=retry.Endpoint, repr=False, compare=False)
+    _storage: retry.Endpoint = field(default_factory=retry.Endpoint, repr=False, compare=False)
 
     @classmethod
     def of(cls, table: Table) -> "Catalog":
@@ -70,7 +71,7 @@ class Catalog:
         if isinstance(client, RestCatalog):
             client = copy(client)
             client._session = with_timeout(copy(client._session))
-        return cls(".".join(table.name()), _GIVEN, _client=client, _was_reached=True)
+        return cls(".".join(table.name()), _GIVEN, _client=client, _endpoint=retry.Endpoint(has_answered=True))
 
     def beside(self, table: str, named_by: Option) -> "Catalog":
         """Another table, through the same connection."""
@@ -120,26 +121,11 @@ class Catalog:
             yield client
 
     def _read(self, what: str, request: Callable[[IcebergCatalog], T]) -> T:
-        """Wait out an outage. Silence from a catalog that has never answered is more likely a wrong address."""
-
         def ask() -> T:
             with self._asking() as client:
                 return request(client)
 
-        def is_outage(error: Exception) -> bool:
-            return may_pass(error) and (self._was_reached or is_answered(error))
-
-        def retries_for(error: Exception) -> int:
-            if is_outage(error):
-                return retry.retries()
-            return retry.FEW if may_pass(error) else 0
-
-        try:
-            return retry.retrying(ask, retries_for)
-        except Exception as error:  # Each kind of catalog has errors of its own.
-            if is_outage(error):
-                raise Outage.of(what, answer_to(error).cause) from None
-            raise
+        return self._endpoint.ask(what, ask, may_pass)
 
     def _send(self, commit: Callable[[IcebergCatalog], object]) -> Answer:
         try:
@@ -169,7 +155,7 @@ class Catalog:
     def load(self) -> TableState:
         """The table as it is now."""
         asked, table = time.monotonic(), self._load_table()
-        store = Store(_file_io(table), lambda: _file_io(self._load_table()))
+        store = Store(_file_io(table), lambda: _file_io(self._load_table()), self._storage)
         state = TableState(table, table.current_snapshot(), store, self._cache, catalog=self)
         with self._turn:
             if self._latest is None or self._latest[0] <= asked:
@@ -272,13 +258,11 @@ class Catalog:
 
     def _load_table(self) -> Table:
         try:
-            table = self._read(f"load {self.table}", lambda client: client.load_table(self.table))
+            return self._read(f"load {self.table}", lambda client: client.load_table(self.table))
         except FillError:
             raise
         except Exception as error:  # Each kind of catalog has errors of its own.
             raise Refused(self._explain(error)) from None
-        self._was_reached = True
-        return table
 
     def _explain(self, error: Exception) -> Text:
         absent = iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError
@@ -307,7 +291,9 @@ class Catalog:
 
 def _on_a_worker(kind: type[Catalog], table: str, name: str | None, sandbox_root: str | None) -> Catalog:
     """Reopen a pickled catalog. Each task connects anew, but need not read the manifests again."""
-    return kind(table, name, sandbox_root, _cache=_cache_of(table, name, sandbox_root), _was_reached=True)
+    cache = _cache_of(table, name, sandbox_root)
+    endpoint, storage = retry.Endpoint(has_answered=True), retry.Endpoint(has_answered=True)
+    return kind(table, name, sandbox_root, _cache=cache, _endpoint=endpoint, _storage=storage)
 
 
 @lru_cache(2)

@@ -43,29 +43,19 @@ UNREADABLE = (MissingFile, DamagedFile)
 
 
 class Store:
-    def __init__(self, file_io: FileIO, renew: Callable[[], FileIO]) -> None:
+    def __init__(self, file_io: FileIO, renew: Callable[[], FileIO], endpoint: retry.Endpoint | None = None) -> None:
         self.io = file_io
         self._renew = renew
-        self._is_down = False
+        self._endpoint = endpoint or retry.Endpoint()
 
     def retrying(self, action: Callable[[], T], what: str) -> T:
-        """Run `action`, with fresh credentials after each failure, since an expired one looks like any other.
-
-        Once an outage has outlasted the retries, the clean-up that follows does not wait for it again.
-        """
+        """Run `action`, with fresh credentials after each failure, since an expired one looks like any other."""
 
         def renew() -> None:
             self.io = self._renew()
 
-        def retries_for(error: Exception) -> int:
-            if isinstance(error, FileNotFoundError):
-                return _LOOKS_FOR_A_FILE - 1
-            if not is_storage_error(error) or is_disk_full(error):
-                return 0
-            return retry.retries() if retry.may_pass(error) and not self._is_down else retry.FEW
-
         try:
-            result = retry.retrying(action, retries_for, renew)
+            return self._endpoint.ask(what, action, _may_pass, _other_retries, renew)
         except FileNotFoundError:
             raise MissingFile(f"Cannot {what}: it is not there. Check the table's storage.") from None
         except ModuleNotFoundError as error:
@@ -75,14 +65,9 @@ class Store:
                 raise
             if is_disk_full(error):
                 raise Outage(f"Cannot {what}:", as_fill_error(error).advice) from None
-            if retry.may_pass(error):
-                self._is_down = True
-                raise Outage.of(what, first_line(error)) from None
             denied = retry.is_denied(error)
             remedy = "The token is read-only or lacks storage rights" if denied else "Check the storage's settings"
             raise StorageError(f"Cannot {what} ({first_line(error)}). {remedy}.") from None
-        self._is_down = False
-        return result
 
     @contextmanager
     def decoding(self, path: str, size: int) -> Iterator[tuple[RangeCache, pa.NativeFile]]:
@@ -186,6 +171,16 @@ class Store:
         """Every file under `folder`, by its location."""
         folder = folder.rstrip("/")
         return self.retrying(lambda: driver_of(self.io).listing(folder), f"list {folder}")
+
+
+def _may_pass(error: Exception) -> bool:
+    return is_storage_error(error) and not is_disk_full(error) and retry.may_pass(error)
+
+
+def _other_retries(error: Exception) -> int:
+    if isinstance(error, FileNotFoundError):
+        return _LOOKS_FOR_A_FILE - 1
+    return retry.FEW if is_storage_error(error) and not is_disk_full(error) else 0
 
 
 @contextmanager

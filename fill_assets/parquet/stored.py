@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fill_assets.errors import first_line
+from fill_assets.errors import first_line, is_disk_full
 from fill_assets.storage.formats import VERSION_KEY, Damaged, Format
 
 
@@ -57,6 +57,8 @@ def opened(path: Path, kind: Format, **options: Any) -> Iterator[pq.ParquetFile]
             kind.require_readable(key_value(file, VERSION_KEY) or 1, path)
             yield file
         except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
+            if is_disk_full(error):
+                raise
             raise kind.damaged(path, first_line(error)) from None
 
 

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeVar
 from obstore.exceptions import AlreadyExistsError, BaseError, GenericError, PreconditionError
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from fill_assets.errors import Outage, Refused, first_line
+from fill_assets.errors import Refused, first_line
 from fill_assets.storage import retry
 
 T = TypeVar("T")
@@ -27,10 +27,9 @@ _SETTINGS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME and the Azure credentials",
 }
 _AZURE_SECRETS = ("_KEY", "_TOKEN", "_EMULATOR")
-_QUICK_RETRIES = 1
-"""obstore's own, which spare a large upload from starting over for one part."""
+_GOOGLE_KEYS = ("_ACCOUNT", "_KEY", "_PATH")
+_GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _HAS_FOLDERS = re.compile(r"DirectoryIsNotEmpty|non-empty directory")
-_BEFORE_THE_CAUSE = re.compile(r"^.*?Error performing .*? - ")
 
 
 class Raced(Refused):
@@ -70,7 +69,7 @@ class CloudBucket:
 
     scheme: str
     name: str
-    _was_reached: bool = field(default=False, init=False, repr=False, compare=False)
+    _endpoint: retry.Endpoint = field(default_factory=retry.Endpoint, init=False, repr=False, compare=False)
 
     def listing(self, prefix: str) -> dict[str, str]:
         entries = self._ask(f"list {prefix}", lambda store: store.list(prefix).collect())
@@ -130,36 +129,22 @@ class CloudBucket:
         self._ask(f"delete {key}", remove)
 
     def _ask(self, action: str, request: Callable[[_Store], T]) -> T:
-        """Wait out an outage. Silence from a bucket that has never answered is more likely a wrong address."""
-
         def send() -> T:
             return request(_connect(self.scheme, self.name, os.getpid(), _environment()))
 
         def may_pass(error: Exception) -> bool:
             return isinstance(error, GenericError) and retry.may_pass(error)
 
-        def is_outage(error: Exception) -> bool:
-            return may_pass(error) and (self._was_reached or retry.status_of(error) is not None)
-
-        def retries_for(error: Exception) -> int:
-            if is_outage(error):
-                return retry.retries()
-            return retry.FEW if may_pass(error) else 0
-
         what = f"{action} in {self.scheme}://{self.name}"
         try:
-            result = retry.retrying(send, retries_for)
+            return self._endpoint.ask(what, send, may_pass)
         except (AlreadyExistsError, PreconditionError):
             raise Raced(
                 f"Cannot {what}: someone else wrote it meanwhile, and nothing was overwritten. Rerun."
             ) from None
         except (BaseError, FileNotFoundError, ValueError) as error:
-            if is_outage(error):
-                raise Outage.of(what, first_line(Exception(_BEFORE_THE_CAUSE.sub("", str(error))))) from None
             remedy = f"Check the bucket's name, {_SETTINGS[self.scheme]}."
             raise Refused(f"Cannot {what} ({first_line(error)}).", remedy) from None
-        self._was_reached = True
-        return result
 
 
 def _environment() -> frozenset[tuple[str, str]]:
@@ -170,19 +155,35 @@ def _environment() -> frozenset[tuple[str, str]]:
 @functools.lru_cache(8)
 def _connect(scheme: str, bucket: str, *_process_and_environment: object) -> _Store:
     options: dict[str, Any] = {
-        "retry_config": {"max_retries": _QUICK_RETRIES},
+        "retry_config": {"max_retries": retry.QUICK},
         "client_options": {"allow_http": True, "timeout": timedelta(minutes=30)},
     }
     if scheme == "s3":
         return S3Store(bucket, **options, **_as_boto_finds())
     if scheme == "gs":
-        return GCSStore(bucket, **options)
+        return GCSStore(bucket, **options, **_as_google_finds())
     if not any(name.startswith("AZURE_STORAGE_") and name.endswith(_AZURE_SECRETS) for name in os.environ):
         with suppress(ImportError):
             from obstore.auth.azure import AzureCredentialProvider
 
             options["credential_provider"] = AzureCredentialProvider()
     return AzureStore(bucket, **options)
+
+
+def _as_google_finds() -> dict[str, Any]:
+    """obstore alone knows neither federation nor impersonation. A service account in its own variables comes first."""
+    if any(name.startswith("GOOGLE_SERVICE_ACCOUNT") and name.endswith(_GOOGLE_KEYS) for name in os.environ):
+        return {}
+    import google.auth
+    from google.auth.credentials import with_scopes_if_required
+    from google.auth.exceptions import GoogleAuthError
+    from obstore.auth.google import GoogleCredentialProvider
+
+    try:
+        credentials, _ = google.auth.default()
+    except GoogleAuthError as error:
+        raise ValueError(str(error)) from None
+    return {"credential_provider": GoogleCredentialProvider(with_scopes_if_required(credentials, [_GOOGLE_SCOPE]))}
 
 
 def _as_boto_finds() -> dict[str, Any]:

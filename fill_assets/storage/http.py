@@ -41,8 +41,7 @@ def retries() -> int:
     return int(number("FILL_RETRIES", 6))
 
 
-def with_back_off(session: requests.Session, repeatable: tuple[str, ...]) -> requests.Session:
-    """Repeat only the `repeatable` methods: a commit must never be sent again behind its caller's back."""
+def _with_back_off(session: requests.Session, repeatable: tuple[str, ...]) -> requests.Session:
     retry = Retry(
         total=retries(), backoff_factor=0.25, status_forcelist=_BUSY, allowed_methods=repeatable, raise_on_status=False
     )
@@ -57,7 +56,7 @@ class JsonApi:
 
     def __init__(self, name: str, token_variable: str) -> None:
         self._name, self._token_variable = name, token_variable
-        self._session = with_back_off(requests.Session(), ("GET", "PUT", "POST"))
+        self._session = _with_back_off(requests.Session(), ("GET", "PUT", "POST"))
         self._session.headers["Authorization"] = f"Bearer {required(token_variable, name)}"
 
     def call(self, method: str, url: str, body: object = None, *, missing_ok: bool = False) -> requests.Response:

@@ -4,6 +4,7 @@ import errno
 import random
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_always, stop_after_attempt, wait_exponential
@@ -11,9 +12,12 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from fill_assets.environment import number
+from fill_assets.errors import Outage, first_line
 
 T = TypeVar("T")
 
+QUICK = 1
+"""The retries that a store's library makes by itself, which spare a large upload from starting over for one part."""
 FEW = 6
 """The retries, of a few seconds in all, for an error that is unlikely to pass."""
 _DEFAULT = 12
@@ -22,29 +26,76 @@ _PAUSE, _JITTER = wait_exponential(0.1, max=30), 0.25
 _LONGEST_WAIT = 300
 
 _STATUS = re.compile(r"(?:HTTP status|status code:|\(code:) (\d{3})\b")
-_BUSY = re.compile(r"InvalidPart\b|RequestTimeout|IncompleteBody|OperationAborted")
-"""S3 answers these with a status that otherwise blames the request."""
+_BUSY = re.compile(
+    r"InvalidPart\b|RequestTimeout|IncompleteBody|OperationAborted|SlowDown"
+    "|SLOW_DOWN|SERVICE_UNAVAILABLE|INTERNAL_FAILURE|database is locked"
+)
+"""Answers that come with no status, or with one that otherwise blames the request."""
+_SILENCE = re.compile(
+    "Connection(Closed)?Error|Connection (refused|reset)|Could not connect|timed out|NETWORK_CONNECTION"
+    "|error sending request"
+)
+_BEFORE_THE_CAUSE = re.compile(r"^.*?Error performing .*? - ")
 _DENIED = re.compile("ACCESS_DENIED|AccessDenied|AuthorizationPermissionMismatch|not authorized")
 _MISCONFIGURED = re.compile(
     "NO_SUCH_BUCKET|NoSuchBucket|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|ExpiredToken|InvalidToken"
     "|PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|PermanentRedirect|AuthorizationHeaderMalformed"
-    "|(Credentials|Authentication|ParamValidation|Sign)Error|ProfileNotFound"
+    "|(Credentials|Authentication|ParamValidation|Refresh|Sign)Error|ProfileNotFound|CERTIFICATE_VERIFY_FAILED"
 )
 _OF_THE_PATH = (errno.ENOENT, errno.EROFS, errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EMFILE)
 
 
-def retries() -> int:
+@dataclass
+class Endpoint:
+    """A store or a catalog. What this command has seen of it decides for how long it is waited for."""
+
+    has_answered: bool = False
+    """Until it has, silence is as likely a wrong address, and is told within seconds."""
+    is_down: bool = False
+    """An outage has outlasted the retries, so the clean-up that follows does not wait for it again."""
+
+    def ask(
+        self,
+        what: str,
+        request: Callable[[], T],
+        may_pass: Callable[[Exception], bool],
+        other_retries: Callable[[Exception], int] = lambda _: 0,
+        before_retry: Callable[[], None] = lambda: None,
+    ) -> T:
+        """Wait out an error that `may_pass`, or raise Outage. Any other is raised as it is, after `other_retries`."""
+
+        def is_outage(error: Exception) -> bool:
+            return may_pass(error) and (self.has_answered or _is_an_answer(error))
+
+        def retries_for(error: Exception) -> int:
+            if is_outage(error) and not self.is_down:
+                return _retries()
+            return FEW if may_pass(error) else other_retries(error)
+
+        try:
+            result = _retrying(request, retries_for, before_retry)
+        except Exception as error:
+            if is_outage(error):
+                self.is_down = True
+                raise Outage.of(what, _cause(error)) from None
+            if may_pass(error) and _SILENCE.search(_text(error)):
+                remedy = "Check its address and credentials, or run the same command again once it is up."
+                raise Outage(f"Cannot {what}: the server does not answer ({_cause(error)}).", remedy) from None
+            raise
+        self.has_answered, self.is_down = True, False
+        return result
+
+
+def _retries() -> int:
     return int(number("FILL_RETRIES", _DEFAULT))
 
 
-def retrying(
-    action: Callable[[], T], retries_for: Callable[[Exception], int], before_retry: Callable[[], None] = lambda: None
-) -> T:
+def _retrying(action: Callable[[], T], retries_for: Callable[[Exception], int], before_retry: Callable[[], None]) -> T:
     """Run `action` until it succeeds. Its error is raised once it has had the retries that such an error gets."""
 
     def again(attempt: RetryCallState) -> bool:
         error = _error_of(attempt)
-        return isinstance(error, Exception) and attempt.attempt_number <= min(retries_for(error), retries())
+        return isinstance(error, Exception) and attempt.attempt_number <= min(retries_for(error), _retries())
 
     def wait(attempt: RetryCallState) -> float:
         return _pause(attempt, retry_after(_error_of(attempt)))
@@ -58,7 +109,7 @@ def retrying(
 
 def attempts(asked_to_wait: Callable[[], float]) -> Iterator[int]:
     """The same policy, for a loop that judges each attempt itself. Yield the number of retries that are left."""
-    most = 1 + retries()
+    most = 1 + _retries()
     for attempt in Retrying(
         retry=retry_always,
         stop=stop_after_attempt(most),
@@ -100,10 +151,24 @@ def status_of(error: BaseException | None) -> int | None:
     if isinstance(response := getattr(error, "response", None), dict):
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     else:
-        status = getattr(error, "status_code", None) or getattr(error, "code", None)
+        status = getattr(response, "status_code", None) or getattr(error, "code", None)
     if isinstance(status, int):
         return status
     return int(found[1]) if (found := _STATUS.search(str(error))) else status_of(error.__cause__)
+
+
+def _is_an_answer(error: BaseException) -> bool:
+    return status_of(error) is not None or bool(_BUSY.search(_text(error)))
+
+
+def _text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error} {error.__cause__ or ''}"
+
+
+def _cause(error: BaseException) -> str:
+    """obstore begins with the whole URL, which would crowd out what went wrong."""
+    cause, status = first_line(Exception(_BEFORE_THE_CAUSE.sub("", str(error)) or repr(error))), status_of(error)
+    return f"HTTP {status}: {cause}" if status and str(status) not in cause else cause
 
 
 def is_denied(error: BaseException) -> bool:
@@ -112,7 +177,7 @@ def is_denied(error: BaseException) -> bool:
 
 def may_pass(error: BaseException) -> bool:
     """Whether time may mend a store's error. It may, unless the error blames the request, its path or its rights."""
-    text = f"{type(error).__name__}: {error} {error.__cause__ or ''}"
+    text = _text(error)
     if _BUSY.search(text):
         return True
     if is_denied(error) or _MISCONFIGURED.search(text):

@@ -1,22 +1,31 @@
 """A passing fault is waited out or leaves the command to be run again, and a lasting one is told at once."""
 
+import errno
 import os
+import sqlite3
+import tempfile
 import time
 from contextlib import contextmanager
 from io import BytesIO
 from unittest.mock import patch
 
+import dagster as dg
+import duckdb
+import pyarrow as pa
 import pytest
 from pyiceberg.io.fsspec import FsspecFileIO
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
+from fill_assets.assets.resources import data_bucket
+from fill_assets.engine.build import second_reader
 from fill_assets.errors import FillError, Unfinished
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.store import Store
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage import retry
 from fill_assets.storage.buckets import CloudBucket
-from tests.support.http_server import HANG_UP
+from tests.support import faults
+from tests.support.http_server import HANG_UP, free_port
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, FaultyProxy, s3_error
 from tests.support.rest_catalog import TOKEN, error
 
@@ -81,27 +90,107 @@ def test_a_work_directorys_bucket_waits_only_for_what_may_pass(minio, pauses):
     answers = [None]
     with bucket_behind(minio, lambda _: answers[-1]) as url:
         bucket, unreached = (CloudBucket("s3", url.removeprefix("s3://")) for _ in range(2))
-        assert bucket.get("a") is None
         for answer, *expected in ANSWERS:
+            answers.append(None)
+            assert bucket.get("a") is None
             answers.append(answer)
             *found, message = outcome(lambda: bucket.put("a", b"1"), pauses)
             assert (found, "bucket's name" in message) == (expected, expected[0] == 1), message
             assert answer is HANG_UP or expected[0] == 1 or str(answer[0]) in message
         answers.append(HANG_UP)
-        assert outcome(lambda: unreached.get("a"), pauses)[:2] == (1, "seconds")
+        assert outcome(lambda: unreached.get("a"), pauses)[:2] == (3, "seconds")
 
 
 def test_a_catalog_is_waited_for_only_if_it_has_answered(rest, pauses):
     rest.orders([(1,)])
     with patch.object(Catalog, "configuration", lambda self: ("lake", {"uri": rest.front.url, "token": TOKEN})):
         catalog = Catalog(rest.name, "lake")
-        for answer, *expected in [(HANG_UP, 1, "seconds"), (error(403), 1, "seconds"), (error(503), 3, "minutes")]:
+        for answer, *expected in [(HANG_UP, 3, "seconds"), (error(403), 1, "seconds"), (error(503), 3, "minutes")]:
             rest.front.on_loads = [answer] * 13
             assert list(outcome(catalog.load, pauses)[:2]) == expected
         rest.front.on_loads = [(*error(429), {"Retry-After": "77"})]
         assert (catalog.load().row_count, pauses[-1]) == (1, 77)
         rest.front.on_loads = [HANG_UP] * 13
         assert outcome(catalog.load, pauses)[:2] == (3, "minutes")
+
+
+@pytest.mark.system
+def test_a_store_that_has_never_answered_is_told_within_seconds(minio, pauses):
+    io = PyArrowFileIO(minio.properties | {"s3.endpoint": f"http://127.0.0.1:{free_port()}"})
+    *found, message = outcome(lambda: Store(io, lambda: io).size("s3://lake/a"), pauses)
+    assert (found, "Check its address" in message) == ([3, "seconds"], True), message
+
+
+def test_a_catalogs_setting_that_cannot_work_is_refused_within_seconds(pauses):
+    for settings in ({"uri": "http://"}, {"type": "sql", "uri": "sqlite:///no/such/folder/catalog.db"}):
+        with patch.object(Catalog, "configuration", return_value=("lake", settings)):
+            assert outcome(Catalog("shop.orders", "lake").load, pauses)[:2] == (1, "seconds")
+
+
+@pytest.mark.system
+def test_a_write_outlasts_two_minutes_without_its_store(lake, minio, pauses):
+    lake.standard(files=1).prepare()
+    with FaultyProxy(minio, lambda _: sum(pauses) < 120 and s3_error(429, "TooManyRequests")) as proxy:
+        lake.front.vend = lambda: {**minio.properties, "s3.endpoint": proxy.url}
+        lake.write()
+    lake.front.vend = lambda: minio.properties
+    assert (sum(pauses) >= 120, lake.states(), lake.rows()) == (True, ["verified"], lake.after())
+
+
+def test_after_a_full_tmpdir_the_same_write_resumes(lake):
+    lake.standard(files=1).prepare()
+    with (
+        patch.object(tempfile, "NamedTemporaryFile", side_effect=OSError(errno.ENOSPC, "No space left on device")),
+        pytest.raises(Unfinished, match=r"No space left.* set TMPDIR"),
+    ):
+        lake.write()
+    lake.write()
+    assert (lake.states(), lake.rows()) == (["verified"], lake.after())
+
+
+def test_a_disk_that_fills_under_the_second_reader_fails_no_batch(world):
+    schema = pa.schema({"id": pa.int64(), "tags": pa.list_(pa.string()), "note": pa.string()})
+    world.orders([(1, ["a"])], schema=schema).prepare(set="note = 'n'", key="id")
+    full = duckdb.IOException("Could not write file: No space left on device")
+    with (
+        faults.row_writer(),
+        patch.object(second_reader, "_hashes", side_effect=full),
+        pytest.raises(duckdb.IOException),
+    ):
+        world.write()
+    world.write()
+    assert (world.states(), world.column("note")) == (["verified"], ["n"])
+
+
+def test_a_disk_that_fills_under_dagsters_database_leaves_the_command_to_be_run_again(world, cli):
+    with patch.object(dg.DagsterInstance, "from_ref", side_effect=sqlite3.OperationalError("database or disk is full")):
+        code, output = cli("prepare", "--workdir", world.standard(files=1).work.root)
+    assert (code, "free space" in output) == (3, True), output
+
+
+def test_an_audit_that_meets_an_outage_is_left_to_be_run_again(lake, minio):
+    lake.standard(files=1).prepare()
+    lake.write()
+    os.environ["FILL_RETRIES"] = "0"
+    with FaultyProxy(minio, lambda request: request.path.endswith(".parquet") and HANG_UP) as proxy:
+        lake.front.vend = lambda: {**minio.properties, "s3.endpoint": proxy.url}
+        with pytest.raises(Unfinished, match="even after retries"):
+            lake.audit()
+    lake.front.vend = lambda: minio.properties
+    assert [verdict.passed for verdict in lake.audit()] == [True]
+
+
+def test_the_sites_data_bucket_has_the_same_policy(bucket, minio, pauses):
+    def lose_the_answer(request):
+        return request.method == "PUT" and FaultyProxy(minio).answer(request)[0] == 200 and HANG_UP
+
+    with FaultyProxy(minio, lose_the_answer) as proxy, patch("botocore.endpoint.time"):
+        os.environ["R2_ENDPOINT"] = proxy.url
+        data_bucket().put("a", b"1")
+        assert "Someone else wrote it" in outcome(lambda: data_bucket().put("a", b"2"), pauses)[2]
+        for answer, *expected in (ANSWERS[0], *ANSWERS[3:]):
+            proxy.fault = lambda _, answer=answer: answer
+            assert list(outcome(lambda: data_bucket().get("a"), pauses)[:2]) == expected
 
 
 def test_after_an_outage_of_the_store_the_same_write_resumes(lake, minio):

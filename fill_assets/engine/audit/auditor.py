@@ -15,7 +15,7 @@ from fill_assets.engine.prepare.checks import digest_matches
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile.recovery import batches_now
 from fill_assets.engine.verdict import Verdict
-from fill_assets.errors import FillError, first_line
+from fill_assets.errors import FillError, first_line, is_passing
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import counted
 from fill_assets.state import audits
@@ -85,6 +85,8 @@ class _Auditor:
         try:
             changed, faults = self._compared(before, after, batch.commit.files, receipt, fill)
         except (duckdb.Error, FillError, OSError, ValueError) as error:
+            if is_passing(error):
+                raise
             remedy = "That does not show the batch to be wrong. Mend the cause, and audit again."
             return unproven(f"a file could not be read ({first_line(error)})", remedy)
         found = "; ".join(faults) or f"{counted(changed, 'row')} changed as planned, and no other"

@@ -19,7 +19,7 @@ from fill_assets import duck
 from fill_assets.engine import duck_rows
 from fill_assets.engine.digest import Digests, digest_together, joined
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
-from fill_assets.errors import Refused, first_line
+from fill_assets.errors import Refused, first_line, is_disk_full
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.positions import to_indices
 from fill_assets.iceberg.rows import opened
@@ -47,6 +47,8 @@ def require_carried(
         before = _hashes(state, original, names)[:, at]
         after = np.concatenate([_hashes(state, output.entry(beside=original), names) for output in outputs], axis=1)
     except duckdb.Error as error:
+        if is_disk_full(error):
+            raise
         found = f"DuckDB cannot read {original.file_path} to compare it ({first_line(error)})"
         raise CheckFailed(Verdict("digest", False, expected, found, _REMEDY, conclusive=False)) from None
     for name, was, now in zip(names, before, after, strict=True):
@@ -65,6 +67,8 @@ def row_hashes(state: TableState, rows: Mapping[str, BitMap]) -> Digests:
     try:
         return joined(map(of_file, rows))
     except duckdb.Error as error:
+        if is_disk_full(error):
+            raise
         raise Refused(f"DuckDB cannot read the batch's rows ({first_line(error)}). Repair them by hand.") from None
 
 

@@ -11,7 +11,7 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.schema import Schema
 
 from fill_assets.engine.build.fragment import Fragment, row_groups
-from fill_assets.errors import FillError, StorageError
+from fill_assets.errors import FillError, Outage, StorageError
 from fill_assets.executor import busy_threads, thread_pool
 from fill_assets.iceberg import multipart
 from fill_assets.iceberg.new_file import DELETE_SCHEMA, NewFile, new_location
@@ -25,6 +25,7 @@ B = TypeVar("B")
 MOST_FILE_ROWS = 1 << 20
 ROW_GROUP_BYTES = 32 << 20
 _DEFAULT_TARGET_BYTES = 512 << 20
+_OF_STORAGE = (StorageError, Outage)
 
 
 class Writers:
@@ -101,7 +102,7 @@ class Sink:
         wait(tasks)
         errors = [error for task in tasks if (error := task.exception())]
         if errors:
-            raise min(errors, key=lambda error: (isinstance(error, _Stopped), isinstance(error, StorageError)))
+            raise min(errors, key=lambda error: (isinstance(error, _Stopped), isinstance(error, _OF_STORAGE)))
         return [task.result() for task in tasks]
 
     def reserve(self, suffix: str, beside: DataFile | None = None) -> str:

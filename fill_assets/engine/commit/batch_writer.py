@@ -19,7 +19,7 @@ from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.verdict import CheckFailed
-from fill_assets.errors import FillError, Unfinished, as_fill_error
+from fill_assets.errors import FillError, Unfinished, as_fill_error, is_passing
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.request import Mode, WriteOptions
@@ -167,7 +167,7 @@ class BatchWriter:
         except PreimageAbsent as error:
             raise PreimageAbsent(Advice("{} If it is lost for good: {}", error.advice, self.receipt.way_on)) from None
         except Exception as error:
-            if isinstance(as_fill_error(error), Unfinished):  # A passing fault: the same command resumes.
+            if is_passing(error):
                 raise
             self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
             again = Command.of("write", clear_failure=True)

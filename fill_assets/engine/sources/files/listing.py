@@ -8,7 +8,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import unquote
 
 from fill_assets.advice import Advice, Option
-from fill_assets.errors import FillError, Refused, UsageError
+from fill_assets.errors import Refused, UsageError
 from fill_assets.executor import in_order, threads
 from fill_assets.storage.buckets import CloudBucket
 
@@ -95,7 +95,7 @@ def _keys(bucket: CloudBucket, prefix: str, place: str) -> dict[str, str]:
     _require_no_table(place, listed)
     above: list[str] = []
     for other in _table_folders_above(PurePosixPath(prefix)):
-        with suppress(FillError):  # Credentials may reach no further than the folder.
+        with suppress(Refused):  # Credentials may reach no further than the folder.
             above += bucket.listing(other)
     _require_no_table(place, above)
     markers = {str(parent) for name in listed for parent in PurePosixPath(name).parents}
