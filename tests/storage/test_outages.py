@@ -122,7 +122,7 @@ def test_a_store_that_has_never_answered_is_told_within_seconds(minio, pauses):
 
 
 def test_a_catalogs_setting_that_cannot_work_is_refused_within_seconds(pauses):
-    for settings in ({"uri": "http://"}, {"type": "sql", "uri": "sqlite:///no/such/folder/catalog.db"}):
+    for settings in ({"uri": "http://127.0.0.1:no-port"}, {"type": "sql", "uri": "sqlite:///no/such/folder/catalog.db"}):
         with patch.object(Catalog, "configuration", return_value=("lake", settings)):
             assert outcome(Catalog("shop.orders", "lake").load, pauses)[:2] == (1, "seconds")
 
@@ -130,7 +130,11 @@ def test_a_catalogs_setting_that_cannot_work_is_refused_within_seconds(pauses):
 @pytest.mark.system
 def test_a_write_outlasts_two_minutes_without_its_store(lake, minio, pauses):
     lake.standard(files=1).prepare()
-    with FaultyProxy(minio, lambda _: sum(pauses) < 120 and s3_error(429, "TooManyRequests")) as proxy:
+
+    def is_down(request):
+        return request.method == "POST" and sum(pauses) < 120 and s3_error(429, "TooManyRequests")
+
+    with FaultyProxy(minio, is_down) as proxy:
         lake.front.vend = lambda: {**minio.properties, "s3.endpoint": proxy.url}
         lake.write()
     lake.front.vend = lambda: minio.properties
