@@ -122,7 +122,10 @@ def test_a_store_that_has_never_answered_is_told_within_seconds(minio, pauses):
 
 
 def test_a_catalogs_setting_that_cannot_work_is_refused_within_seconds(pauses):
-    for settings in ({"uri": "http://127.0.0.1:no-port"}, {"type": "sql", "uri": "sqlite:///no/such/folder/catalog.db"}):
+    for settings in (
+        {"uri": "http://127.0.0.1:no-port"},
+        {"type": "sql", "uri": "sqlite:///no/such/folder/catalog.db"},
+    ):
         with patch.object(Catalog, "configuration", return_value=("lake", settings)):
             assert outcome(Catalog("shop.orders", "lake").load, pauses)[:2] == (1, "seconds")
 
