@@ -1,8 +1,11 @@
-"""The bytes that a write moves, and its time behind a slow link, with and without --copy-in-store."""
+"""The bytes that a write and its undo move, and its time behind a slow link, with and without --copy-in-store."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +19,7 @@ from tests.support.rest_catalog import RestFront
 
 RATE = 50e6
 _BODY_BYTES, _FILE_BYTES = 500, 512 << 20
+UNDO = "undo of a write in the store, groups of 128 MB"
 _SCHEMA = pa.schema({"id": pa.int64(), "body": pa.binary()})
 
 
@@ -45,14 +49,25 @@ def run(bench: Bench, root: Path, table_bytes: int, seed: int) -> None:
                         "FILL_TABLE": "default.events",
                     }
                     work, source = ["--workdir", folder / "work"], ["--key", "id", "--set", "kind = 'kind ' || id % 7"]
-                    bench.run(f"{name}: prepare", [*PRODUCT, "prepare", *work, *source], environment)
-                    link.moved = link.requests = 0
-                    made = bench.run(
-                        name, [*PRODUCT, "write", *work, *(["--copy-in-store"] if in_store else [])], environment
-                    )
-                    bench.results[name] = replace(made, written=link.moved, spill=size)
-                    print(f"  It moved {link.moved / 1e6:,.0f} of {size / 1e6:,.0f} MB, {link.requests:,} requests.")
+                    bench.run(f"{name}: prepare", [*PRODUCT, "prepare", *work, *source, "--name", "kinds"], environment)
+                    write = [*PRODUCT, "write", *work, *(["--copy-in-store"] if in_store else [])]
+                    with _counting(bench, name, link, size):
+                        bench.run(name, write, environment)
+                    if name == label(128, True):
+                        written = table.refresh().metadata.current_snapshot_id
+                        undo = [*PRODUCT, "undo", *work, "--fill", "kinds", "--expected-snapshot", written]
+                        with _counting(bench, UNDO, link, size):
+                            bench.run(UNDO, undo, environment)
     shutil.rmtree(root)
+
+
+@contextmanager
+def _counting(bench: Bench, name: str, link: Any, size: int) -> Iterator[None]:
+    """Add what crosses the link to the result that the block measures."""
+    link.moved = link.requests = 0
+    yield
+    bench.results[name] = replace(bench.results[name], written=link.moved, spill=size)
+    print(f"  It moved {link.moved / 1e6:,.0f} of {size / 1e6:,.0f} MB, {link.requests:,} requests.")
 
 
 def _upload(

@@ -6,7 +6,7 @@ from contextlib import suppress
 from benchmarks import batches_suite, cluster_suite, repeats_suite, size_suite
 from benchmarks.measure import Measured
 from benchmarks.scaling_suite import FEW_FILES, MANY_FILES
-from benchmarks.store_suite import label
+from benchmarks.store_suite import UNDO, label
 from fill_assets.comments.read.chunks import CHUNK_KEYS
 
 TENTH, LONG_BODIES, TINY = ", a tenth", ", long bodies", ", upsert's size"
@@ -56,6 +56,7 @@ def judge(
         ),
         ("in the store: bytes moved, to the table's, groups of 128 MB", lambda: moved(label(128, True)), "<=", 0.3),
         ("in the store: the same, groups of 32 MB", lambda: moved(label(32, True)), "<=", 0.7),
+        ("in the store: bytes moved by the undo, to the table's", lambda: moved(UNDO), "<=", 0.3),
         (
             "in the store: time at 50 MB/s, to a plain write's",
             lambda: seconds(label(128, True)) / seconds(label(128, False)),

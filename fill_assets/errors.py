@@ -13,6 +13,7 @@ INTERRUPTED = "Interrupted. Nothing is lost; run the same command again."
 
 _FULL_DISK = re.compile("No space left|disk is full|File too large|Dis[ck] quota exceeded|No usable temporary dir")
 _FULL_MEMORY = re.compile("(out of|not enough|insufficient|allocate) memory|bad_alloc|alloc of size", re.IGNORECASE)
+_NO_DESCRIPTORS = re.compile("Too many open files", re.IGNORECASE)
 
 
 class FillError(Exception):
@@ -88,8 +89,22 @@ def is_passing(error: Exception) -> bool:
     return isinstance(as_fill_error(error), Unfinished)
 
 
+def is_out_of_descriptors(error: BaseException) -> bool:
+    """Libraries keep the system's words for it, but seldom its number."""
+    return bool(_NO_DESCRIPTORS.search(str(error)))
+
+
+def out_of_descriptors() -> Unfinished:
+    return Unfinished(
+        "Too many open files: this process has reached the system's limit on files and connections.",
+        "Raise it, as with `ulimit -n 4096`, and run the same command again.",
+    )
+
+
 def is_undecodable(error: BaseException) -> bool:
     """A decoder's error is about the bytes, and not about this machine. The system's own errors have a number."""
+    if is_out_of_descriptors(error):
+        return False
     of_the_bytes = isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno is None)
     return of_the_bytes and not is_out_of_memory(error) and not is_disk_full(error)
 
@@ -107,6 +122,8 @@ def as_fill_error(error: Exception) -> FillError:
     """Any error as one message. A traceback is never shown, since a library's may quote a secret."""
     if isinstance(error, FillError):
         return error
+    if is_out_of_descriptors(error):
+        return out_of_descriptors()
     if is_out_of_memory(error):
         return Refused(
             f"This machine ran out of memory ({first_line(error)}).",

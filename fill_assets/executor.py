@@ -5,16 +5,18 @@ worker that it starts through this module.
 """
 
 import gc
+import logging
 import multiprocessing
 import os
 import pickle
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
@@ -29,6 +31,8 @@ DEFAULT_MEMORY = 2_000_000_000
 _FOR_A_THREAD = 500_000_000
 """For its bucket of keys or its row group, with the copies that are made on the way."""
 _FOR_AN_ANSWER = 125_000_000
+PATIENCE_SECONDS = 60.0
+"""How long tasks wait for a cluster that has no worker, or whose scheduler does not answer."""
 
 
 @dataclass(frozen=True)
@@ -183,24 +187,112 @@ def _using(executor: Executor) -> Iterator[None]:
 def _connect(scheduler: str, budget: Budget) -> Iterator[Executor]:
     try:
         import dask.config
-        from distributed import Client, KilledWorker
+        from distributed import Client
     except ImportError:
         raise Refused(
             Advice("{} needs Dask.", Option("scheduler")), "Install fill-comment-fields with its `cluster` extra."
         ) from None
-    try:
-        client = Client(scheduler, timeout=15, set_as_default=False)
-        client.wait_for_workers(1, timeout=60)
-    except (OSError, ValueError) as error:
-        raise Refused(
-            f"No Dask workers answer at {scheduler} ({first_line(error)}).", Advice("Check {}.", Option("scheduler"))
-        ) from None
-    with client, dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+    with _without_dasks_tracebacks(), ExitStack() as stack:
         try:
-            workers = Pool(client.get_executor(pure=False).submit, sum(client.nthreads().values()))
-            yield Cluster(budget, workers)
-        except KilledWorker:
-            raise Unfinished("Several Dask workers died on one task. Nothing is lost; check them and rerun.") from None
+            client = stack.enter_context(Client(scheduler, timeout=PATIENCE_SECONDS / 4, set_as_default=False))
+            client.wait_for_workers(1, timeout=PATIENCE_SECONDS)
+            width = sum(client.nthreads().values())
+        except (OSError, ValueError) as error:
+            stop = Unfinished if isinstance(error, OSError) else Refused
+            cause = f"No Dask workers answer at {scheduler} ({first_line(error)})."
+            raise stop(cause, Advice("Check {} and the cluster, then rerun.", Option("scheduler"))) from None
+        stack.enter_context(dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}))
+        watchdog = stack.enter_context(closing(_Watchdog(client, scheduler)))
+        yield Cluster(budget, Pool(watchdog.submit, width))
+
+
+@contextmanager
+def _without_dasks_tracebacks() -> Iterator[None]:
+    """Dask's client logs one when it loses its scheduler, of which the command's own error tells."""
+
+    def has_no_traceback(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger = logging.getLogger("distributed.client")
+    logger.addFilter(has_no_traceback)
+    try:
+        yield
+    finally:
+        logger.removeFilter(has_no_traceback)
+
+
+class _Watchdog:
+    """Submits tasks to Dask, and ends them as `Unfinished` if the cluster is lost. Dask itself would wait for ever."""
+
+    def __init__(self, client: Any, scheduler: str) -> None:
+        self._client, self._dask = client, client.get_executor(pure=False)
+        self._no_scheduler = f"The Dask scheduler at {scheduler} no longer answers."
+        self._no_worker = f"The Dask cluster at {scheduler} has had no worker for {PATIENCE_SECONDS:.0f} seconds."
+        self._waiting: set[Future[Any]] = set()
+        self._cause: str | None = None
+        self._mutex, self._closed = threading.Lock(), threading.Event()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def submit(self, function: Callable[..., B], *arguments: Any) -> Future[B]:
+        from distributed.client import ClosedClientError
+
+        future = Future[B]()
+        future.set_running_or_notify_cancel()
+        with self._mutex:
+            if self._cause:
+                raise _cluster_lost(self._cause)
+            self._waiting.add(future)
+        try:
+            self._dask.submit(function, *arguments).add_done_callback(partial(self._pass_on, future))
+        except ClosedClientError:
+            self._give_up(self._no_scheduler)
+        return future
+
+    def _pass_on(self, future: Future[B], of_dask: Future[B]) -> None:
+        from distributed import KilledWorker
+
+        if of_dask.cancelled():  # Dask cancels every task when its connection to the scheduler breaks.
+            self._give_up(self._no_scheduler)
+        elif isinstance(error := of_dask.exception(), KilledWorker):
+            self._give_up("Several Dask workers died on one task.")
+        else:
+            with self._mutex:
+                if future not in self._waiting:
+                    return
+                self._waiting.remove(future)
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(of_dask.result())
+
+    def _give_up(self, cause: str) -> None:
+        with self._mutex:
+            self._cause = self._cause or cause
+            waiting, self._waiting = self._waiting, set()
+        for future in waiting:
+            future.set_exception(_cluster_lost(self._cause))
+
+    def _watch(self) -> None:
+        """Time counts only while a task waits, since a cluster that scales itself has no workers when it is idle."""
+        last_well = time.monotonic()
+        while not self._closed.wait(PATIENCE_SECONDS / 30):
+            if not (self._waiting and (fault := self._fault())):
+                last_well = time.monotonic()
+            elif time.monotonic() - last_well > PATIENCE_SECONDS:
+                self._give_up(fault)
+
+    def _fault(self) -> str | None:
+        try:
+            return None if self._client.nthreads(callback_timeout=PATIENCE_SECONDS / 6) else self._no_worker
+        except Exception:  # Which error it is depends on how far the client has got with closing itself.
+            return self._no_scheduler
+
+
+def _cluster_lost(cause: str) -> Unfinished:
+    return Unfinished(cause, "Nothing is lost; check the cluster or start another, and run the same command again.")
 
 
 def _run_task(task: bytes) -> Any:

@@ -518,6 +518,10 @@ class UndoOptions(Resources):
     prepare: str | None = option(None, "The batch's prepare, if several have it.", "ID")
     skip_changed: bool = option(False, "Undo the rows that are known and unchanged, and list the others in a file.")
     mode: Mode | None = option(None, "copy-on-write writes no delete file. Default: as the fill was written.", "MODE")
+    copy_in_store: bool | None = option(
+        None, "Have S3 or R2 copy the bytes that do not change. Default: as the fill was written."
+    )
+    writers: int = option(WRITERS, "The most files written at once.", "N", ge=1)
 
 
 class AuditOptions(Resources):

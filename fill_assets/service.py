@@ -272,10 +272,11 @@ class Service(Workspace):
     def _audit_what_is_new(self, context: Context) -> None:
         """The current fill's batches that no audit has covered. One that cannot be audited is only a warning."""
         batches = fills.named(self.work, None).batches(self.work, context.catalog.load())
+        audited = {key: audits.audited(self.work, key) for key in {journal.prepare_id for journal, _ in batches}}
         new = [
             (journal, batch)
             for journal, batch in batches
-            if batch.can_be_undone and batch.last.snapshot_after not in audits.audited(self.work, journal.prepare_id)
+            if batch.can_be_undone and batch.last.snapshot_after not in audited[journal.prepare_id]
         ]
         _require_passed([verdict for _, verdict in self._audit(context, new) if verdict.conclusive])
 

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from obstore.exceptions import BaseError, PermissionDeniedError
+from obstore.exceptions import BaseError, GenericError, PermissionDeniedError
 from obstore.store import LocalStore, S3Store
 
 from fill_assets.advice import Advice, Option
 from fill_assets.environment import number, variable
-from fill_assets.errors import Refused, TransportError, first_line
+from fill_assets.errors import Refused, TransportError, first_line, is_out_of_descriptors, out_of_descriptors
 from fill_assets.settings import ARCHIVE_ROOT, Settings
+from fill_assets.storage.descriptors import are_used_up, connections_allowed
 from fill_assets.storage.http import retries
 
 if sys.platform == "win32":
@@ -105,13 +106,15 @@ class Archive:
                 except ValueError:
                     on_absent(key, "missing: no object can have this key")
                 except (BaseError, OSError) as error:
+                    if is_out_of_descriptors(error):
+                        raise out_of_descriptors() from None
                     raise TransportError(f"GET {key} failed: {first_line(error)}") from None
                 else:
                     on_object(key, _s3_etag(body) if local else meta["e_tag"] or "", body)
                     del body  # It would otherwise stay in memory for as long as the next request waits.
 
         async def get_all() -> None:
-            await asyncio.gather(*(get_in_turn() for _ in range(self.in_flight)))
+            await asyncio.gather(*(get_in_turn() for _ in range(connections_allowed(self.in_flight))))
 
         run(get_all())
         if forbidden and not answered:
@@ -133,8 +136,16 @@ class Archive:
                     f"{self.location} has no {ARCHIVE_ROOT}/ folder. Name the folder that holds it, or s3://bucket."
                 )
             return LocalStore(self.location)
-        with _no_ambient_endpoint():
-            return self._bucket()
+        try:
+            with _no_ambient_endpoint():
+                return self._bucket()
+        except GenericError as error:  # It could not read the certificates, and does not say why.
+            if are_used_up():
+                raise out_of_descriptors() from None
+            raise Refused(
+                f"Cannot set up a connection to {self.location} ({first_line(error)}).",
+                "Check the system's certificates, and its limit on open files with `ulimit -n`.",
+            ) from None
 
     def _bucket(self) -> S3Store:
         return S3Store.from_url(

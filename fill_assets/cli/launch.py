@@ -17,8 +17,9 @@ from fill_assets.assets.instance import fail_dead_runs, process_tags
 from fill_assets.assets.step import Stopped
 from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.definitions import build_definitions
-from fill_assets.errors import Refused, first_line, is_disk_full
+from fill_assets.errors import FillError, Refused, first_line, is_disk_full, out_of_descriptors
 from fill_assets.settings import Settings
+from fill_assets.storage import descriptors
 
 _OPTIONS: dict[str, type[request.Options]] = {
     "prepare": request.PrepareOptions,
@@ -61,7 +62,9 @@ class Launcher:
         if isinstance(error, _DATABASE_ERRORS) and not is_disk_full(error):
             raise self._unusable(error) from None
 
-    def _unusable(self, error: BaseException) -> Refused:
+    def _unusable(self, error: BaseException) -> FillError:
+        if descriptors.are_used_up():
+            return out_of_descriptors()
         return Refused(
             f"Dagster's run history cannot be used ({first_line(error)}). If the disk is not full, delete "
             f"{self.work.dagster_home} to start a new one: it is only a view, and the fill loses nothing."

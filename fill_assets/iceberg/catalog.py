@@ -26,14 +26,14 @@ from sqlalchemy import URL
 
 from fill_assets import secrecy
 from fill_assets.advice import Advice, Option, Text
-from fill_assets.errors import FillError, Outage, Refused, first_line
+from fill_assets.errors import FillError, Outage, Refused, first_line, out_of_descriptors
 from fill_assets.iceberg.answer import Answer, Kind, answer_to, is_forbidden, may_pass, remedy_for
 from fill_assets.iceberg.encryption import require_encryption_as_asked
 from fill_assets.iceberg.metadata_cache import MetadataCache
 from fill_assets.iceberg.new_columns import FieldPath, adding, with_columns
 from fill_assets.iceberg.store import Store
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.storage import retry
+from fill_assets.storage import descriptors, retry
 from fill_assets.storage.http import with_timeout
 
 T = TypeVar("T")
@@ -262,7 +262,7 @@ class Catalog:
         except FillError:
             raise
         except Exception as error:  # Each kind of catalog has errors of its own.
-            raise Refused(self._explain(error)) from None
+            raise (out_of_descriptors() if descriptors.are_used_up() else Refused(self._explain(error))) from None
 
     def _explain(self, error: Exception) -> Text:
         absent = iceberg.NoSuchTableError | iceberg.NoSuchNamespaceError | iceberg.NoSuchIdentifierError

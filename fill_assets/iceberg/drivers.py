@@ -10,7 +10,7 @@ from pyiceberg.io import FileIO
 from pyiceberg.io.fsspec import FsspecFileIO
 from pyiceberg.io.pyarrow import PyArrowFileIO
 
-from fill_assets.errors import FillError, Refused
+from fill_assets.errors import FillError, Refused, is_out_of_descriptors
 
 RangeReader = Callable[[int, int], bytes]
 """Takes a start and a length. Several threads call it at once."""
@@ -106,7 +106,7 @@ def driver_of(io: FileIO) -> Driver:
 
 def is_storage_error(error: BaseException | None) -> bool:
     """pyarrow raises OSError for whatever a store does. The libraries under fsspec let their own errors through."""
-    if error is None or isinstance(error, FillError):
+    if error is None or isinstance(error, FillError) or is_out_of_descriptors(error):
         return False
     if isinstance(error, OSError | SignError):
         return True

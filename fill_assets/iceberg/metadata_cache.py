@@ -86,16 +86,17 @@ class SummaryIndex:
     def __init__(self) -> None:
         self._turn = threading.Lock()
         self._seen: dict[str, set[int]] = {}
-        self._ids: dict[tuple[str, str], list[int]] = {}
+        self._ids: dict[tuple[str, str | None], list[int]] = {}
 
-    def find(self, snapshots: dict[int, Snapshot], name: str, value: str) -> list[Snapshot]:
+    def find(self, snapshots: dict[int, Snapshot], name: str, value: str | None) -> list[Snapshot]:
         with self._turn:
             seen = self._seen.setdefault(name, set())
             unseen = () if seen.issuperset(snapshots) else snapshots.keys() - seen
             for key in unseen:
                 summary = snapshots[key].summary
-                if summary and (found := summary.additional_properties.get(name)):
+                if summary and (found := summary.additional_properties.get(name)) is not None:
                     self._ids.setdefault((name, found), []).append(key)
+                    self._ids.setdefault((name, None), []).append(key)
                 seen.add(key)
             return [snapshots[key] for key in self._ids.get((name, value), ()) if key in snapshots]
 

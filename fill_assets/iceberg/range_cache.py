@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fill_assets.errors import Outage, StorageError, first_line, is_disk_full
+from fill_assets.errors import Outage, StorageError, first_line, is_disk_full, is_out_of_descriptors
 from fill_assets.executor import in_order, threads
 
 _BLOCK = 256 << 10
@@ -66,6 +66,8 @@ def local_disk(folder: Path | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if is_out_of_descriptors(error):
+            raise
         failed = f"Cannot write to {folder or tempfile.gettempdir()} ({first_line(error)})."
         elsewhere = "" if folder else ", or set TMPDIR"
         if is_disk_full(error):

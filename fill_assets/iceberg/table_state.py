@@ -128,8 +128,8 @@ class TableState:
         """The `history` by id."""
         return {snapshot.snapshot_id: snapshot for snapshot in self.history()}
 
-    def with_property(self, name: str, value: str) -> list[Snapshot]:
-        """The kept snapshots, on any branch, whose summaries have this property."""
+    def with_property(self, name: str, value: str | None = None) -> list[Snapshot]:
+        """The kept snapshots, on any branch, whose summaries have this property, with this value or with any."""
         return self.cache.summaries.find(self.snapshots, name, value)
 
     @cached_property

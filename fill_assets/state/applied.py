@@ -4,7 +4,7 @@ Each commit that changes the record has it in its summary, and sets it as a tabl
 rollback, and the property outlasts their expiry.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 from pyiceberg.schema import _index_parents as index_parents
@@ -15,6 +15,7 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.outcome import COLUMNS_PROPERTY, FILL_PROPERTY, PREPARE_PROPERTY, summary_property
 
 PROPERTY = "fill-comment-fields.applied"
+_REPEATABLE = "fill-comment-fields.repeatable"
 _MOST_OF_A_COLUMN = 20
 """Only the latest are kept, so that a fill which is repeated every night does not grow the table's metadata."""
 
@@ -39,7 +40,7 @@ class Applied(msgspec.Struct, frozen=True):
 def read(state: TableState) -> list[Applied]:
     """The record as of this snapshot, oldest first."""
     of_release_0_3: dict[str, Applied] = {}
-    for snapshot in state.history():
+    for snapshot in _with_a_record(state):
         if (text := summary_property(snapshot, PROPERTY)) is not None:
             recorded = _decoded(state, text)
             break
@@ -49,6 +50,13 @@ def read(state: TableState) -> list[Applied]:
         recorded = _from_the_property(state)
     latest = {entry.prepare_id: entry for entry in (*recorded, *reversed(of_release_0_3.values()))}
     return [entry for entry in latest.values() if entry.batches]
+
+
+def _with_a_record(state: TableState) -> Iterator[Snapshot]:
+    """This snapshot, and those of its ancestors that have a record. Every commit asks, so the index finds them."""
+    found = (*state.with_property(PROPERTY), *state.with_property(_REPEATABLE, "false"))
+    ids = {state.snapshot_id, *(snapshot.snapshot_id for snapshot in found)}
+    return (snapshot for snapshot in state.history() if snapshot.snapshot_id in ids)
 
 
 def _from_the_property(state: TableState) -> list[Applied]:
@@ -66,7 +74,7 @@ def _decoded(state: TableState, text: str) -> list[Applied]:
 
 
 def _as_release_0_3_noted_it(snapshot: Snapshot) -> Applied | None:
-    if summary_property(snapshot, "fill-comment-fields.repeatable") != "false":
+    if summary_property(snapshot, _REPEATABLE) != "false":
         return None
     field_ids = (summary_property(snapshot, COLUMNS_PROPERTY) or "").split(",")
     return Applied(

@@ -97,6 +97,7 @@ class FaultyProxy(Server):
 
     def __init__(self, minio, fault=lambda request: None):
         self.port, self.fault = minio.port, fault
+        self.answered = []  # The size of each body that came from the store.
 
     def answer(self, request):
         if answer := self.fault(request):
@@ -108,4 +109,5 @@ class FaultyProxy(Server):
         headers = {name: value for name, value in response.getheaders() if name != "Transfer-Encoding"}
         body = response.read()
         upstream.close()
+        self.answered.append(len(body))
         return response.status, body, headers

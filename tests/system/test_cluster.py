@@ -93,7 +93,7 @@ def test_a_whole_fill_and_its_audit_survive_killed_workers_and_read_no_data_file
     assert len(set(world.sweep()) - stored) == 1, "the dead worker's file is left for sweep"
 
     world.expire()
-    world.undo(1)
+    far((Sink, "put"), "undo", "--batch", 1, "--expected-snapshot", world.snapshot_id)
     assert comments.standard_row(1, 0) in world.rows(), "the pre-images came back from the workers"
 
     world.orders([(1, "DE"), (2, "FR"), (3, "DE")], [(4, "IT"), (5, "DE")]).delete(3, key="order_id")

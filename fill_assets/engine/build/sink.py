@@ -111,6 +111,10 @@ class Sink:
         self._locations.append(location)
         return location
 
+    def adopt(self, locations: Iterable[str]) -> None:
+        """Take over the files that a worker's sink wrote, to be deleted with the others."""
+        self._locations.extend(locations)
+
     def write(self, batches: Iterable[pa.RecordBatch], schema: Schema, beside: DataFile | None = None) -> list[NewFile]:
         """From within a task: write one stream, in order, storing each file as soon as it is full."""
         stream = self.watched(batches)

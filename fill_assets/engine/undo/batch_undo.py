@@ -2,13 +2,12 @@
 
 import json
 import secrets
-from pathlib import Path
+from functools import partial
 
 from msgspec.structs import replace
 
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.build.file_changes import FileChanges, is_copy_on_write
-from fill_assets.engine.build.file_editor import edit_file
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit.committer import Committer, files_intact
 from fill_assets.engine.commit.proposal import Change, propose, rebased
@@ -19,15 +18,16 @@ from fill_assets.engine.sources.function import checkpoint
 from fill_assets.engine.undo import by_rows, release_0_1, unproven
 from fill_assets.engine.undo.by_cells import Inverter
 from fill_assets.engine.undo.by_rows import restore
+from fill_assets.engine.undo.rewriter import Rewriter
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import counted
+from fill_assets.reporter import Reporter, counted
 from fill_assets.request import UndoOptions
 from fill_assets.state import applied, outcome
 from fill_assets.state.audits import is_condemned
-from fill_assets.state.build import Build, DigestKind, load_build
+from fill_assets.state.build import IN_STORE, Build, DigestKind, load_build
 from fill_assets.state.fills import name_of
 from fill_assets.state.journal import Journal
 from fill_assets.state.receipt import FILL, all_prepared
@@ -67,7 +67,7 @@ def take_back(context: Context, state: TableState, journal: Journal, batch: Batc
     if batch.pending_undo:
         verdicts = committer.resend(journal, batch.pending_undo, state)
     else:
-        pending, intact = _pending(state, journal, batch, options)
+        pending, intact = _pending(state, journal, batch, options, context.reporter)
         verdicts = committer.commit(journal, pending, state, intact)
     if verdicts is None:
         require_at(context.catalog.load(), state.snapshot_id or 0)
@@ -110,7 +110,9 @@ def require_at(state: TableState, expected: int) -> None:
         )
 
 
-def _pending(state: TableState, journal: Journal, batch: Batch, options: UndoOptions) -> tuple[Line, Verdict]:
+def _pending(
+    state: TableState, journal: Journal, batch: Batch, options: UndoOptions, reporter: Reporter
+) -> tuple[Line, Verdict]:
     assert batch.commit is not None
     state.require_writable()
     summary = {
@@ -118,8 +120,8 @@ def _pending(state: TableState, journal: Journal, batch: Batch, options: UndoOpt
         outcome.BATCH_PROPERTY: str(batch.number),
         outcome.UNDO_PROPERTY: str(batch.commit.build),
     }
-    with Sink(state) as sink, scratch_folder(journal.work.fill / "work") as scratch:
-        change, of_change = _taken_back(sink, state, journal, batch.commit, options, scratch)
+    with Sink(state, options.writers) as sink, scratch_folder(journal.work.fill / "work") as scratch:
+        change, of_change = _taken_back(Rewriter(sink, scratch, reporter), state, journal, batch.commit, options)
         if prepared := all_prepared(journal.work).get(journal.prepare_id):
             summary[outcome.FILL_PROPERTY] = prepared.receipt.fill_name
         summary |= applied.after_undo(state, journal.prepare_id, skips_rows=outcome.SKIPPED_PROPERTY in of_change)
@@ -131,19 +133,19 @@ def _pending(state: TableState, journal: Journal, batch: Batch, options: UndoOpt
 
 
 def _taken_back(
-    sink: Sink, state: TableState, journal: Journal, commit: Line, options: UndoOptions, scratch: Path
+    rewriter: Rewriter, state: TableState, journal: Journal, commit: Line, options: UndoOptions
 ) -> tuple[Change, Summary]:
     """A sound batch is undone by its cells, and any other by whole rows."""
     key: tuple[str, ...] = ()
     try:
         build = load_build(journal, commit.build)
-        options = options.model_copy(update={"mode": options.mode or build.mode})
+        options = _as_built(options, build)
         key = build.spec.key
         if not build.undo_by_rows:
             inverter = Inverter(state, journal, commit, build)
             key = inverter.spec.key
             if not is_condemned(journal, commit) and _is_sound(state, commit, build):
-                return _by_cells(sink, inverter, options, scratch)
+                return _by_cells(rewriter, inverter, options)
     except Damaged:
         if not _has_both_snapshots(state, commit):
             raise
@@ -155,7 +157,14 @@ def _taken_back(
     }
     if reversal.unread:
         summary[outcome.UNREAD_PROPERTY] = json.dumps(reversal.unread)
-    return restore(sink, state, reversal, copy_on_write), summary
+    return restore(rewriter.sink, state, reversal, copy_on_write), summary
+
+
+def _as_built(options: UndoOptions, build: Build) -> UndoOptions:
+    """What the options leave open is done as the batch was written."""
+    was_in_store = any(edit.way == IN_STORE for edit in build.edits)
+    in_store = was_in_store if options.copy_in_store is None else options.copy_in_store
+    return options.model_copy(update={"mode": options.mode or build.mode, "copy_in_store": in_store})
 
 
 def _reversal(
@@ -177,9 +186,9 @@ def _has_both_snapshots(state: TableState, commit: Line) -> bool:
     return bool(state.at(commit.snapshot_before) and state.at(commit.snapshot_after))
 
 
-def _by_cells(sink: Sink, inverter: Inverter, options: UndoOptions, scratch: Path) -> tuple[Change, Summary]:
+def _by_cells(rewriter: Rewriter, inverter: Inverter, options: UndoOptions) -> tuple[Change, Summary]:
     state, journal, number = inverter.state, inverter.journal, inverter.commit.batch
-    inverse = inverter.write(scratch / FILL)
+    inverse = inverter.write(rewriter.scratch / FILL)
     rows_by_file = inverse.fill.rows_by_file()
     field_ids = [field.field_id for field in state.schema.fields if field.name in inverse.spec.columns]
     summary = {
@@ -194,10 +203,9 @@ def _by_cells(sink: Sink, inverter: Inverter, options: UndoOptions, scratch: Pat
         unproven.save(journal, number, inverse.unproven)
         summary[outcome.SKIPPED_PROPERTY] = str(inverse.unproven.num_rows)
     copy_on_write = _is_copy_on_write(state, journal, options)
-    edited = sink.each(
-        lambda path: edit_file(sink, FileChanges(state, inverse.spec, inverse.fill, path, copy_on_write)), rows_by_file
-    )
-    return rebased(state, [edit for edit, _ in edited]), summary
+    in_store = bool(options.copy_in_store)
+    changes_in = partial(FileChanges, state, inverse.spec, copy_on_write=copy_on_write, copy_in_store=in_store)
+    return rebased(state, rewriter.edits(number, changes_in, inverse.fill)), summary
 
 
 def _is_copy_on_write(state: TableState, journal: Journal, options: UndoOptions) -> bool:

@@ -99,8 +99,35 @@ def test_a_fill_copies_most_parts_gives_the_same_bytes_and_is_audited_and_undone
     assert large.column("channel") == [None] * 22
 
 
+def test_the_undo_of_a_fill_in_the_store_moves_a_small_share_of_the_table(lake):
+    random, content, path = Random(0), io.BytesIO(), f"{lake.orders(schema=SCHEMA).table.location()}/one.parquet"
+    bodies = [random.randbytes(1 << 20) for _ in range(52)]
+    pq.write_table(pa.table({"order_id": range(52), "body": bodies}), content, compression="none", use_dictionary=False)
+    put(lake.minio, path, content.getvalue())
+    lake.table.add_files([path])
+    lake.prepare(key="order_id", set="channel = 'web'")
+    lake.write(copy_in_store=True)
+    with behind(lake) as proxy:
+        lake.undo(0)
+    sent = sum(len(request.body) for request in proxy.requests)
+    assert 0 < sent < sent + sum(proxy.answered) <= 0.3 * len(content.getvalue())
+    assert (lake.column("channel"), lake.column("body") == bodies) == ([None] * 52, True)
+
+
+@pytest.mark.parametrize(("fill", "undo", "copies"), [(False, None, 0), (False, True, 3), (True, False, 0)])
+def test_an_undo_copies_in_the_store_as_it_is_told_or_else_as_its_fill_did(large, fill, undo, copies):
+    large.write(copy_in_store=fill)
+    with behind(large) as proxy:
+        large.undo(0, copy_in_store=undo, writers=1)
+    assert (sum(map(is_copy, proxy.requests)), large.column("channel")) == (copies, [None] * 22)
+
+
+@pytest.mark.parametrize("command", ["write", "undo"])
 @pytest.mark.parametrize("fault", ["range", "object", "replaced original"])
-def test_a_part_from_the_wrong_range_or_object_is_caught_before_the_commit(large, fault):
+def test_a_part_from_the_wrong_range_or_object_is_caught_before_the_commit(large, fault, command):
+    if command == "undo":
+        large.write(copy_in_store=True)
+        [large.original] = large.journal.batch(0).last.new_files
     other, honest, snapshot = f"{large.table.location()}/other", multipart.assemble, large.snapshot_id
     content = get(large.minio, large.original)
     put(large.minio, other, content[:PART] + secrets.token_bytes(PART) + content[2 * PART :])
@@ -125,7 +152,7 @@ def test_a_part_from_the_wrong_range_or_object_is_caught_before_the_commit(large
         patch.object(multipart, "assemble", wrong),
         pytest.raises(CheckFailed, match=r"chunks that differ|with the tag"),
     ):
-        large.write(copy_in_store=True)
+        large.undo(0) if command == "undo" else large.write(copy_in_store=True)
     assert (large.snapshot_id, large.stored()) == (snapshot, stored)
 
 
@@ -181,6 +208,8 @@ def test_sweep_says_so_where_it_may_not_list_uploads(lake):
 def test_a_local_table_says_that_it_has_no_store(world, capsys):
     world.orders([(1,)]).prepare(set="channel = 'web'")
     world.write(copy_in_store=True)
+    assert "since the table is not on S3 or R2" in capsys.readouterr().out
+    world.undo(0, copy_in_store=True)
     assert "since the table is not on S3 or R2" in capsys.readouterr().out
 
 
