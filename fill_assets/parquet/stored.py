@@ -59,7 +59,7 @@ def opened(path: Path, kind: Format, **options: Any) -> Iterator[pq.ParquetFile]
             kind.require_readable(key_value(file, VERSION_KEY) or 1, path)
             yield file
         except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
-            if is_disk_full(error):
+            if is_disk_full(error) or is_out_of_descriptors(error):
                 raise
             raise kind.damaged(path, first_line(error)) from None
 
