@@ -81,9 +81,10 @@ def describe(made: Preview) -> Text:
 
 
 def _require_branches(state: TableState) -> None:
-    if why_hidden(state) == "gc.enabled=false":
+    if why_hidden(state) == "gc.enabled=false" and len(state.table.snapshots()) == 1:
         raise Refused(
-            f"{state.name} has gc.enabled=false, as on Nessie, which allows a table no branch. Nothing was built.",
+            f"{state.name} has gc.enabled=false and shows one snapshot, as on Nessie, which allows a table no branch.",
+            "Nothing was built.",
             Advice("Review the fill with {} instead.", Command("diff")),
         )
 
