@@ -280,7 +280,7 @@ def _batch_made(key: str, journal: Journal, batch: Batch) -> Made:
         "rows superseded": line.superseded,
         "snapshot": line.snapshot_after and str(line.snapshot_after),
         "parent snapshot": str(line.snapshot_before),
-        "old files": len(line.files),
+        "old files": len(line.files_kept),
         "old files whose chunks were copied": sum(way in (COPIED, IN_STORE) for way in line.ways.values()),
         "new files": len(line.new_files),
     }

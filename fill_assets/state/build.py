@@ -1,6 +1,6 @@
 """The record of a built batch, kept in `fill/preimage/<prepare>/<build>/` beside its pre-images."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
@@ -115,12 +115,21 @@ class Build(msgspec.Struct, frozen=True):
     def new_files(self) -> list[NewFile]:
         return [output for edit in self.edits for output in edit.outputs]
 
+    def facts(self, files: list[str]) -> dict[str, object]:
+        """What the journal keeps of this build of a batch with these files."""
+        ways = {edit.original: edit.way for edit in self.edits}
+        dropped = [path for path in files if path not in ways]
+        return {"new_files": [file.path for file in self.new_files], "ways": ways, "dropped": dropped}
 
-def load_build(journal: Journal, token: str | None) -> Build:
+
+def load_build(journal: Journal, token: str | None, dropped: Collection[str] | None = None) -> Build:
+    """The build, less its edits of the dropped files. By default, those are the ones that the journal names."""
     path = journal.work.fetch(journal.build_folder(str(token)) / RECORD)
     if not path.exists():
         raise PreimageAbsent(f"The batch's pre-image {path.parent} is not here.", _FETCH)
     build = read_record(path, Build)
+    left_out = set(journal.ledger().dropped.get(token, ()) if dropped is None else dropped)
+    build = msgspec.structs.replace(build, edits=[edit for edit in build.edits if edit.original not in left_out])
     if all(edit.sharing is not None for edit in build.edits):
         return build
     # The prepare did not list its duplicate keys, so any key may be one, unless its receipt counts none.

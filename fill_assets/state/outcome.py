@@ -5,7 +5,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from pyiceberg.table.snapshots import Snapshot
+from pyroaring import BitMap
 
+from fill_assets.iceberg.positions import from_text, to_text
 from fill_assets.iceberg.table_state import TableState, showing, why_hidden
 from fill_assets.state.build import DigestKind
 from fill_assets.state.journal import following
@@ -17,6 +19,8 @@ TOKEN_PROPERTY = "fill-comment-fields.build"
 FILL_PROPERTY = "fill-comment-fields.fill"
 COLUMNS_PROPERTY = "fill-comment-fields.columns"
 """The field ids of the columns that the snapshot changes, with commas between them."""
+DROPPED_PROPERTY = "fill-comment-fields.dropped"
+"""Which of its batch's files the snapshot leaves out, as positions in the journal's list of them."""
 PREVIEW_PROPERTY = "fill-comment-fields.preview"
 """On a branch: the prepare that the snapshot previews."""
 UNDO_PROPERTY = "fill-comment-fields.undo"
@@ -52,6 +56,18 @@ class NotLanded(Enum):
 
 def summary_property(snapshot: Snapshot, name: str) -> str | None:
     return snapshot.summary.additional_properties.get(name) if snapshot.summary else None
+
+
+def dropped_property(line: Line) -> dict[str, str]:
+    """The summary property from which any copy of the journal learns what a commit left out."""
+    dropped = set(line.dropped)
+    positions = BitMap(index for index, path in enumerate(line.files) if path in dropped)
+    return {DROPPED_PROPERTY: to_text(positions)} if positions else {}
+
+
+def dropped_by(snapshot: Snapshot, line: Line) -> list[str]:
+    text = summary_property(snapshot, DROPPED_PROPERTY)
+    return [line.files[index] for index in from_text(text)] if text else []
 
 
 def landed(state: TableState, token: str | None, name: str = TOKEN_PROPERTY) -> Snapshot | None:

@@ -58,6 +58,8 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
     build: str | None = None
     new_files: list[str] = []
+    dropped: list[str] = []
+    """Those of `files` that had left the table before the commit. The batch goes on without their changes."""
     ways: dict[str, str] = {}
     """For each file, `copied`, or why its rows were written anew."""
     rows_changed: int | None = None
@@ -77,6 +79,12 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     def attempt_at(self, snapshot_id: int) -> Attempt | None:
         """The line's attempt, if it offered this snapshot."""
         return self.attempt if self.attempt and self.attempt.snapshot["snapshot-id"] == snapshot_id else None
+
+    @property
+    def files_kept(self) -> list[str]:
+        """The files whose changes the batch makes."""
+        dropped = set(self.dropped)
+        return [path for path in self.files if path not in dropped]
 
     def superseded_in(self, path: str) -> BitMap:
         return _positions_in(self.superseded_positions, path)
@@ -177,6 +185,8 @@ def advance(batch: Batch | None, line: Line) -> Batch:
         allowed = allowed & {"cleared"}
     elif batch and line.committed and line.build and line.build == batch.last.build:
         allowed = allowed | {"verified", "failed"}  # Whatever this journal made of the build, a copy may commit it.
+    if batch and batch.state == "built" and set(line.dropped) > set(batch.last.dropped):
+        allowed = allowed | {"built"}
     if line.state not in allowed or (batch and batch.pending_undo):
         raise IllegalLine(f"batch {line.batch} cannot go from {batch.state if batch else 'new'} to {line.state}")
     return Batch(line, (batch and batch.commit) or (line if line.committed else None))
@@ -200,6 +210,8 @@ class Ledger:
     def __init__(self, lines: Iterable[Line] = ()) -> None:
         self.batches: dict[int, Batch] = {}
         self.builds: set[str | None] = set()
+        self.dropped: dict[str | None, list[str]] = {}
+        """By build, the files that its batch goes on without."""
         self.ever_failed: set[int] = set()
         self.standing = 0
         """How many batches can be undone."""
@@ -213,5 +225,7 @@ class Ledger:
         self.standing += new.can_be_undone - (old.can_be_undone if old else 0)
         self.rows_done += new.rows_done - (old.rows_done if old else 0)
         self.builds.add(line.build)
+        of_the_build = new.commit or new.last
+        self.dropped[of_the_build.build] = of_the_build.dropped
         if line.state == "failed":
             self.ever_failed.add(line.batch)

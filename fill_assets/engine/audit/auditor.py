@@ -83,7 +83,7 @@ class _Auditor:
                 "In a catalog that shows no history, such as Nessie, only the checks of the write itself apply.",
             )
         try:
-            changed, faults = self._compared(before, after, batch.commit.files, receipt, fill)
+            changed, faults = self._compared(before, after, batch.commit.files_kept, receipt, fill)
         except (duckdb.Error, FillError, OSError, ValueError) as error:
             if is_passing(error):
                 raise

@@ -9,13 +9,14 @@ from pathlib import Path
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.file_editor import edit_file
 from fill_assets.engine.build.sink import Sink, Writers
-from fill_assets.engine.build.staleness import require_present, require_uncommitted
+from fill_assets.engine.build.staleness import files_to_drop, require_uncommitted, why_gone
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.checks import same_table
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
-from fill_assets.errors import plain_os_errors
+from fill_assets.errors import FillError, plain_os_errors
 from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.reporter import Advance
 from fill_assets.request import Mode
 from fill_assets.state.build import PREIMAGE, RECORD, Build, Edit, preimage_hash
@@ -34,6 +35,8 @@ class Job:
     mode: Mode | None
     """The mode that was asked for, if one was. The build remembers it for its commit."""
     copy_in_store: bool = False
+    essential: frozenset[str] = frozenset()
+    """The files that the batch cannot go on without."""
 
 
 def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, advance: Advance = int) -> Build:
@@ -44,17 +47,22 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
     same_table(job.receipt, state).require()
     state.require_writable(spec.columns)
     require_uncommitted(state, job.receipt.prepare_id, job.plan.number)
-    require_present(state, job.plan.files)
+    dropped = files_to_drop(state, job.plan, job.essential)
     folder = preimages / token
     try:
         with plain_os_errors(), Sink(state, writers) as sink:
             folder.mkdir(parents=True)
 
-            def edit(index: int) -> tuple[Edit, int]:
+            def edit(index: int) -> tuple[Edit, int] | None:
                 original, preimage = job.plan.files[index], folder / f"{index}.parquet"
                 erases = bool(job.receipt.erased)
                 changes = FileChanges(state, spec, fill, original.path, job.copy_on_write, job.copy_in_store, erases)
-                made, changed = edit_file(sink, changes)
+                try:
+                    made, changed = edit_file(sink, changes)
+                except (FillError, *UNREADABLE):  # A compacted file may be deleted while it is read.
+                    if why_gone(job.catalog.load(), original):
+                        return None
+                    raise
                 with preimage.open("wb") as out:
                     fill.extract([original.path], out, PREIMAGE)
                 sync(preimage)
@@ -62,15 +70,21 @@ def build(job: Job, fill: FillFile, preimages: Path, writers: int | Writers, adv
                 digest = preimage_hash(preimage)
                 return replace(made, sharing=original.sharing, preimage=preimage.name, preimage_hash=digest), changed
 
-            edits, changed = zip(*sink.each(edit, range(len(job.plan.files))), strict=True)
+            indices = [index for index, file in enumerate(job.plan.files) if file.path not in dropped]
+            edited = list(filter(None, sink.each(edit, indices)))
+            edits = {made.original: made for made, _ in edited}
+            if len(edits) < len(indices):
+                files_to_drop(state, job.plan, job.essential, set(job.plan.paths) - edits.keys())
+            planned = sum(file.changes for file in job.plan.files if file.path in edits)
+            changed = sum(count for _, count in edited)
             counted = "{:,} rows changed or superseded".format
-            Verdict.compare("count", counted(job.plan.changes), counted(sum(changed)), NOTHING_COMMITTED).require()
+            Verdict.compare("count", counted(planned), counted(changed), NOTHING_COMMITTED).require()
             ids = {field.name: field.field_id for field in state.schema.fields}
             result = Build(
                 token=token,
                 snapshot=state.snapshot_id or 0,
                 field_ids=[ids[name] for name in spec.columns],
-                edits=list(edits),
+                edits=list(edits.values()),
                 spec=spec,
                 identity_ids=[ids[name] for name in spec.identity],
                 schema_id=state.schema.schema_id,

@@ -1,8 +1,8 @@
 """Whether a batch's positions still mean what they did at its prepare. No I/O."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from fill_assets.engine.prepare.batches import Original
+from fill_assets.engine.prepare.batches import BatchPlan, Original
 from fill_assets.errors import Unfinished
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY, ancestors_with, summary_property
@@ -12,13 +12,32 @@ class Stale(Unfinished):
     """The batch's positions no longer mean what they did."""
 
 
+def why_gone(state: TableState, original: Original) -> str | None:
+    """None if the table has the very file that prepare read. Another may have been imported under the same path."""
+    if (file := state.data_files.get(original.path)) is None:
+        return f"{original.path} is no longer in the table"
+    if not original.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_number(original.path)):
+        return f"{original.path} is another file than the one that prepare read"
+    return None
+
+
 def require_present(state: TableState, originals: Iterable[Original]) -> None:
-    """Require the very files that prepare read. Another may have been imported under the same path."""
     for original in originals:
-        if (file := state.data_files.get(original.path)) is None:
-            raise Stale(f"{original.path} is no longer in the table")
-        if not original.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_number(original.path)):
-            raise Stale(f"{original.path} is another file than the one that prepare read")
+        if why := why_gone(state, original):
+            raise Stale(why)
+
+
+def files_to_drop(
+    state: TableState, plan: BatchPlan, essential: Collection[str], dropped: Collection[str] = ()
+) -> set[str]:
+    """The batch's files that are gone or `dropped`. Raise Stale if one is essential, or if no change remains."""
+    gone = {path: f"{path} had left the table" for path in dropped}
+    gone |= {file.path: why for file in plan.files if (why := why_gone(state, file))}
+    has_changes = any(file.changes for file in plan.files if file.path not in gone)
+    for path, why in gone.items():
+        if path in essential or not has_changes:
+            raise Stale(why)
+    return set(gone)
 
 
 def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:

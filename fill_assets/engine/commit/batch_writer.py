@@ -14,7 +14,7 @@ from fill_assets.engine.commit.committer import Committer, checked_build, delete
 from fill_assets.engine.commit.concurrent_inserts import ConcurrentInserts
 from fill_assets.engine.commit.proposal import Change, propose, rebased, require_no_foreign_commit
 from fill_assets.engine.context import Context
-from fill_assets.engine.prepare import checks, repetition
+from fill_assets.engine.prepare import checks, repetition, rows_left
 from fill_assets.engine.prepare.batches import BatchPlan
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile import recovery
@@ -24,9 +24,16 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.request import Mode, WriteOptions
 from fill_assets.state import applied
-from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent
+from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent, load_build
 from fill_assets.state.journal import Journal, following
-from fill_assets.state.outcome import BATCH_PROPERTY, COLUMNS_PROPERTY, FILL_PROPERTY, PREPARE_PROPERTY, landed
+from fill_assets.state.outcome import (
+    BATCH_PROPERTY,
+    COLUMNS_PROPERTY,
+    FILL_PROPERTY,
+    PREPARE_PROPERTY,
+    dropped_property,
+    landed,
+)
 from fill_assets.state.receipt import FILES, FILES_FORMAT, FILL, Prepared
 from fill_assets.state.states import Line
 from fill_assets.storage.files import now
@@ -50,6 +57,8 @@ class BatchWriter:
         self.journal = Journal(self.work, self.receipt.prepare_id)
         self.preimages = self.work.preimages / self.receipt.prepare_id
         self.built_here: set[str] = set()
+        self.drops_files = options.by_file is not False
+        """Whether a batch may go on without a file that has left the table."""
 
     def table(self, built_on: int | None = None) -> TableState:
         """The table now. For a commit, that of a moment ago will do, unless the batch was built on a later one."""
@@ -76,18 +85,31 @@ class BatchWriter:
     def jobs(self, state: TableState, plans: list[BatchPlan], mode: Mode | None) -> list[batch_builder.Job]:
         copy_on_write = is_copy_on_write(state, mode, self.receipt)
         in_store = self.options.copy_in_store
-        return [batch_builder.Job(self.catalog, self.receipt, plan, copy_on_write, mode, in_store) for plan in plans]
+        return [
+            batch_builder.Job(self.catalog, self.receipt, plan, copy_on_write, mode, in_store, self._essential(plan))
+            for plan in plans
+        ]
+
+    @cached_property
+    def _not_found_again(self) -> set[str]:
+        return rows_left.files_not_found_again(self.prepared)
+
+    def _essential(self, plan: BatchPlan) -> frozenset[str]:
+        """The files that the batch cannot go on without.
+
+        A later prepare finds what hides a blanked value only while that value is live, so such a batch needs them all.
+        """
+        needs_all = not self.drops_files or any(file.hides_blanked for file in plan.files)
+        return frozenset(path for path in plan.paths if needs_all or path in self._not_found_again)
 
     def build(self, plan: BatchPlan, builder: Callable[[], Build]) -> None:
         line = Line(plan.number, "built", plan.paths, self.receipt.snapshot, self.receipt.table_uuid, now())
-        with self._before_the_commit(line):
+        with self._before_the_commit(lambda: line):
             build = builder()
             self.built_here.add(build.token)
             for reason in {edit.not_in_store for edit in build.edits if edit.not_in_store}:
                 self.reporter.say(f"Batch {plan.number} was uploaded and not copied in the store, since {reason}.")
-            new_files = [file.path for file in build.new_files]
-            ways = {edit.original: edit.way for edit in build.edits}
-            facts = {"build": build.token, "snapshot_before": build.snapshot, "new_files": new_files, "ways": ways}
+            facts = build.facts(plan.paths) | {"build": build.token, "snapshot_before": build.snapshot}
             self.journal.append(following(line, "built", **facts))
 
     def commit(self, plan: BatchPlan) -> None:
@@ -100,9 +122,13 @@ class BatchWriter:
             attempt = None
             summary = {PREPARE_PROPERTY: self.receipt.prepare_id, BATCH_PROPERTY: str(plan.number)}
             summary[FILL_PROPERTY] = self.receipt.fill_name
-            with self._before_the_commit(line), Sink(state, self.options.writers) as sink:
+            with (
+                self._before_the_commit(lambda: self.journal.batch(plan.number).last),
+                Sink(state, self.options.writers) as sink,
+            ):
                 staleness.require_uncommitted(state, self.receipt.prepare_id, plan.number)
-                staleness.require_present(state, plan.files)
+                line = self._without_gone_files(state, plan, line)
+                summary |= dropped_property(line)
                 build = checked_build(state, self.journal, line.build, self.kept_elsewhere)
                 summary[COLUMNS_PROPERTY] = ",".join(map(str, build.field_ids))
                 change = rebased(state, build.edits)
@@ -112,7 +138,7 @@ class BatchWriter:
                     self._inserts.known.update(line.new_files)
                     sharing = self._inserts.sharing(state, build.edits)
                     left = self._inserts.left(state, build.edits)
-                    summary |= self._record(state, plan, leaves_rows=bool(left))
+                    summary |= self._record(state, plan, leaves_rows=bool(left or line.dropped))
                     attempt = propose(sink, state, change, build.token, summary)
                     (intact := files_intact(state, attempt)).require()
             if attempt is None and self.journal.batch(plan.number).state == "built":
@@ -132,6 +158,16 @@ class BatchWriter:
             raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row.", remedy)
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, self.catalog.recent())
+
+    def _without_gone_files(self, state: TableState, plan: BatchPlan, line: Line) -> Line:
+        """Journal the files that have left the table since the build, and delete what was made of them."""
+        dropped = staleness.files_to_drop(state, plan, self._essential(plan), line.dropped)
+        if dropped == set(line.dropped):
+            return line
+        build = load_build(self.journal, line.build, dropped)
+        narrowed = self.journal.append(following(line, "built", **build.facts(plan.paths))).last
+        self._delete(sorted(set(line.new_files) - set(narrowed.new_files)))
+        return narrowed
 
     def _record(self, state: TableState, plan: BatchPlan, leaves_rows: bool) -> dict[str, str]:
         """The summary property by which the table knows of a fill that is not idempotent."""
@@ -157,11 +193,12 @@ class BatchWriter:
         self.build(plan, lambda: batch_builder.build(job, self.fill, self.preimages, self.options.writers))
 
     @contextmanager
-    def _before_the_commit(self, line: Line) -> Iterator[None]:
+    def _before_the_commit(self, latest: Callable[[], Line]) -> Iterator[None]:
         """Journal why a batch got no further, and delete its files. A stale batch lets the run go on."""
         try:
             yield
         except staleness.Stale as error:
+            line = latest()
             self.journal.append(following(line, "stale", reason=str(error)))
             self._discard(line.build, line.new_files)
         except PreimageAbsent as error:
@@ -169,6 +206,7 @@ class BatchWriter:
         except Exception as error:
             if is_passing(error):
                 raise
+            line = latest()
             self.journal.append(following(line, "failed", reason=str(as_fill_error(error))))
             again = Command.of("write", clear_failure=True)
             self.reporter.say(Advice("Batch {} failed before its commit. {} builds it again.", line.batch, again))
@@ -186,8 +224,13 @@ class BatchWriter:
         self._discard(build.token, [file.path for file in build.new_files])
 
     def _discard(self, token: str | None, new_files: list[str]) -> None:
+        if token and self._delete(new_files):
+            shutil.rmtree(self.journal.build_folder(token), ignore_errors=True)
+
+    def _delete(self, new_files: list[str]) -> bool:
+        """Delete those that no snapshot references, and return whether that was all of them."""
         try:
-            if token and len(delete_unreferenced(self.catalog, new_files)) == len(new_files):
-                shutil.rmtree(self.journal.build_folder(token), ignore_errors=True)
+            return len(delete_unreferenced(self.catalog, new_files)) == len(new_files)
         except FillError as error:
             self.reporter.say(Advice("The files of a batch are left for {}. {}", Command("sweep"), error.advice))
+            return False

@@ -113,6 +113,8 @@ class _FillWriter:
             self._require_as_previewed(state)
         self._add_planned_columns()
         previewed = [] if self.options.build_only else self._drop_previews(state)
+        if previewed:
+            self.writer.drops_files = False
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
         left = batches_left(originals_of(self.writer.prepared, state), journaled, self.options.batch_limit)
@@ -168,9 +170,11 @@ class _FillWriter:
     def _require_nothing_left(self, only: Collection[int] | None, previewed: list[str]) -> None:
         batches = [batch for batch in self.journal.batches().values() if only is None or batch.number in only]
         stale, moved = sum(batch.state == "stale" for batch in batches), sum(batch.rows_moved for batch in batches)
-        if stale or moved:
+        dropped = sum(len((batch.commit or batch.last).dropped) for batch in batches if batch.state != "stale")
+        if stale or moved or dropped:
             raise staleness.Stale(
                 f"{counted_are(stale, 'batch')} stale: other writers got to the files first." if stale else "",
+                f"The rows of {counted(dropped, 'file')} are left, which other writers have moved." if dropped else "",
                 f"{counted_are(moved, 'row')} left, which other writers have moved." if moved else "",
                 f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
                 self.receipt.way_past_rivals,
@@ -249,6 +253,8 @@ def describe(batch: Batch) -> str:
     line = batch.last
     if batch.state == "verified":
         left = f" {line.superseded:,} more had been deleted or replaced by another writer." if line.superseded else ""
+        if line.dropped:
+            left += f" It went on without {counted(len(line.dropped), 'file')} that had left the table."
         rows = counted(line.rows_changed or 0, "row")
         return f"Batch {batch.number}: {rows} changed, verified as snapshot {line.snapshot_after}.{left}"
     return f"Batch {batch.number}: {batch.state}" + (f" ({line.reason})." if line.reason else ".")

@@ -80,7 +80,8 @@ def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: Tabl
     """Positions stay valid for as long as their files are in the table, whatever else is committed."""
     if not (verdict := same_table(prepared.receipt, state)).passed:
         return verdict
-    sent = {path for batch in journaled.values() if batch.commit or batch.pending for path in batch.last.files}
+    lines = (batch.commit or batch.pending for batch in journaled.values())
+    sent = {path for line in lines if line for path in line.files_kept}
     files_left = {file.path for file in originals_of(prepared)} - sent
     present = sum(path in state.data_files for path in files_left)
     to_change = f"{counted(len(files_left), 'file')} to change"

@@ -51,7 +51,7 @@ def positions_left(prepared: Prepared, batches: Iterable[Batch]) -> dict[str, Bi
     unwritten = set(fill.rows_by_file())
     for batch in batches:
         if batch.commit and batch.can_be_undone:
-            unwritten -= set(batch.last.files)
+            unwritten -= set(batch.commit.files_kept)
             left |= batch.commit.left_positions
     return left | {path: fill.positions(path) for path in unwritten}
 
@@ -74,6 +74,14 @@ def shared_keys(prepared: Prepared) -> dict[str, BitMap]:
     """By data file, the planned rows whose key another row in scope had too. Up to format 2, that may be any."""
     in_doubt = every if prepared.receipt.duplicate_ids else lambda _: BitMap()
     return {f.path: from_text(f.sharing) if f.sharing else in_doubt(f.rows) for f in originals_of(prepared)}
+
+
+def files_not_found_again(prepared: Prepared) -> set[str]:
+    """The data files whose planned rows no later prepare could go on with, once another writer has moved them."""
+    receipt = prepared.receipt
+    if receipt.is_idempotent:
+        return set()
+    return {path for path, shared in shared_keys(prepared).items() if shared or receipt.null_keys or not receipt.key}
 
 
 def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:

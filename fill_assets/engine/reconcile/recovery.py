@@ -56,10 +56,11 @@ def check_landed(
     before, after = state.at(snapshot.parent_snapshot_id), state.at(snapshot.snapshot_id)
     assert after is not None
     attempt = line.attempt_at(snapshot.snapshot_id)
-    build = None if line.undo else load_build(journal, line.build)
-    verdicts, counts = [], {}
+    build = None if line.undo else load_build(journal, line.build, outcome.dropped_by(snapshot, line))
+    verdicts = []
+    counts = build.facts(line.files) if build and outcome.dropped_by(snapshot, line) != line.dropped else {}
     try:
-        counts = _counts(after, build) if build else _counts_of_undo(snapshot)
+        counts |= _counts(after, build) if build else _counts_of_undo(snapshot)
         if before and attempt:
             verdicts.append(confirm.files_as_sent(before, after, attempt))
         if before:
@@ -89,6 +90,7 @@ def _landing(line: Line, snapshot: Snapshot) -> dict[str, object]:
         "snapshot_before": snapshot.parent_snapshot_id or line.snapshot_before,
         "snapshot_after": snapshot.snapshot_id,
         "sequence_after": snapshot.sequence_number,
+        "dropped": outcome.dropped_by(snapshot, line),
     }
 
 

@@ -208,6 +208,8 @@ class _KeyExplainer:
             batch = as_of(self.now, journaled)
             if change[FILE] not in batch.last.files or not (batch.commit or batch.state == "stale"):
                 continue
+            if batch.commit and change[FILE] in batch.commit.dropped:
+                return "stale", f"its file left the table before batch {batch.number}, which {does} it {detail}"
             gone = batch.commit.superseded_positions.get(change[FILE]) if batch.commit else None
             if gone and int(change[POSITION]) in from_text(gone):
                 return "superseded", "another writer deleted or replaced the row before the commit"

@@ -269,7 +269,7 @@ class FillProgress:
             return 0
         if not (self.is_current or self.fill.last.has(receipt.FILES)):
             return None
-        done = {path for batch in self.last_in_table for path in batch.last.files}
+        done = {path for batch in self.last_in_table if batch.commit for path in batch.commit.files_kept}
         return sum(file.path not in done for file in originals_of(self.fill.last))
 
     @property
