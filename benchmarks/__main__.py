@@ -17,6 +17,7 @@ from tabulate import tabulate
 from benchmarks import (
     batches_suite,
     cluster_suite,
+    compactor_suite,
     filter_suite,
     function_suite,
     plot,
@@ -35,6 +36,7 @@ from fill_assets.executor import cores
 from tests.support.rest_catalog import RestFront
 
 _LONG_BODY, _LONG_BODY_ROWS, _UPSERT_ROWS, _S3_ROWS = 100_000, 12_000, 3_000, 4_000_000
+_COMPACTED_ROWS = 960_000
 _ROW_BYTES, _STORE_BYTES = 256, 2 << 30
 _SOURCE_ROWS, _NARROW_ROWS, _WAITING_ROWS = 4_000_000, 26_000_000, 100_000
 _RIVALS_ROWS = (250_000, 500_000, 1_000_000, 2_000_000, 4_000_000)
@@ -59,6 +61,7 @@ class Part(StrEnum):
     batches = "batches"
     size = "size"
     cluster = "cluster"
+    compactor = "compactor"
     rivals = "rivals"
     function = "function"
 
@@ -131,6 +134,8 @@ def main(
             batches_suite.run(bench, root / "batches", batches)
         if Part.size in parts:
             size_suite.run(bench, root / "size", min(rows, _NARROW_ROWS))
+        if Part.compactor in parts:
+            compactor_suite.run(bench, root / "compactor", min(rows, _COMPACTED_ROWS))
         if Part.cluster in parts:
             cluster_suite.run(bench, root / "cluster", min(rows // 100, _WAITING_ROWS))
         for count in sorted({min(rows, count) for count in _RIVALS_ROWS}) if Part.rivals in parts else ():

@@ -83,16 +83,16 @@ class Bench:
         if status:
             sys.exit(f"{name} failed:\n{self._log.read_text()[-3000:]}")
         result = Measured(seconds, usage.ru_utime + usage.ru_stime, peaks[0], peaks[1], size_of(output) - before)
-        return self._keep(name, result)
+        return self.keep(name, result)
 
     @contextmanager
     def here(self, name: str) -> Iterator[None]:
         """Measure a block of this process, for a cost that a command's start would hide."""
         started, cpu = time.perf_counter(), time.process_time()
         yield
-        self._keep(name, Measured(time.perf_counter() - started, time.process_time() - cpu, 0, 0, 0))
+        self.keep(name, Measured(time.perf_counter() - started, time.process_time() - cpu, 0, 0, 0))
 
-    def _keep(self, name: str, result: Measured) -> Measured:
+    def keep(self, name: str, result: Measured) -> Measured:
         self.results[name] = result
         megabytes = f"{result.rss / 1e6:9.0f}{result.spill / 1e6:10.0f}{result.written / 1e6:12.1f}"
         print(f"{name:44}{result.seconds:9.1f}{result.cpu_seconds:9.1f}{megabytes}", flush=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from benchmarks import batches_suite, cluster_suite, repeats_suite, size_suite
+from benchmarks import batches_suite, cluster_suite, compactor_suite, repeats_suite, size_suite
 from benchmarks.measure import Measured
 from benchmarks.scaling_suite import FEW_FILES, MANY_FILES
 from benchmarks.store_suite import UNDO, label
@@ -104,6 +104,12 @@ def judge(
             lambda: seconds(cluster_suite.label(1)) / seconds(cluster_suite.label(4)),
             ">=",
             3.5,
+        ),
+        (
+            "bytes built under a compactor of small files, to none",
+            lambda: results[compactor_suite.COMPACTED].written / results[compactor_suite.ALONE].written,
+            "<=",
+            1.1,
         ),
         ("prepare: GB of scratch", lambda: results["prepare"].spill / 1e9, "<=", 3),
         ("pilot: % of the full prepare's time", lambda: 100 * seconds("pilot prepare") / seconds("prepare"), "<=", 20),

@@ -55,7 +55,7 @@ class Budget:
 
     @property
     def in_flight(self) -> int:
-        """The bytes of changes that may be on their way to a cluster. As many come back as pre-images."""
+        """The bytes of changes that may be on their way to a cluster."""
         return self.memory // 4
 
     @property

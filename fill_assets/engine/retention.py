@@ -4,6 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from fill_assets.advice import Advice, Command
+from fill_assets.engine.build import checkpoints
 from fill_assets.engine.commit import branches, previewer
 from fill_assets.engine.commit.committer import delete_unreferenced
 from fill_assets.engine.context import Context
@@ -138,6 +139,8 @@ def sweep(work: WorkDir, catalog: Catalog, older_than_days: float, delete: bool,
         age = timedelta(days=older_than_days)
         now = datetime.now(UTC)
         reserved = {path for _, batch in all_batches(work) for path in batch.reserved_files}
+        if current := receipt.whole_current(work):
+            reserved |= checkpoints.files_held(Journal(work, current.receipt.prepare_id))
         old = {
             path: info.size
             for folder in folders

@@ -62,6 +62,8 @@ def _request(flags: list[tuple[str, str]]) -> Fields:
 
 def line(fields: Fields, number: int) -> Fields:
     """Up to format 3, every superseded row counted as done. Up to format 2, no commit found duplicate keys."""
+    if number > 3:
+        return fields
     upgraded: Fields = fields | {"left": {}}
     return upgraded if number > 2 else upgraded | {"sharing": {}}
 

@@ -41,7 +41,7 @@ class Attempt(msgspec.Struct, frozen=True):
 
 class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     FORMAT: ClassVar[Format] = Format(
-        4, "Restore the journal from the bucket or the artifact, or move it aside.", upgrade=migrations.line
+        5, "Restore the journal from the bucket or the artifact, or move it aside.", upgrade=migrations.line
     )
 
     batch: int

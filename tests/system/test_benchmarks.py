@@ -33,7 +33,7 @@ def in_process(monkeypatch, cli, tmp_path):
 @pytest.mark.parametrize(
     ("parts", "compared", "targets"),
     [
-        (["fill", "review", "baseline", "column"], 2, 12),
+        (["fill", "review", "baseline", "column", "compactor"], 2, 13),
         (["files", "latency", "read", "sources"], 0, 10),
         (["function", "filter", "batches", "size", "rivals", "repeats"], 1, 9),
     ],

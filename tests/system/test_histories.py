@@ -26,17 +26,20 @@ from pyiceberg.types import StringType
 from fill_assets.errors import Refused, Unfinished
 from fill_assets.request import Mode, ReconcileOptions
 from fill_assets.state.journal import Journal, all_batches
+from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
 from tests.support.world import LakeWorld, World
 
 HISTORIES = int(os.environ.get("HISTORIES", "5"))
 SEED = int(os.environ.get("SEED", "0"))
+ONE_BATCH = 1 << 30
 EXPECTED = "spends this prepare|undo` again first|rolled back|changed schema"
 OF_DAMAGE = "damaged|has changed|failed before its commit"
 
 some_row = st.sampled_from([*range(20), 2, 7, 12, 17])
 some_mode = st.sampled_from([None, *Mode])
+some_size = st.sampled_from([1, ONE_BATCH])
 some_crash = st.none() | st.integers(0, 24)
 
 
@@ -125,17 +128,27 @@ class Histories(RuleBasedStateMachine):
         }
         self.planned[receipt.prepare_id] = [(c["_file"], self.rows[c[self.kind.key]]) for c in plan]
 
-    @rule(crash=some_crash, mode=some_mode)
-    def build(self, crash, mode):
-        self.attempt(crash, lambda: self.world.write(build_only=True, mode=mode))
+    @rule(crash=some_crash, mode=some_mode, size=some_size)
+    def build(self, crash, mode, size):
+        self.attempt(crash, lambda: self.world.write(build_only=True, mode=mode, batch_bytes=size))
+
+    @rule(boundary=st.integers(0, 14), choice=st.integers(0, 9), mode=some_mode, by_file=st.booleans())
+    def commit_beside_a_compactor(self, boundary, choice, mode, by_file):
+        """A file is compacted between any two steps of the write."""
+        if not (paths := sorted(self.world.catalog.load().data_files)):
+            return
+        options = {"batch_bytes": ONE_BATCH, "by_file": by_file, "mode": mode, "clear_failure": self.damaged}
+        with faults.at_boundary(boundary, lambda: self.world.compact([paths[choice % len(paths)]])):
+            self.attempt(None, lambda: self.world.write(**options))
 
     @rule(crash=some_crash)
     def preview(self, crash):
         self.attempt(crash, self.world.preview, expected=f"{EXPECTED}|nothing to preview|is pending")
 
-    @rule(crash=some_crash, most=st.sampled_from([1, None]), mode=some_mode)
-    def commit(self, crash, most, mode):
-        self.attempt(crash, lambda: self.world.write(max_batches=most, clear_failure=self.damaged, mode=mode))
+    @rule(crash=some_crash, most=st.sampled_from([1, None]), mode=some_mode, size=some_size)
+    def commit(self, crash, most, mode, size):
+        options = {"max_batches": most, "clear_failure": self.damaged, "mode": mode, "batch_bytes": size}
+        self.attempt(crash, lambda: self.world.write(**options))
 
     @rule(crash=st.sampled_from([faults.crash_before_sending, faults.crash_after_landing]))
     def crash_around_the_commit(self, crash):
@@ -286,12 +299,21 @@ class Histories(RuleBasedStateMachine):
                     self.rows[key] = self.rows[key] | {name: row[name] for name in self.filled_cells(row)}
                 continue
             files = Journal(self.world.work, prepare_id).batches()[batch].last.files
+            files = set(files) & set(self.files_before(commit))
             planned = [row for path, row in self.planned[prepare_id] if path in files]
             untouched = [row for row in planned if self.rows.get(row[self.kind.key]) is row]
             if len(untouched) < len(planned):
                 event("superseded")
             self.changed[prepare_id, batch] = untouched
             self.rows |= {row[self.kind.key]: self.kind.filled(row) for row in untouched}
+
+    def files_before(self, commit):
+        """A batch can change only those of its files that the table still had."""
+        table, (prepare_id, batch, _) = self.world.table, commit
+        names = {PREPARE_PROPERTY: prepare_id, BATCH_PROPERTY: str(batch)}
+        ours = (s for s in table.snapshots() if names.items() <= s.summary.additional_properties.items())
+        parent = min(ours, key=lambda snapshot: snapshot.sequence_number).parent_snapshot_id
+        return [task.file.file_path for task in table.scan(snapshot_id=parent).plan_files()]
 
     def compare(self, rows):
         assert {row.pop("extra", None) for row in rows} <= {None}

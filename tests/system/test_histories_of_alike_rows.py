@@ -127,7 +127,7 @@ class History:
             key=self.model.key or (),
             where=fill.where,
             mode=fill.mode,
-            batch_bytes=1,
+            batch_bytes=self.random.choice([1, 1 << 30]),
             accept_drift=True,
             workdir=self.world.work.root,
             **({"again": True} if again else {}),

@@ -1,8 +1,8 @@
 """The changes to one data file, which a fill and an undo both hand to the same code, and their write mode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 from pyiceberg.manifest import DataFile
@@ -42,6 +42,11 @@ class FileChanges:
         """Those with a changed cell in this file, in the table's order."""
         changed = self.fill.changed_columns(self.path, self.spec.columns)
         return [name for name in self.state.arrow_schema.names if name in changed]
+
+    def for_another_fill(self) -> Callable[[FillFile], "FileChanges"]:
+        """All of this but the fill, which is a file on this machine. So it can be sent to a worker."""
+        way = {"copy_on_write": self.copy_on_write, "copy_in_store": self.copy_in_store, "erases": self.erases}
+        return partial(FileChanges, self.state, self.spec, path=self.path, **way)
 
     def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         return self.fill.changes(self.path, {name: self.state.arrow_schema.field(name).type for name in names})

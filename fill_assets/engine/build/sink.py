@@ -38,8 +38,17 @@ class Writers:
         self.stop = threading.Event()
 
 
-class _Stopped(Exception):
+class Stopped(Exception):
     """Another writer's input was refused, or the run was interrupted."""
+
+
+def results_of(tasks: list[Future[B]]) -> list[B]:
+    """Wait for every task. An input's verdict is raised ahead of a storage error."""
+    wait(tasks)
+    errors = [error for task in tasks if (error := task.exception())]
+    if errors:
+        raise min(errors, key=lambda error: (isinstance(error, Stopped), isinstance(error, _OF_STORAGE)))
+    return [task.result() for task in tasks]
 
 
 class Sink:
@@ -82,12 +91,12 @@ class Sink:
             self._writers.pool.shutdown(wait=False)
 
     def each(self, task: Callable[[A], B], items: Iterable[A]) -> list[B]:
-        """Run one task per item on the bounded writers. An input's verdict is raised ahead of a storage error."""
+        """Run one task per item on the bounded writers."""
 
         def run(item: A) -> B:
             try:
                 if self._stop.is_set() or self._writers.stop.is_set():
-                    raise _Stopped
+                    raise Stopped
                 return task(item)
             except StorageError:
                 raise
@@ -98,12 +107,7 @@ class Sink:
         first = len(self._tasks)
         for item in items:
             self._tasks.append(self._writers.pool.submit(run, item))
-        tasks = self._tasks[first:]
-        wait(tasks)
-        errors = [error for task in tasks if (error := task.exception())]
-        if errors:
-            raise min(errors, key=lambda error: (isinstance(error, _Stopped), isinstance(error, _OF_STORAGE)))
-        return [task.result() for task in tasks]
+        return results_of(self._tasks[first:])
 
     def reserve(self, suffix: str, beside: DataFile | None = None) -> str:
         """A location for a file that is to be deleted with the others."""
@@ -142,7 +146,7 @@ class Sink:
         """Pass items on until the sink is told to stop."""
         for item in items:
             if self._stop.is_set() or self._writers.stop.is_set():
-                raise _Stopped
+                raise Stopped
             yield item
 
     def _write(self, stream: Iterator[pa.RecordBatch], schema: Schema, beside: DataFile | None) -> list[NewFile]:

@@ -12,13 +12,20 @@ class Stale(Unfinished):
     """The batch's positions no longer mean what they did."""
 
 
+class FilesGone(Stale):
+    """A batch cannot go on without some files. What was built of its others is still sound."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__(next(iter(reasons.values())))
+        self.paths = set(reasons)
+
+
 def why_gone(state: TableState, original: Original) -> str | None:
-    """None if the table has the very file that prepare read. Another may have been imported under the same path."""
-    if (file := state.data_files.get(original.path)) is None:
-        return f"{original.path} is no longer in the table"
-    if not original.is_entry(file.record_count, file.file_size_in_bytes, state.sequence_number(original.path)):
+    if original.is_in(state):
+        return None
+    if original.path in state.data_files:
         return f"{original.path} is another file than the one that prepare read"
-    return None
+    return f"{original.path} is no longer in the table"
 
 
 def require_present(state: TableState, originals: Iterable[Original]) -> None:
@@ -27,16 +34,13 @@ def require_present(state: TableState, originals: Iterable[Original]) -> None:
             raise Stale(why)
 
 
-def files_to_drop(
-    state: TableState, plan: BatchPlan, essential: Collection[str], dropped: Collection[str] = ()
-) -> set[str]:
-    """The batch's files that are gone or `dropped`. Raise Stale if one is essential, or if no change remains."""
+def files_to_drop(state: TableState, plan: BatchPlan, needs_all: bool, dropped: Collection[str] = ()) -> set[str]:
+    """The batch's files that are gone or `dropped`. It is stale if it needs them all, or if no change remains."""
     gone = {path: f"{path} had left the table" for path in dropped}
     gone |= {file.path: why for file in plan.files if (why := why_gone(state, file))}
     has_changes = any(file.changes for file in plan.files if file.path not in gone)
-    for path, why in gone.items():
-        if path in essential or not has_changes:
-            raise Stale(why)
+    if gone and (needs_all or not has_changes):
+        raise FilesGone(gone)
     return set(gone)
 
 

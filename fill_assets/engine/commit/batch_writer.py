@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from functools import cached_property
 
 from fill_assets.advice import Advice, Command
-from fill_assets.engine.build import batch_builder, staleness
+from fill_assets.engine.build import checkpoints, staleness
+from fill_assets.engine.build.batch_builder import Job, Site
+from fill_assets.engine.build.build_queue import BuildQueue
 from fill_assets.engine.build.file_changes import is_copy_on_write
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import branches
@@ -20,8 +22,10 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Unfinished, as_fill_error, is_passing
+from fill_assets.iceberg.new_file import other_than
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
+from fill_assets.reporter import Advance
 from fill_assets.request import Mode, WriteOptions
 from fill_assets.state import applied
 from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent, load_build
@@ -55,10 +59,7 @@ class BatchWriter:
         self.prepared, self.receipt = prepared, prepared.receipt
         self.options, self.kept_elsewhere, self.verdicts = options, kept_elsewhere, verdicts
         self.journal = Journal(self.work, self.receipt.prepare_id)
-        self.preimages = self.work.preimages / self.receipt.prepare_id
         self.built_here: set[str] = set()
-        self.drops_files = options.by_file is not False
-        """Whether a batch may go on without a file that has left the table."""
 
     def table(self, built_on: int | None = None) -> TableState:
         """The table now. For a commit, that of a moment ago will do, unless the batch was built on a later one."""
@@ -82,35 +83,33 @@ class BatchWriter:
         checks.digest_matches(self.prepared).require()
         return FillFile(self.prepared.file(FILL))
 
-    def jobs(self, state: TableState, plans: list[BatchPlan], mode: Mode | None) -> list[batch_builder.Job]:
+    def jobs(self, state: TableState, plans: list[BatchPlan], mode: Mode | None) -> list[Job]:
         copy_on_write = is_copy_on_write(state, mode, self.receipt)
-        in_store = self.options.copy_in_store
-        return [
-            batch_builder.Job(self.catalog, self.receipt, plan, copy_on_write, mode, in_store, self._essential(plan))
-            for plan in plans
-        ]
+        return [Job(plan, copy_on_write, mode, self.options.copy_in_store, self._needs_all(plan)) for plan in plans]
 
-    @cached_property
-    def _not_found_again(self) -> set[str]:
-        return rows_left.files_not_found_again(self.prepared)
+    def _needs_all(self, plan: BatchPlan) -> bool:
+        """A later prepare finds what hides a blanked value only while that value is live, so they go together."""
+        return self.options.by_file is False or any(file.hides_blanked for file in plan.files)
 
-    def _essential(self, plan: BatchPlan) -> frozenset[str]:
-        """The files that the batch cannot go on without.
+    @contextmanager
+    def building(self, jobs: list[Job], advance: Advance = int) -> Iterator[BuildQueue]:
+        site = Site(self.catalog, self.receipt, self.journal, self.fill)
+        with BuildQueue(site, self.options.writers, advance, self._delete) as queue:
+            for job in jobs:
+                queue.add(job)
+            yield queue
 
-        A later prepare finds what hides a blanked value only while that value is live, so such a batch needs them all.
-        """
-        needs_all = not self.drops_files or any(file.hides_blanked for file in plan.files)
-        return frozenset(path for path in plan.paths if needs_all or path in self._not_found_again)
-
-    def build(self, plan: BatchPlan, builder: Callable[[], Build]) -> None:
+    def build(self, plan: BatchPlan, queue: BuildQueue) -> None:
         line = Line(plan.number, "built", plan.paths, self.receipt.snapshot, self.receipt.table_uuid, now())
         with self._before_the_commit(lambda: line):
-            build = builder()
-            self.built_here.add(build.token)
+            build, is_of_this_run = queue.take(plan.number)
+            if is_of_this_run:
+                self.built_here.add(build.token)
             for reason in {edit.not_in_store for edit in build.edits if edit.not_in_store}:
                 self.reporter.say(f"Batch {plan.number} was uploaded and not copied in the store, since {reason}.")
             facts = build.facts(plan.paths) | {"build": build.token, "snapshot_before": build.snapshot}
-            self.journal.append(following(line, "built", **facts))
+            batch = self.journal.append(following(line, "built", **facts))
+            self._delete(checkpoints.release(self.journal, batch.last.dropped))
 
     def commit(self, plan: BatchPlan) -> None:
         for _ in range(_MOST_LOST_RACES):
@@ -119,6 +118,7 @@ class BatchWriter:
             if snapshot := landed(state, line.build):
                 verdicts = recovery.record_landed(self.journal, line, state, snapshot)
                 break
+            self._require_an_end(state)
             attempt = None
             summary = {PREPARE_PROPERTY: self.receipt.prepare_id, BATCH_PROPERTY: str(plan.number)}
             summary[FILL_PROPERTY] = self.receipt.fill_name
@@ -156,16 +156,29 @@ class BatchWriter:
         else:
             remedy = Advice("Run {} again.", Command("write"))
             raise Unfinished(f"Other writers came first {_MOST_LOST_RACES} times in a row.", remedy)
+        checkpoints.release(self.journal, plan.paths)
         self.verdicts[self.receipt.prepare_id, plan.number] = verdicts
         recovery.require_no_committed_failure(self.work, self.catalog.recent())
 
+    def _require_an_end(self, state: TableState) -> None:
+        """Do not begin a fill that could never finish. Until its first commit, a new prepare can still do it all."""
+        if self.journal.ledger().standing:
+            return
+        try:
+            staleness.require_present(state, rows_left.files_not_found_again(self.prepared))
+        except staleness.Stale as error:
+            raise staleness.Stale(
+                f"Nothing was committed: {error}, and only a unique key could find its rows again.", self.receipt.way_on
+            ) from None
+
     def _without_gone_files(self, state: TableState, plan: BatchPlan, line: Line) -> Line:
         """Journal the files that have left the table since the build, and delete what was made of them."""
-        dropped = staleness.files_to_drop(state, plan, self._essential(plan), line.dropped)
+        dropped = staleness.files_to_drop(state, plan, self._needs_all(plan), line.dropped)
         if dropped == set(line.dropped):
             return line
         build = load_build(self.journal, line.build, dropped)
         narrowed = self.journal.append(following(line, "built", **build.facts(plan.paths))).last
+        checkpoints.release(self.journal, dropped)
         self._delete(sorted(set(line.new_files) - set(narrowed.new_files)))
         return narrowed
 
@@ -186,11 +199,13 @@ class BatchWriter:
         return ""
 
     def _build_again(self, state: TableState, plan: BatchPlan, line: Line, mode: Mode | None, why: str) -> None:
-        [job] = self.jobs(state, [plan], mode)
+        """Those of its files that are fit as they are come from their checkpoints."""
         self.reporter.say(f"Batch {plan.number} {why}, so it is built again.")
         self.journal.append(following(line, "abandoned", reason=f"it {why}"))
-        self._discard_if_built_here(line)
-        self.build(plan, lambda: batch_builder.build(job, self.fill, self.preimages, self.options.writers))
+        with self.building(self.jobs(state, [plan], mode)) as queue:
+            self.build(plan, queue)
+        if line.build in self.built_here:
+            self._discard(line.build, other_than(line.new_files, checkpoints.files_held(self.journal)))
 
     @contextmanager
     def _before_the_commit(self, latest: Callable[[], Line]) -> Iterator[None]:
@@ -200,7 +215,7 @@ class BatchWriter:
         except staleness.Stale as error:
             line = latest()
             self.journal.append(following(line, "stale", reason=str(error)))
-            self._discard(line.build, line.new_files)
+            self._discard_stale(line, error)
         except PreimageAbsent as error:
             raise PreimageAbsent(Advice("{} If it is lost for good: {}", error.advice, self.receipt.way_on)) from None
         except Exception as error:
@@ -215,22 +230,30 @@ class BatchWriter:
             self._discard_if_built_here(line)
             raise
 
+    def _discard_stale(self, line: Line, why: staleness.Stale) -> None:
+        """What was built of its sound files waits for the next prepare, if only the others have made it stale."""
+        if not isinstance(why, staleness.FilesGone):
+            self._discard_if_built_here(line)
+        elif why.paths.issuperset(line.files):
+            self._discard(line.build, [*{*line.new_files, *checkpoints.release(self.journal, line.files)}])
+        else:
+            self._delete(checkpoints.release(self.journal, why.paths))
+
     def _discard_if_built_here(self, line: Line) -> None:
         """An earlier run's files may be in another copy's commit right now."""
+        if line.build:
+            checkpoints.release(self.journal, line.files)
         if line.build in self.built_here:
             self._discard(line.build, line.new_files)
 
-    def unwanted(self, build: Build) -> None:
-        self._discard(build.token, [file.path for file in build.new_files])
-
     def _discard(self, token: str | None, new_files: list[str]) -> None:
-        if token and self._delete(new_files):
+        if self._delete(new_files) and token:
             shutil.rmtree(self.journal.build_folder(token), ignore_errors=True)
 
     def _delete(self, new_files: list[str]) -> bool:
         """Delete those that no snapshot references, and return whether that was all of them."""
         try:
-            return len(delete_unreferenced(self.catalog, new_files)) == len(new_files)
+            return not new_files or len(delete_unreferenced(self.catalog, new_files)) == len(new_files)
         except FillError as error:
             self.reporter.say(Advice("The files of a batch are left for {}. {}", Command("sweep"), error.advice))
             return False

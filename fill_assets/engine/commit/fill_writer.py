@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pyiceberg.types import IcebergType, StructType
 
 from fill_assets.advice import Advice, Command, Option
-from fill_assets.engine.build import batch_builder, staleness
-from fill_assets.engine.build.build_queue import Builders, BuildQueue
+from fill_assets.engine.build import staleness
+from fill_assets.engine.build.batch_builder import Job
+from fill_assets.engine.build.build_queue import BuildQueue
 from fill_assets.engine.commit import branches
 from fill_assets.engine.commit.batch_writer import BatchWriter
 from fill_assets.engine.commit.committer import is_whole
@@ -113,8 +114,6 @@ class _FillWriter:
             self._require_as_previewed(state)
         self._add_planned_columns()
         previewed = [] if self.options.build_only else self._drop_previews(state)
-        if previewed:
-            self.writer.drops_files = False
         resent = 0 if self.options.build_only else self._resend_pending()
         journaled = self.journal.batches()
         left = batches_left(originals_of(self.writer.prepared, state), journaled, self.options.batch_limit)
@@ -126,10 +125,10 @@ class _FillWriter:
             left = [plan for plan in left if plan.number not in built]
         plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
         jobs = self.writer.jobs(state, [plan for plan in plans if plan.number not in built], self.options.mode)
-        with self._builders(jobs) as coming:
+        with self._building(jobs) as queue:
             for plan in plans:
-                if plan.number in coming:
-                    self.writer.build(plan, coming[plan.number])
+                if queue and plan.number not in built:
+                    self.writer.build(plan, queue)
                 if not self.options.build_only and self.journal.batch(plan.number).state == "built":
                     self.writer.commit(plan)
                 self.reporter.say(describe(self.journal.batch(plan.number)))
@@ -238,15 +237,15 @@ class _FillWriter:
         return landed_here
 
     @contextmanager
-    def _builders(self, jobs: list[batch_builder.Job]) -> Iterator[Builders]:
+    def _building(self, jobs: list[Job]) -> Iterator[BuildQueue | None]:
         if not jobs:
-            yield {}
+            yield None
             return
-        writer = self.writer
-        with self.reporter.progress("build", sum(job.plan.changes for job in jobs), "rows") as advance:
-            queue = BuildQueue(writer.fill, writer.preimages, self.options.writers, advance, writer.unwanted)
-            with queue.building(jobs) as found:
-                yield found
+        with (
+            self.reporter.progress("build", sum(job.plan.changes for job in jobs), "rows") as advance,
+            self.writer.building(jobs, advance) as queue,
+        ):
+            yield queue
 
 
 def describe(batch: Batch) -> str:

@@ -32,8 +32,12 @@ class Original:
     hides_blanked: bool = False
     """A deleted row of it may hold a value that the fill blanks."""
 
-    def is_entry(self, rows: int, size: int, sequence: int) -> bool:
-        return (self.rows, self.bytes) == (rows, size) and self.sequence in (None, sequence)
+    def is_in(self, state: TableState) -> bool:
+        """Whether the table has the very file that prepare read. Another may have been imported under the same path."""
+        if (file := state.data_files.get(self.path)) is None:
+            return False
+        has_its_size = (self.rows, self.bytes) == (file.record_count, file.file_size_in_bytes)
+        return has_its_size and self.sequence in (None, state.sequence_number(self.path))
 
     def bytes_to_write(self, copy_on_write: bool) -> int:
         """An estimate: the old rows' size, before the new values."""
@@ -43,7 +47,7 @@ class Original:
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """Every check judges one file as its rows pass, but for `count`, which needs the whole batch."""
+    """The files that one commit holds. Every check judges one file as its rows pass."""
 
     number: int
     files: tuple[Original, ...]
@@ -60,13 +64,17 @@ class BatchPlan:
         return sum(file.bytes_to_write(copy_on_write) for file in self.files)
 
 
-def originals_of(prepared: Prepared, state: TableState | None = None) -> list[Original]:
-    """The data files to rewrite: those that hide a blanked value, and then the others that have a change."""
+def files_seen(prepared: Prepared, state: TableState | None = None) -> list[Original]:
     listed = stored.read(prepared.file(FILES), FILES_FORMAT).to_pylist()
     listed = migrations.files(
         listed, lambda: FillFile(prepared.file(FILL)).rows_by_file(), state, prepared.receipt.snapshot
     )
-    files = (Original(**row) for row in listed if row["changes"] or row.get("hides_blanked"))
+    return [Original(**row) for row in listed]
+
+
+def originals_of(prepared: Prepared, state: TableState | None = None) -> list[Original]:
+    """The data files to rewrite: those that hide a blanked value, and then the others that have a change."""
+    files = (file for file in files_seen(prepared, state) if file.changes or file.hides_blanked)
     return sorted(files, key=lambda file: (not file.hides_blanked, file.changes > 0))
 
 

@@ -107,7 +107,7 @@ class _Preparer:
             return last
         self.reporter.say(f"Resuming {fill.name}, for the rows that other writers have moved.")
         planned = rows_left.as_source(last, self.state, values.spec)
-        table = self._rows_in_scope(planned)
+        table = replace(self._rows_in_scope(planned), skipped=rows_left.files_without_any(last, self.state))
         result = self._decide(fill, table, planned, gather(table, planned, Scratch(self.scratch), self.reporter))
         if any(rows_left.shared_keys(Prepared(result, self.scratch, self.work)).values()):
             raise rows_left.without_a_unique_key(fill.name)

@@ -16,7 +16,7 @@ from pyroaring import BitMap
 
 from fill_assets.engine.cells import decoded, merged, not_null, row_names, same
 from fill_assets.engine.prepare import checks
-from fill_assets.engine.prepare.batches import batches_left, originals_of
+from fill_assets.engine.prepare.batches import Original, batches_left, files_seen, originals_of
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values
 from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Unit, Values
@@ -56,12 +56,28 @@ def positions_left(prepared: Prepared, batches: Iterable[Batch]) -> dict[str, Bi
     return left | {path: fill.positions(path) for path in unwritten}
 
 
+def files_without_any(prepared: Prepared, state: TableState) -> frozenset[str]:
+    """The data files that can hold no row that is left: those that the prepare had done with, and its batches' own."""
+    if prepared.receipt.snapshot not in state.ancestors:  # A rollback may have revived rows in any file.
+        return frozenset()
+    batches = fills.batches_of(prepared.work, state, prepared.receipt)
+    commits = [batch.commit for batch in batches if batch.commit and batch.can_be_undone]
+    written = {path for commit in commits for path in commit.files_kept}
+    done_with = {
+        file.path
+        for file in files_seen(prepared, state)
+        if (file.path in written or not file.changes) and file.is_in(state)
+    }
+    return frozenset(done_with.union(*(commit.new_files for commit in commits)))
+
+
 def keys_moved(prepared: Prepared, batches: Iterable[Batch]) -> Iterator[str]:
     """The keys of the rows that were left by batches in the table."""
     fill, key = FillFile(prepared.file(FILL)), prepared.receipt.key
     types = {name: fill.schema.field(name).type for name in key}
     for commit in (batch.commit for batch in batches if batch.commit and batch.can_be_undone):
-        for path, positions in commit.left_positions.items():
+        dropped = {path: fill.positions(path) for path in commit.dropped}
+        for path, positions in (commit.left_positions | dropped).items():
             for changes in fill.changes(path, types):
                 yield from row_names(_at(changes, positions), key)
 
@@ -76,12 +92,13 @@ def shared_keys(prepared: Prepared) -> dict[str, BitMap]:
     return {f.path: from_text(f.sharing) if f.sharing else in_doubt(f.rows) for f in originals_of(prepared)}
 
 
-def files_not_found_again(prepared: Prepared) -> set[str]:
+def files_not_found_again(prepared: Prepared) -> list[Original]:
     """The data files whose planned rows no later prepare could go on with, once another writer has moved them."""
     receipt = prepared.receipt
     if receipt.is_idempotent:
-        return set()
-    return {path for path, shared in shared_keys(prepared).items() if shared or receipt.null_keys or not receipt.key}
+        return []
+    shared = shared_keys(prepared)
+    return [file for file in originals_of(prepared) if shared[file.path] or receipt.null_keys or not receipt.key]
 
 
 def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:

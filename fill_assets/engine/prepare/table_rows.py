@@ -31,6 +31,8 @@ class TableRows:
     state: TableState
     where: Conditions = ()
     filter: str | None = None
+    skipped: frozenset[str] = frozenset()
+    """Files that are known to have no row of interest."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.predicate.filter:
@@ -51,8 +53,9 @@ class TableRows:
 
     @cached_property
     def in_reach(self) -> list[int]:
-        """The indices of the files that neither their partition nor their bounds rule out."""
-        return [int(index) for index in np.flatnonzero(self.predicate.may_hold())]
+        """The indices of the files that are not skipped, and that neither their partition nor their bounds rule out."""
+        indices = map(int, np.flatnonzero(self.predicate.may_hold()))
+        return [index for index in indices if self.files[index].file_path not in self.skipped]
 
     @cached_property
     def rows_in_reach(self) -> int:

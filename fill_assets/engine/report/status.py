@@ -259,8 +259,15 @@ class FillProgress:
         self.in_table = [(prepare_id, batch) for prepare_id, batch in batches if batch.can_be_undone]
         self.last_in_table = [batch for batch in self.of_last.values() if batch.can_be_undone]
         self.rows_changed = sum(_rows_changed(batch) for _, batch in self.in_table)
-        self.rows_moved = sum(batch.rows_moved for batch in self.last_in_table)
+        self.rows_moved = sum(batch.rows_moved for batch in self.last_in_table) + self._rows_dropped()
         self.rows_left = fills.rows_left(self.last, self.of_last.values())
+
+    def _rows_dropped(self) -> int:
+        """The planned rows of the files that batches in the table went on without."""
+        dropped = {path for batch in self.last_in_table if batch.commit for path in batch.commit.dropped}
+        if not (dropped and self.fill.last.has(receipt.FILES)):
+            return 0
+        return sum(file.changes for file in originals_of(self.fill.last) if file.path in dropped)
 
     @property
     def files_left(self) -> int | None:

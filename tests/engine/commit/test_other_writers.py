@@ -217,14 +217,14 @@ def test_rows_that_a_rollback_revived_are_not_lost(world):
 @pytest.mark.system
 def test_run_prepares_again_when_compaction_overtakes_it(world, cli, monkeypatch):
     world.standard()
-    build, compactions = fill_writer.batch_builder.build, [world.compact]
+    build, compactions = batch_writer.BatchWriter.building, [world.compact]
 
     def build_after_compaction(*args):
         while compactions:
             compactions.pop()()
         return build(*args)
 
-    monkeypatch.setattr(fill_writer.batch_builder, "build", build_after_compaction)
+    monkeypatch.setattr(batch_writer.BatchWriter, "building", build_after_compaction)
     code, output = cli("run", "--workdir", world.work.root)
 
     assert (code, "Preparing again" in output) == (0, True), output

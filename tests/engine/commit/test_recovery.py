@@ -211,9 +211,11 @@ def test_a_full_disk_commits_nothing_and_the_same_write_resumes(world):
     ):
         world.write(by_file=False, writers=1)
 
-    assert (world.stored(), world.rows(), world.states()) == (stored, world.before, [])
+    finished = world.stored() - stored
+    assert (len(finished), world.rows(), world.states()) == (2, world.before, [])
     world.write()
     assert world.rows() == world.after()
+    assert finished < set(world.catalog.load().data_files)
 
 
 def test_a_failed_upload_leaves_only_what_sweep_finds(lake, minio):
