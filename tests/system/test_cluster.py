@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from distributed import Client, LocalCluster
 from fill_assets import executor
 from fill_assets.comments.read import chunks
 from fill_assets.engine.audit.duck_commit import Comparison
+from fill_assets.engine.build import batch_builder
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.function.calls import Caller
@@ -114,3 +116,28 @@ def test_a_whole_fill_and_its_audit_survive_killed_workers_and_read_no_data_file
             "would differ from worker to worker"
             in cli("run", "--workdir", world.work.root, "--scheduler", address, *flags)[1]
         )
+
+
+def test_the_files_of_one_batch_are_built_on_both_workers_at_once(lake, cluster, tmp_path):
+    (address, _), met = cluster, tmp_path / "met"
+    met.mkdir()
+
+    def wait_for_each_other():
+        honest = batch_builder.edit_file
+
+        def together(*arguments):
+            (met / str(os.getpid())).touch()
+            give_up = time.monotonic() + 120
+            while len(list(met.iterdir())) < 2:
+                assert time.monotonic() < give_up, "the other worker was given no file"
+                time.sleep(0.05)
+            return honest(*arguments)
+
+        batch_builder.edit_file = together
+
+    with Client(address, set_as_default=False) as client:
+        client.run(wait_for_each_other)
+    lake.standard().prepare()
+    lake.write(by_file=False, scheduler=address)
+
+    assert (lake.rows(), len(lake.commits()), len(list(met.iterdir()))) == (lake.after(), 1, 2)

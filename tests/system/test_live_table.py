@@ -71,7 +71,7 @@ def test_a_fill_ends_right_beside_a_streaming_writer_and_a_compactor(world, colu
     as_written = [row == {"id": n, "price": n + 1, "cents": None} for n, row in enumerate(rows.to_pylist())]
     assert filled[:at_the_start] == [True] * at_the_start
     assert as_written == [not is_filled for is_filled in filled]
-    assert result.rows_changed == sum(filled)
+    assert sum(commit.rows_changed for commit in result.commits) == sum(filled)
     assert len({prepare_id for prepare_id, _, _ in world.commits()}) > 1
     assert {verdict.passed for verdict in world.audit()} == {True}
     assert readers.duckdb_rows(world.table) == readers.duckdb_spelling(rows)

@@ -28,7 +28,7 @@ from fill_assets.parquet import stored
 from fill_assets.reporter import Advance
 from fill_assets.request import Mode, WriteOptions
 from fill_assets.state import applied
-from fill_assets.state.build import Build, KeptElsewhere, PreimageAbsent, load_build
+from fill_assets.state.build import KeptElsewhere, PreimageAbsent, load_build
 from fill_assets.state.journal import Journal, following
 from fill_assets.state.outcome import (
     BATCH_PROPERTY,

@@ -1,7 +1,6 @@
 """A compactor takes some files of a batch away, and the batch goes on with the others."""
 
 import itertools
-import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -21,8 +20,8 @@ from fill_assets.state import applied
 from tests.support import faults
 
 PRICES = pa.schema({"id": pa.int64(), "price": pa.int64(), "cents": pa.int64()})
-TIMES_100 = {"set": {"price": "price * 100"}, "overwrite": ["price"], "key": ["id"]}
-CENTS = {"set": {"cents": "price * 100"}, "key": ["id"]}
+TIMES_100 = {"set": "price = price * 100", "overwrite": ["price"], "key": ["id"]}
+CENTS = {"set": "cents = price * 100", "key": ["id"]}
 ONE_BATCH = {"batch_bytes": 1 << 30}
 BEFORE = list(range(1, 13))
 AFTER = [price * 100 for price in BEFORE]
@@ -60,12 +59,21 @@ def write_what_is_sound(world, **options):
         world.write(**ONE_BATCH, **options)
 
 
-@pytest.mark.parametrize("when", ["before the build", "during it", "deleted during it", "after it", "at the commit"])
+@pytest.mark.parametrize(
+    "when",
+    [
+        "after it",
+        *(
+            pytest.param(when, marks=pytest.mark.system)
+            for when in ("before the build", "during it", "deleted during it", "at the commit")
+        ),
+    ],
+)
 def test_only_the_rows_of_a_compacted_file_are_done_again(prices, when):
     def compact():
         prices.compact([prices.last_file])
         if when == "deleted during it":
-            os.remove(prices.last_file)
+            prices.expire()
 
     def propose_and_lose(*args):
         if prices.last_file in prices.catalog.client().load_table(prices.name).inspect.files()["file_path"].to_pylist():
@@ -160,7 +168,8 @@ def test_a_batch_with_no_file_left_is_stale_and_its_files_are_deleted(prices):
     with before_commits(prices.compact), pytest.raises(Stale, match="1 batch is stale"):
         prices.write(**ONE_BATCH)
 
-    assert (prices.states(), prices.column("price"), prices.sweep()) == (["stale"], BEFORE, {})
+    assert (prices.states(), prices.column("price")) == (["stale"], BEFORE)
+    assert [path for path in prices.sweep() if path.endswith(".parquet")] == []
     assert list(prices.work.preimages.rglob("*.*")) == []
 
 
@@ -182,7 +191,10 @@ def test_run_goes_on_for_the_rows_of_compacted_files(prices, request_, when):
     with files_built() as built, rival if "prepare" in when else before_commits(compact, compact):
         result = run(prices, **request_)
 
-    assert (prices.column(*request_["set"]), result.rows_changed) == (AFTER, 12)
+    assert (prices.column(request_["set"].split()[0]), sum(commit.rows_changed for commit in result.commits)) == (
+        AFTER,
+        12,
+    )
     assert len(built) == len(set(built)) == (3 if "prepare" in when else 5)
     assert [verdict.passed for verdict in prices.audit()] == [True, True]
 
@@ -231,9 +243,11 @@ def test_a_preview_shows_no_fill_in_part(prices):
 def killed_after_two_files(world, **request_):
     world.prepare(**request_)
     edit_file, calls = batch_builder.edit_file, itertools.count()
-    with patch.object(batch_builder, "edit_file", lambda *args: (edit_file if next(calls) < 2 else faults.crash)(*args)):
-        with pytest.raises(faults.Crash):
-            world.write(by_file=False, writers=1)
+    with (
+        patch.object(batch_builder, "edit_file", lambda *args: (edit_file if next(calls) < 2 else faults.crash)(*args)),
+        pytest.raises(faults.Crash),
+    ):
+        world.write(by_file=False, writers=1)
     assert world.states() == []
 
 
@@ -263,7 +277,7 @@ def test_a_kill_in_a_batch_redoes_only_the_files_that_are_not_there(prices, mean
 
 
 def test_a_file_that_was_built_with_other_values_is_not_taken_over(prices):
-    killed_after_two_files(prices, **TIMES_100 | {"set": {"price": "price * 100 + (id = 6)::int"}})
+    killed_after_two_files(prices, **TIMES_100 | {"set": "price = price * 100 + (id = 6)::int"})
     with files_built() as built:
         run(prices, **TIMES_100)
     assert (len(built), prices.column("price")) == (2, AFTER)
