@@ -279,7 +279,7 @@ class Histories(RuleBasedStateMachine):
             event("crashed")
         except Refused as refusal:
             if not re.search(
-                f"{expected}|{OF_DAMAGE}" if self.damaged and expected == EXPECTED else expected, str(refusal)
+                f"{expected}|{OF_DAMAGE}" if self.damaged and EXPECTED in expected else expected, str(refusal)
             ):
                 raise
         before = len(self.seen)
