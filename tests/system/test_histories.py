@@ -27,6 +27,7 @@ from fill_assets.errors import Refused, Unfinished
 from fill_assets.request import Mode, ReconcileOptions
 from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY
+from fill_assets.state.receipt import require_current
 from tests.support import comments, faults
 from tests.support.rest_catalog import RestFront
 from tests.support.world import LakeWorld, World
@@ -34,7 +35,7 @@ from tests.support.world import LakeWorld, World
 HISTORIES = int(os.environ.get("HISTORIES", "5"))
 SEED = int(os.environ.get("SEED", "0"))
 ONE_BATCH = 1 << 30
-EXPECTED = "spends this prepare|undo` again first|rolled back|changed schema"
+EXPECTED = "spends this prepare|undo` again first|rolled back|changed schema|no preview shows it"
 OF_DAMAGE = "damaged|has changed|failed before its commit"
 
 some_row = st.sampled_from([*range(20), 2, 7, 12, 17])
@@ -234,7 +235,7 @@ class Histories(RuleBasedStateMachine):
         try:
             self.etl_appends()  # Ends any attempt that is still pending.
             self.prepare(False)
-            self.world.write(by_file=False)
+            self.world.write(by_file=False, fill=require_current(self.world.work).receipt.fill_name)
             self.catch_up()
             assert all(self.kind.filled(row) == row for row in self.rows.values())
             self.compare(self.world.rows())
@@ -299,8 +300,9 @@ class Histories(RuleBasedStateMachine):
                     self.rows[key] = self.rows[key] | {name: row[name] for name in self.filled_cells(row)}
                 continue
             files = Journal(self.world.work, prepare_id).batches()[batch].last.files
-            files = set(files) & set(self.files_before(commit))
-            planned = [row for path, row in self.planned[prepare_id] if path in files]
+            if gone := set(files) - set(self.files_before(commit)):
+                event("committed in part")
+            planned = [row for path, row in self.planned[prepare_id] if path in files and path not in gone]
             untouched = [row for row in planned if self.rows.get(row[self.kind.key]) is row]
             if len(untouched) < len(planned):
                 event("superseded")

@@ -45,8 +45,15 @@ class FileChanges:
 
     def for_another_fill(self) -> Callable[[FillFile], "FileChanges"]:
         """All of this but the fill, which is a file on this machine. So it can be sent to a worker."""
-        way = {"copy_on_write": self.copy_on_write, "copy_in_store": self.copy_in_store, "erases": self.erases}
-        return partial(FileChanges, self.state, self.spec, path=self.path, **way)
+        return partial(
+            FileChanges,
+            self.state,
+            self.spec,
+            path=self.path,
+            copy_on_write=self.copy_on_write,
+            copy_in_store=self.copy_in_store,
+            erases=self.erases,
+        )
 
     def tables(self, names: Sequence[str]) -> Iterator[pa.Table]:
         return self.fill.changes(self.path, {name: self.state.arrow_schema.field(name).type for name in names})

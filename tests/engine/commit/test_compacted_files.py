@@ -305,3 +305,12 @@ def test_a_passing_fault_fails_no_batch_and_keeps_a_finished_build(prices, modul
         prices.write(**ONE_BATCH)
 
     assert (len(built), prices.column("price")) == (3 if step == "edit_file" else 0, AFTER)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("boundary", range(24))
+def test_a_compaction_between_any_two_steps_changes_each_row_once(prices, boundary):
+    with faults.at_boundary(boundary, lambda: prices.compact([prices.last_file])):
+        result = run(prices, **TIMES_100, writers=1, audit=True, by_file=boundary % 3 > 0)
+
+    assert (prices.column("price"), result.outcome) == (AFTER, "written and audited")
