@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+import posixpath
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +16,6 @@ import pyarrow as pa
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.cells import same, single
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values
-from fill_assets.iceberg.new_file import other_than
 from fill_assets.iceberg.positions import to_text
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.build import PREIMAGE, RECORD, Edit, preimage_hash
@@ -44,7 +46,6 @@ class Checkpoints:
         self._folder = journal.build_folder(_FOLDER)
         self._earlier = {path.name: path for path in sorted(journal.work.preimages.glob(f"*/{_FOLDER}/*.json"))}
         self._earlier |= {path.name: path for path in self._folder.glob("*.json")}
-        self._taken = self._files_taken() if self._earlier else set()
 
     def save(self, changes: FileChanges, edit: Edit, token: str) -> None:
         self._folder.mkdir(exist_ok=True)
@@ -68,15 +69,15 @@ class Checkpoints:
         return edit if is_usable else None
 
     def _is_free_and_intact(self, edit: Edit) -> bool:
-        if any(file.path in self._taken for file in edit.outputs):
+        if any(posixpath.basename(file.path) in self._names_taken for file in edit.outputs):
             return False
         return all(file.tag and file.tag == self._state.store.tag(file.path, like=file.tag) for file in edit.outputs)
 
-    def _files_taken(self) -> set[str]:
-        """The checkpoints' files that a snapshot has or may get. Its expiry could delete them, whoever shares them."""
+    @cached_property
+    def _names_taken(self) -> set[str]:
+        """Of the files that a snapshot has or may get. Its expiry could delete them, whoever shares them."""
         pending = (batch.reserved_files for _, batch in all_batches(self._journal.work) if batch.pending)
-        ours = _files_of(self._earlier.values())
-        return ours - set(other_than(ours, set(self._state.referenced()).union(*pending)))
+        return set(map(posixpath.basename, chain(self._state.referenced(), *pending)))
 
 
 def release(journal: Journal, originals: Iterable[str]) -> list[str]:
