@@ -26,6 +26,7 @@ import psutil
 
 from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused, Unfinished, first_line
+from fill_assets.storage import retry
 
 DEFAULT_MEMORY = 2_000_000_000
 _FOR_A_THREAD = 500_000_000
@@ -356,9 +357,15 @@ def in_order(function: Callable[[A], B], items: Iterable[A], pool: Pool | None =
         yield ahead.popleft().result()
 
 
-def thread_pool(width: int, name: str = "") -> ThreadPoolExecutor:
-    """Threads that inherit the current executor."""
-    return ThreadPoolExecutor(width, name, initializer=_current.set, initargs=(current(),))
+def thread_pool(width: int, name: str = "", stop: threading.Event | None = None) -> ThreadPoolExecutor:
+    """Threads that inherit the current executor. Once `stop` is set, they wait out no outage."""
+    executor, stops = current(), (*retry.stops.get(), *([stop] if stop else []))
+
+    def inherit() -> None:
+        _current.set(executor)
+        retry.stops.set(stops)
+
+    return ThreadPoolExecutor(width, name, initializer=inherit)
 
 
 def reader_threads() -> AbstractContextManager[Pool]:
@@ -368,10 +375,12 @@ def reader_threads() -> AbstractContextManager[Pool]:
 
 @contextmanager
 def threads(width: int) -> Iterator[Pool]:
-    executor = thread_pool(width)
+    stop = threading.Event()
+    executor = thread_pool(width, stop=stop)
     try:
         yield Pool(executor.submit, width)
     finally:
+        stop.set()
         executor.shutdown(cancel_futures=True)
 
 

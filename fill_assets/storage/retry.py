@@ -3,11 +3,13 @@
 import errno
 import random
 import re
+import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_always, stop_after_attempt, wait_exponential
+from tenacity import RetryCallState, Retrying, nap, retry_always, stop_after_attempt, wait_exponential
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
@@ -24,6 +26,8 @@ _DEFAULT = 12
 """Their pauses add up to at least 141 seconds."""
 _PAUSE, _JITTER = wait_exponential(0.1, max=30), 0.25
 _LONGEST_WAIT = 300
+stops = ContextVar[tuple[threading.Event, ...]]("stops", default=())
+"""Once any of these is set, nobody waits for this thread's work, as after Ctrl-C. It then retries nothing."""
 
 _STATUS = re.compile(r"(?:HTTP status|status code:|\(code:) (\d{3})\b")
 _BUSY = re.compile(
@@ -95,6 +99,8 @@ def _retrying(action: Callable[[], T], retries_for: Callable[[Exception], int], 
 
     def again(attempt: RetryCallState) -> bool:
         error = _error_of(attempt)
+        if _is_stopped():
+            return False
         return isinstance(error, Exception) and attempt.attempt_number <= min(retries_for(error), _retries())
 
     def wait(attempt: RetryCallState) -> float:
@@ -104,7 +110,18 @@ def _retrying(action: Callable[[], T], retries_for: Callable[[Exception], int], 
         if attempt.attempt_number > 1:
             before_retry()
 
-    return Retrying(retry=again, wait=wait, before=before)(action)
+    return Retrying(retry=again, wait=wait, before=before, sleep=_sleep_unless_stopped)(action)
+
+
+def _is_stopped() -> bool:
+    return any(stop.is_set() for stop in stops.get())
+
+
+def _sleep_unless_stopped(seconds: float) -> None:
+    step = 1 if stops.get() else seconds
+    while seconds > 0 and not _is_stopped():
+        nap.sleep(min(step, seconds))
+        seconds -= step
 
 
 def attempts(asked_to_wait: Callable[[], float]) -> Iterator[int]:

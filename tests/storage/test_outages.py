@@ -4,8 +4,9 @@ import errno
 import os
 import sqlite3
 import tempfile
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from unittest.mock import patch
 
@@ -19,6 +20,7 @@ from pyiceberg.io.pyarrow import PyArrowFileIO
 from fill_assets.assets.resources import data_bucket
 from fill_assets.engine.build import second_reader
 from fill_assets.errors import FillError, Unfinished
+from fill_assets.executor import threads
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.store import Store
 from fill_assets.state.workdir import WorkDir
@@ -60,6 +62,22 @@ def outcome(request, pauses):
 def test_the_pauses_outlast_two_minutes_and_differ_each_time(pauses):
     assert [list(retry.attempts(lambda: 0)) for _ in range(2)] == [list(range(12, -1, -1))] * 2
     assert (120 < sum(pauses[:12]) < 180, pauses[:12] == pauses[12:]) == (True, False)
+
+
+def test_threads_that_ctrl_c_abandons_wait_out_no_outage():
+    del os.environ["FILL_RETRIES"]
+    tries, is_retrying = [], threading.Event()
+
+    def unanswered():
+        tries.append(1)
+        is_retrying.set()
+        raise ConnectionError("Connection reset")
+
+    with suppress(KeyboardInterrupt), threads(1) as pool:
+        asked = pool.submit(retry.Endpoint(has_answered=True).ask, "read a", unanswered, retry.may_pass)
+        is_retrying.wait()
+        raise KeyboardInterrupt
+    assert (isinstance(asked.exception(), Unfinished), len(tries) < 12) == (True, True)
 
 
 ANSWERS = [

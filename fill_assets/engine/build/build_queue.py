@@ -77,7 +77,7 @@ class BuildQueue:
         if self._cluster is None:
             return build_file(changes, self._writers)
         with self._in_flight.taking(own.path.stat().st_size):
-            sent = self._cluster.submit(_build_on_worker, changes.for_another_fill(), own.path.read_bytes())
+            sent = self._cluster.submit(build_on_worker, changes.for_another_fill(), own.path.read_bytes())
             while not wait([sent], _LOOK_SECONDS).done:
                 if self._writers.stop.is_set():
                     raise Stopped
@@ -85,7 +85,7 @@ class BuildQueue:
         return edit
 
 
-def _build_on_worker(changes_in: Callable[[FillFile], FileChanges], fill: bytes) -> Edit:
+def build_on_worker(changes_in: Callable[[FillFile], FileChanges], fill: bytes) -> Edit:
     """A worker has no work directory, so the file's changes come with the call."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "fill.parquet")

@@ -44,8 +44,9 @@ class Checkpoints:
     def __init__(self, journal: Journal, state: TableState) -> None:
         self._journal, self._state = journal, state
         self._folder = journal.build_folder(_FOLDER)
-        self._earlier = {path.name: path for path in sorted(journal.work.preimages.glob(f"*/{_FOLDER}/*.json"))}
-        self._earlier |= {path.name: path for path in self._folder.glob("*.json")}
+        others = (Journal(journal.work, path.parent.name) for path in journal.work.preimages.glob(f"*/{_FOLDER}"))
+        trusted = filter(_is_trusted, [*others, journal])
+        self._earlier = {path.name: path for each in trusted for path in each.build_folder(_FOLDER).glob("*.json")}
 
     def save(self, changes: FileChanges, edit: Edit, token: str) -> None:
         self._folder.mkdir(exist_ok=True)
@@ -78,6 +79,11 @@ class Checkpoints:
         """Of the files that a snapshot has or may get. Its expiry could delete them, whoever shares them."""
         pending = (batch.reserved_files for _, batch in all_batches(self._journal.work) if batch.pending)
         return set(map(posixpath.basename, chain(self._state.referenced(), *pending)))
+
+
+def _is_trusted(journal: Journal) -> bool:
+    """Whatever let one batch of a prepare be committed wrongly may have built its other files too."""
+    return all(batch.state == "verified" for batch in journal.batches().values() if batch.commit)
 
 
 def release(journal: Journal, originals: Iterable[str]) -> list[str]:

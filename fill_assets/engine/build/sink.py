@@ -32,10 +32,10 @@ class Writers:
     """The bounded threads on which files are written. Several sinks may share them, to queue files across batches."""
 
     def __init__(self, count: int = WRITERS) -> None:
-        self.pool = thread_pool(count, "writer")
+        self.stop = threading.Event()
+        self.pool = thread_pool(count, "writer", self.stop)
         self.decoding = threading.Semaphore(min(count, busy_threads()))
         """Held while a row group's columns are in memory. The other writers hash, or wait for storage."""
-        self.stop = threading.Event()
 
 
 class Stopped(Exception):
@@ -75,6 +75,8 @@ class Sink:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self._stop.set()
+        if not self._shared:
+            self._writers.stop.set()
         while error is not None:
             try:
                 wait(self._tasks)

@@ -1,23 +1,22 @@
 """Writes the files of an undo by cells as a fill writes its own, here or on a cluster."""
 
 import io
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from fill_assets import executor
+from fill_assets.engine.build.build_queue import build_on_worker
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.file_editor import edit_file
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.reporter import Reporter
-from fill_assets.state.build import Edit
-from fill_assets.state.receipt import FILL
+from fill_assets.state.build import PREIMAGE, Edit
 
 ChangesIn = Callable[[FillFile, str], FileChanges]
-"""Gives the changes that a fill has for one data file. It can be sent to a worker."""
+"""Gives the changes that a fill has for one data file."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +33,10 @@ class Rewriter:
         return edits
 
     def _edit(self, changes_in: ChangesIn, fill: FillFile, path: str) -> Edit:
-        if not executor.current().is_remote:
-            return edit_file(self.sink, changes_in(fill, path))[0]
-        fill.extract([path], of_the_file := io.BytesIO())
-        edit = _edit_on_worker(changes_in, of_the_file.getvalue(), path)
+        changes, runner = changes_in(fill, path), executor.current()
+        if not runner.is_remote:
+            return edit_file(self.sink, changes)[0]
+        fill.extract([path], of_the_file := io.BytesIO(), PREIMAGE)
+        edit = runner.call(build_on_worker, changes.for_another_fill(), of_the_file.getvalue())
         self.sink.adopt(output.path for output in edit.outputs)
         return edit
-
-
-@executor.task
-def _edit_on_worker(changes_in: ChangesIn, fill: bytes, path: str) -> Edit:
-    with tempfile.TemporaryDirectory() as scratch:
-        (own := Path(scratch, FILL)).write_bytes(fill)
-        changes = changes_in(FillFile(own), path)
-        with Sink(changes.state, 1) as sink:
-            return edit_file(sink, changes)[0]

@@ -95,7 +95,7 @@ def test_a_stage_that_fails_leaves_the_good_file(world, cli):
     command = ("stage", "--workdir", world.standard(files=1).work.root, "--out", "D")
     assert cli(*command)[0] == 0
     shutil.copytree("D", "kept")
-    with patch.object(staging, "_duckdb_agrees", return_value=False):
+    with patch.object(staging._Comparer, "_duckdb_agrees", return_value=False):
         assert cli(*command)[0] == 1
     assert {name: (world.root / "D" / name).read_bytes() for name in os.listdir("D")} == {
         name: (world.root / "kept" / name).read_bytes() for name in os.listdir("kept")
