@@ -193,6 +193,7 @@ def test_a_disk_that_fills_under_dagsters_database_leaves_the_command_to_be_run_
     assert (code, "free space" in output) == (3, True), output
 
 
+@pytest.mark.system
 def test_an_audit_that_meets_an_outage_is_left_to_be_run_again(lake, minio):
     lake.standard(files=1).prepare()
     lake.write()

@@ -52,6 +52,7 @@ def fill_and_undo(world, *dockets):
 
 @pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "3"))))
+@pytest.mark.system
 def test_columns_of_every_type_survive_a_pilot_a_fill_and_their_undo(world, seed):
     random = Random(seed)
     kinds = [*PRIMITIVES, *(random_type(random) for _ in range(10))]

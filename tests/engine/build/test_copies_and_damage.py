@@ -63,6 +63,7 @@ def test_a_batch_sent_again_counts_towards_max_batches(world):
     assert world.states() == ["verified"]
 
 
+@pytest.mark.system
 def test_an_unknown_outcome_is_cleared_from_the_artifact_and_prepared_again(world, cli):
     world.standard(files=1).prepare()
     crashed(faults.crash_before_sending, world.write)

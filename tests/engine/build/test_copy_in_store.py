@@ -84,6 +84,7 @@ def test_a_file_made_in_the_store_equals_the_uploaded_one(lake, seed):
     assert get(lake.minio, f"{folder}/new") == written.getvalue() == expected
 
 
+@pytest.mark.system
 def test_a_fill_copies_most_parts_gives_the_same_bytes_and_is_audited_and_undone(large, cli):
     plain = large.elsewhere()
     plain.write(build_only=True)
@@ -115,6 +116,7 @@ def test_the_undo_of_a_fill_in_the_store_moves_a_small_share_of_the_table(lake):
 
 
 @pytest.mark.parametrize(("fill", "undo", "copies"), [(False, None, 0), (False, True, 3), (True, False, 0)])
+@pytest.mark.system
 def test_an_undo_copies_in_the_store_as_it_is_told_or_else_as_its_fill_did(large, fill, undo, copies):
     large.write(copy_in_store=fill)
     with behind(large) as proxy:
@@ -124,6 +126,7 @@ def test_an_undo_copies_in_the_store_as_it_is_told_or_else_as_its_fill_did(large
 
 @pytest.mark.parametrize("command", ["write", "undo"])
 @pytest.mark.parametrize("fault", ["range", "object", "replaced original"])
+@pytest.mark.system
 def test_a_part_from_the_wrong_range_or_object_is_caught_before_the_commit(large, fault, command):
     if command == "undo":
         large.write(copy_in_store=True)
@@ -163,6 +166,7 @@ def test_a_store_that_cannot_copy_says_so_and_gets_an_upload(large, capsys):
     assert (large.column("channel"), uploads(large)) == (["web"] * 22, [])
 
 
+@pytest.mark.system
 def test_a_lost_part_and_a_slow_store_are_waited_out(large):
     del os.environ["FILL_RETRIES"]
     busy, lost = [(*s3_error(503, "SlowDown")[:2], {"Retry-After": "77"})] * 10, []

@@ -210,6 +210,7 @@ def test_files_of_later_batches_are_built_meanwhile_and_discarded_if_the_run_sto
     assert (world.stored(), world.states(), list(world.work.preimages.rglob("*.*"))) == (stored, ["failed"], [])
 
 
+@pytest.mark.system
 def test_object_storage_is_read_in_a_few_large_ranges_and_only_where_needed(lake, minio):
     rows = pa.table({"order_id": range(3000), "note": [os.urandom(4000).hex() for _ in range(3000)]})
     lake.orders().table.append(rows)

@@ -110,6 +110,7 @@ def test_python_takes_the_mode_as_text(world):
     assert len(delete_files(world)) == 1
 
 
+@pytest.mark.system
 def test_the_commands_take_the_mode_and_forecast_its_bytes(world, cli):
     def forecast(*command):
         code, output = cli(*command, "--workdir", world.work.root, "--set", "note = 'new'")

@@ -82,6 +82,7 @@ def table_of(world, path):
 
 
 @EVERY_FILE
+@pytest.mark.system
 def test_it_gains_a_column(world, path):
     """Through a name mapping, the Iceberg readers get some nested columns wrong. Field ids may only put them right."""
     if path.stem in NO_ICEBERG_TYPE:

@@ -24,6 +24,7 @@ def commit_damaged(world, sabotage):
 
 @BOTH_WAYS
 @EVERY_SABOTAGE
+@pytest.mark.system
 def test_a_sabotaged_writer_is_stopped_before_the_commit(rest, docket, sabotage):
     rest.standard(files=1).prepare(docket)
     stored = rest.stored()
@@ -35,6 +36,7 @@ def test_a_sabotaged_writer_is_stopped_before_the_commit(rest, docket, sabotage)
 
 @BOTH_WAYS
 @EVERY_SABOTAGE
+@pytest.mark.system
 def test_a_damaged_commit_is_found_blocks_everything_and_is_undone_whole(rest, docket, sabotage):
     rest.standard(files=2).prepare(docket)
     commit_damaged(rest, sabotage)

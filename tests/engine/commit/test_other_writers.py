@@ -112,6 +112,7 @@ def test_two_fills_started_at_once_equal_one(lake, docket):
 
 @BOTH_WAYS
 @pytest.mark.parametrize("when", ["afterwards", "during-the-commit", "after-expiry"])
+@pytest.mark.system
 def test_a_second_copy_of_a_built_journal_commits_and_deletes_nothing(rest, docket, when):
     rest.standard().prepare(docket)
     rest.write(build_only=True)
