@@ -5,6 +5,7 @@ is a copy of the current receipt.
 """
 
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from fill_assets.scope import Conditions, Scope
 from fill_assets.state import migrations
 from fill_assets.state.journal import Journal
 from fill_assets.state.spec import FillSpec
+from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.files import encode_record, read_record, sync, whole_file
 from fill_assets.storage.formats import Damaged, Format
@@ -28,7 +30,7 @@ FILL, FILES, CONFLICTS, REFUSALS, DRIFT = OUTPUTS
 UNMATCHED = "unmatched.parquet"
 """Only a prepare that warned of unmatched keys has it."""
 ALL_OUTPUTS = (*OUTPUTS, UNMATCHED)
-PREPARE_AGAIN = Advice("Run {} again.", Command("prepare"))
+PREPARE_AGAIN = Advice("Run {} again, with the options that it had.", Command("prepare"))
 START_ANEW = Advice(
     "This fill would change its own results again, so take it back with {}, and start it anew.", Command("undo")
 )
@@ -142,10 +144,10 @@ class Receipt:
         """What to do when this prepare can be written no further."""
         return PREPARE_AGAIN if self.repeatable else START_ANEW
 
-    @property
-    def way_past_rivals(self) -> Advice:
-        """What to do when other writers have moved its rows."""
-        return PREPARE_AGAIN if self.key else self.way_on
+    def way_past_rivals(self, batches: Iterable[Batch]) -> Advice:
+        """What to do when other writers have moved its rows, and its batches are these."""
+        has_begun = any(batch.commit or batch.pending for batch in batches)
+        return self.way_on if has_begun and not self.key else PREPARE_AGAIN
 
     @property
     def spec(self) -> FillSpec:

@@ -168,7 +168,8 @@ class BatchWriter:
             staleness.require_present(state, rows_left.files_not_found_again(self.prepared))
         except staleness.Stale as error:
             raise staleness.Stale(
-                f"Nothing was committed: {error}, and only a unique key could find its rows again.", self.receipt.way_on
+                f"Nothing was committed: {error}, and only a unique key could find its rows again.",
+                self.receipt.way_past_rivals(()),
             ) from None
 
     def _without_gone_files(self, state: TableState, plan: BatchPlan, line: Line) -> Line:

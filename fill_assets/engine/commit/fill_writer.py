@@ -176,7 +176,7 @@ class _FillWriter:
                 f"The rows of {counted(dropped, 'file')} are left, which other writers have moved." if dropped else "",
                 f"{counted_are(moved, 'row')} left, which other writers have moved." if moved else "",
                 f"So what is published differs from the preview on {previewed[0]}." if previewed else "",
-                self.receipt.way_past_rivals,
+                self.receipt.way_past_rivals(self.journal.batches().values()),
             )
         if not self.receipt.is_idempotent or self.options.build_only:
             return

@@ -115,7 +115,9 @@ def _proposed(work: WorkDir, state: TableState, prepared: Prepared, options: Wri
         staleness.require_present(state, (file for plan in plans for file in plan.files))
         change = rebased(state, [edit for build in builds for edit in build.edits])
     except staleness.Stale as error:
-        raise staleness.Stale(f"The fill cannot be previewed: {error}.", receipt.way_past_rivals) from None
+        raise staleness.Stale(
+            f"The fill cannot be previewed: {error}.", receipt.way_past_rivals(batches.values())
+        ) from None
     properties = {PREVIEW_PROPERTY: receipt.prepare_id}
     if not receipt.is_idempotent:  # Another engine may move main to the preview.
         properties |= applied.after_commit(state, repetition.entry_of(state, receipt, len(plans), finished=True))

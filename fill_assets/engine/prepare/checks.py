@@ -86,5 +86,5 @@ def snapshot_usable(prepared: Prepared, journaled: dict[int, Batch], state: Tabl
     present = sum(path in state.data_files for path in files_left)
     to_change = f"{counted(len(files_left), 'file')} to change"
     found = f"{to_change}, {'all' if present == len(files_left) else present} in the table"
-    remedy = Advice("The others were compacted or rewritten. {}", prepared.receipt.way_past_rivals)
+    remedy = Advice("The others were compacted or rewritten. {}", prepared.receipt.way_past_rivals(journaled.values()))
     return Verdict.compare("snapshot_usable", f"{to_change}, all in the table", found, remedy)

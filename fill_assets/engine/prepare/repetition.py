@@ -98,10 +98,14 @@ def resumable(work: WorkDir, state: TableState, standing: Sequence[Applied], ask
         is_begun = bool(prepare_ids.intersection(fill.prepare_ids)) and not fill.finished
         if not (is_begun and asked.name in (None, fill.name) and asked.is_same_request_as(fill.last)):
             continue
-        if asked.again and not fill.last.receipt.again:
+        if any(batch.state == "undone" for _, batch in fill.batches(work, state)):
             continue
-        if not any(batch.state == "undone" for _, batch in fill.batches(work, state)):
-            return fill
+        if asked.again and not fill.last.receipt.again:
+            raise Refused(
+                f"The fill {fill.name} is partly written, so some rows would be changed twice and the others once.",
+                Advice("Finish it first, with the same command without {}.", Option("again")),
+            )
+        return fill
     return None
 
 

@@ -140,6 +140,8 @@ def command(work: WorkDir, name: str, **options: object) -> Command:
 def prepare_again(work: WorkDir, last: Receipt, without: str = "") -> Command:
     """The command that prepares the same scope from the same source."""
     options = [option for option in last.request.as_options() if option.name != without]
+    if last.again:
+        options.append(Option("again", True))
     options.append(Option("table", last.table))
     if last.catalog:
         options.append(Option("catalog", last.catalog))
@@ -259,8 +261,13 @@ class FillProgress:
         self.in_table = [(prepare_id, batch) for prepare_id, batch in batches if batch.can_be_undone]
         self.last_in_table = [batch for batch in self.of_last.values() if batch.can_be_undone]
         self.rows_changed = sum(_rows_changed(batch) for _, batch in self.in_table)
+        earlier = [batch for prepare_id, batch in batches if prepare_id != self.last.prepare_id]
+        self.by_earlier_prepares = sum(map(_rows_changed, filter(self._stood_at_the_last_prepare, earlier)))
         self.rows_moved = sum(batch.rows_moved for batch in self.last_in_table) + self._rows_dropped()
         self.rows_left = fills.rows_left(self.last, self.of_last.values())
+
+    def _stood_at_the_last_prepare(self, batch: Batch) -> bool:
+        return batch.can_be_undone or (batch.state == "undone" and batch.last.at > self.last.prepared_at)
 
     def _rows_dropped(self) -> int:
         """The planned rows of the files that batches in the table went on without."""
@@ -292,8 +299,7 @@ class FillProgress:
     @property
     def done(self) -> str:
         """The rows that are written, as a clause."""
-        by_earlier_prepares = self.rows_changed - sum(map(_rows_changed, self.last_in_table))
-        planned = by_earlier_prepares + self.last.rows_to_fill
+        planned = self.by_earlier_prepares + self.last.rows_to_fill
         are = "is" if 1 in (self.rows_changed, planned) else "are"
         filled = "changed" if any(prepared.receipt.replaced for prepared in self.fill.prepares) else "filled"
         return f"{self.rows_changed:,} of {counted(planned, 'row')} of {self.where} {are} {filled}"
@@ -430,7 +436,9 @@ class FillProgress:
         return [found[prepare_id].get(batch.last.snapshot_after or 0) for prepare_id, batch in self.in_table]
 
     def _replacing(self) -> str:
-        return f", replacing {counted(self.last.replaced, 'existing value')}" if self.last.replaced else ""
+        """The last prepare's count is the fill's only if no earlier one has changed rows."""
+        is_known = self.last.replaced and not self.by_earlier_prepares
+        return f", replacing {counted(self.last.replaced, 'existing value')}" if is_known else ""
 
     def _cells_left(self) -> str:
         counts = {"conflict": self.last.conflicts, "refused value": self.last.refusals}

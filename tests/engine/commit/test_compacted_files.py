@@ -15,7 +15,7 @@ from fill_assets.engine.prepare import gather, preparer
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.report.status import standing
 from fill_assets.errors import Unfinished
-from fill_assets.request import ReconcileOptions, RunOptions, request_and
+from fill_assets.request import ReconcileOptions, RunOptions, UndoOptions, request_and
 from fill_assets.state import applied
 from tests.support import faults
 
@@ -314,3 +314,19 @@ def test_a_compaction_between_any_two_steps_changes_each_row_once(prices, bounda
         result = run(prices, **TIMES_100, writers=1, audit=True, by_file=boundary % 3 > 0)
 
     assert (prices.column("price"), result.outcome) == (AFTER, "written and audited")
+
+
+def test_a_fill_that_has_committed_nothing_is_told_to_prepare_again(prices):
+    prices.prepare(**TIMES_100 | {"key": None})
+    prices.compact([prices.last_file])
+    with pytest.raises(Stale, match="prepare` again"):
+        prices.write(**ONE_BATCH)
+
+
+def test_an_undone_fill_counts_the_rows_of_all_its_prepares(prices):
+    prices.prepare(**TIMES_100, name="cents")
+    prices.compact([prices.last_file])
+    write_what_is_sound(prices)
+    run(prices, **TIMES_100, name="cents")
+    prices.service().undo(UndoOptions(fill="cents"))
+    assert "0 of 12 rows" in prices.service().status().summary

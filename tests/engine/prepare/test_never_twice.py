@@ -15,9 +15,11 @@ import pytest
 from fill_assets import FillError, FillWarning, backfill, open_fill
 from fill_assets.definitions import Settings, build_definitions
 from fill_assets.engine.commit.committer import Committer
+from fill_assets.engine.report import status
 from fill_assets.engine.report.status import standing
 from fill_assets.state.applied import PROPERTY
 from fill_assets.state.fills import all_fills
+from fill_assets.state.receipt import require_current
 from tests.support import faults
 
 CENTS = {"set": "price = price * 100", "overwrite": "price"}
@@ -273,10 +275,18 @@ def test_another_work_directory_is_refused_however_it_spells_the_request(prices)
 
 @pytest.mark.parametrize("place", [lambda world: world, elsewhere], ids=["here", "elsewhere"])
 def test_again_changes_the_cells_once_more_even_if_it_is_interrupted(prices, place):
-    interrupt(prices)
+    fill(prices)
     interrupt(other := place(prices), again=True)
+    assert "--again" in str(status.prepare_again(other.work, require_current(other.work).receipt))
     fill(other, again=True)
-    assert prices.column("price") == [50000, 700]
+    assert prices.column("price") == [50000, 70000]
+
+
+def test_again_is_refused_while_the_same_fill_is_partly_written(prices):
+    interrupt(prices)
+    refused(prices, "partly written.*without again", again=True)
+    fill(prices)
+    assert prices.column("price") == [500, 700]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -325,9 +335,9 @@ def test_the_jobs_resume_refuse_and_go_again(prices, instance):
         return found.execute_in_process({"ops": {op: {"config": CENTS | config}}}, instance, raise_on_error=False)
 
     interrupt(prices)
-    assert launch("prepare_for_review", "prepare_fill", again=True).success
     assert launch("prepare_and_commit", "fill_table").success
     assert not launch("prepare_for_review", "prepare_fill").success
+    assert launch("prepare_for_review", "prepare_fill", again=True).success
     assert prices.column("price") == [500, 700]
 
 
