@@ -284,7 +284,7 @@ def test_again_changes_the_cells_once_more_even_if_it_is_interrupted(prices, pla
 
 def test_again_is_refused_while_the_same_fill_is_partly_written(prices):
     interrupt(prices)
-    refused(prices, "partly written.*without again", again=True)
+    refused(prices, "partly written.*without `again`", again=True)
     fill(prices)
     assert prices.column("price") == [500, 700]
 
