@@ -226,13 +226,27 @@ class Catalog:
         )
 
     def add_columns(self, state: TableState, columns: Mapping[FieldPath, IcebergType]) -> None:
-        """Add columns, provided that the schema is still that of `state`."""
-        before, after = state.table.schema().schema_id, with_columns(state.table, columns).as_struct()
+        """Add columns, provided that the schema is still that of `state`, and that their field ids are still unused.
+
+        A column that was added and dropped meanwhile leaves the schema's id as it was, and its values in the files.
+        """
+        after = with_columns(state.table, columns).as_struct()
+        schema_id, last_field_id = state.table.schema().schema_id, state.table.metadata.last_column_id
+        updates, of_the_schema = adding(state.table, columns)._commit()
+        requirements = (
+            update.AssertTableUUID(uuid=UUID(state.uuid)),
+            update.AssertLastAssignedFieldId.model_validate({"last-assigned-field-id": last_field_id}),
+            *of_the_schema,
+        )
+
+        def is_as_it_was(table: Table) -> bool:
+            return (table.schema().schema_id, table.metadata.last_column_id) == (schema_id, last_field_id)
+
         self._alter(
             f"add a column to {self.table}",
-            lambda _: adding(state.table, columns).commit(),
+            lambda client: client.commit_table(state.table, requirements, updates),
             is_done=lambda table: table.schema().as_struct() == after,
-            still_applies=lambda table: table.schema().schema_id == before,
+            still_applies=is_as_it_was,
         )
 
     def require_fillable(self) -> None:

@@ -8,6 +8,7 @@ import pytest
 from pyiceberg.types import StringType
 
 from fill_assets import FillError, FillWarning, backfill, open_fill
+from fill_assets.iceberg.catalog import Catalog
 from tests.support import readers
 
 ADDRESS = pa.struct({"street": pa.string(), "state": pa.string(), "geo": pa.struct({"x": pa.int64(), "y": pa.int64()})})
@@ -133,6 +134,21 @@ def test_a_planned_column_is_added_only_as_it_was_planned(users, dropped):
     with pytest.raises(FillError, match=r"changed schema|added and dropped"):
         users.write()
     assert "pair" not in users.table.schema().column_names
+
+
+def test_a_column_that_came_and_went_just_before_the_commit_stays_dropped(users, monkeypatch):
+    users.prepare(set="tag = 'web'", add_columns=True)
+    before, add_columns = users.table.schema(), Catalog.add_columns
+
+    def overtaken(*args):
+        users.table.update_schema().add_column("other", StringType()).commit()
+        users.table.update_schema().delete_column("other").commit()
+        add_columns(*args)
+
+    monkeypatch.setattr(Catalog, "add_columns", overtaken)
+    with pytest.raises(FillError, match="Cannot add a column"):
+        users.write()
+    assert users.table.schema() == before
 
 
 def test_a_column_of_no_type_is_not_added(users):
