@@ -79,7 +79,7 @@ def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> N
     is_erasure = any(prepared.receipt.erased for prepared in forgotten.prepares)
     for fill in fills.all_fills(work):
         of_the_table = [prepared for prepared in fill.prepares if prepared.receipt.table_uuid == last.table_uuid]
-        specs = [prepared.receipt.spec.whole for prepared in of_the_table if prepared.has(receipt.FILL)]
+        specs = [prepared.receipt.spec.whole for prepared in of_the_table if _keeps_values(prepared)]
         kept = {name for spec in specs for name in (*spec.identity, *spec.columns)}
         shared = ", ".join(name for name in last.spec.whole.columns if name in kept)
         if shared or (is_erasure and of_the_table):
@@ -88,6 +88,12 @@ def _name_other_holders(work: WorkDir, forgotten: Fill, reporter: Reporter) -> N
             reporter.warn(Advice("The fill {} {}. To delete those, run {}.", fill.name, what, to_forget))
     if is_erasure and work.fetch_folder(work.results):
         reporter.warn(f"A function's checkpoint may keep the erased values too. Delete {work.location}/results.")
+
+
+def _keeps_values(prepared: receipt.Prepared) -> bool:
+    """A write that was stopped before its first batch leaves pre-images, which outlast the prepare's own files."""
+    preimages = prepared.work.preimages / prepared.receipt.prepare_id
+    return prepared.has(receipt.FILL) or any(path.is_file() for path in preimages.rglob("*"))
 
 
 def _require_over(work: WorkDir, fill: Fill) -> None:

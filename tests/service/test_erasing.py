@@ -1,6 +1,7 @@
 """A blanked value is left in no live file and no view, and `forget` leaves none unmentioned."""
 
 import io
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,6 +9,8 @@ import pytest
 from pyiceberg.io.pyarrow import _dataframe_to_data_files
 
 from fill_assets import FillError, FillWarning, backfill
+from fill_assets.engine.build import batch_builder
+from fill_assets.errors import Outage
 from tests.support import other_writer
 
 SECRET = "ann@x.org"
@@ -139,6 +142,17 @@ def test_forget_names_the_fill_of_a_sibling_field_that_keeps_the_value(world):
         fill(world, set="contact.email = NULL", overwrite="contact.email").forget()
     assert (sum("keeps values" in str(w.message) for w in warned), live_holders(world)) == (1, [])
     sibling.forget()
+    assert [path for path in world.work.root.rglob("*.parquet") if SECRET in str(pq.read_table(path).to_pylist())] == []
+
+
+def test_forget_names_a_fill_that_was_stopped_before_its_first_batch(world):
+    world.orders(ROWS, schema=PEOPLE)
+    world.prepare(key="id", set="email = 'a'", overwrite="email", name="stopped")
+    with patch.object(batch_builder, "edit_file", side_effect=Outage("The store is down.")), pytest.raises(Outage):
+        world.write()
+    with pytest.warns(FillWarning, match="The fill stopped keeps values of email"):
+        fill(world, set="email = 'b'", overwrite="email").forget()
+    world.service().forget("stopped")
     assert [path for path in world.work.root.rglob("*.parquet") if SECRET in str(pq.read_table(path).to_pylist())] == []
 
 
