@@ -76,9 +76,11 @@ class Checkpoints:
 
     @cached_property
     def _names_taken(self) -> set[str]:
-        """Of the files that a snapshot has or may get. Its expiry could delete them, whoever shares them."""
-        pending = (batch.reserved_files for _, batch in all_batches(self._journal.work) if batch.pending)
-        return set(map(posixpath.basename, chain(self._state.referenced(), *pending)))
+        """Of the files that a snapshot has, had or may get. Its expiry could delete them, whoever shares them."""
+        batches = [batch for _, batch in all_batches(self._journal.work)]
+        pending = (batch.reserved_files for batch in batches if batch.pending)
+        committed = (batch.commit.new_files for batch in batches if batch.commit)
+        return set(map(posixpath.basename, chain(self._state.referenced(), *pending, *committed)))
 
 
 def _is_trusted(journal: Journal) -> bool:

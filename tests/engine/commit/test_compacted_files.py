@@ -283,6 +283,24 @@ def test_a_file_that_was_built_with_other_values_is_not_taken_over(prices):
     assert (len(built), prices.column("price")) == (2, AFTER)
 
 
+def test_a_file_that_was_once_committed_is_not_taken_over(prices):
+    """An expiry drops a snapshot first, and deletes its files some time later."""
+    start = prices.snapshot_id
+    prices.prepare(**CENTS)
+    prices.write(**ONE_BATCH, build_only=True)
+    prices.elsewhere().write()
+    prices.service().reconcile(ReconcileOptions())
+    commit = prices.journal.batch(0).commit
+    prices.roll_back(start)
+    prices.table.maintenance.expire_snapshots().by_id(commit.snapshot_after).commit()
+
+    run(prices, **CENTS)
+    for path in commit.new_files:
+        prices.table.io.delete(path)
+
+    assert prices.column("cents") == AFTER
+
+
 def test_the_same_changes_in_other_row_groups_are_taken_over(prices):
     pq.write_table(pa.table({"id": BEFORE, "cents": AFTER}), path := prices.root / "cents.parquet")
     killed_after_two_files(prices, values=path, key="id")
