@@ -7,10 +7,11 @@ import dagster as dg
 
 from fill_assets.assets import jobs, resources
 from fill_assets.assets.graph import Graph
+from fill_assets.assets.job_asset import build_job_asset
 from fill_assets.assets.sensors import partitions_on_disk, table_snapshots
 from fill_assets.settings import Settings
 
-__all__ = ["ASSETS", "Settings", "build_definitions", "build_resources", "build_sensors"]
+__all__ = ["ASSETS", "Settings", "build_definitions", "build_job_asset", "build_resources", "build_sensors"]
 
 ASSETS: list[dg.AssetsDefinition | dg.AssetSpec]
 """Every asset and check, as `dagster.materialize` takes them."""

@@ -11,9 +11,9 @@ from fill_assets.errors import Refused, UsageError
 from fill_assets.storage.files import read_typed_text
 
 
-def load_env_file() -> None:
-    """Add the current directory's `.env` to the environment; variables already set win."""
-    if (path := Path(".env")).is_file():
+def load_env_file(folder: str | Path = ".") -> None:
+    """Add a folder's `.env` to the environment; variables already set win."""
+    if (path := Path(folder, ".env")).is_file():
         try:
             load_dotenv(stream=io.StringIO(read_typed_text(path)), interpolate=False)
         except ValueError:

@@ -8,9 +8,10 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
@@ -103,10 +104,21 @@ def _path(given: Any) -> Any:
     return os.fspath(given) if isinstance(given, os.PathLike) else given
 
 
+def _moment(given: Any) -> datetime:
+    try:
+        moment = given if isinstance(given, datetime) else datetime.fromisoformat(str(given).strip())
+    except ValueError:
+        moment = None
+    if moment is None or moment.utcoffset() is None:
+        raise ValueError("Give a time with its zone, such as 2026-03-17T09:00Z or 2026-03-17T10:00+01:00")
+    return moment
+
+
 Texts = Annotated[tuple[str, ...], BeforeValidator(_one_or_many)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Conditions = Annotated[tuple[str, ...], BeforeValidator(_conditions)]
 PathText = Annotated[str, BeforeValidator(_path)]
+Moment = Annotated[datetime, BeforeValidator(_moment)]
 Size = Annotated[int, BeforeValidator(_bytes)]
 Memory = Annotated[int, BeforeValidator(_memory)]
 
@@ -151,6 +163,10 @@ class Declared:
     @property
     def default(self) -> Any:
         return None if self.field.is_required() else self.field.default
+
+    @property
+    def is_path(self) -> bool:
+        return BeforeValidator(_path) in self.field.metadata or PathText in get_args(self.field.annotation)
 
 
 class Options(BaseModel):
@@ -425,6 +441,12 @@ class PrepareOptions(Resources):
     results: Results | None = option(
         None, "Keep or discard the checkpointed results of a function that may have changed.", group=VALUES
     )
+    module_dir: PathText | None = option(
+        None,
+        "The folder in which a function's module is looked for first. Default: the current one.",
+        "D",
+        group=VALUES,
+    )
 
 
 class ArchiveOptions(Options):
@@ -511,6 +533,7 @@ class RunOptions(CommitOptions, ReadAndPrepareOptions):
 
 class UndoOptions(Resources):
     fill: str | None = option(None, "The fill to take back, newest batch first.", "NAME")
+    since: Moment | None = option(None, "Take back only its runs from this time on, as 2026-03-17T09:00Z.", "TIME")
     batch: int | None = option(None, "In place of a fill: the one batch to take back.", "N", ge=0)
     expected_snapshot: int | None = option(
         None, "The snapshot that the table must be at. A batch needs it, as does a table with a lock.", "SNAPSHOT"
@@ -522,6 +545,10 @@ class UndoOptions(Resources):
         None, "Have S3 or R2 copy the bytes that do not change. Default: as the fill was written."
     )
     writers: int = option(WRITERS, "The most files written at once.", "N", ge=1)
+
+    def model_post_init(self, _: Any) -> None:
+        if self.since and not self.fill:
+            raise UsageError(Advice("{} chooses among the runs of a fill. Give {}.", Option("since"), Option("fill")))
 
 
 class AuditOptions(Resources):

@@ -160,6 +160,7 @@ class Service(Workspace):
         return plugin.comments().gather(context, self.settings, request, options, self.second_engine)
 
     def _prepare(self, context: Context, request: Request, options: PrepareOptions, functions: Functions) -> Prepared:
+        functions = replace(functions, folder=options.module_dir)
         made = preparer.prepare(context, _source_for(context.work, request, functions), request, options)
         receipt = made.receipt
         rows = counted(receipt.rows_to_fill, "row")
@@ -307,7 +308,8 @@ class Service(Workspace):
                 self.reporter.say(batch_undo.describe(journal, batch))
                 undone.append((journal, batch))
         if not undone:
-            self.reporter.say(f"No batch of {options.fill} is in the table, so there is nothing to undo.")
+            since = f" from {options.since.isoformat()} on" if options.since else ""
+            self.reporter.say(f"No batch of {options.fill}{since} is in the table, so there is nothing to undo.")
         commits = [Commit.of(journal, batch.last) for journal, batch in undone]
         return Undo(
             commits,

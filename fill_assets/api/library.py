@@ -19,29 +19,43 @@ from fill_assets.duck import quoted
 from fill_assets.engine.report.history import PastFill
 from fill_assets.engine.sources.function.settings import AnyFunction, name_of
 from fill_assets.errors import FillWarning, UsageError
+from fill_assets.job_file import JobFile
 from fill_assets.request import FromFile, Request, RunOptions, request_and
+from fill_assets.settings import Settings
 
 _GIVEN_AS_VALUES = ("from", "from_table")
 
 
-def backfill(table: Table, values: object = None, *, workdir: str | Path | None = None, **options: Any) -> Result:
+def backfill(
+    table: Table,
+    values: object = None,
+    *,
+    workdir: str | Path | None = None,
+    job: str | Path | None = None,
+    **options: Any,
+) -> Result:
     """Fill columns of a table, verifying each batch before it is committed.
 
     Give `values` (a path or a bucket's URL, a pyiceberg table or scan, or a table or frame of pyarrow, pandas, polars
     or DuckDB) or `set` (an expression or a function for each column). The other arguments are the flags of `run`. The
     work directory keeps what an undo needs. By default it is fill-work/<table> in the current folder, and a dry run
-    keeps nothing. A refusal is raised as FillError, and cells that are left give a FillWarning.
+    keeps nothing. A refusal is raised as FillError, and cells that are left give a FillWarning. A `job` file gives
+    the options that the call leaves out, and has its own default for the work directory.
     """
+    with worded_for_python():
+        file = JobFile.read(job) if job else None
+        workdir = file.settings(Settings(workdir)).workdir if file else workdir
     with worded_for_python(), _work_directory(table, workdir, temporary=bool(options.get("dry_run"))) as place:
         formulas, functions = _formulas(options.get("set") or ())
         service = service_of(table, place, functions)
         if functions and options.get("call"):
             raise UsageError("Both set and call give functions. Give them all in set.")
-        options["call"] = options.get("call") or list(functions)
+        options["call"] = options.get("call") or list(functions) or None
         source = as_flags(values, table, service.work)
         try:
-            given = options | source | {"set": formulas, "filter": as_sql(options.get("filter"), table.schema())}
-            request, run_options = request_and(RunOptions, given)
+            options["set"] = formulas if options.get("set") else None
+            given = options | source | {"filter": as_sql(options.get("filter"), table.schema())}
+            request, run_options = request_and(RunOptions, file.options(given) if file else given)
             result = Result.of(service.run(_with_origin(request, values, table), run_options), table)
         finally:
             remove_unused(service.work, source.get("from"))
@@ -53,10 +67,10 @@ def backfill(table: Table, values: object = None, *, workdir: str | Path | None 
 
 def _signature() -> inspect.Signature:
     """For `help` and for a notebook's completion."""
-    table, values, workdir, _ = inspect.signature(backfill).parameters.values()
+    table, values, workdir, job, _ = inspect.signature(backfill).parameters.values()
     declared = [o for o in (*Request.declared(), *RunOptions.declared()) if o.name not in _GIVEN_AS_VALUES]
     options = [workdir.replace(name=o.name, default=o.default, annotation=workdir.empty) for o in declared]
-    return inspect.Signature([table, values, workdir, *options], return_annotation=Result)
+    return inspect.Signature([table, values, workdir, job, *options], return_annotation=Result)
 
 
 backfill.__signature__ = _signature()  # type: ignore[attr-defined]

@@ -52,7 +52,7 @@ Results = Iterator[Made | Checked]
 class Stopped(dg.Failure):
     """An operator's error as a Dagster failure. The CLI takes the error back out."""
 
-    def __init__(self, error: FillError, graph: Graph) -> None:
+    def __init__(self, error: FillError, graph: Graph | None = None) -> None:
         super().__init__(sentences(error.advice, graph), {"exit code": error.exit_code}, allow_retries=False)
         self.error = error
 
@@ -130,11 +130,14 @@ def run(graph: Graph, context: Any, body: Callable[[Step], Results]) -> Iterator
     try:
         yield from _events(step, body(step), op.selected_asset_keys if op.has_assets_def else set())
         return
-    except (KeyboardInterrupt, dg.DagsterExecutionInterruptedError):
-        stop: FillError = Unfinished(INTERRUPTED)
-    except Exception as error:
-        stop = as_fill_error(error)
+    except (Exception, KeyboardInterrupt, dg.DagsterExecutionInterruptedError) as error:
+        stop = as_stop(error)
     raise Stopped(stop, graph)
+
+
+def as_stop(error: BaseException) -> FillError:
+    """An error or an interrupt, as the operator is told of it."""
+    return as_fill_error(error) if isinstance(error, Exception) else Unfinished(INTERRUPTED)
 
 
 def _events(step: Step, results: Results, own: set[dg.AssetKey]) -> Iterator[Any]:

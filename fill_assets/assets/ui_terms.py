@@ -15,8 +15,10 @@ from fill_assets.reporter import Advance, Reporter, printable
 _OF_RESOURCES = {"workdir": "the path of the resource work", "archive": "the location of the resource archive"}
 
 
-def sentences(text: Text, graph: Graph) -> str:
+def sentences(text: Text, graph: Graph | None) -> str:
     """The UI's terms begin with "the", which takes a capital at the start of a sentence."""
+    if graph is None:  # A job's asset has no jobs beside it, so its next steps are commands.
+        return printable(str(text))
     return re.sub(r"(^|\. )the ", r"\1The ", printable(worded(text, in_the_ui(graph))))
 
 
@@ -42,7 +44,7 @@ class RunEvents(Reporter):
     """The reporter of a step. Without a terminal, it tells only the run."""
 
     context: dg.OpExecutionContext
-    graph: Graph
+    graph: Graph | None = None
     terminal: Reporter | None = None
 
     def say(self, text: Text) -> None:

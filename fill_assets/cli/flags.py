@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 from typer import Option, Typer
 
 from fill_assets.cli.startup import importing
+from fill_assets.environment import load_env_file
+from fill_assets.job_file import JobFile
 from fill_assets.reporter import Reporter
-from fill_assets.request import ARCHIVE, Declared, Options, option
+from fill_assets.request import ARCHIVE, Declared, Options, only_of, option
 from fill_assets.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,6 +47,10 @@ class OfArchive(Options):
     archive: str | None = option(None, "A folder holding raw-data/, or s3://bucket. Default: FILL_ARCHIVE.")
 
 
+class FromJob(Options):
+    job: str | None = option(None, "A TOML file whose keys are these flags. A flag wins over it.", "FILE")
+
+
 class Json(Options):
     as_json: bool = option(False, "Print the result as JSON, and nothing else, on stdout.", alias="json")
 
@@ -69,7 +75,9 @@ def command(app: Typer, *models: type[Options], **described: Any) -> Callable[[B
             settings = Settings(*(options.pop(name, None) for name in ("workdir", "archive", "catalog", "table")))
             body(settings, options, **arguments)
 
-        parameters = own + [_parameter(declared) for model in models for declared in model.declared()]
+        parameters = own + [
+            _parameter(declared, FromJob in models) for model in models for declared in model.declared()
+        ]
         called.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         called.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         app.command(**described)(called)
@@ -82,18 +90,30 @@ def job(app: Typer, name: str, models: Sequence[type[Options]], description: str
 
     @command(app, *models, name=name, help=description)
     def launch(settings: Settings, options: Given) -> None:
+        if "job" in options:
+            settings, options = _with_the_job_file(settings, options, models)
         with launcher(settings, options.pop("json", False)) as launching:
             launching.command(name, options)
 
 
-def _parameter(declared: Declared) -> inspect.Parameter:
+def _with_the_job_file(settings: Settings, given: Given, models: Sequence[type[Options]]) -> tuple[Settings, Given]:
+    """A command that does only a part of `run` takes its part of the file."""
+    file = JobFile.read(given.pop("job"))
+    load_env_file(file.path.parent)
+    options = file.options(given)
+    options.setdefault("fill", options["name"])
+    return file.settings(settings), {name: value for model in models for name, value in only_of(model, options).items()}
+
+
+def _parameter(declared: Declared, is_over_a_file: bool) -> inspect.Parameter:
     """Its value comes as text, or as None if the flag is not given. The options' model checks it."""
     kinds = (declared.field.annotation, *get_args(declared.field.annotation))
     flag, shown = declared.flag, declared.shown
     names, metavar, description = f"--{flag}", shown.metavar, str(declared.field.description)
     kind: Any = str | None
     if bool in kinds:
-        kind, names = bool | None, names if declared.default is False else f"--{flag}/--no-{flag}"
+        may_be_on = declared.default is not False or (is_over_a_file and flag != "json")
+        kind, names = bool | None, f"--{flag}/--no-{flag}" if may_be_on else names
     elif shown.repeatable:
         kind, description = list[str] | None, f"{description} Repeatable."
     elif declared.default not in (None, ()):

@@ -46,6 +46,15 @@ class Fill:
                 return True
         return False
 
+    def runs(self, work: WorkDir) -> list[list[str]]:
+        """The prepare ids of each run, oldest first. A run lasts until the fill finishes, however often it resumes."""
+        runs: list[list[str]] = [[]]
+        for prepared in self.prepares:
+            runs[-1].append(prepared.receipt.prepare_id)
+            if has_finished(work, prepared.receipt):
+                runs.append([])
+        return [run for run in runs if run]
+
     def batches(self, work: WorkDir, state: TableState | None) -> list[tuple[Journal, Batch]]:
         """As the table has them now, if it is given."""
         journals = [Journal(work, prepare_id) for prepare_id in self.prepare_ids]

@@ -167,15 +167,14 @@ class Receipt:
         """The table in the columns that this prepare saw and planned."""
         return self.spec.view(state.in_schema(self.schema_id))
 
-    @property
-    def limit_of_undo(self) -> str | None:
+    def limit_of_undo(self, state: TableState) -> str | None:
         if self.key and not (self.duplicate_ids or self.null_keys):
             return None
         rows = "rows whose key is repeated or NULL" if self.key else "rows, since the fill has no key"
-        return (
-            "Once another writer has changed them, or has moved them and the fill's snapshots have expired, "
-            f"an undo cannot find the {rows}."
-        )
+        has_another_key = set(state.schema.identifier_field_names()) not in (set(), set(self.key))
+        rewritten = "changed or moved them," if has_another_key else "changed them, or has moved them"
+        expired = "the fill's snapshots have expired"
+        return f"Once another writer has {rewritten} and {expired}, an undo cannot find the {rows}."
 
     @property
     def extent(self) -> str:

@@ -118,7 +118,8 @@ def test_every_option_of_a_run_is_a_flag_a_field_and_an_argument(cli):
     declared = {option.name for option in (*Request.declared(), *RunOptions.declared())}
     [op] = build_definitions().resolve_job_def("prepare_and_commit").nodes
     assert declared == set(op.definition.config_field.config_type.fields) - {"table", "catalog"}
-    assert declared - {"from", "from_table"} == set(backfill.__signature__.parameters) - {"table", "values", "workdir"}
+    arguments = set(backfill.__signature__.parameters) - {"table", "values", "workdir", "job"}
+    assert declared - {"from", "from_table"} == arguments
     shown = cli("run", "--help")[1]
     assert [name for name in declared if f"--{name.replace('_', '-')}" not in shown] == []
 

@@ -137,7 +137,7 @@ def test_the_page_of_options_is_current():
 
 
 def test_the_page_of_options_has_the_flags_of_each_command():
-    general = {"--workdir", "--catalog", "--table", "--archive", "--json"}
+    general = {"--workdir", "--catalog", "--table", "--archive", "--json", "--job"}
     own = {"diff": {"--column", "--out", "--fill"}, "plan": {"--shape"}}
     for name, models in GENERATOR["COMMANDS"].items():
         listed = {f"--{option.flag}" for model in models for option in model.declared()}

@@ -183,7 +183,7 @@ class _Preparer:
         )
 
     def _publish(self, result: Receipt) -> Prepared:
-        if result.rows_to_fill and (limit := result.limit_of_undo):
+        if result.rows_to_fill and (limit := result.limit_of_undo(self.state)):
             self.reporter.say(limit)
         abandon_built(self.work, self.state.uuid)
         receipt.make_current(prepared := receipt.store(self.work, self.scratch, result))

@@ -18,7 +18,7 @@ from fill_assets.engine.digest import MODULUS, plain_sum
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_changed
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_file
 from fill_assets.engine.spool import on_disk, taken
-from fill_assets.engine.undo.proofs import likeness, position, unique_key
+from fill_assets.engine.undo.proofs import identifier, likeness, position, unique_key
 from fill_assets.engine.undo.proofs.later_commits import later_changes
 from fill_assets.engine.undo.proofs.moved import UNIQUE, MovedRows
 from fill_assets.engine.undo.unproven import now_required
@@ -97,6 +97,7 @@ class Inverter:
         later = later_changes(self.state, self.journal, self.commit, rows)
         moved = MovedRows(self.state, self.journal.prepare_id, self.commit, self.spec, rows, later)
         by_key = unique_key.find(moved)
+        by_key = pl.concat([by_key, identifier.find(moved, by_key)])
         by_likeness = likeness.find(moved, by_key)
         found = pl.concat([by_key, by_likeness]).sort("pos")
 

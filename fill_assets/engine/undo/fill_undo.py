@@ -1,6 +1,7 @@
 """Takes back every batch of a fill, newest first. Each is an undo of its own, so the same command resumes."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.context import Context
@@ -36,7 +37,10 @@ def undo_fill(context: Context, name: str, options: UndoOptions) -> Iterator[tup
         if state.uuid != fill.last.receipt.table_uuid:
             raise Refused(f"{state.name} has been rebuilt since the fill {name}, so none of its rows can be found.")
         batches = fill.batches(work, state)
-        if not (to_undo := [pair for pair in batches if pair[1].can_be_undone]):
+        to_undo = [pair for pair in batches if pair[1].can_be_undone]
+        if options.since:
+            to_undo = _of_runs_since(options.since, fill.runs(work), to_undo)
+        if not to_undo:
             break
         if expected is not None:
             require_at(_before_the_undos(state, fill, expected), expected)
@@ -62,6 +66,26 @@ def undo_fill(context: Context, name: str, options: UndoOptions) -> Iterator[tup
         raise Refused(
             f"A batch of {name} is pending, and may yet land.", Advice("Run {}, then undo.", Command("write"))
         )
+
+
+def _of_runs_since(
+    since: datetime, runs: list[list[str]], batches: list[tuple[Journal, Batch]]
+) -> list[tuple[Journal, Batch]]:
+    """The batches that were committed at that time or later. A run goes or stays as a whole."""
+    chosen = []
+    for prepare_ids in runs:
+        of_run = [(journal, batch) for journal, batch in batches if journal.prepare_id in prepare_ids]
+        times = sorted(batch.commit.at for _, batch in of_run if batch.commit)
+        are_later = [datetime.fromisoformat(time) >= since for time in times]
+        if all(are_later):
+            chosen += of_run
+        elif any(are_later):
+            raise Refused(
+                f"{since.isoformat()} is within a run that committed from {times[0]} to {times[-1]}.",
+                Advice("To take that run back too, give {}.", Option("since", times[0])),
+                "To keep it, give a time after its end.",
+            )
+    return chosen
 
 
 def _before_the_undos(state: TableState, fill: Fill, expected: int) -> TableState:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
+from importlib.machinery import PathFinder
 from uuid import UUID
 
 import pyarrow as pa
@@ -37,16 +38,19 @@ _OF_PYTHON = {
 _MOST_DIGITS = 38
 
 
-def imported(name: str) -> AnyFunction:
-    """Import MODULE:FUNCTION. The current folder is searched first now, and last in the function's later imports."""
+def imported(name: str, folder: str | None = None) -> AnyFunction:
+    """Import MODULE:FUNCTION. The folder, by default the current one, is searched first now, and last afterwards."""
     module, _, path = name.partition(":")
     if not all(word.isidentifier() for word in (*module.split("."), *path.split("."))):
         raise UsageError(
             Advice("{} names {}, which cannot be imported.", Option("call"), repr(name)),
             "Write it as MODULE:FUNCTION, such as mylib.urls:host.",
         )
-    sys.path.insert(0, here := os.getcwd())
+    here = os.path.realpath(os.path.expanduser(folder)) if folder else os.getcwd()
     importlib.invalidate_caches()
+    if folder:
+        _require_no_namesake(module.partition(".")[0], here)
+    sys.path.insert(0, here)
     try:
         called: object = importlib.import_module(module)
     except (Exception, SystemExit) as error:
@@ -66,6 +70,19 @@ def imported(name: str) -> AnyFunction:
     if not callable(called):
         raise Refused(f"The module {module} has no function {path}. {nearest(path, names)} Correct its name.")
     return called
+
+
+def _require_no_namesake(module: str, folder: str) -> None:
+    """Python imports a name once, so two jobs in one process would both get the module of the first."""
+    wanted, loaded = PathFinder.find_spec(module, [folder]), sys.modules.get(module)
+    if not (wanted and wanted.origin and loaded):
+        return
+    origin = getattr(loaded, "__file__", None)
+    if origin is None or os.path.realpath(origin) != os.path.realpath(wanted.origin):
+        raise Refused(
+            f"{wanted.origin} cannot be imported, since this process has another module {module}, "
+            f"from {origin or 'Python itself'}. Rename one of them."
+        )
 
 
 def text_digest(name: str, called: AnyFunction) -> str | None:

@@ -58,6 +58,8 @@ class Functions:
     dry_run: DryRun | None = None
     unused: bool = False
     """None is imported, so the source can show its rows but not be prepared."""
+    folder: str | None = None
+    """Where modules are looked for first, in place of the current folder."""
 
     def bind(
         self, assignments: Sequence[str], state: TableState, source_types: SourceTypes
@@ -71,7 +73,7 @@ class Functions:
             if "," in column and not is_present:
                 advice = Advice("Give {} for each, or return a dict for a struct.", Option("call"))
                 raise UsageError(f"{state.name} has no column {column!r}, and a function fills one column.", advice)
-            called = self.given[assignment] if assignment in self.given else imported(name)
+            called = self.given[assignment] if assignment in self.given else imported(name, self.folder)
             _require_supported(name, called)
             parameters = Parameters.of(name, called, state.arrow_schema, source_types or {})
             caller = Caller(name, called, settings_of(called), list(parameters.columns), parameters.positional)

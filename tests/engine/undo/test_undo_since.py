@@ -1,0 +1,55 @@
+"""An undo takes back all the runs of a named fill, or the later ones."""
+
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+
+from fill_assets import FillError
+from fill_assets.errors import Unfinished
+from fill_assets.request import RunOptions, UndoOptions, request_and
+
+
+def run(world, **options):
+    job = {"name": "copy", "key": "order_id", "set": "channel = country", "overwrite": "channel", "batch_bytes": 1}
+    world.service().run(*request_and(RunOptions, job | options))
+
+
+def undo(world, since=None):
+    return world.service().undo(UndoOptions.of({"fill": "copy", "since": since})).rows_restored
+
+
+@pytest.mark.system
+def test_the_later_runs_go_and_then_all(rest):
+    run(rest.orders([(1, "DE", "first")]))
+    since = datetime.now(timezone(timedelta(hours=-7))).isoformat()
+    rest.sql("UPDATE TABLE SET country = 'FR'")
+    run(rest)
+    rest.append([{"order_id": 2, "country": "IT"}])
+    run(rest)
+
+    assert (undo(rest, datetime.now(UTC)), rest.column("channel")) == (0, ["FR", "IT"])
+    assert (undo(rest, since), rest.column("channel")) == (2, ["DE", None])
+    assert (undo(rest, since), rest.column("channel")) == (0, ["DE", None])
+    assert (undo(rest), rest.column("channel")) == (1, ["first", None])
+
+
+def test_a_time_within_a_resumed_run_is_refused_with_one_that_works(world):
+    with pytest.raises(Unfinished):
+        run(world.orders([(1, "DE")], [(2, "FR")]), max_batches=1)
+    within = datetime.now(UTC)
+    run(world)
+    with pytest.raises(FillError, match="is within a run") as refusal:
+        undo(world, within)
+    assert world.column("channel") == ["DE", "FR"]
+    assert (undo(world, refusal.value.next_steps[0].value), world.column("channel")) == (2, [None, None])
+
+
+@pytest.mark.parametrize("since", ["2026-03-17", "2026-03-17T09:00", "yesterday", 1773738000, datetime(2026, 3, 17)])
+def test_a_time_without_a_zone_is_refused(since):
+    with pytest.raises(FillError, match="Give a time with its zone"):
+        UndoOptions.of({"fill": "copy", "since": since})
+
+
+def test_a_batch_has_no_runs():
+    with pytest.raises(FillError, match="Give --fill"):
+        UndoOptions.of({"batch": 0, "since": "2026-03-17T09:00Z"})
