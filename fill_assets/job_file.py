@@ -18,6 +18,7 @@ from fill_assets.settings import Settings
 
 SETTINGS = tuple(setting.name for setting in fields(Settings))
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_DATABASE_FILE = re.compile(r"^(sqlite|duckdb):///")
 _DATABASE_PASSWORD = re.compile(r"://[^/@]*:.*@|password\s*=", re.IGNORECASE)
 
 
@@ -101,9 +102,11 @@ def _beside(folder: Path, key: str, option: Declared | None, value: Any) -> Any:
     """The value, with any path in it taken from the file's folder."""
     if not (isinstance(value, str) and value.strip()):
         return value
-    if key == "query" and value.startswith("@"):
-        return f"@{_from(folder, value.removeprefix('@'))}"
-    is_path = key in ("workdir", "archive", "database") or (option is not None and option.is_path)
+    if key == "query" and value.strip().startswith("@"):
+        return f"@{_from(folder, value.strip().removeprefix('@'))}"
+    if key == "database":
+        return _from(folder, _DATABASE_FILE.sub("", value.strip()))
+    is_path = key in ("workdir", "archive") or (option is not None and option.is_path)
     is_a_word = (key, value) == ("reads", PARTS) or (key == "profile" and not Path(_from(folder, value)).is_file())
     return _from(folder, value) if is_path and not is_a_word else value
 

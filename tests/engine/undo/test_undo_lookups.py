@@ -8,6 +8,7 @@ import pytest
 from fill_assets.errors import Refused
 from tests.support.world import ORDERS
 
+pytestmark = pytest.mark.system
 SCHEMA = pa.schema(field.with_nullable(field.name not in ("order_id", "country")) for field in ORDERS)
 
 

@@ -2,11 +2,13 @@
 
 from datetime import UTC, datetime, timedelta, timezone
 
+import pyarrow as pa
 import pytest
 
 from fill_assets import FillError
 from fill_assets.errors import Unfinished
 from fill_assets.request import RunOptions, UndoOptions, request_and
+from tests.support.world import ORDERS
 
 
 def run(world, **options):
@@ -19,18 +21,18 @@ def undo(world, since=None):
 
 
 @pytest.mark.system
-def test_the_later_runs_go_and_then_all(rest):
-    run(rest.orders([(1, "DE", "first")]))
+def test_the_later_runs_go_and_then_all(world):
+    run(world.orders([(1, "DE", "first")]))
     since = datetime.now(timezone(timedelta(hours=-7))).isoformat()
-    rest.sql("UPDATE TABLE SET country = 'FR'")
-    run(rest)
-    rest.append([{"order_id": 2, "country": "IT"}])
-    run(rest)
+    world.table.overwrite(pa.Table.from_pylist([{"order_id": 1, "country": "FR", "channel": "DE"}], ORDERS))
+    run(world)
+    world.append([{"order_id": 2, "country": "IT"}])
+    run(world)
 
-    assert (undo(rest, datetime.now(UTC)), rest.column("channel")) == (0, ["FR", "IT"])
-    assert (undo(rest, since), rest.column("channel")) == (2, ["DE", None])
-    assert (undo(rest, since), rest.column("channel")) == (0, ["DE", None])
-    assert (undo(rest), rest.column("channel")) == (1, ["first", None])
+    assert (undo(world, datetime.now(UTC)), world.column("channel")) == (0, ["FR", "IT"])
+    assert (undo(world, since), world.column("channel")) == (2, ["DE", None])
+    assert (undo(world, since), world.column("channel")) == (0, ["DE", None])
+    assert (undo(world), world.column("channel")) == (1, ["first", None])
 
 
 def test_a_time_within_a_resumed_run_is_refused_with_one_that_works(world):
