@@ -97,6 +97,12 @@ def test_the_command_needs_no_other_flag_and_a_flag_turns_a_switch_off(world, cl
     assert world.column("region") == ["de"]
     assert [line.name for line in history(workdir="jobs/fill-work/web")] == ["web"]
 
+    del os.environ["FILL_CATALOG"]
+    assert ["web" in cli(command, "--job", path)[1] for command in ("history", "undo")] == [True, True]
+    assert world.column("region") == [None]
+    code, output = cli("status", "--job", path)
+    assert (code, "Undone" in output) == (0, True), output
+
 
 @pytest.mark.system
 def test_prepare_and_write_each_take_their_part_of_the_file(world, cli):

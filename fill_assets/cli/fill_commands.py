@@ -13,15 +13,14 @@ app = Typer()
 
 
 def _job(name: str, description: str, *models: type[request.Options]) -> None:
-    flags.job(app, name, [OfTable, *models, Json], description)
+    flags.job(app, name, [FromJob, OfTable, *models, Json], description)
 
 
 _RUN = "Prepare and write. For the comments table with no source given, first plan, read and stage the archive."
-_PREPARE = "Work out which cells to fill. The table is only read."
 _PREVIEW = "Commit the whole fill to a branch, to query it before it goes live. Main does not move."
-_job("run", _RUN, FromJob, request.Request, request.RunOptions, OfArchive)
-_job("prepare", _PREPARE, FromJob, request.Request, request.PrepareOptions)
-_job("write", "Apply the prepare, one verified commit per batch.", FromJob, request.WriteOptions)
+_job("run", _RUN, request.Request, request.RunOptions, OfArchive)
+_job("prepare", "Work out which cells to fill. The table is only read.", request.Request, request.PrepareOptions)
+_job("write", "Apply the prepare, one verified commit per batch.", request.WriteOptions)
 _job("preview", _PREVIEW, request.PreviewOptions)
 _job("audit", "Prove from the table's history that each batch changed only its planned cells.", request.AuditOptions)
 _job("undo", "Take a fill back, or one batch, as new commits.", request.UndoOptions)

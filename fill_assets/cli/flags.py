@@ -48,7 +48,7 @@ class OfArchive(Options):
 
 
 class FromJob(Options):
-    job: str | None = option(None, "A TOML file whose keys are these flags. A flag wins over it.", "FILE")
+    job: str | None = option(None, "A TOML file whose keys are the flags of run. A flag wins over it.", "FILE")
 
 
 class Json(Options):
@@ -73,6 +73,8 @@ def command(app: Typer, *models: type[Options], **described: Any) -> Callable[[B
             arguments = {parameter.name: given.pop(parameter.name) for parameter in own}
             options = {name.removesuffix("_"): value for name, value in given.items() if value is not None}
             settings = Settings(*(options.pop(name, None) for name in ("workdir", "archive", "catalog", "table")))
+            if "job" in options:
+                settings, options = _with_the_job_file(settings, options, models)
             body(settings, options, **arguments)
 
         parameters = own + [
@@ -85,24 +87,23 @@ def command(app: Typer, *models: type[Options], **described: Any) -> Callable[[B
     return add
 
 
+def _with_the_job_file(settings: Settings, given: Given, models: Sequence[type[Options]]) -> tuple[Settings, Given]:
+    """A command takes those keys of the file that it has as flags, and acts on the job's fill."""
+    file = JobFile.read(given.pop("job"))
+    load_env_file(file.path.parent)
+    options = file.options(given)
+    if "batch" not in given:
+        options.setdefault("fill", options["name"])
+    return file.settings(settings), {name: value for model in models for name, value in only_of(model, options).items()}
+
+
 def job(app: Typer, name: str, models: Sequence[type[Options]], description: str) -> None:
     """Add a command that launches its Dagster job."""
 
     @command(app, *models, name=name, help=description)
     def launch(settings: Settings, options: Given) -> None:
-        if "job" in options:
-            settings, options = _with_the_job_file(settings, options, models)
         with launcher(settings, options.pop("json", False)) as launching:
             launching.command(name, options)
-
-
-def _with_the_job_file(settings: Settings, given: Given, models: Sequence[type[Options]]) -> tuple[Settings, Given]:
-    """A command that does only a part of `run` takes its part of the file."""
-    file = JobFile.read(given.pop("job"))
-    load_env_file(file.path.parent)
-    options = file.options(given)
-    options.setdefault("fill", options["name"])
-    return file.settings(settings), {name: value for model in models for name, value in only_of(model, options).items()}
 
 
 def _parameter(declared: Declared, is_over_a_file: bool) -> inspect.Parameter:

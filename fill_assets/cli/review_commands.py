@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from fill_assets.cli import flags
-from fill_assets.cli.flags import Given, InWorkdir, Json, Named, OfArchive, OfTable
+from fill_assets.cli.flags import FromJob, Given, InWorkdir, Json, Named, OfArchive, OfTable
 from fill_assets.errors import Refused
 from fill_assets.reporter import Reporter, counted
 from fill_assets.request import ARCHIVE, Rows
@@ -18,7 +18,7 @@ app = Typer()
 _SWEEP_DAYS = 7.0
 
 
-@flags.command(app, OfTable, Named, Json)
+@flags.command(app, FromJob, OfTable, Named, Json)
 def status(settings: Settings, options: Given) -> None:
     """Say where the fill stands, and the next command to run."""
     workspace = flags.workspace(settings, options)
@@ -28,7 +28,7 @@ def status(settings: Settings, options: Given) -> None:
     workspace.reporter.result(found.as_data, str(found))
 
 
-@flags.command(app, OfTable, Json)
+@flags.command(app, FromJob, OfTable, Json)
 def history(settings: Settings, options: Given) -> None:
     """List the fills, newest first."""
     from fill_assets.engine.report.history import as_section
@@ -71,7 +71,7 @@ def explain(
     Reporter().say(flags.service(settings).explain(keys, options.get("fill")))
 
 
-@flags.command(app, OfTable, Named)
+@flags.command(app, FromJob, OfTable, Named)
 def report(settings: Settings, options: Given) -> None:
     """Write W/report.html: the fill, for a person to review."""
     Reporter().say(f"Wrote {flags.service(settings).report(options.get('fill'))}")
