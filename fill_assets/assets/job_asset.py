@@ -48,7 +48,8 @@ def build_job_asset(
     key = dg.AssetKey.from_coercible(asset.pop("key", None) or dg.AssetKey(name).with_prefix(prefix))
     checks = [check for check in _CHECKS if check != AUDIT or run_options.audit]
     specs = [dg.AssetCheckSpec(check, asset=key, description=_CHECKS[check]) for check in checks]
-    defaults = {"description": f"COMMITS to the table: the job {request.name}.", "kinds": {"iceberg"}, "pool": word}
+    description = f"COMMITS to the table: the job {request.name}."
+    arguments: dict[str, Any] = {"description": description, "kinds": {"iceberg"}, "pool": word, **asset}
 
     def fill(context: dg.AssetExecutionContext) -> Any:
         try:
@@ -59,7 +60,7 @@ def build_job_asset(
             stop = as_stop(error)
         raise Stopped(stop)
 
-    return dg.asset(key=key, check_specs=specs, **defaults | asset)(fill)
+    return dg.asset(key=key, check_specs=specs, **arguments)(fill)
 
 
 def _require_an_asset(request: Request, options: RunOptions) -> None:
