@@ -4,7 +4,7 @@ import codecs
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,8 @@ class JobFile:
 
     def settings(self, given: Settings) -> Settings:
         """Those that are given win."""
-        chosen = {name: value or self.values.get(name) for name, value in asdict(given).items()}
-        return Settings(**chosen | {"workdir": chosen["workdir"] or self._default_workdir()})
+        chosen: dict[str, Any] = {name: value or self.values.get(name) for name, value in asdict(given).items()}
+        return replace(Settings(**chosen), workdir=chosen["workdir"] or self._default_workdir())
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Those of `run`. One that is given replaces the file's, and so does a source of another kind."""

@@ -60,7 +60,8 @@ def build_job_asset(
             stop = as_stop(error)
         raise Stopped(stop)
 
-    return dg.asset(key=key, check_specs=specs, **arguments)(fill)
+    made: dg.AssetsDefinition = dg.asset(key=key, check_specs=specs, **arguments)(fill)
+    return made
 
 
 def _require_an_asset(request: Request, options: RunOptions) -> None:
