@@ -50,6 +50,7 @@ class Part(StrEnum):
     baseline = "baseline"
     review = "review"
     column = "column"
+    query = "query"
     files = "files"
     latency = "latency"
     others = "others"
@@ -106,7 +107,7 @@ def main(
             shutil.rmtree(root / "table")
 
         bench.run("--help", [*PRODUCT, "--help"])
-        if {Part.fill, Part.column} & set(parts):
+        if {Part.fill, Part.column, Part.query} & set(parts):
             with suite(Dataset(rows, seed), "", Part.fill in parts) as full:
                 table_bytes = full.table_bytes
                 full.floor()
@@ -114,6 +115,7 @@ def main(
                     Part.review: (full.review, full.attributes, full.as_the_workflow),
                     Part.fill: (full.pilot,),
                     Part.column: (lambda: full.new_column(spark),),
+                    Part.query: (full.query,),
                     Part.baseline: (full.roomy_prepare, full.baseline),
                 }.items():
                     for step in steps if part in parts else ():

@@ -20,6 +20,7 @@ from tests.support.rest_catalog import TOKEN, RestFront
 
 _RUNNER_LIMIT = "6.4GB"
 """What DuckDB allows itself on a machine with 8 GB."""
+_WINDOW = f"SELECT comment_id, min(posted_date) OVER (PARTITION BY docket_id) AS {NEW_COLUMN} FROM "
 
 
 class Suite:
@@ -114,6 +115,21 @@ class Suite:
                 print(f"-- of which the MERGE in a warm JVM took {self.bench.results[title].seconds:.1f} s", flush=True)
             self._require_same(f"default.{name}", "default.column")
         for folder in folders.values():
+            shutil.rmtree(folder)
+
+    def query(self) -> None:
+        """Give every row the first date of its docket, beside DuckDB's MERGE from the same query."""
+        ours, theirs = "default.queried", "default.query_merged"
+        folders = [create_table(self.front.catalog, name, self.files) for name in (ours, theirs)]
+        for name in (ours, theirs):
+            self.front.catalog.load_table(name).update_schema().add_column(NEW_COLUMN, StringType()).commit()
+        run = ["run", "--table", ours, "--key", "comment_id", "--query", _WINDOW + ours]
+        self._product("run of a query", *run, spill=self.work.fill / "work", output=folders[0])
+        scratch, query = self.root / "query-spill", f'{_WINDOW}lake."default".query_merged'
+        merge = [*module("merge_duckdb"), self.front.url, theirs, query, scratch]
+        self._run("DuckDB MERGE from a query", merge, spill=scratch, output=folders[1])
+        self._require_same(theirs, ours)
+        for folder in folders:
             shutil.rmtree(folder)
 
     def whole_runs(self, lance: bool) -> None:

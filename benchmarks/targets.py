@@ -41,6 +41,13 @@ def judge(
             "<=",
             1.2,
         ),
+        (
+            "a window: speed, to DuckDB's MERGE from the same query",
+            lambda: seconds("DuckDB MERGE from a query") / seconds("run of a query"),
+            ">=",
+            2,
+        ),
+        ("a window: GB of RSS", lambda: gigabytes("run of a query"), "<=", 2),
         ("repeated keys: GB of RSS, with --memory 1GB", lambda: gigabytes(*repeated), "<=", 1.2),
         (
             "repeated keys: time, to none",

@@ -11,6 +11,7 @@ from duckdb import DuckDBPyConnection
 
 from fill_assets import executor
 
+IN_MEMORY = ":memory:"
 CONFIG = {
     "autoinstall_known_extensions": "false",
     "preserve_insertion_order": "false",
@@ -39,10 +40,15 @@ def _within_the_budget(connection: DuckDBPyConnection) -> DuckDBPyConnection:
     return connection.execute(f"SET memory_limit = '{memory}B'; SET threads = {executor.busy_threads()}")
 
 
-def sealed() -> DuckDBPyConnection:
-    """A connection for a user's own SQL. It reaches nothing outside itself, and keeps rows in their order."""
-    closed = {"enable_external_access": "false", "autoload_known_extensions": "false", "temp_directory": ""}
-    connection = duckdb.connect(config={**CONFIG, **closed, "preserve_insertion_order": "true"})
+def sealed(database: str = IN_MEMORY, spill: str = "") -> DuckDBPyConnection:
+    """A connection for a user's own SQL. It reaches nothing outside itself, and only reads a database's file.
+
+    It keeps rows in their order, unless it has a folder to spill to.
+    """
+    config = CONFIG | {"autoload_known_extensions": "false", "preserve_insertion_order": str(not spill)}
+    connection = duckdb.connect(database, read_only=database != IN_MEMORY, config=dict(config))
+    connection.execute("SET temp_directory = ?", [spill]).execute("SET enable_external_access = false")
+    connection.execute("SET allowed_configs = ['disabled_optimizers']")
     connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false; SET python_enable_replacements = false")
     return _within_the_budget(connection).execute("SET lock_configuration = true")
 

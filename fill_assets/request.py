@@ -20,12 +20,13 @@ from fill_assets.advice import Advice, Option
 from fill_assets.errors import UsageError
 from fill_assets.names import nearest
 from fill_assets.scope import Scope
-from fill_assets.secrecy import redact
+from fill_assets.secrecy import redact, without_password
 
 M = TypeVar("M", bound="Options")
 
 BATCH_BYTES, WRITERS, LEAST_MEMORY = 512 << 20, 8, 1_000_000_000
 DEFAULT_PROFILE, MAX_RSS_MB, MIN_FREE_GB = "all", 2048, 4.0
+POSTGRES = ("postgresql://", "postgres://")
 PARTS = "parts"
 """In place of a staged read: the parts in the work directory."""
 SCOPE_COLUMNS = {"docket": "docket_id", "agency": "agency_code"}
@@ -280,6 +281,50 @@ class FromTable(Options):
     table: str = option(..., "Another table of the catalog, as namespace.name.", "NAME", alias="from_table")
 
 
+class FromQuery(Options):
+    GROUP = VALUES
+
+    kind: Literal["query"] = "query"
+    query: str = option(..., "A DuckDB SELECT over tables of the catalog, or @FILE.", "SQL")
+    database: PathText | None = option(
+        None, "Run the query there instead, read-only: postgresql://..., or a file of SQLite or DuckDB.", "URL"
+    )
+
+    def with_full_paths(self) -> Self:
+        """A file's query takes the file's place, and the database's password is set aside."""
+        query = self.query.strip()
+        if query.startswith("@"):
+            query = _saved_query(query[1:])
+        database = self.database and _database(self.database.strip())
+        return self.model_copy(update={"query": query, "database": database})
+
+
+def _saved_query(path: str) -> str:
+    from fill_assets.storage.files import read_typed_text
+
+    return read_typed_text(Path(path).expanduser()).strip()
+
+
+def _database(given: str) -> str:
+    """A URL without its password, or a file's full path. An error never quotes what was given, which may hold one."""
+    url = re.sub(r"^(postgres(?:ql)?)\+\w+://", r"\1://", given)  # SQLAlchemy names its driver there.
+    if url.startswith(POSTGRES):
+        try:
+            return without_password(url)
+        except ValueError:
+            problem = Advice("{} can be read in two ways.", Option("database"))
+            raise UsageError(
+                problem, "In a password write / as %2F and ? as %3F, and after the host @ as %40."
+            ) from None
+    path = _absolute(bare := re.sub(r"^(sqlite|duckdb):///", "", given))
+    if re.search("[:=@]", bare) and not os.path.isfile(path):
+        raise UsageError(
+            Advice("{} is neither a file nor a URL of PostgreSQL.", Option("database")),
+            "Give postgresql://USER:PASSWORD@HOST/NAME, or the path of a file of SQLite or DuckDB.",
+        )
+    return path
+
+
 class FromArchive(Options):
     """The source of a request that names no other. The comments plug-in reads it."""
 
@@ -297,8 +342,8 @@ class FromArchive(Options):
         )
 
 
-SOURCES = (FromFile, FromTable, FromArchive)
-Source = Annotated[FromFile | FromTable | FromArchive, Field(discriminator="kind")]
+SOURCES = (FromFile, FromTable, FromQuery, FromArchive)
+Source = Annotated[FromFile | FromTable | FromQuery | FromArchive, Field(discriminator="kind")]
 
 
 class Rows(Options):
@@ -363,13 +408,13 @@ class Request(Rows):
             if given.get(name) not in (None, (), {}) and not getattr(request, name):
                 raise UsageError(Advice("{} is empty.", Option(name)), "Name some, or leave it out to mean all.")
         request._require_consistent()
-        require_no_secret(str(given.value) for given in request.as_options())
+        require_no_secret(str(given.value) for given in request.as_options() if given.name != "database")
         return request
 
     def _require_consistent(self) -> None:
-        if self.source_names and not isinstance(self.source, FromFile | FromTable):
+        if self.source_names and not isinstance(self.source, FromFile | FromTable | FromQuery):
             raise UsageError(
-                Advice("COLUMN=SOURCE_NAME needs {} or {}.", Option("from"), Option("from-table")),
+                Advice("COLUMN=SOURCE_NAME needs {}, {} or {}.", *map(Option, ("from", "from-table", "query"))),
                 "Give one, or name the column alone.",
             )
         _ = self.scope
@@ -408,6 +453,8 @@ def _parsed_source(given: Mapping[str, Any]) -> Options | None:
             Advice("{} and {} are for a text file.", Option("null"), Option("encoding")),
             Advice("Name it with {}, or leave them out.", Option("from")),
         )
+    if FromQuery in kinds and "query" not in given:
+        raise UsageError(Advice("{} only says where {} runs.", Option("database"), Option("query")), "Give a query.")
     named = [next(iter(options)) for options in kinds.values()] + (formulas if FromArchive in kinds else [])
     if len(named) > 1:
         first, second = (Option(name.replace("_", "-")) for name in named[:2])

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from urllib.parse import quote, quote_plus, unquote
+from urllib.parse import quote, quote_plus, unquote, unquote_to_bytes
 
 _SHORTEST_SECRET = 8
 _HIDDEN = "<secret>"
@@ -34,6 +34,33 @@ _QUERY_PARAMETER = re.compile(rf"(?P<start>[?&](?:amp;)?(?P<name>[\w.-]+)=){_VAL
 _QUOTED_SETTING = re.compile(rf"(?P<start>(?<![\w.-])(?P<name>[\w.-]+)[\"']?\s*[:=]\s*b?[\"'](?:\w+ )?){_VALUE}")
 
 _learned: dict[str, str] = {}
+_with_passwords: dict[str, str] = {}
+"""Each database's URL as it was given, by the URL that is stored and shown. Only this process ever holds it."""
+
+
+def without_password(url: str) -> str:
+    """Set a URL's password aside for `with_password`. Raise ValueError if it is not clear where the password ends."""
+    scheme, _, rest = url.partition("://")
+    login, at, place = rest.rpartition("@")
+    if re.search("[/?]", login):
+        raise ValueError
+    user, _, password = login.partition(":")
+    place, _, query = place.partition("?")
+    parameters = [parameter.partition("=")[::2] for parameter in query.split("&") if parameter]
+    parameters += [("password", password)] if password else []
+
+    def joined(chosen: list[tuple[str, str]]) -> str:
+        query = "&".join(f"{name}={quote(unquote_to_bytes(value), safe='/')}" for name, value in chosen)
+        return f"{scheme}://{user.replace('@', '%40')}{at}{place}{'?' * bool(query)}{query}"
+
+    public = joined([(name, value) for name, value in parameters if not _is_secret(unquote(name))])
+    if (whole := joined(parameters)) != public:
+        _with_passwords[public] = whole
+    return public
+
+
+def with_password(url: str) -> str:
+    return _with_passwords.get(url, url)
 
 
 def learn(settings: Mapping[str, object]) -> None:

@@ -370,15 +370,18 @@ class Service(Workspace):
         """`keys` holds one key, or several one after another."""
         prepared = fills.with_files(fills.named(self.work, name))
         last = prepared.receipt
-        source = _source_for(self.work, last.request, Functions(unused=True), last.reads_snapshot)
+        source = _source_for(self.work, last.request, Functions(unused=True), last)
         unreadable = plugin.comments().unreadable_for if plugin.is_for(last.request) else lambda work, key: []
         return explain.as_told(prepared, self.table(name), source, keys, unreadable)
 
 
-def _source_for(work: WorkDir, request: Request, functions: Functions, snapshot: int | None = None) -> Source:
+def _source_for(work: WorkDir, request: Request, functions: Functions, as_of: Receipt | None = None) -> Source:
+    """With `as_of`, tables are read at the snapshots that this prepare read."""
     if plugin.is_for(request):
         return plugin.comments().source(work)
-    return CompositeSource(functions, snapshot)
+    return (
+        CompositeSource(functions, as_of.reads_snapshot, as_of.reads_snapshots) if as_of else CompositeSource(functions)
+    )
 
 
 def _to_write(options: BuildOptions) -> WriteOptions:

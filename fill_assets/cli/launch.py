@@ -107,7 +107,7 @@ class Launcher:
     def _launch(self, command: str, config: dict[str, Any], tags: dict[str, str], archive: bool) -> None:
         """With `archive`, the run is recorded in the graph of the comments fill, as `ui` will show it."""
         job, op = JOBS[command]
-        request.require_no_secret(str(value) for value in config.values() if isinstance(value, str))
+        request.require_no_secret(v for name, v in config.items() if isinstance(v, str) and name != "database")
         run_config = {
             "ops": {op: {"config": config}} if config else {},
             "resources": {"reporter": {"config": {"as_json": self._as_json}}},

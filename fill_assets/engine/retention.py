@@ -18,7 +18,7 @@ from fill_assets.iceberg.new_file import is_ours, other_than
 from fill_assets.iceberg.store import Store
 from fill_assets.iceberg.table_state import why_hidden
 from fill_assets.reporter import Reporter
-from fill_assets.request import FromFile
+from fill_assets.request import FromFile, FromQuery
 from fill_assets.scope import EVERYTHING
 from fill_assets.state import fills, receipt
 from fill_assets.state.fills import Fill, Forgotten
@@ -111,7 +111,9 @@ def _require_over(work: WorkDir, fill: Fill) -> None:
 def _outline(work: WorkDir, fill: Fill) -> Forgotten:
     line, last = line_of(work, fill, None), fill.last.receipt
     narrowed, source = ", ".join(dict(last.spec.where)), last.reads
-    if last.request.set:
+    if isinstance(last.request.source, FromQuery):
+        source = "a query"
+    elif last.request.set:
         source = last.request.source.path if isinstance(last.request.source, FromFile) else "an expression"
     return Forgotten(
         name=fill.name,

@@ -108,6 +108,8 @@ class Receipt:
     """For each column with a formula that reads the row, the columns that it reads."""
     reads_snapshot: int | None = None
     """Of a source that is a table."""
+    reads_snapshots: dict[str, int | None] = field(default_factory=dict)
+    """Of each table that a query reads."""
 
     @property
     def fill_name(self) -> str:

@@ -71,6 +71,15 @@ BESIDE_A_SOURCE = {
     ],
     "label": [Value("source.{label}", "s.label", "keep"), Value("upper(source.{label})", "upper(s.label)")],
 }
+IN_A_QUERY = {
+    "amount": [
+        Value("sum(id) OVER (PARTITION BY n)", "t.id", "keep"),
+        Value("max(amount) OVER (PARTITION BY n) * 10", "t.amount * 10", "keep", reads_itself=True),
+        Value("amount + 1", "t.amount + 1", "keep", reads_itself=True),
+    ],
+    "label": [Value("(SELECT min(country) FROM default.orders p WHERE p.n = o.n)", "t.country", "keep")],
+}
+"""Each depends on its own row in the end, so that a rival's deletes do not change what the fill means."""
 SCOPES = [
     ({}, "true"),
     ({}, "true"),
@@ -93,6 +102,8 @@ class Request:
 
     @property
     def may_add_up(self):
+        if " OVER " in (query := self.arguments.get("query", "")) or "(SELECT" in query:
+            return any(value.reads_itself for value in self.values.values())
         return any(value.reads_itself and column in self.overwrite for column, value in self.values.items())
 
 
@@ -183,17 +194,24 @@ class Case:
         columns = pick([["amount"], ["label"], ["amount", "label"]])
         scope, scope_sql = pick(SCOPES)
         request = Request(dict(scope), {}, scope_sql, overwrite=[column for column in columns if chance() < 0.6])
-        kind = pick(["none", "none", "csv", "jsonl", "parquet", "arrow", "table"])
+        kind = pick(["none", "none", "csv", "jsonl", "parquet", "arrow", "table", "query", "query"])
         if kind == "none":
             request.values = {column: pick(FROM_THE_ROW[column]) for column in columns}
             request.arguments |= {"set": {column: value.asked for column, value in request.values.items()}}
             request.arguments |= pick([{}, {"key": "id"}])
+        elif kind == "query" and chance() < 0.6:
+            self.draw_query_of_the_table(request, columns)
         else:
             self.draw_source(request, kind, columns)
         if request.overwrite:
             request.arguments |= {"overwrite": request.overwrite, "on_null": pick([None, None, "keep", "blank"])}
         request.arguments |= {"batch_bytes": pick([1, 1 << 20]), "name": pick([None, None, "named"])}
         return request
+
+    def draw_query_of_the_table(self, request, columns):
+        request.values = {column: self.random.choice(IN_A_QUERY[column]) for column in columns}
+        selected = ", ".join(f"{value.asked} AS {column}" for column, value in request.values.items())
+        request.arguments |= {"query": f"SELECT n, {selected} FROM default.orders o", "key": "n"}
 
     def draw_source(self, request, kind, columns):
         pick = self.random.choice
@@ -208,6 +226,8 @@ class Case:
             .rename_columns([headers[name] for name in ("id", *columns)])
         )
         request.arguments |= {"values": self.saved(given, kind), "key": {"id": headers["id"]}}
+        if kind == "query":
+            request.arguments |= {"values": None, "query": "WITH s AS (FROM default.source) SELECT * FROM s"}
         if has_expressions:
             request.values = {column: pick(BESIDE_A_SOURCE[column]) for column in columns}
             request.arguments["set"] = {column: v.asked.format(**headers) for column, v in request.values.items()}
@@ -218,7 +238,7 @@ class Case:
         path = self.world.root / f"values.{kind}"
         if kind == "arrow":
             return given
-        if kind == "table":
+        if kind in ("table", "query"):
             table = self.world.owner.create_table("default.source", given.schema)
             table.append(given)
             return table

@@ -1,4 +1,4 @@
-"""Turns a request's file or table, its formulas, or both, into the values of a fill."""
+"""Turns a request's file, table or query, its formulas, or both, into the values of a fill."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,16 +13,18 @@ from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.files.source import open_files
 from fill_assets.engine.sources.function.formula import Functions
 from fill_assets.engine.sources.headers import Naming
+from fill_assets.engine.sources.query.source import open_query
+from fill_assets.engine.sources.query.suggestion import require_no_window
 from fill_assets.engine.sources.sql.expression import Expression, bind_expressions
 from fill_assets.engine.sources.table import open_table
-from fill_assets.engine.sources.values import Formula, SourceRows, Values
+from fill_assets.engine.sources.values import DeferredUnits, Formula, SourceRows, Values
 from fill_assets.engine.targets import fill_name, resolve
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.rows import StoredFile
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import matching_name, nearest
-from fill_assets.request import FromFile, FromTable, Request
+from fill_assets.request import FromFile, FromQuery, FromTable, Request
 from fill_assets.state.spec import identity_of, where_of
 
 _SAMPLE_ROWS = 8
@@ -33,6 +35,8 @@ class CompositeSource:
     functions: Functions
     snapshot: int | None = None
     """A source that is a table is read at this snapshot, or else as it is now."""
+    snapshots: Mapping[str, int | None] | None = None
+    """The same for each table of a query."""
 
     def open(self, state: TableState, request: Request, scratch: Path) -> Values:
         source = self._source_rows(state, request, scratch)
@@ -47,16 +51,21 @@ class CompositeSource:
             snapshot=source.snapshot,
             known_as=source.known_as,
             is_own=source.is_own,
+            snapshots=source.snapshots,
+            own_reads=source.own_reads,
+            mixes_own_rows=source.mixes_own_rows,
         )
 
     def _source_rows(self, state: TableState, request: Request, scratch: Path) -> SourceRows | None:
-        if not isinstance(source := request.source, FromFile | FromTable):
+        if not isinstance(source := request.source, FromFile | FromTable | FromQuery):
             return None
         if not identity_of(state, request)[0]:
             advice = Advice("Name the columns that identify a row with {}.", Option("key"))
             raise Refused(f"{state.name} has no identifier fields.", advice)
         if isinstance(source, FromFile):
             return open_files(source, Naming.of(state, request), scratch)
+        if isinstance(source, FromQuery):
+            return open_query(state, source, Naming.of(state, request), self.snapshots, scratch)
         return open_table(state, source.table.strip(), self.snapshot, request)
 
     def _computed(self, state: TableState, request: Request, source: SourceRows | None) -> Values:
@@ -91,7 +100,12 @@ class CompositeSource:
     def _formulas(self, state: TableState, request: Request, source: SourceRows | None) -> dict[str, Formula]:
         formulas: dict[str, Formula] = {}
         types = source.types if source else None
-        expressions = bind_expressions(request.set, state, types) if request.set else []
+        try:
+            expressions = bind_expressions(request.set, state, types) if request.set else []
+        except (Refused, UsageError):
+            if source is None:
+                require_no_window(state, request)
+            raise
         for typed_name, formula in (*expressions, *self.functions.bind(request.call, state, types)):
             if (name := fill_name(state, typed_name)) in formulas:
                 raise UsageError(f"{name} is given twice. Give each column one expression or function.")
@@ -131,7 +145,7 @@ def _given(state: TableState, request: Request, source: SourceRows) -> Values:
     types = {name: partial(source.types.__getitem__, own[name]) for name in chosen}
     spec = resolve(state, request, chosen, types, of_headers=True)
     headers = own | {name: name for name in identity}
-    units = [replace(unit, load=partial(_load_as, unit.load, headers)) for unit in source.units]
+    units = DeferredUnits(lambda: [replace(unit, load=partial(_load_as, unit.load, headers)) for unit in source.units])
     return Values(spec, units, source.name, on_null=request.on_null, complete=False)
 
 

@@ -162,6 +162,9 @@ class Matcher:
         """Refuse a source of which no row matches, and otherwise list the rows that do not and warn of them."""
         if not self.values.is_meant_to_match or not self.counts["catalog_rows"]:
             return
+        if not self._source_size:
+            self.reporter.warn("The query returns no row, so it fills nothing.")
+            return
         spec, name, unmatched = self.spec, self.table.state.name, self.counts["values_unmatched"]
         if not self._any_key_matches() or (spec.added and unmatched == self._source_size):
             first = row_names(pa.table(self._identities(self.units[0])).slice(0, 3), spec.identity)

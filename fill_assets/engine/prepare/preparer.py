@@ -170,6 +170,7 @@ class _Preparer:
             planned_schema=spec.planned_schema,
             formula_reads={name: list(f.reads) for name, f in values.formulas.items() if f.reads},
             reads_snapshot=values.snapshot,
+            reads_snapshots=dict(values.snapshots),
             request=self.request,
             catalog=self.catalog.label,
             default_mode=values.default_mode,

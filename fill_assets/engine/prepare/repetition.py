@@ -75,11 +75,16 @@ def _is_back(state: TableState, batch: Batch) -> bool:
 
 
 def is_surely_not_idempotent(values: Values, request: Request) -> bool:
-    """A function or a table is never tried on its own results, so reading a column that it overwrites decides."""
+    """A function or a table is never tried on its own results, so reading a column that it overwrites decides.
+
+    So it is for a query. With one such as lag(price), a cell that is merely filled bears on other rows too.
+    """
     spec = values.spec
     overwritten = {spec.root_of(name) for name in spec.overwrite}
     functions = [formula for formula in values.formulas.values() if formula.is_costly]
     read = {name for function in functions for name in function.reads}
+    if values.own_reads & (set(spec.whole.columns) if values.mixes_own_rows else overwritten):
+        return True
     is_saved_scan = isinstance(request.source, FromFile) and request.source.is_of_the_table
     return bool(overwritten and (values.is_own or is_saved_scan or overwritten & read))
 

@@ -122,6 +122,7 @@ def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
         source_types={side + name: types[name] for name in spec.columns for side in ("", EXISTING)},
         on_null=OnNull.BLANK,
         snapshot=receipt.reads_snapshot,
+        snapshots=receipt.reads_snapshots,
     )
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ def as_told(
         try:
             planned = now.in_schema(last.schema_id).as_planned(last.planned_schema)
             values = source.open(planned, last.request, Path(scratch))
+            values = replace(values, source_rows=list(values.source_rows or ()))  # A query runs, or fails, here.
         except FillError as error:
             values = None
             told.append(f"The source cannot be read, so its rows are not shown. {error}")

@@ -83,13 +83,15 @@ class Naming:
         second_names = {name for name, header in offered.items() if header in of_columns and name not in self.own}
         return second_names | {name for name, header in offered.items() if header in used or name.strip() in self.pairs}
 
-    def require(self, source: object, headers: Mapping[str, str], needed: Collection[str]) -> None:
+    def require(
+        self, source: object, headers: Mapping[str, str], needed: Collection[str], remedy: str = "Correct its header."
+    ) -> None:
         for name in needed:
             if name not in headers:
                 given = self.pairs.get(name, name)
                 flag = "key" if name in self.key else "version"
                 raise Refused(
                     f"{source} has no column named {given}. {nearest(given, headers.values())}",
-                    "Correct its header.",
+                    remedy,
                     Advice("If it calls that column something else, give {}.", Option(flag, f"{name}=ITS_NAME")),
                 )

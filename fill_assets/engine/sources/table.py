@@ -40,7 +40,7 @@ class _Span:
 
 def open_table(state: TableState, name: str, snapshot: int | None, request: Request) -> SourceRows:
     """Read the table of this name at a snapshot, by default its current one."""
-    source = _state_of(state, name, snapshot)
+    source = state_of(state, name, snapshot, Option("from-table"))
     naming = Naming.of(state, request)
     source.require_readable()
     offered = naming.offered(source.name, source.arrow_schema.names)
@@ -48,14 +48,9 @@ def open_table(state: TableState, name: str, snapshot: int | None, request: Requ
     naming.require(source.name, headers, (*naming.key, *naming.version))
     if not source.row_count:
         raise Refused(f"{source.name} holds no row of values.", Advice("Check {}.", Option("from-table")))
-    first_key = source.schema.fields[source.arrow_schema.names.index(headers[naming.key[0]])].field_id
-    with threads(_FOOTER_READERS) as pool:
-        of_files = in_order(partial(_spans, source, first_key), source.data_files, pool)
-        runs = unit_runs(chain.from_iterable(of_files), lambda span: (len(span.live), span.size))
-        units = [_unit(source, run, headers) for run in runs]
     return SourceRows(
         source.name,
-        units,
+        units_of(source, headers, naming.key[0]),
         {name: source.arrow_schema.field(header).type for name, header in offered.items()},
         hashlib.sha256(f"{source.uuid} {source.snapshot_id}".encode()).hexdigest(),
         sorted(naming.incidental(offered)),
@@ -65,10 +60,19 @@ def open_table(state: TableState, name: str, snapshot: int | None, request: Requ
     )
 
 
-def _state_of(filled: TableState, name: str, snapshot: int | None) -> TableState:
+def units_of(source: TableState, headers: Mapping[str, str], bounded: str) -> list[Unit]:
+    """A table's live rows. `headers` gives its column for each name, and the units have the bounds of `bounded`."""
+    first_key = source.schema.fields[source.arrow_schema.names.index(headers[bounded])].field_id
+    with threads(_FOOTER_READERS) as pool:
+        of_files = in_order(partial(_spans, source, first_key), source.data_files, pool)
+        runs = unit_runs(chain.from_iterable(of_files), lambda span: (len(span.live), span.size))
+        return [_unit(source, run, headers) for run in runs]
+
+
+def state_of(filled: TableState, name: str, snapshot: int | None, named_by: Option) -> TableState:
     now = filled
     if name != filled.name:
-        now = (filled.catalog or Catalog.of(filled.table)).beside(name, Option("from-table")).load()
+        now = (filled.catalog or Catalog.of(filled.table)).beside(name, named_by).load()
     if snapshot is None:
         return now
     if (then := now.at(snapshot)) is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -55,6 +56,22 @@ def unit_runs(parts: Iterable[T], rows_and_bytes: Callable[[T], tuple[int, int]]
         yield run
 
 
+class DeferredUnits(Sequence[Unit]):
+    """Units that are costly to make. A request that is refused or resumed never asks for them."""
+
+    def __init__(self, make: Callable[[], Sequence[Unit]]) -> None:
+        self._units = cache(make)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def __len__(self) -> int:
+        return len(self._units())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._units()[index]
+
+
 @dataclass(frozen=True)
 class SourceRows:
     """What a file or a table offers, before it is known which of its columns are wanted."""
@@ -74,6 +91,12 @@ class SourceRows:
     """They are rows of the table that is being filled."""
     untyped: Collection[str] = ()
     """The columns that are text only because their file has no types."""
+    snapshots: Mapping[str, int | None] = field(default_factory=dict)
+    """Of each table that a query reads."""
+    own_reads: frozenset[str] = frozenset()
+    """The columns that a query reads of the table that is being filled."""
+    mixes_own_rows: bool = False
+    """In a query, one row of that table can bear on the result for another."""
 
 
 class Formula(Protocol):
@@ -144,6 +167,9 @@ class Values:
     """Of a source that is a table."""
     known_as: str | None = None
     is_own: bool = False
+    snapshots: Mapping[str, int | None] = field(default_factory=dict)
+    own_reads: frozenset[str] = frozenset()
+    mixes_own_rows: bool = False
     default_mode: Mode | None = None
 
     @property

@@ -69,7 +69,7 @@ class References:
         require_unambiguous(names[1], self._source_types)
         if (name := matching_name(names[1], self._source_types)) is None:
             raise Refused(f"The source has no column {names[1]}. {nearest(names[1], self._source_types)}")
-        if _holds_namesakes(self._source_types[name]):
+        if holds_namesakes(self._source_types[name]):
             raise Refused(f"source.{name} holds fields whose names differ only in letter case. Rename one of them.")
         if name not in self.source_columns:
             self.source_columns.append(name)
@@ -90,7 +90,7 @@ class References:
         path, kinds = self._follow(names)
         if len(path) < len(names):
             return None
-        if len(alike(path[0], self._row.names)) == 1 and not _holds_namesakes(kinds[0]):
+        if len(alike(path[0], self._row.names)) == 1 and not holds_namesakes(kinds[0]):
             return None
         return self._use(path, kinds[-1], f"\x1f{len(self.aliases)}")
 
@@ -107,7 +107,7 @@ class References:
         return tuple(path), kinds[1:]
 
     def _use(self, path: FieldPath, kind: pa.DataType, name: str) -> str:
-        if _holds_namesakes(kind):
+        if holds_namesakes(kind):
             raise Refused(
                 f"{'.'.join(path)} holds fields whose names differ only in letter case, which an expression cannot "
                 "take as a whole.",
@@ -131,6 +131,6 @@ def _names(node: Node) -> list[str]:
     return []
 
 
-def _holds_namesakes(kind: pa.DataType) -> bool:
+def holds_namesakes(kind: pa.DataType) -> bool:
     names = [field.name for field in children(kind)]
-    return any(len(alike(field.name, names)) > 1 or _holds_namesakes(field.type) for field in children(kind))
+    return any(len(alike(field.name, names)) > 1 or holds_namesakes(field.type) for field in children(kind))

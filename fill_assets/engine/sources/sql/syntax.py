@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,9 @@ from fill_assets.errors import UsageError
 Node = dict[str, Any]
 
 ONLY_ITS_ROW = Advice(
-    "An expression can use only its own row: no file, URL, subquery, window or *. For a file, use {}.", Option("from")
+    "An expression can use only its own row: no file, URL, subquery, window or *. Use {} or {} for those.",
+    Option("from"),
+    Option("query"),
 )
 _BEYOND_THE_ROW = ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE")
 
@@ -72,8 +75,39 @@ def string_literal(node: Node) -> str | None:
     return None
 
 
+@dataclass(frozen=True)
+class Relations:
+    """What a query's FROM clauses name."""
+
+    tables: list[tuple[str, ...]]
+    functions: list[str]
+    common_tables: list[str]
+    travels_in_time: bool
+
+
+def relations_in(tree: Node) -> Relations:
+    tables = [node for node in nodes(tree) if node.get("type") == "BASE_TABLE"]
+    parts = ("catalog_name", "schema_name", "table_name")
+    return Relations(
+        [tuple(table[part] for part in parts if table.get(part)) for table in tables],
+        [node["function"]["function_name"] for node in nodes(tree) if node.get("type") == "TABLE_FUNCTION"],
+        [entry["key"] for node in nodes(tree) if "cte_map" in node for entry in node["cte_map"]["map"]],
+        any(table.get("at_clause") for table in tables),
+    )
+
+
+def names_in(tree: Node) -> set[str]:
+    """Every name by which a query refers to a column, as it is spelled."""
+    return {name for node in nodes(tree) for key in ("column_names", "using_columns") for name in node.get(key, ())}
+
+
+def parse_statements(db: DuckDBPyConnection, sql: str) -> Node:
+    tree: Node = json.loads(db.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()[0][0])
+    return tree
+
+
 def _parse_select(db: DuckDBPyConnection, text: str) -> Any:
-    return json.loads(db.execute("SELECT json_serialize_sql(?)", [f"SELECT {text}\n"]).fetchall()[0][0])
+    return parse_statements(db, f"SELECT {text}\n")
 
 
 @cache
