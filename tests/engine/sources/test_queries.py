@@ -29,7 +29,7 @@ def fill(world, query, **options):
     return backfill(world.table, workdir=world.work.root, key="id", query=query, **options)
 
 
-def create(world, name, **columns):
+def create(world, name, /, **columns):
     world.owner.create_namespace_if_not_exists(name.rpartition(".")[0])
     rows = pa.table(columns)
     world.owner.create_table(name, rows.schema).append(rows)
