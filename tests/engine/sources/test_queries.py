@@ -13,6 +13,7 @@ import pytest
 
 from fill_assets import FillError, FillWarning, backfill, history
 from fill_assets.engine.commit.fill_writer import MoreBatches
+from fill_assets.executor import Budget
 from fill_assets.iceberg.rows import StoredFile
 from tests.support.manual import blocks, in_bash
 
@@ -55,7 +56,8 @@ def test_the_manuals_joins_fill_three_new_columns(world, cli):
         "temp": [1.5, 2.5, None],
     }
     assert "SELECT f.id, o.name AS origin_name" in cli("history")[1]
-    assert "ASOF LEFT JOIN air.weather" in world.service().report().read_text()
+    assert cli("report")[0] == 0
+    assert "ASOF LEFT JOIN air.weather" in world.work.report.read_text()
 
 
 @pytest.mark.parametrize(
@@ -116,6 +118,30 @@ def test_types_arrive_exactly_in_any_time_zone(orders):
     assert list(row.values())[5:] == [moment, date(2024, 1, 1), Decimal("12345678901234567890.12"), [1, None], 1, key]
 
 
+@pytest.mark.system
+def test_any_shape_of_query_gets_the_columns_that_it_needs(orders):
+    places = [{"city": "x", "zip": 1}, {"city": "y", "zip": 2}]
+    create(orders, "default.more", id=[1, 2], place=places, tags=[[1], [2, 3]], other=[places, None], v=[5, 6])
+    for query, rows in {
+        "SELECT id, place.zip AS n FROM default.more WHERE place.city = 'y'": 1,
+        "SELECT id, sum(tag) AS n FROM default.more, unnest(tags) u(tag) GROUP BY id": 2,
+        "SELECT id, v AS n FROM (FROM default.more QUALIFY row_number() OVER (ORDER BY place.zip) = 1)": 1,
+        "SELECT id, v AS n FROM (FROM default.more ORDER BY v LIMIT 1)": 1,
+        "SELECT id, v AS n FROM (FROM default.more UNION ALL FROM default.more)": 2,
+        "SELECT id, min(v) OVER (PARTITION BY tags) AS n FROM (SELECT DISTINCT ON (id) * FROM default.more)": 2,
+        "SELECT id, len(m::VARCHAR) AS n FROM default.more m WHERE EXISTS (FROM default.orders o WHERE o.id = m.id)": 2,
+    }.items():
+        assert orders.prepare(query=query, key="id").rows_to_fill == rows, query
+
+
+@pytest.mark.system
+def test_a_table_larger_than_the_memory_spills(orders, monkeypatch):
+    monkeypatch.setattr(Budget, "for_duckdb", 64 << 20)
+    create(orders, "default.long", text=pa.repeat("x" * 200, 600_000))
+    fill(orders, "SELECT 1 AS id, sum(strlen(text)) AS n FROM default.long")
+    assert orders.column("n") == [120_000_000, None, None, None]
+
+
 def test_a_column_is_never_taken_for_its_namesake(orders):
     create(orders, "default.codes", id=[1], code=[5], CODE=[6])
     for query in ("SELECT id, Code AS n", "SELECT id, code + CODE AS n", "SELECT * EXCLUDE (id), id"):
@@ -169,6 +195,7 @@ def test_a_saved_query_is_read_at_once(orders):
     assert orders.column("n") == [1, 1, 2, 3]
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("expression", "expected"),
     [("row_number() OVER (ORDER BY id DESC)", [4, 3, 2, 1]), ("price - min(price) + count(*)", [4, 14, 24, 34])],

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-BATCH_ROWS = 1 << 13
+BATCH_ROWS = 1 << 11
 """Few enough that long texts fit in memory."""
 ONE_SELECT = "Give one SELECT, which returns the key and the columns to fill."
 
