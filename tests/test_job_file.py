@@ -130,3 +130,19 @@ def test_a_job_never_gets_the_module_of_another_that_has_the_same_name(world):
         backfill(world.table, job="note/job.toml")
     del sys.modules["job_twin"]
     assert (world.column("channel"), world.column("note")) == (["channel"], [None])
+
+
+@pytest.mark.parametrize("database", ["shop.db", "sqlite:///shop.db"])
+def test_a_querys_file_and_a_database_file_are_beside_the_job_file(database, tmp_path):
+    job("SELECT 1", "jobs/tiers.sql")
+    source = asked(f"query = '@tiers.sql'\ndatabase = '{database}'")[0].source
+    assert (source.query, source.database) == ("SELECT 1", str(tmp_path / "jobs/shop.db"))
+
+
+@pytest.mark.parametrize("url", ["me:pw1@db/shop", "me:pw1/x@db/shop", "me@db/shop?password=pw1"])
+def test_a_databases_password_is_refused_with_the_way_to_give_it(url):
+    with pytest.raises(FillError, match=r"holds a password.*PGPASSWORD") as refusal:
+        asked(f"query = 'SELECT 1'\ndatabase = 'postgresql://{url}'")
+    assert "pw1" not in str(refusal.value)
+    plain = "postgresql://me@db:5432/shop"
+    assert asked(f"query = 'SELECT 1'\ndatabase = '{plain}'")[0].source.database == plain
