@@ -28,6 +28,7 @@ from benchmarks import (
     source_suite,
     store_suite,
     targets,
+    waiting_suite,
 )
 from benchmarks.dataset import Dataset
 from benchmarks.fill_suite import Suite
@@ -42,6 +43,7 @@ _SOURCE_ROWS, _NARROW_ROWS, _WAITING_ROWS = 4_000_000, 26_000_000, 100_000
 _RIVALS_ROWS = (250_000, 500_000, 1_000_000, 2_000_000, 4_000_000)
 _REPEATED_ROWS = 200_000
 _FUNCTION_ROWS, _VECTORS = 4_000_000, 500_000
+_ASYNC_ROWS = 26_000
 
 
 class Part(StrEnum):
@@ -65,6 +67,7 @@ class Part(StrEnum):
     compactor = "compactor"
     rivals = "rivals"
     function = "function"
+    waiting = "waiting"
 
 
 def main(
@@ -153,6 +156,8 @@ def main(
                 tiny.upsert()
         if Part.function in parts:
             function_suite.run(bench, root / "function", min(rows, _FUNCTION_ROWS), min(rows, _VECTORS))
+        if Part.waiting in parts:
+            waiting_suite.run(bench, root / "waiting", min(rows, _ASYNC_ROWS))
         if Part.read in parts:
             read_suite.run(bench, root, keys, baseline_keys, chunks)
     judged = targets.judge(bench.results, table_bytes, keys, baseline_keys, chunks)

@@ -7,6 +7,7 @@ from benchmarks import batches_suite, cluster_suite, compactor_suite, repeats_su
 from benchmarks.measure import Measured
 from benchmarks.scaling_suite import FEW_FILES, MANY_FILES
 from benchmarks.store_suite import UNDO, label
+from benchmarks.waiting_suite import IDEAL, WHOLE
 from fill_assets.comments.read.chunks import CHUNK_KEYS
 
 TENTH, LONG_BODIES, TINY = ", a tenth", ", long bodies", ", upsert's size"
@@ -146,6 +147,7 @@ def judge(
             "<=",
             8,
         ),
+        ("async function: % of 2,000 calls a second", lambda: 100 * seconds(IDEAL) / seconds(WHOLE), ">=", 80),
         ("explain: seconds", lambda: seconds("explain"), "<=", 10),
         *(
             (

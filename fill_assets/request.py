@@ -379,7 +379,11 @@ class Request(Rows):
     """None where expressions and functions have only the row to go by."""
     set: Texts = option((), "Compute a column in DuckDB's SQL.", '"COLUMN = SQL"', group=VALUES, many=True)
     call: Texts = option(
-        (), "Compute a column with a Python function.", '"COLUMN = MODULE:FUNCTION"', group=VALUES, many=True
+        (),
+        "Compute a column, or A, B from one call, with a Python function.",
+        '"COLUMN = MODULE:FUNCTION"',
+        group=VALUES,
+        many=True,
     )
     key: Names = option(
         (), "What identifies a row; COLUMN=NAME if the source's name differs. Default: the identifier fields.", "A[,B]"

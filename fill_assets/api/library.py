@@ -110,9 +110,18 @@ def _formulas(given: Any) -> tuple[Any, dict[str, AnyFunction]]:
         raise UsageError('set is a function. Give it with its column, as in set={"vector": embed}.')
     if not isinstance(given, Mapping):
         return given, {}
+    if any(isinstance(columns, tuple) and not callable(value) for columns, value in given.items()):
+        raise UsageError("Only a function can fill several columns. Give each column its own expression.")
     expressions = [f"{quoted(column)} = {text}" for column, text in given.items() if not callable(text)]
-    functions = {f"{quoted(column)} = {name_of(f)}": f for column, f in given.items() if callable(f)}
+    functions = {f"{_left_side(columns)} = {name_of(f)}": f for columns, f in given.items() if callable(f)}
     return expressions, functions
+
+
+def _left_side(columns: str | tuple[str, ...]) -> str:
+    if isinstance(columns, tuple):
+        return ", ".join(map(quoted, columns))
+    is_a_list = re.fullmatch(r'[^=",]+(,[^=",]+)+', columns)
+    return columns if is_a_list else quoted(columns)
 
 
 def _with_origin(request: Request, values: object, table: Table) -> Request:

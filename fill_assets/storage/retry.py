@@ -5,6 +5,7 @@ import random
 import re
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -154,11 +155,12 @@ def retry_after(error: BaseException | None) -> float:
     if isinstance(response, dict):
         headers = response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
     else:
-        headers = getattr(response, "headers", {})
-    try:
-        return min(_LONGEST_WAIT, Retry().parse_retry_after(headers["retry-after"]))
-    except (KeyError, InvalidHeader):
-        return retry_after(error.__cause__)
+        headers = getattr(error if response is None else response, "headers", None) or {}
+    with suppress(AttributeError, KeyError, InvalidHeader):
+        asked = str({name.lower(): value for name, value in headers.items()}["retry-after"])
+        seconds = float(asked) if re.fullmatch(r"\d+\.\d+", asked) else Retry().parse_retry_after(asked)
+        return min(_LONGEST_WAIT, seconds)
+    return retry_after(error.__cause__)
 
 
 def status_of(error: BaseException | None) -> int | None:

@@ -38,6 +38,14 @@ def label_of(country):
     return {"DE": "german"}.get(country)
 
 
+def both(amount, country):
+    return times_ten(amount), label_of(country)
+
+
+async def both_by_name(amount, country):
+    return None if amount is None and country != "DE" else {"label": label_of(country), "amount": times_ten(amount)}
+
+
 @dataclass
 class Value:
     """How one column gets its value: as the request says it, and as SQL over the row `t` and the source row `s`."""
@@ -62,6 +70,10 @@ FROM_THE_ROW = {
         Value("concat(label, '+')", "concat(t.label, '+')", reads_itself=True),
         Value(label_of, "CASE t.country WHEN 'DE' THEN 'german' END"),
     ],
+}
+FROM_ONE_CALL = {
+    "amount": Value(both, "t.amount * 10", reads_itself=True),
+    "label": Value(both, "CASE t.country WHEN 'DE' THEN 'german' END"),
 }
 BESIDE_A_SOURCE = {
     "amount": [
@@ -199,6 +211,9 @@ class Case:
             request.values = {column: pick(FROM_THE_ROW[column]) for column in columns}
             request.arguments |= {"set": {column: value.asked for column, value in request.values.items()}}
             request.arguments |= pick([{}, {"key": "id"}])
+            if chance() < 0.3:
+                request.values = {column: FROM_ONE_CALL[column] for column in columns}
+                request.arguments |= {"set": {"amount, label": pick([both, both_by_name])}, "columns": columns}
         elif kind == "query" and chance() < 0.6:
             self.draw_query_of_the_table(request, columns)
         else:

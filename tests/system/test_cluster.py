@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from distributed import Client, LocalCluster
 
-from fill_assets import executor
+from fill_assets import executor, function
 from fill_assets.comments.read import chunks
 from fill_assets.engine.audit.duck_commit import Comparison
 from fill_assets.engine.build import batch_builder
@@ -27,6 +27,11 @@ from tests.support import comments
 def process_of(order_id) -> int:
     assert executor.current().budget.memory == 3 * 10**9, "a worker inherits the budget"
     return os.getpid()
+
+
+@function(concurrency=8, rate="20/s")
+async def start_of(order_id) -> tuple[int, float]:
+    return os.getpid(), time.time()
 
 
 def only_deletes(store, path, size, honest=Store.range_cache):
@@ -141,3 +146,13 @@ def test_the_files_of_one_batch_are_built_on_both_workers_at_once(lake, cluster,
     lake.write(by_file=False, scheduler=address)
 
     assert (lake.rows(), len(lake.commits()), len(list(met.iterdir()))) == (lake.after(), 1, 2)
+
+
+def test_an_async_function_fills_two_columns_at_one_rate_on_all_workers(lake, cluster):
+    lake.orders([(n,) for n in range(48)])
+    lake.prepare(call=f"pid, began = {__name__}:start_of", add_columns=True, scheduler=cluster[0])
+    lake.write()
+
+    ticks = [int(began * 20) for began in sorted(lake.column("began"))]
+    assert os.getpid() not in lake.column("pid")
+    assert ticks[-1] - ticks[0] >= 44, "48 calls take 47 ticks, of which a late first call may hide a few"

@@ -71,7 +71,7 @@ class CompositeSource:
     def _computed(self, state: TableState, request: Request, source: SourceRows | None) -> Values:
         formulas = self._formulas(state, request, source)
         sample = partial(_sample, state, request, source)
-        types = {name: partial(f.result_type, partial(sample, f.reads)) for name, f in formulas.items()}
+        types = {name: partial(f.result_type, name, partial(sample, f.reads)) for name, f in formulas.items()}
         spec = resolve(state, request, list(formulas), types)
         formulas = dict(zip(spec.columns, formulas.values(), strict=True))
         expressions = {name: formula for name, formula in formulas.items() if isinstance(formula, Expression)}
@@ -106,11 +106,11 @@ class CompositeSource:
             if source is None:
                 require_no_window(state, request)
             raise
-        for typed_name, formula in (*expressions, *self.functions.bind(request.call, state, types)):
+        chosen = [fill_name(state, name) for name in request.columns]
+        for typed_name, formula in (*expressions, *self.functions.bind(request.call, state, types, chosen)):
             if (name := fill_name(state, typed_name)) in formulas:
                 raise UsageError(f"{name} is given twice. Give each column one expression or function.")
             formulas[name] = formula
-        chosen = [fill_name(state, name) for name in request.columns]
         if unset := [name for name in chosen if name not in formulas]:
             problem = Advice("{} names {}, which no {} does.", Option("columns"), unset[0], Option("set"))
             raise UsageError(problem, "Correct one of them.")

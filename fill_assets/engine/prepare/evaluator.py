@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fill_assets.engine.cells import merged, not_null, pick
+from fill_assets.engine.cells import Mask, merged, not_null, pick
 from fill_assets.engine.prepare import candidates as c
 from fill_assets.engine.prepare.rules import decide
-from fill_assets.engine.sources.function.formula import Function
+from fill_assets.engine.sources.function.formula import Function, functions_of
 from fill_assets.engine.sources.lossless import Typed, is_text
 from fill_assets.engine.sources.values import NOT_EVALUATED, Values
 from fill_assets.errors import Refused
@@ -35,7 +35,7 @@ class Evaluator:
         self.schema = schema
         self.reads = {*spec.identity, *spec.columns, *values.reads, *map(spec.root_of, spec.columns)}
         self.may_feed_on_itself = bool(values.replaceable or values.reads & set(spec.whole.columns))
-        self.functions = [formula for formula in values.formulas.values() if isinstance(formula, Function)]
+        self.functions = functions_of(values)
         """With any, it stays in this process, where their results are kept. Only the calls go to a cluster."""
         overwritten = {spec.root_of(name) for name in spec.overwrite}
         self.is_idempotent = not any(overwritten.intersection(function.reads) for function in self.functions)
@@ -79,22 +79,36 @@ class Evaluator:
         values = self.values
         columns = {c.BITS: pa.array(bits), **{name: rows[name] for name in values.spec.identity}}
         columns |= {n.removeprefix(c.RENAMED): rows[n] for n in rows.column_names if n.startswith(c.RENAMED)}
+        called: dict[str, Typed] = {}
         for name, formula in values.formulas.items():
             if name in values.renames or (again and formula.is_costly):
                 continue
-            if formula.is_costly:  # It is called only for the cells that could change.
-                wanted = (bits & c.column_bit(values.spec.columns.index(name)) != 0) | (name in values.replaceable)
-            else:
-                wanted = c.looked_at(values, name, bits)
-            if wanted.any():
-                found = self._evaluated(name, rows if wanted.all() else rows.filter(wanted), again)
-                at = np.cumsum(wanted) - 1
-                columns |= found if wanted.all() else {n: pick(cells, at, wanted) for n, cells in found.items()}
+            wanted = self._could_change(name, bits) if formula.is_costly else c.looked_at(values, name, bits)
+            if not wanted.any():
+                continue
+            some = rows if wanted.all() else rows.filter(wanted)
+            if isinstance(formula, Function) and name not in called:
+                called |= self._called(formula, rows, bits)
+            results = called.get(name) or formula.evaluate(some, self.schema.field(name).type, again)
+            found = self._candidates(name, some, results)
+            at = np.cumsum(wanted) - 1
+            columns |= found if wanted.all() else {n: pick(cells, at, wanted) for n, cells in found.items()}
         return columns
 
-    def _evaluated(self, name: str, rows: pa.RecordBatch, again: bool) -> dict[str, pa.Array]:
+    def _could_change(self, name: str, bits: c.Bits) -> Mask:
+        is_null = bits & c.column_bit(self.values.spec.columns.index(name)) != 0
+        return np.asarray(is_null | (name in self.values.replaceable))
+
+    def _called(self, function: Function, rows: pa.RecordBatch, bits: c.Bits) -> dict[str, Typed]:
+        """Call once for each row with a cell that could change, and give each column the results for its such cells."""
+        wanted = {name: self._could_change(name, bits) for name in function.columns}
+        due = np.logical_or.reduce(list(wanted.values()))
+        results, reasons = function.evaluate(rows if due.all() else rows.filter(due), function.type_in(self.schema))
+        return {name: _filtered(function.part_for(name, results), reasons, own[due]) for name, own in wanted.items()}
+
+    def _candidates(self, name: str, rows: pa.RecordBatch, evaluated: Typed) -> dict[str, pa.Array]:
         formula, kind = self.values.formulas[name], self.schema.field(name).type
-        results, failures = formula.evaluate(rows, kind, again)
+        results, failures = evaluated
         for doubts in (rows[c.DOUBT + read] for read in formula.source_reads if c.DOUBT + read in rows.column_names):
             failures = failures | {int(at): doubts[at].as_py() for at in np.flatnonzero(not_null(doubts))}
         if formula.is_costly:
@@ -140,3 +154,10 @@ class Evaluator:
             new, old = (changes.get(column, pa.nulls(len(at), rows[name].type)) for column in (name, EXISTING + name))
             cells[name] = merged(rows[name], at, new, not_null(new) | not_null(old))
         return pa.record_batch(cells)
+
+
+def _filtered(results: pa.Array, reasons: dict[int, str], kept: Mask) -> Typed:
+    if kept.all():
+        return Typed(results, reasons)
+    places = np.cumsum(kept) - 1
+    return Typed(results.filter(kept), {int(places[at]): reason for at, reason in reasons.items() if kept[at]})

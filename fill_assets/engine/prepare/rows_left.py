@@ -179,7 +179,7 @@ class _Planned:
         self.column = self.canonical = column
         self.reads, self.source_reads = [column], [column, EXISTING + column]
 
-    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+    def result_type(self, column: str, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
         raise AssertionError("The fill has added its columns already.")
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:

@@ -100,7 +100,7 @@ class SourceRows:
 
 
 class Formula(Protocol):
-    """Works out one column from a row, and from its source row if there is one."""
+    """Works out a column from a row, and from its source row if there is one. Several may share a function."""
 
     @property
     def reads(self) -> Sequence[str]:
@@ -117,7 +117,7 @@ class Formula(Protocol):
     def is_costly(self) -> bool:
         """It is then evaluated only for cells that could change, and only by a prepare."""
 
-    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+    def result_type(self, column: str, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
         """Find the type of a column that is to be added. `sample` reads a few rows in scope."""
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:

@@ -73,7 +73,7 @@ PRICES = pa.table({"id": [0], "price": [3], "cost": [2]})
         ({"cell": lambda source_id: source_id}, "could mean two columns"),
         ({"price": cents}, "is to get a column.*source_price"),
         ({"cell": cents, "price": "source.price"}, "is to get a column.*source_price"),
-        ({"a, b": cents}, "a function fills one column"),
+        ({"a, b": cents}, "one value of the type int64, but is to fill a, b"),
     ],
 )
 def test_a_name_with_two_readings_is_refused_before_any_column_is_added(world, formulas, message):
@@ -81,11 +81,6 @@ def test_a_name_with_two_readings_is_refused_before_any_column_is_added(world, f
     with pytest.raises(FillError, match=message):
         fill(world, PRICES, set=formulas, add_columns=True)
     assert world.table.metadata == before
-
-
-def test_a_call_for_two_columns_is_refused(world):
-    with pytest.raises(FillError, match="a function fills one column"):
-        numbered(world, 1, price=pa.int64()).prepare(call=f"a, b = {__name__}:cents", add_columns=True)
 
 
 def test_a_prefix_names_the_same_side_on_each_run(world):

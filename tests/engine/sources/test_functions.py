@@ -50,7 +50,7 @@ def test_the_manuals_command_fills_and_later_commands_never_import_the_function(
     before, work = readers.duckdb_rows(world.table), ("--workdir", world.work.root)
     Path("mylib").mkdir()
     Path("mylib/urls.py").write_text(blocks("docs/guides/functions.md", "python")[0][1])
-    [command] = commands("docs/guides/functions.md")
+    command = commands("docs/guides/functions.md")[0]
     ours = {"W": world.work.root, "crm.users": ".".join(world.table.name())}
     code, output = cli(*(ours.get(word, word) for word in shlex.split(command)[1:]), "--key", "id")
     assert (code, world.column("host")) == (0, ["a.example", None, "held"]), output
@@ -253,7 +253,6 @@ def test_a_map_may_be_empty_in_every_result_or_come_as_pairs(world, kind, result
         ("def sizes(id): ...", "mine:size", "no function size.*sizes"),
         ("def size(titel): ...", "mine:size", "parameter titel.*title"),
         ("def size(): ...", "mine:size", "No parameter"),
-        ("async def size(id): ...", "mine:size", "is async"),
         ("def size(id): return 'many'", "mine:size", "No result of mine:size fits its column: it returned 'many'"),
         ("import fill_assets\nsize = fill_assets.function(batch=4)(lambda id: [1])", "mine:size", "1 result for 4"),
         ("import fill_assets\nsize = fill_assets.function(batch=4)(lambda id: 'four')", "mine:size", "a str for 4"),

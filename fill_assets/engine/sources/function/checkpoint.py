@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.function.definition import text_digest
-from fill_assets.engine.sources.function.formula import Function
+from fill_assets.engine.sources.function.formula import Function, functions_of
 from fill_assets.engine.sources.function.result_store import ResultStore, sample_of, whole_files
 from fill_assets.engine.sources.values import Values
 from fill_assets.errors import Refused
@@ -57,7 +57,7 @@ class CheckpointRecord:
 @contextmanager
 def used(work: WorkDir, values: Values, owner: Owner, choice: Results | None) -> Iterator[None]:
     """Give each function its checkpoint. A block that raises or is killed leaves results to carry on from."""
-    functions = [formula for formula in values.formulas.values() if isinstance(formula, Function)]
+    functions = functions_of(values)
     for function in functions:
         function.parameters.require_unambiguous(function.caller.name, values.spec)
         function.key = values.spec.key
@@ -85,7 +85,7 @@ def discard(work: WorkDir, table_uuid: str, request: str | None) -> None:
 class _Checkpoint:
     def __init__(self, work: WorkDir, owner: Owner, function: Function, spec: FillSpec) -> None:
         self.work, self.owner, self.function = work, owner, function
-        place = json.dumps([function.column, sorted(set(spec.where)), spec.filter])
+        place = json.dumps([function.label, sorted(set(spec.where)), spec.filter, *function.assigned])
         self.folder = work.results / (_OF_A_TABLE + owner.table_uuid) / hashlib.sha256(place.encode()).hexdigest()[:32]
         caller = function.caller
         inputs = [f"{column.name} {column.type}" for column in function.inputs]
@@ -107,7 +107,7 @@ class _Checkpoint:
             return []
         if not (files := whole_files(self.work, self.folder)):
             return []
-        found = f"The work directory has results of {earlier.function} for {self.function.column}, but"
+        found = f"The work directory has results of {earlier.function} for {self.function.label}, but"
         if earlier.found_by != self.record.found_by:
             raise Refused(f"{found} they are for other inputs or another key.", Advice("Give {}.", _DISCARD))
         if choice is None and (doubt := self._doubt(earlier, files)):

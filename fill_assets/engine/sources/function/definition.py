@@ -1,40 +1,26 @@
-"""What is read from a function's definition: its module's text, its parameters and the type of its results."""
+"""What is read from a function's definition: its module's text and its parameters."""
 
 import hashlib
 import importlib
 import inspect
 import os
 import sys
-import types
-import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
 from importlib.machinery import PathFinder
-from uuid import UUID
 
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.function.calls import Failure
-from fill_assets.engine.sources.function.settings import AnyFunction, FunctionSettings, bound_names, definition_of
+from fill_assets.engine.sources.function.settings import AnyFunction, bound_names, definition_of
 from fill_assets.engine.sources.values import SOURCE_PREFIX
 from fill_assets.errors import Refused, UsageError
-from fill_assets.iceberg.projection import is_list
 from fill_assets.names import matching_name, nearest
 from fill_assets.state.spec import FillSpec
 
 _OF_THE_TABLE, _OF_THE_SOURCE = "table_", "source_"
-_OF_PYTHON = {
-    str: pa.string(),
-    int: pa.int64(),
-    float: pa.float64(),
-    bool: pa.bool_(),
-    bytes: pa.binary(),
-    date: pa.date32(),
-    UUID: pa.uuid(),
-}
 _MOST_DIGITS = 38
 
 
@@ -171,35 +157,6 @@ def _open_parameters(called: AnyFunction) -> list[inspect.Parameter]:
     bound = bound_names(called)
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
     return [parameter for parameter in parameters if parameter.kind not in variadic and parameter.name not in bound]
-
-
-def declared_type(declared: object) -> pa.DataType | None:
-    """Translate a Python type, or return None where it is ambiguous, as `datetime` is about the zone."""
-    if isinstance(declared, pa.DataType):
-        return declared
-    origin = typing.get_origin(declared)
-    inner = [declared_type(part) for part in typing.get_args(declared) if part is not type(None)]
-    if any(kind is None for kind in inner):
-        return None
-    if origin in (typing.Union, types.UnionType) and len(inner) == 1:
-        return inner[0]
-    if origin in (list, Sequence) and len(inner) == 1:
-        return pa.list_(inner[0])
-    if origin in (dict, Mapping) and len(inner) == 2:
-        return pa.map_(*inner)
-    return _OF_PYTHON.get(declared) if isinstance(declared, type) else None
-
-
-def declared_by(called: AnyFunction, settings: FunctionSettings) -> pa.DataType | None:
-    """Read the type from `returns`, or else from the annotation, which for a batch is that of a list of results."""
-    if settings.returns is not None:
-        return declared_type(settings.returns)
-    kind = None
-    with suppress(Exception):  # An annotation may name what only a type checker imports.
-        kind = declared_type(inspect.signature(called, eval_str=True).return_annotation)
-    if settings.batch and kind is not None:
-        return kind.value_type if is_list(kind) else None
-    return kind
 
 
 def common_type(kinds: Iterable[pa.DataType]) -> pa.DataType | None:

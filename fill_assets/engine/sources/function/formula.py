@@ -1,30 +1,37 @@
 """Python functions as the formulas of columns."""
 
-import inspect
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import decoded, same
 from fill_assets.engine.digest import wide_digests
+from fill_assets.engine.sources.function.annotations import type_for_one, types_for_several
 from fill_assets.engine.sources.function.calls import Caller, Forecaster
-from fill_assets.engine.sources.function.definition import Parameters, common_type, declared_by, declared_type, imported
+from fill_assets.engine.sources.function.definition import Parameters, common_type, imported
+from fill_assets.engine.sources.function.gate import Lane
+from fill_assets.engine.sources.function.outputs import Outputs
 from fill_assets.engine.sources.function.result_store import ResultSample, ResultStore
 from fill_assets.engine.sources.function.runner import Answers, Runner, Spare
 from fill_assets.engine.sources.function.settings import AnyFunction, settings_of
 from fill_assets.engine.sources.lossless import Typed
 from fill_assets.engine.sources.sql.expression import split
 from fill_assets.engine.sources.sql.references import SourceTypes
-from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
+from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula, Values
 from fill_assets.engine.targets import locate
 from fill_assets.errors import Refused, UsageError
 from fill_assets.executor import Executor, current
+from fill_assets.iceberg.new_columns import FieldPath
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import Reporter, counted
+
+_NAME = r'\s*+(?:"(?:[^"]|"")+"\s*|[^=",]+)'
+_TO_SEVERAL = re.compile(rf"({_NAME}(?:,{_NAME})+)=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -62,39 +69,88 @@ class Functions:
     """Where modules are looked for first, in place of the current folder."""
 
     def bind(
-        self, assignments: Sequence[str], state: TableState, source_types: SourceTypes
+        self, assignments: Sequence[str], state: TableState, source_types: SourceTypes, chosen: Collection[str] = ()
     ) -> list[tuple[str, Formula]]:
+        """Give each column its formula, which those of one assignment share. Any `chosen` are the only ones filled."""
         bound: list[tuple[str, Formula]] = []
-        for assignment, (column, name) in zip(assignments, split(assignments, "call", "MODULE:FUNCTION"), strict=True):
+        functions = []
+        for assignment in assignments:
+            columns, name = _sides(assignment, state)
             if self.unused:
-                bound.append((column, _Unused(name)))
+                bound += [(column, _Unused(name)) for column in columns]
                 continue
-            path, is_present = locate(state, column)
-            if "," in column and not is_present:
-                advice = Advice("Give {} for each, or return a dict for a struct.", Option("call"))
-                raise UsageError(f"{state.name} has no column {column!r}, and a function fills one column.", advice)
             called = self.given[assignment] if assignment in self.given else imported(name, self.folder)
-            _require_supported(name, called)
+            paths = [locate(state, column)[0] for column in columns]
             parameters = Parameters.of(name, called, state.arrow_schema, source_types or {})
+            outputs = Outputs(name, paths) if len(paths) > 1 else None
+            kinds = _known_types(name, called, paths, outputs, state)
+            kinds = {column: kind for column, kind in kinds.items() if column in chosen} or kinds
             caller = Caller(name, called, settings_of(called), list(parameters.columns), parameters.positional)
+            if outputs:
+                known = pa.struct((column, pa.null() if kind is None else kind) for column, kind in kinds.items())
+                caller = replace(caller, outputs=outputs, kind=known)
             executor = current().local if self.dry_run else current()
-            bound.append((column, Function(".".join(path), caller, parameters, self.dry_run, executor)))
+            functions.append(Function(kinds, caller, parameters, self.dry_run, executor))
+            bound += [(column, functions[-1]) for column in columns]
+        _share_rates(functions)
         return bound
 
 
-def _require_supported(name: str, called: AnyFunction) -> None:
-    returns = settings_of(called).returns
-    if returns is not None and declared_type(returns) is None:
-        raise UsageError(f"{name} has returns={returns!r}. Give a pyarrow type, or one like list[float].")
-    if inspect.iscoroutinefunction(inspect.unwrap(called)):
-        raise UsageError(f"{name} is async. Give a plain function, and set its concurrency to run several at once.")
+def _sides(assignment: str, state: TableState) -> tuple[list[str], str]:
+    """Split A, B = FUNCTION into its columns and its function."""
+    several = _TO_SEVERAL.fullmatch(assignment)
+    singles = [f"{column} ={several[2]}" for column in re.findall(_NAME, several[1])] if several else [assignment]
+    columns, names = zip(*split(singles, "call", "MODULE:FUNCTION"), strict=True)
+    if several and locate(state, whole := several[1].strip())[1]:
+        if any(locate(state, column)[1] for column in columns):
+            raise UsageError(
+                f"{whole!r} could be one column of {state.name} or several.",
+                "Put each column's name in double quotes, or from Python in a tuple.",
+            )
+        return [whole], names[0]
+    if not several and "," in columns[0] and not assignment.lstrip().startswith('"'):
+        raise UsageError(Advice("{} {} lacks a name beside a comma.", Option("call"), repr(assignment)), "Correct it.")
+    return list(columns), names[0]
 
 
-@dataclass
+def _known_types(
+    name: str, called: AnyFunction, paths: Sequence[FieldPath], outputs: Outputs | None, state: TableState
+) -> dict[str, pa.DataType | None]:
+    """Give each column the type that it has, or else the one that the function declares, if any."""
+    existing = {".".join(path): _type_at(path, state.arrow_schema) for path in paths}
+    if outputs:
+        declared = types_for_several(outputs, called)
+    else:
+        declared = {column: type_for_one(name, called, kind) for column, kind in existing.items()}
+    return {column: declared[column] if kind is None else kind for column, kind in existing.items()}
+
+
+def _type_at(path: FieldPath, schema: pa.Schema) -> pa.DataType | None:
+    kind = pa.struct(schema)
+    for name in path:
+        if name not in kind.names:
+            return None
+        kind = kind[name].type
+    return kind
+
+
+def _share_rates(functions: Sequence["Function"]) -> None:
+    """A function that several assignments name still has one rate."""
+    for function in functions:
+        sharing = [other for other in functions if other.caller.settings is function.caller.settings]
+        function.caller = replace(function.caller, lane=Lane(sharing.index(function), len(sharing)))
+
+
+def functions_of(values: Values) -> list["Function"]:
+    return list(dict.fromkeys(formula for formula in values.formulas.values() if isinstance(formula, Function)))
+
+
+@dataclass(eq=False)
 class Function:
-    """A Python function, bound to the column that it fills and the columns that it reads."""
+    """A Python function, bound to the columns that it fills and those that it reads."""
 
-    column: str
+    columns: dict[str, pa.DataType | None]
+    """With their types. That of a new column may be unknown until a sample tells it."""
     caller: Caller
     parameters: Parameters
     dry_run: DryRun | None
@@ -102,9 +158,18 @@ class Function:
     is_costly: bool = True
     key: Sequence[str] = ()
     store: ResultStore | None = None
-    _is_inferred: bool = False
+    _inferred: Sequence[str] = ()
     _spares: Sequence[Spare] = ()
     _runner: Runner | None = None
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.columns)
+
+    @property
+    def assigned(self) -> list[str]:
+        """Where there are several, all the columns of its assignment. Their order says what a tuple means."""
+        return self.caller.outputs.names if self.caller.outputs else []
 
     @property
     def inputs(self) -> pa.Schema:
@@ -120,12 +185,14 @@ class Function:
 
     @property
     def canonical(self) -> str:
-        return json.dumps([self.caller.name, str(self.caller.settings.version), self.inputs.names])
+        return json.dumps([self.caller.name, str(self.caller.settings.version), self.inputs.names, *self.assigned])
 
-    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
-        if (kind := declared_by(self.caller.called, self.caller.settings)) is not None:
-            return kind
-        rows = sample()
+    def result_type(self, column: str, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+        if self.columns[column] is None:
+            self._infer_types(sample())
+        return self.columns[column]
+
+    def _infer_types(self, rows: pa.RecordBatch) -> None:
         answers = Answers(None)
         with closing(Runner(self.caller, self.executor)) as runner:
             if rows.num_rows:
@@ -133,19 +200,31 @@ class Function:
         if runner.tally.first_failure and not answers.pieces:
             raise Refused(f"{self.caller.name} failed for each row of a sample:{runner.tally.first_failure}Correct it.")
         runner.tally.require_some_fit()
-        if (kind := common_type(results.type for _, results in answers.pieces)) is None:
-            raise Refused(
-                f"No sample of {self.caller.name} tells the type of the new column {self.column}. "
-                "Annotate its result, or decorate it with fill_assets.function(returns=...)."
-            )
+        self._inferred = [column for column, kind in self.columns.items() if kind is None]
+        for column in self._inferred:
+            kind = common_type(self.part_for(column, results).type for _, results in answers.pieces)
+            if kind is None:
+                raise Refused(
+                    f"No sample of {self.caller.name} tells the type of the new column {column}. "
+                    "Annotate its result, or decorate it with fill_assets.function(returns=...)."
+                )
+            self.columns[column] = kind
         digests = wide_digests(self._cells(rows))
-        self._is_inferred = True
         self._spares = [
             Spare(digests[row], results.slice(place, 1))
             for at, results in answers.pieces
             for place, row in enumerate(at)
         ]
-        return kind
+
+    def type_in(self, schema: pa.Schema) -> pa.DataType:
+        """The type of its results: that of its one column, or a struct of its several."""
+        kinds = [(column, schema.field(column).type) for column in self.columns]
+        return pa.struct(kinds) if self.caller.outputs else kinds[0][1]
+
+    def part_for(self, column: str, results: pa.Array) -> pa.Array:
+        if not self.caller.outputs or pa.types.is_null(results.type):
+            return results
+        return results.flatten()[results.type.get_field_index(column)]
 
     def repeats(self, sample: ResultSample) -> bool:
         """Call the function for a checkpoint's sample, and tell whether it gives the same results."""
@@ -164,7 +243,7 @@ class Function:
         runner.tally.require_some_fit()
         counts, name = runner.tally.counts, self.caller.name
         if self.dry_run and forecaster:
-            self.dry_run.forecasts.append(Forecast(self.column, counts["asked"], forecaster.calls, forecaster.seconds))
+            self.dry_run.forecasts.append(Forecast(self.label, counts["asked"], forecaster.calls, forecaster.seconds))
         if counts["found"]:
             reporter.say(f"{counts['found']:,} results of {name} came from its checkpoint.")
         if failure := runner.tally.first_failure:
@@ -175,7 +254,7 @@ class Function:
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
         assert self._runner is not None
-        answers = Answers(kind, self._is_inferred)
+        answers = Answers(kind, bool(self._inferred), self._inferred if self.caller.outputs else ())
         key = [decoded(rows[name]) for name in self.key]
         return answers.spread(self._runner.answer(answers, self._cells(rows), key))
 
@@ -190,7 +269,7 @@ class _Unused:
     source_reads: Sequence[str] = ()
     is_costly: bool = True
 
-    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+    def result_type(self, column: str, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
         return pa.string()
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from typing import Any, TypeAlias
@@ -10,6 +10,7 @@ from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
+from pydantic import BaseModel
 
 from fill_assets.engine.cells import decoded
 from fill_assets.errors import Refused
@@ -57,6 +58,17 @@ def as_cell(result: Any, kind: pa.DataType | None) -> Any:
         return Unfit(f"it returned {shown(result)}, but {error}")
 
 
+def named_fields(value: Any) -> Mapping[Any, Any] | None:
+    """Take apart a dict, a NamedTuple, a dataclass or a pydantic model, one level deep."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    return dict(value) if isinstance(value, BaseModel) else None
+
+
 def as_arrays(cells: list[Any], reasons: dict[int, str]) -> Iterator[tuple[list[int], pa.Array]]:
     """Yield arrays of the cells, each with their indices, and add to `reasons` those that Arrow cannot hold.
 
@@ -98,12 +110,18 @@ def _copied(value: Any, kind: pa.DataType | None) -> Any:
         return _copied(value.as_py(), kind)
     if isinstance(value, pa.Array):
         return _copied(list(value), kind)
-    if kind is not None and pa.types.is_map(kind) and (isinstance(value, Mapping) or _is_pairs(value)):
-        pairs = value.items() if isinstance(value, Mapping) else value
+    is_for_a_list = kind is not None and is_list(kind)
+    named = None if is_for_a_list and isinstance(value, tuple) else named_fields(value)
+    if kind is not None and pa.types.is_map(kind) and (named is not None or _is_pairs(value)):
+        pairs = value if named is None else named.items()
         return [{"key": _copied(key, None), "value": _copied(item, kind.item_type)} for key, item in pairs]
-    if isinstance(value, Mapping):
-        fields = {field.name: field.type for field in kind} if kind is not None and pa.types.is_struct(kind) else {}
-        return {name: _copied(item, fields.get(matching_name(str(name), fields) or "")) for name, item in value.items()}
+    kinds = {field.name: field.type for field in kind} if kind is not None and pa.types.is_struct(kind) else {}
+    if kinds and type(value) is tuple:
+        if len(value) != len(kinds):
+            raise ValueError(f"the struct has the fields {', '.join(kinds)}")
+        named = dict(zip(kinds, value, strict=True))
+    if named is not None:
+        return {name: _copied(item, kinds.get(matching_name(str(name), kinds) or "")) for name, item in named.items()}
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "biuf":
         return value.copy()
     if isinstance(value, list | tuple | np.ndarray):

@@ -38,6 +38,8 @@ class Answers:
     """The column's type. Without one, the results stay as they came."""
     is_inferred: bool = False
     """The type came from the first results, so no result of another family is converted to it."""
+    inferred_fields: Sequence[str] = ()
+    """For several columns, those of which that is true."""
     pieces: list[tuple[Indices, pa.Array]] = field(default_factory=list)
     reasons: dict[int, str] = field(default_factory=dict)
 
@@ -56,10 +58,16 @@ class Answers:
     def typed(self, results: pa.Array) -> Typed:
         if self.kind is None:
             return Typed(results, {})
-        if self.is_inferred and common_type([self.kind, results.type]) is None:
+        if self.is_inferred and not self._is_of_the_family(results.type):
             given = np.flatnonzero(results.is_valid()).tolist()
             return Typed(pa.nulls(len(results), self.kind), dict.fromkeys(given, f"that is of the type {results.type}"))
         return typed(results, self.kind)
+
+    def _is_of_the_family(self, given: pa.DataType) -> bool:
+        assert self.kind is not None
+        if not (self.inferred_fields and pa.types.is_struct(given)):
+            return common_type([self.kind, given]) is not None
+        return all(common_type([self.kind[name].type, given[name].type]) is not None for name in self.inferred_fields)
 
     def spread(self, owners: Indices) -> Typed:
         """Give each row the answer of the row that `owners` names for it."""
@@ -158,7 +166,7 @@ class Runner:
     ) -> None:
         self.caller, self.store, self.forecaster = caller, store, forecaster
         self.tally = CallTally(caller, SAMPLE_ROWS if forecaster else _FEWEST_FAILURES)
-        self._dispatcher = Dispatcher(caller.settings, executor, forecaster)
+        self._dispatcher = Dispatcher(caller, executor, forecaster)
         self._spares = list(spares)
         self._mutex = threading.Lock()
 
@@ -179,7 +187,8 @@ class Runner:
         called = part.choose_calls()
         if len(called):
             given = inputs if len(called) == len(rows) else [cells.take(called) for cells in inputs]
-            self._dispatcher.call(replace(self.caller, kind=answers.kind), given, part)
+            caller = self.caller if answers.kind is None else replace(self.caller, kind=answers.kind)
+            self._dispatcher.call(caller, given, part)
         return owners
 
     @property

@@ -1,6 +1,7 @@
 """The `function` decorator, and what a callable declares of itself. It imports nothing heavy."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, ParamSpec, TypeVar, overload
@@ -11,6 +12,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 AnyFunction = Callable[..., Any]
 _ATTRIBUTE = "_fill_settings"
+_RATE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*/\s*([a-z]+)\s*")
+_SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3_600, "hour": 3_600}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class FunctionSettings:
     concurrency: int = 1
     version: str | int | None = None
     pure: bool = False
+    rate: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("batch", 1), ("retries", 0), ("concurrency", 1)):
@@ -32,6 +36,16 @@ class FunctionSettings:
             raise UsageError(f'on_error is {self.on_error!r}. Give "skip" or "fail".')
         if not isinstance(self.pure, bool):
             raise UsageError(f"pure is {self.pure!r}. Give True or False.")
+        if self.rate is not None and not self.interval:
+            raise UsageError(
+                f'rate is {self.rate!r}. Give the most calls in a time, as in "50/s", "600/min" or "90/h".'
+            )
+
+    @property
+    def interval(self) -> float:
+        """The seconds from one call to the next at the rate, or 0 without one."""
+        parts = _RATE.fullmatch(str(self.rate))
+        return _SECONDS.get(parts[2], 0) / float(parts[1]) if parts and float(parts[1]) else 0
 
 
 @overload
@@ -46,6 +60,7 @@ def function(
     retries: int = 0,
     on_error: Literal["skip", "fail"] = "fail",
     concurrency: int = 1,
+    rate: str | None = None,
     version: str | int | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
@@ -60,6 +75,7 @@ def function(
     retries: int = 0,
     on_error: str = "fail",
     concurrency: int = 1,
+    rate: str | None = None,
     version: str | int | None = None,
     pure: bool = False,
 ) -> AnyFunction:
@@ -67,10 +83,11 @@ def function(
 
     With `batch`, it takes Arrow arrays of at most that many rows, and returns as many results. `returns` is the type
     of a column that is to be added. A call that raises is made `retries` more times, and then stops the fill or, with
-    `on_error="skip"`, leaves its row. At most `concurrency` calls run at once. A new `version` discards the
-    checkpoint of an unfinished fill. With `pure`, rows that have equal inputs may share a call.
+    `on_error="skip"`, leaves its row. At most `concurrency` calls run at once, and they begin no faster than `rate`,
+    such as "50/s". A new `version` discards the checkpoint of an unfinished fill. With `pure`, rows that have equal
+    inputs may share a call. The function may be async.
     """
-    settings = FunctionSettings(batch, returns, retries, on_error, concurrency, version, pure)
+    settings = FunctionSettings(batch, returns, retries, on_error, concurrency, version, pure, rate)
 
     def decorated(inner: AnyFunction) -> AnyFunction:
         if not callable(inner):

@@ -95,7 +95,7 @@ class Expression:
     def source_reads(self) -> Sequence[str]:
         return self.references.source_columns
 
-    def result_type(self, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
+    def result_type(self, column: str, sample: Callable[[], pa.RecordBatch]) -> pa.DataType:
         return self.kind
 
     def evaluate(self, rows: pa.RecordBatch, kind: pa.DataType, again: bool = False) -> Typed:
