@@ -160,7 +160,7 @@ def retry_after(error: BaseException | None) -> float:
         asked = str({name.lower(): value for name, value in headers.items()}["retry-after"])
         seconds = float(asked) if re.fullmatch(r"\d+\.\d+", asked) else Retry().parse_retry_after(asked)
         return min(_LONGEST_WAIT, seconds)
-    return retry_after(error.__cause__)
+    return 0 if error.__cause__ is error else retry_after(error.__cause__)
 
 
 def status_of(error: BaseException | None) -> int | None:

@@ -47,8 +47,8 @@ def table_of(world, *rows, **kinds):
     return world.orders(rows or [(0,), (1,)], schema=pa.schema({"id": pa.int64(), **kinds}))
 
 
-def fill(world, columns, called, **arguments):
-    return backfill(world.table, set={columns: called}, workdir=world.work.root, key="id", **arguments)
+def fill(world, left, called, **arguments):
+    return backfill(world.table, set={left: called}, workdir=world.work.root, key="id", **arguments)
 
 
 def points(world):
@@ -189,7 +189,7 @@ def test_wrong_fields_are_refused_before_any_call_or_at_the_first_result(world):
 
 def test_a_column_may_have_a_comma_in_its_name(world):
     table_of(world, **dict.fromkeys(["city, state", "a, b", "a"], pa.int64()))
-    with pytest.raises(FillError, match="could be one column .* or several"):
+    with pytest.raises(FillError, match=r"could be one column .* or several"):
         fill(world, "a, b", lambda id: id)
     formulas = {"city, state": lambda id: 1, ("a, b", "a"): lambda id: (2, 3)}
     backfill(world.table, set=formulas, workdir=world.work.root)

@@ -114,7 +114,7 @@ def test_a_forecast_counts_the_rate(world):
 
 @pytest.mark.parametrize("rate", [50, "50", "0/s", "50/week", "-1/s"])
 def test_a_rate_needs_a_number_and_a_unit(rate):
-    with pytest.raises(FillError, match="rate is .*50/s"):
+    with pytest.raises(FillError, match=r"rate is .*50/s"):
         function(rate=rate)
 
 

@@ -32,7 +32,7 @@ from fill_assets.storage.retry import retry_after
 _FIRST_WAIT, _LONGEST_WAIT = 0.1, 30.0
 _A_WHILE = 2.0
 _MOST_FRAMES = 12
-_OF_PYTHON = [str(Path(random.__file__).with_name(package)) for package in ("importlib", "concurrent")]
+_OF_PYTHON = [str(Path(random.__file__).with_name(package)) for package in ("importlib", "concurrent", "asyncio")]
 _NOT_THE_USERS = (str(Path(__file__).parents[3]) + "/", "<frozen ", *_OF_PYTHON)
 SAMPLE_ROWS = 16
 _SMALL_BATCH = 2
