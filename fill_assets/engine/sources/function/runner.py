@@ -196,7 +196,8 @@ class Runner:
         """How many results one slice may hold before it checkpoints them. The first are checked sooner."""
         counts = self.tally.counts
         is_proven = counts["fit"] or counts["called"] > CHECKPOINT_ROWS
-        return CHECKPOINT_ROWS // self._dispatcher.most_slices if is_proven else _FIRST_RESULTS
+        at_once = self._dispatcher.most_slices * min(2, self._dispatcher.width)  # Calls go on while a thread saves.
+        return CHECKPOINT_ROWS // at_once if is_proven else _FIRST_RESULTS
 
 
 @dataclass
@@ -211,7 +212,8 @@ class _Slice:
     _called: Indices = field(init=False)
     _unsaved: list[CallOutcome] = field(default_factory=list)
     _unsaved_rows: int = 0
-    _mutex: threading.RLock = field(default_factory=threading.RLock)
+    _mutex: threading.Lock = field(default_factory=threading.Lock)
+    _saving: threading.RLock = field(default_factory=threading.RLock)
 
     def look_up(self) -> None:
         if not self.runner.store:
@@ -252,13 +254,16 @@ class _Slice:
             else:
                 self._unsaved.append(outcome)
                 self._unsaved_rows += len(outcome.rows)
-            if self._unsaved_rows >= self.runner.most_unsaved:
-                self.flush()
+        if self._unsaved_rows >= self.runner.most_unsaved:
+            with self._saving:
+                if self._unsaved_rows >= self.runner.most_unsaved:  # Another thread may have saved them by now.
+                    self.flush()
 
     def flush(self) -> None:
-        with self._mutex:
-            outcomes, self._unsaved = self._unsaved, []
-            self._unsaved_rows = 0
+        with self._saving:
+            with self._mutex:
+                outcomes, self._unsaved = self._unsaved, []
+                self._unsaved_rows = 0
             reasons: dict[int, str] = {}
             for at, results in _join(outcomes, self._called, reasons):
                 reasons |= self._accept(at, results)
