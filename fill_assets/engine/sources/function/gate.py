@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -13,6 +14,11 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from fill_assets.errors import Unfinished
+
+if sys.platform == "win32":
+    from asyncio import new_event_loop
+else:
+    from uvloop import new_event_loop
 
 T = TypeVar("T")
 STOPPED = "The function was stopped."
@@ -88,7 +94,7 @@ async def _awaiting(awaitable: Awaitable[T]) -> T:
 @cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     """Start the one loop of a process. A client that a module keeps works only on the loop that first used it."""
-    loop = asyncio.new_event_loop()
+    loop = new_event_loop()
     loop.set_default_executor(DaemonThreads(_MOST_HELPERS))
 
     def run() -> None:
