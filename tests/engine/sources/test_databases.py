@@ -143,6 +143,16 @@ def test_an_address_that_is_refused_is_not_quoted(url):
     assert MARK not in str(refusal.value)
 
 
+def test_sqlite_never_guesses_what_a_name_means(orders):
+    database = sqlite_file("web", "shop")
+    with pytest.raises(FillError, match="no such column: vv"):
+        fill(orders, database, 'SELECT order_id, "vv" AS channel FROM t')
+    with pytest.raises(FillError, match="two columns named channel"):
+        fill(orders, database, "SELECT order_id, 'x' AS channel, v AS channel FROM t", columns="channel")
+    fill(orders, database, """SELECT order_id, /* it's */ "v" || '"a"' AS "channel" FROM "t" AS [a"b]""")
+    assert orders.column("channel") == ['web"a"', 'shop"a"']
+
+
 def test_sqlites_rows_are_the_same_source_in_any_order(orders):
     query = "SELECT order_id, v FROM t"
     first = orders.prepare(database=f"sqlite:///{sqlite_file(2, 2.5)}", query=query, key="order_id", add_columns=True)

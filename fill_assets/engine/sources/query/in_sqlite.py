@@ -1,5 +1,6 @@
 """Runs a query in a SQLite file, where each cell has a type of its own."""
 
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -10,6 +11,7 @@ import pyarrow as pa
 
 from fill_assets.engine.sources.query.result import BATCH_ROWS, ONE_SELECT, Batches, Result
 from fill_assets.errors import Refused, Unfinished, first_line
+from fill_assets.names import alike
 
 _STORAGE_CLASSES = {int: "INTEGER", float: "REAL", str: "TEXT", bytes: "BLOB"}
 _TYPES = {
@@ -20,13 +22,41 @@ _TYPES = {
     frozenset({str}): pa.large_string(),
     frozenset({bytes}): pa.large_binary(),
 }
+_QUOTED_OR_COMMENT = re.compile(r""""((?:[^"]|"")*)"|'[^']*'|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/""", re.DOTALL)
 
 
 def open_file(path: str, sql: str) -> Result:
     """The types are not known until the cells are read."""
     with _connected(path) as db:
-        columns = db.execute(f"SELECT * FROM (\n{sql}\n) LIMIT 0").description
-    return Result(pa.schema((column[0], pa.null()) for column in columns), partial(_run, path, sql))
+        names = _column_names(db, sql)
+        try:
+            _column_names(db, _with_strict_names(sql))
+        except sqlite3.OperationalError as error:
+            raise Refused(
+                f"The query fails in {path} ({first_line(error)}).", "Correct the name. Text goes in single quotes."
+            ) from None
+    return Result(pa.schema((name, pa.null()) for name in names), partial(_run, path, sql))
+
+
+def _column_names(db: sqlite3.Connection, sql: str) -> list[str]:
+    """As the query has them. In brackets, SQLite calls a second `name` `name:1`."""
+    names: list[str] = []
+    for given, *_ in db.execute(f"SELECT * FROM (\n{sql}\n) LIMIT 0").description:
+        unnumbered = re.sub(r":\d+$", "", given)
+        names.append(unnumbered if alike(unnumbered, names) else given)
+    return names
+
+
+def _with_strict_names(sql: str) -> str:
+    """SQLite takes an unknown name in double quotes for text, but never one in backticks."""
+
+    def in_backticks(found: re.Match[str]) -> str:
+        if found[1] is None:
+            return found[0]
+        name = found[1].replace('""', '"').replace("`", "``")
+        return f"`{name}`"
+
+    return _QUOTED_OR_COMMENT.sub(in_backticks, sql)
 
 
 @contextmanager
