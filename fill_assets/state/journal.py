@@ -90,6 +90,10 @@ class Journal:
     def batch(self, number: int) -> Batch:
         return self.ledger().batches[number]
 
+    def sent_at(self, commit: Line) -> str:
+        """When a commit was sent. After a crash, the line that records it is written much later."""
+        return self.ledger().sent_at.get(commit.snapshot_after, commit.at)
+
     def append(self, line: Line) -> Batch:
         """The line is stored when this returns, and so is the build that it names."""
         ledger = self.ledger()

@@ -212,6 +212,8 @@ class Ledger:
         self.builds: set[str | None] = set()
         self.dropped: dict[str | None, list[str]] = {}
         """By build, the files that its batch goes on without."""
+        self.sent_at: dict[int | None, str] = {}
+        """By snapshot, when it was offered to the catalog."""
         self.ever_failed: set[int] = set()
         self.standing = 0
         """How many batches can be undone."""
@@ -225,6 +227,8 @@ class Ledger:
         self.standing += new.can_be_undone - (old.can_be_undone if old else 0)
         self.rows_done += new.rows_done - (old.rows_done if old else 0)
         self.builds.add(line.build)
+        if line.attempt:
+            self.sent_at[line.attempt.snapshot["snapshot-id"]] = line.at
         of_the_build = new.commit or new.last
         self.dropped[of_the_build.build] = of_the_build.dropped
         if line.state == "failed":

@@ -75,7 +75,7 @@ def _of_runs_since(
     chosen = []
     for prepare_ids in runs:
         of_run = [(journal, batch) for journal, batch in batches if journal.prepare_id in prepare_ids]
-        times = sorted(batch.commit.at for _, batch in of_run if batch.commit)
+        times = sorted(journal.sent_at(batch.commit) for journal, batch in of_run if batch.commit)
         are_later = [datetime.fromisoformat(time) >= since for time in times]
         if all(are_later):
             chosen += of_run

@@ -8,6 +8,7 @@ import pytest
 from fill_assets import FillError
 from fill_assets.errors import Unfinished
 from fill_assets.request import RunOptions, UndoOptions, request_and
+from tests.support.faults import crash_after_landing, crashed
 from tests.support.world import ORDERS
 
 
@@ -55,3 +56,9 @@ def test_a_time_without_a_zone_is_refused(since):
 def test_a_batch_has_no_runs():
     with pytest.raises(FillError, match="Give --fill"):
         UndoOptions.of({"batch": 0, "since": "2026-03-17T09:00Z"})
+
+
+def test_a_killed_run_counts_from_its_commit_and_not_from_when_that_was_found(world):
+    world.orders([(1, "DE")])
+    crashed(crash_after_landing, lambda: run(world))
+    assert (undo(world, datetime.now(UTC)), world.column("channel")) == (0, ["DE"])
