@@ -143,6 +143,13 @@ def test_an_address_that_is_refused_is_not_quoted(url):
     assert MARK not in str(refusal.value)
 
 
+@pytest.mark.parametrize("url", ["postgresql://shop:k7Zq@[]/db", "postgresql://shop:k7Zq%00@127.0.0.1:1/db"])
+def test_the_driver_does_not_quote_a_short_password(orders, url):
+    with pytest.raises(FillError, match="Cannot connect") as refusal:
+        fill(orders, url, "SELECT 1 AS order_id")
+    assert "k7Zq" not in str(refusal.value)
+
+
 def test_sqlite_never_guesses_what_a_name_means(orders):
     database = sqlite_file("web", "shop")
     with pytest.raises(FillError, match="no such column: vv"):

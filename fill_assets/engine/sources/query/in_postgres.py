@@ -95,7 +95,7 @@ def _cursor(url: str) -> Iterator[Any]:
         connection = dbapi.connect(address)
     except dbapi.Error as error:
         remedy = Advice("Check {}. The password is never stored: give it there, or in PGPASSWORD.", Option("database"))
-        raise _outage(url, error) or Refused(f"Cannot connect to {url} ({first_line(error)}).", remedy) from None
+        raise _outage(url, error) or Refused(f"Cannot connect to {url} ({_cause(error)}).", remedy) from None
     try:
         with connection, connection.cursor() as cursor:
             for setting in _SETTINGS:
@@ -109,4 +109,9 @@ def _cursor(url: str) -> Iterator[Any]:
 def _outage(url: str, error: Exception) -> FillError | None:
     if not _IS_DOWN.search(first_line(error)):
         return None
-    return TransportError(f"{url} does not answer ({first_line(error)}). Run the same command again once it does.")
+    return TransportError(f"{url} does not answer ({_cause(error)}). Run the same command again once it does.")
+
+
+def _cause(error: Exception) -> str:
+    """The driver quotes a malformed URL, or a part of it, with the password."""
+    return re.sub(r'(URI|percent-encoded \w+): ".*', r"\1", first_line(error))
