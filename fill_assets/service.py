@@ -3,7 +3,7 @@
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit import fill_writer, previewer
 from fill_assets.engine.commit.fill_writer import MoreBatches, Selection
 from fill_assets.engine.context import Context
-from fill_assets.engine.prepare import checks, preparer
+from fill_assets.engine.prepare import checks, incremental, preparer, quiet
 from fill_assets.engine.prepare.composite_source import CompositeSource
 from fill_assets.engine.prepare.identity import AlreadyDone
 from fill_assets.engine.reconcile import recovery
@@ -50,10 +50,12 @@ from fill_assets.request import (
     only_of,
 )
 from fill_assets.state import audits, fills
+from fill_assets.state.coverage import Coverage
 from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.receipt import Prepared, Receipt, all_prepared, require_current, whole_current
 from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
+from fill_assets.storage.formats import Damaged
 from fill_assets.workspace import Workspace
 
 _MOST_PREPARES = 3
@@ -98,6 +100,8 @@ class Service(Workspace):
 
     def run(self, request: Request, options: RunOptions) -> FillResult:
         """Prepare and write, and go on for the rows that other writers move meanwhile."""
+        if result := self.if_quiet(request, options):
+            return result
         context = self._context_to_prepare(request)
         if options.dry_run:
             return self._forecast(context, request, options)
@@ -111,12 +115,50 @@ class Service(Workspace):
             first = self._prepare_and_write(context, self._with_the_archive_read(context, request, options), options)
         return done[0] if done else self._result(context, first)
 
+    def if_quiet(self, request: Request, options: RunOptions) -> FillResult | None:
+        """The result of a run, if nothing has changed since the named fill last ran. It takes no longer after many runs.
+
+        Whatever would be refused is left to the run itself.
+        """
+        if request.name is None or not quiet.is_plain_run(options):
+            return None
+        with suppress(Refused, UsageError):
+            work = self.settings.work_as_named()
+            covered = Coverage.load(work, request.name)
+            if covered is None or covered.quiet_at is None or (options.audit and not covered.audited):
+                return None
+            settings = self._settings_or(covered.table, covered.catalog)
+            catalog = self.catalog or plugin.catalog_of(settings, self.variables)
+            policy = plugin.policy_of(work, catalog, plugin.is_for(request), self.variables)
+            source = CompositeSource(Functions(self.functions, folder=options.module_dir))
+            with executor.running(options.memory):
+                if quiet.is_quiet(Context(work, catalog, self.reporter, policy), source, request, covered):
+                    return self._nothing_to_do(work, quiet.NothingToDo(request.name, covered.cells_left))
+        return None
+
+    def _nothing_to_do(self, work: WorkDir, found: quiet.NothingToDo) -> FillResult:
+        self.reporter.say(found.advice)
+        return FillResult(
+            workdir=place_of(work),
+            name=found.name,
+            outcome="nothing to fill",
+            summary=str(found),
+            cells_left=found.cells_left,
+        )
+
     def _prepare_and_write(self, context: Context, request: Request, options: RunOptions) -> Receipt:
         """Return the first prepare's receipt, which counts all that was to be filled."""
         prepares: list[Receipt] = []
         to_write = _to_write(options).model_copy(update={"clear_failure": False})
         while True:
-            prepares.append(self._prepare(context, request, options, Functions(self.functions)).receipt)
+            try:
+                prepares.append(self._prepare(context, request, options, Functions(self.functions)).receipt)
+            except quiet.NothingToDo as idle:
+                covered = Coverage.load(self.work, idle.name)
+                if options.audit and covered and not covered.audited:
+                    self._audit_what_is_new(context, idle.name)
+                    replace(covered, audited=True).save(self.work, idle.name)
+                raise
             selection = Selection(prepares[-1].prepare_id)
             try:
                 if options.preview is None:
@@ -182,10 +224,26 @@ class Service(Workspace):
             if audits_too:
                 self._audit_what_is_new(context)
             raise
+        except Stale:
+            self._note_coverage(context, audited=False)
+            raise
         if audits_too:
             self._audit_what_is_new(context)
         if not options.build_only:
             self._finish()
+            self._note_coverage(context, audits_too)
+
+    def _note_coverage(self, context: Context, audited: bool) -> None:
+        """Record what a named fill has covered, for its next prepare."""
+        prepared = require_current(self.work)
+        last = prepared.receipt
+        if last.request.name is None or plugin.is_for(last.request):
+            return
+        has_finished = fills.has_finished(self.work, last)
+        quiet_at = incremental.quiet_at(prepared, context.catalog.recent()) if has_finished else None
+        with suppress(Damaged):  # A pre-image may be elsewhere. The next run then only reads more.
+            found = incremental.coverage_after(prepared)
+            replace(found, quiet_at=quiet_at, audited=audited).save(self.work, last.fill_name)
 
     def _finish(self) -> None:
         """Mark a fill that is wholly written. It comes last, so that a command that is cut short before is resumed."""
@@ -203,6 +261,8 @@ class Service(Workspace):
         results: list[FillResult] = []
         try:
             yield results
+        except quiet.NothingToDo as idle:
+            results.append(self._nothing_to_do(context.work, idle))
         except AlreadyDone as done:
             self.reporter.say(done.advice)
             if known := [fill for fill in fills.all_fills(context.work) if fill.name == done.name]:
@@ -270,9 +330,9 @@ class Service(Workspace):
         with executor.running(options.memory, options.scheduler):
             return self._audit(context, batches)
 
-    def _audit_what_is_new(self, context: Context) -> None:
-        """The current fill's batches that no audit has covered. One that cannot be audited is only a warning."""
-        batches = fills.named(self.work, None).batches(self.work, context.catalog.load())
+    def _audit_what_is_new(self, context: Context, name: str | None = None) -> None:
+        """A fill's batches that no audit has covered. One that cannot be audited is only a warning."""
+        batches = fills.named(self.work, name).batches(self.work, context.catalog.load())
         audited = {key: audits.audited(self.work, key) for key in {journal.prepare_id for journal, _ in batches}}
         new = [
             (journal, batch)

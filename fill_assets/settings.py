@@ -31,8 +31,12 @@ class Settings:
     def work(self) -> WorkDir:
         return WorkDir.at(self._location())
 
+    def work_as_named(self) -> WorkDir:
+        """No bucket is asked, so fill/ may be out of date."""
+        return WorkDir.named(self._location())
+
     def sandbox(self) -> Sandbox | None:
-        return WorkDir.named(self._location()).sandbox()
+        return self.work_as_named().sandbox()
 
     def _location(self) -> str | Path:
         root = self.workdir or variable("FILL_WORKDIR")

@@ -102,7 +102,10 @@ class Workspace:
         if not known or (of_the_archive and variable(R2)):
             return self.settings
         _, table, catalog = max(known, key=lambda fill: fill[0])
-        if variable("FILL_CATALOG") or self.work.sandbox():
+        return self._settings_or(table, catalog)
+
+    def _settings_or(self, table: str, catalog: str | None) -> Settings:
+        if variable("FILL_CATALOG") or self.settings.sandbox():
             catalog = None
         table = self.settings.table or variable("FILL_TABLE") or table
         return replace(self.settings, table=table, catalog=self.settings.catalog or catalog)

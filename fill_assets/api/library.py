@@ -51,14 +51,15 @@ def backfill(
         if functions and options.get("call"):
             raise UsageError("Both set and call give functions. Give them all in set.")
         options["call"] = options.get("call") or list(functions) or None
-        source = as_flags(values, table, service.work)
+        work = service.settings.work_as_named()
+        source = as_flags(values, table, work)
         try:
             options["set"] = formulas if options.get("set") else None
             given = options | source | {"filter": as_sql(options.get("filter"), table.schema())}
             request, run_options = request_and(RunOptions, file.options(given) if file else given)
             result = Result.of(service.run(_with_origin(request, values, table), run_options), table)
         finally:
-            remove_unused(service.work, source.get("from"))
+            remove_unused(work, source.get("from"))
             table.refresh()
     if result.cells_left and not result.forecasts:
         warnings.warn(result.summary, FillWarning, stacklevel=2)

@@ -61,13 +61,13 @@ class Result(FillResult):
     def audit(self, **options: Any) -> Audit:
         """Prove each commit from the table's history with DuckDB, or raise FillError."""
         with self._service() as service:
-            if not self.commits:
+            if self._never_committed:
                 raise Refused("The audit proved nothing: this fill made no commit.")
             return service.audit(AuditOptions.of(self._of_this_fill(options)))
 
     def undo(self, skip_changed: bool = False, expected_snapshot: int | None = None, **options: Any) -> Undo:
         """Take every commit back, newest first, each as a new commit."""
-        if not self.commits:
+        if self._never_committed:
             return Undo([], 0, 0, [])
         options |= {"skip_changed": skip_changed, "expected_snapshot": expected_snapshot}
         with self._service() as service:
@@ -77,6 +77,11 @@ class Result(FillResult):
         """Delete every cell value that the work directory holds of this fill. It can then not be undone."""
         with self._service() as service:
             service.forget(self.name)
+
+    @property
+    def _never_committed(self) -> bool:
+        """A run that stored no prepare has no counts, and does not list its fill's earlier commits."""
+        return bool(self.counts) and not self.commits
 
     def _of_this_fill(self, options: dict[str, Any]) -> dict[str, Any]:
         if chosen := sorted(options.keys() & {"fill", "batch", "prepare"}):

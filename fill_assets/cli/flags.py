@@ -12,7 +12,7 @@ from fill_assets.cli.startup import importing
 from fill_assets.environment import load_env_file
 from fill_assets.job_file import JobFile
 from fill_assets.reporter import Reporter
-from fill_assets.request import ARCHIVE, Declared, Options, only_of, option
+from fill_assets.request import ARCHIVE, Declared, Options, RunOptions, only_of, option, request_and
 from fill_assets.settings import Settings
 
 if TYPE_CHECKING:
@@ -102,8 +102,25 @@ def job(app: Typer, name: str, models: Sequence[type[Options]], description: str
 
     @command(app, *models, name=name, help=description)
     def launch(settings: Settings, options: Given) -> None:
-        with launcher(settings, options.pop("json", False)) as launching:
+        as_json = options.pop("json", False)
+        if name == "run" and _ends_quietly(settings, options, as_json):
+            return
+        with launcher(settings, as_json) as launching:
             launching.command(name, options)
+
+
+def _ends_quietly(settings: Settings, options: Given, as_json: bool) -> bool:
+    """A named run with nothing to do ends here, before Dagster is imported, and is not among Dagster's runs."""
+    if "name" not in options:
+        return False
+    with importing():
+        from fill_assets.engine.report.result import as_data
+        from fill_assets.service import Service
+
+    reporter = Reporter(as_json=as_json)
+    if result := Service(settings, reporter).if_quiet(*request_and(RunOptions, options)):
+        reporter.result(lambda: as_data(result))
+    return result is not None
 
 
 def _parameter(declared: Declared, is_over_a_file: bool) -> inspect.Parameter:

@@ -20,7 +20,7 @@ from fill_assets.iceberg.table_state import why_hidden
 from fill_assets.reporter import Reporter
 from fill_assets.request import FromFile, FromQuery
 from fill_assets.scope import EVERYTHING
-from fill_assets.state import fills, receipt
+from fill_assets.state import coverage, fills, receipt
 from fill_assets.state.fills import Fill, Forgotten
 from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.workdir import WorkDir
@@ -39,6 +39,7 @@ def forget(work: WorkDir, name: str, open_table: Callable[[], Context], reporter
         fill = fills.named(work, name)
         _require_over(work, fill)
         _drop_previews(work, fill, open_table)
+        work.remove(coverage.path_of(work, name))
         if not begun:
             work.write((kept := _outline(work, fill)).path(work), encode_record(kept))
         views = [path for path in work.dagster_home.glob("*") if path.name != "dagster.yaml"]

@@ -4,10 +4,11 @@ pyiceberg's evaluators are not used: they miss the rows of a UUID partition, and
 """
 
 import datetime as dt
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -67,6 +68,26 @@ def may_hold_one_of(state: TableState, column: types.NestedField, values: pa.Arr
         and _may_have_values(file, column)
         and all(has_one_within(low, high) for low, high in _ranges(state, file, column))
     )
+
+
+def may_share_a_value(
+    state: TableState, column: types.NestedField, others: Sequence[DataFile]
+) -> Callable[[DataFile], bool]:
+    """Make a test of whether a file may have a value in the column that one of the others has too."""
+
+    def span(file: DataFile) -> Range | None:
+        return next((ends for ends in _ranges(state, file, column) if None not in ends), None)
+
+    spans = sorted(filter(None, map(span, others)))
+    lows, highest = [low for low, _ in spans], list(accumulate((high for _, high in spans), max))
+
+    def may_share(file: DataFile) -> bool:
+        if len(spans) < len(others) or (own := span(file)) is None:
+            return True
+        starting_below = bisect_right(lows, own[1])
+        return starting_below > 0 and bool(highest[starting_below - 1] >= own[0])
+
+    return may_share
 
 
 def _may_have_values(file: DataFile, column: types.NestedField) -> bool:

@@ -55,6 +55,13 @@ class Fill:
                 runs.append([])
         return [run for run in runs if run]
 
+    def undone(self, work: WorkDir, batches: Iterable[Batch]) -> list[Batch]:
+        """Those of its batches that are undone, unless it has since been carried on with `again`."""
+        again = (p.receipt for p in self.prepares if p.receipt.again and p.receipt.is_idempotent)
+        begun = (r for r in again if has_finished(work, r) or Journal(work, r.prepare_id).batches())
+        carried_on_at = max((receipt.prepared_at for receipt in begun), default="")
+        return [batch for batch in batches if batch.state == "undone" and batch.last.at > carried_on_at]
+
     def batches(self, work: WorkDir, state: TableState | None) -> list[tuple[Journal, Batch]]:
         """As the table has them now, if it is given."""
         journals = [Journal(work, prepare_id) for prepare_id in self.prepare_ids]

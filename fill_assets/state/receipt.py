@@ -110,6 +110,14 @@ class Receipt:
     """Of a source that is a table."""
     reads_snapshots: dict[str, int | None] = field(default_factory=dict)
     """Of each table that a query reads."""
+    basis: str | None = None
+    """`Coverage.basis`, if a later run of its named fill can build on it."""
+    since: int | None = None
+    """The snapshot that an earlier run had covered, if this prepare builds on that."""
+    rows_not_read: int = 0
+    """The live rows that are covered, or in a file with no NULL to fill. A narrowed scope's count leaves them out."""
+    tries_again: bool = False
+    """A function is to be called again for some of its rows, even if the table does not change."""
 
     @property
     def fill_name(self) -> str:

@@ -47,7 +47,7 @@ def test_a_name_that_is_used_again_fills_what_has_arrived(world):
         if arrived:
             world.append(arrived)
         result = fill(world, name="nightly", filter="channel IS NULL", **WEB)
-    assert (world.column("channel"), len(result.commits), result.outcome) == (["web", "web"], 2, "written")
+    assert (world.column("channel"), len(result.commits), result.outcome) == (["web", "web"], 0, "nothing to fill")
     with pytest.raises(FillError, match="had other values"):
         fill(world, name="nightly", set="channel = 'shop'", key="order_id")
     result.undo()

@@ -90,6 +90,14 @@ def delete_places(table, places):
     )
 
 
+def commit_as_replace(table, overwrite):
+    """Commit an overwrite as Spark and Trino label a compaction."""
+    (added, *others), requirements = overwrite._commit()
+    summary = Summary(Operation.REPLACE, **added.snapshot.summary.additional_properties)
+    snapshot = added.snapshot.model_copy(update={"summary": summary})
+    table.catalog.commit_table(table, requirements, (AddSnapshotUpdate(snapshot=snapshot), *others))
+
+
 def delete_files(table, snapshot):
     files = (entry.data_file for entry in _live_entries(table, snapshot))
     return {file.file_path for file in files if file.content != DataFileContent.DATA}

@@ -227,17 +227,23 @@ class World:
         rows = other_writer.rows_by_place(table := self.table, key)
         other_writer.delete_places(table, [place for place, row in rows.items() if row[key] in ids])
 
-    def compact(self, paths=None):
+    def compact(self, paths=None, as_replace=False):
         """Rewrite files (all, by default) as one with pyiceberg, applying their deletes and shuffling their rows."""
         table = self.table
         tasks = [task for task in table.scan().plan_files() if not paths or task.file.file_path in paths]
         rows = ArrowScan(table.metadata, table.io, table.schema(), AlwaysTrue()).to_table(tasks)
         backwards = rows.take(pa.array(reversed(range(rows.num_rows)), pa.int64()))
-        with table.transaction() as change, change.update_snapshot().overwrite() as snapshot:
-            for task in tasks:
-                snapshot.delete_data_file(task.file)
-            for file in _dataframe_to_data_files(table.metadata, backwards, table.io) if rows.num_rows else ():
-                snapshot.append_data_file(file)
+        change = table.transaction()
+        snapshot = change.update_snapshot().overwrite()
+        for task in tasks:
+            snapshot.delete_data_file(task.file)
+        for file in _dataframe_to_data_files(table.metadata, backwards, table.io) if rows.num_rows else ():
+            snapshot.append_data_file(file)
+        if as_replace:
+            other_writer.commit_as_replace(table, snapshot)
+        else:
+            snapshot.commit()
+            change.commit_transaction()
 
     def roll_back(self, snapshot_id):
         self.table.manage_snapshots().rollback_to_snapshot(snapshot_id).commit()

@@ -31,6 +31,8 @@ class Original:
     """The positions to change whose key another row in scope had too. None if the prepare does not tell."""
     hides_blanked: bool = False
     """A deleted row of it may hold a value that the fill blanks."""
+    not_covered: str | None = None
+    """The positions that a later run must read if they are live, even once the changes are made."""
 
     def is_in(self, state: TableState) -> bool:
         """Whether the table has the very file that prepare read. Another may have been imported under the same path."""

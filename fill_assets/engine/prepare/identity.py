@@ -121,8 +121,15 @@ def require_free(work: WorkDir, state: TableState, asked: Asked) -> None:
     if (fill := next((fill for fill in all_fills(work) if fill.name == name), None)) is None:
         return
     batches = fill.batches(work, state)
-    if any(batch.state == "undone" for _, batch in batches) or is_taken_back(batch for _, batch in batches):
+    undone = fill.undone(work, (batch for _, batch in batches))
+    if not fill.last.receipt.is_idempotent and (undone or is_taken_back(batch for _, batch in batches)):
         raise _taken(name, "was undone")
+    if undone and not asked.again:  # A schedule must not bring back what a person has taken back.
+        raise Refused(
+            f"The name {name} is that of a fill which was undone, in whole or in part.",
+            Advice("To fill those rows again and carry it on, run it once with {}.", Option("again", True)),
+            Advice("For another request, give another {}.", Option("name")),
+        )
     sent = {journal.prepare_id for journal, batch in batches if batch.commit or batch.pending}
     has_finished_once = any(has_finished(work, prepared.receipt) for prepared in fill.prepares)
     if (sent or has_finished_once) and not (asked.is_same_request_as(fill.last) or asked.has_options_of(fill.last)):

@@ -166,7 +166,8 @@ class Matcher:
             self.reporter.warn("The query returns no row, so it fills nothing.")
             return
         spec, name, unmatched = self.spec, self.table.state.name, self.counts["values_unmatched"]
-        if not self._any_key_matches() or (spec.added and unmatched == self._source_size):
+        must_match = not self.values.may_match_nothing
+        if must_match and (not self._any_key_matches() or (spec.added and unmatched == self._source_size)):
             first = row_names(pa.table(self._identities(self.units[0])).slice(0, 3), spec.identity)
             raise Refused(
                 f"No row of the source matches a {'row in scope' if spec.where or spec.filter else 'row'} of {name} "

@@ -17,6 +17,7 @@ from fill_assets import executor
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import not_null, single
 from fill_assets.engine.digest import Digests, digest_together, joined
+from fill_assets.engine.prepare import unread_keys
 from fill_assets.engine.prepare.candidates import ROW
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_blanked
 from fill_assets.engine.prepare.rules import Decision
@@ -34,7 +35,9 @@ from fill_assets.state.spec import EXISTING, FILE, POSITION, FillSpec
 ROW_GROUP_ROWS = 1 << 17
 _TEXT = pa.large_string()
 _NUMBERS = dict.fromkeys(("rows", "bytes", "sequence", "changes"), pa.int64())
-FILES_SCHEMA = pa.schema({"path": _TEXT, **_NUMBERS, "sharing": _TEXT, "hides_blanked": pa.bool_()})
+FILES_SCHEMA = pa.schema(
+    {"path": _TEXT, **_NUMBERS, "sharing": _TEXT, "hides_blanked": pa.bool_(), "not_covered": _TEXT}
+)
 DRIFT_SCHEMA = pa.schema((name, _TEXT) for name in ("column", "row", "held", "read", "hint"))
 _LISTINGS = {
     receipt.CONFLICTS: {"column": _TEXT, "keys": pa.large_list(_TEXT), "values": pa.large_list(_TEXT)},
@@ -67,7 +70,7 @@ def write_outputs(
     of_conflicts, of_refusals = (listing_schema(types, spec, file) for file in (receipt.CONFLICTS, receipt.REFUSALS))
     counts, changes = Counter[tuple[str, str]](), Counter[int]()
     drift: dict[str, dict[str, str | None]] = {}
-    duplicates_by_file = defaultdict[int, BitMap](BitMap)
+    duplicates_by_file, left = defaultdict[int, BitMap](BitMap), defaultdict[int, BitMap](BitMap)
     with (
         stored.writer(out / receipt.FILL, schema, receipt.FILL_FORMAT, **_encodings(schema, spec)) as fill,
         stored.writer(out / receipt.CONFLICTS, of_conflicts, receipt.CONFLICTS_FORMAT) as conflicts,
@@ -89,8 +92,19 @@ def write_outputs(
                 counts["conflicted_versions_by_column", name] += new.num_rows
             for refused in decision.refusals:
                 refusals.write_table(refused.cast(refusals.schema))
+            for numbers in decision.left:
+                indices, positions = table.locate(numbers)
+                for index in np.unique(indices).tolist():
+                    left[index] |= from_indices(positions[indices == index])
             drift = decision.drift | drift
             counts += decision.counts
+    planned = FillFile(out / receipt.FILL)
+    in_doubt = {index: count for index, count in changes.items() if len(duplicates_by_file[index]) < count}
+    for index, shared, keys in unread_keys.shared(table, planned, spec.key, in_doubt):
+        counts["duplicate_ids", ""] += min(keys, len(shared - duplicates_by_file[index]))
+        duplicates_by_file[index] |= shared
+    for index in changes if values.calls_on_own_results else ():
+        left[index] |= planned.positions(table.files[index].file_path)
     hiding = set[str]()
     for name in spec.overwrite:
         if blanked := counts["blanked_by_column", name] + counts["partly_blanked_by_column", name]:
@@ -100,7 +114,7 @@ def write_outputs(
                     f"The results for {name} would replace existing values with NULL, in {blanked:,} of its cells.",
                     Advice("Give {} to leave those values as they are, or {} to erase them.", keep, blank),
                 )
-            hiding |= _files_hiding(table.state, FillFile(out / receipt.FILL), spec.key, name)
+            hiding |= _files_hiding(table.state, planned, spec.key, name)
     files = {
         "path": [file.file_path for file in table.files],
         "rows": [file.record_count for file in table.files],
@@ -109,10 +123,18 @@ def write_outputs(
         "changes": [changes[index] for index in range(len(table.files))],
         "sharing": [to_text(duplicates_by_file[index]) for index in range(len(table.files))],
         "hides_blanked": [file.file_path in hiding for file in table.files],
+        "not_covered": [_not_covered(table, index, left[index]) for index in range(len(table.files))],
     }
     stored.write(out / receipt.FILES, pa.table(files, FILES_SCHEMA), receipt.FILES_FORMAT)
     stored.write(out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), DRIFT_SCHEMA), receipt.DRIFT_FORMAT)
     return counts
+
+
+def _not_covered(table: TableRows, index: int, left: BitMap) -> str | None:
+    """A deleted row counts, since a rollback can revive it."""
+    file = table.files[index]
+    positions = left | (every(file.record_count) - table.state.live(file.file_path))
+    return to_text(positions) if positions else None
 
 
 def _encodings(schema: pa.Schema, spec: FillSpec) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.context import Context
-from fill_assets.engine.prepare import checks, identity, repetition, rows_left, rules
+from fill_assets.engine.prepare import basis, checks, identity, incremental, quiet, repetition, rows_left, rules
 from fill_assets.engine.prepare.gather import Gathered, gather
 from fill_assets.engine.prepare.outputs import write_outputs
 from fill_assets.engine.prepare.table_rows import TableRows
@@ -21,8 +21,10 @@ from fill_assets.engine.spool import Scratch
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.request import PrepareOptions, Request, Results
-from fill_assets.state import receipt
+from fill_assets.reporter import counted
+from fill_assets.request import BuildOptions, FromArchive, PrepareOptions, Request, Results
+from fill_assets.state import fills, receipt
+from fill_assets.state.coverage import Coverage
 from fill_assets.state.fills import Fill
 from fill_assets.state.receipt import START_ANEW, LastAsked, Prepared, Receipt
 from fill_assets.state.workdir import scratch_folder
@@ -35,9 +37,11 @@ def prepare(context: Context, source: Source, request: Request, options: Prepare
     """Work out every change of a request, and make that the current prepare.
 
     A fill that is not idempotent and has begun is never worked out again. It is resumed from its own plan.
+    A run of a named fill that finds nothing new stores no prepare, and raises NothingToDo.
     """
     work, catalog, reporter = context.work, context.catalog, context.reporter
     with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
+        asked_before = LastAsked.load(work)
         LastAsked(ended=False).save(work)
         state = catalog.load()
         state.require_writable()
@@ -47,18 +51,24 @@ def prepare(context: Context, source: Source, request: Request, options: Prepare
         catalog.require_fillable()
         context.policy.require_allowed()
         asked = identity.Asked.of(state, values, request, options.again)
-        prepared = _Preparer(context, state, asked, options.results, scratch).prepare(values)
+        try:
+            prepared = _Preparer(context, state, asked, options, scratch).prepare(values)
+        except quiet.NothingToDo:
+            asked_before.save(work)
+            raise
         LastAsked(ended=True).save(work)
         return prepared
 
 
 class _Preparer:
     def __init__(
-        self, context: Context, state: TableState, asked: identity.Asked, results: Results | None, scratch: Path
+        self, context: Context, state: TableState, asked: identity.Asked, options: PrepareOptions, scratch: Path
     ) -> None:
         self.work, self.reporter, self.catalog = context.work, context.reporter, context.catalog
         self.state, self.asked, self.request = state, asked, asked.request
-        self.results, self.scratch = results, scratch
+        self.options, self.results, self.scratch = options, options.results, scratch
+        self.is_job = asked.name is not None and not isinstance(self.request.source, FromArchive)
+        self.may_be_idle = self.is_job and quiet.is_plain_run(options)
 
     def prepare(self, values: Values) -> Prepared:
         work, state, asked = self.work, self.state, self.asked
@@ -71,17 +81,87 @@ class _Preparer:
         adds_up = repetition.is_surely_not_idempotent(values, self.request) or repetition.is_repeated(standing, asked)
         if adds_up and not asked.again:
             repetition.require_first(work, standing, values.spec)
-        table = self._rows_in_scope(values)
+        earlier = Coverage.load(work, fill.name) if self.is_job else None
+        has_run = self.is_job and (fill.finished or bool(fill.batches(work, None)))
+        if self.may_be_idle and (earlier or has_run) and not state.data_files:
+            raise quiet.NothingToDo(fill.name)
+        digest, covered = self._to_build_on(values, earlier)
+        table = self._rows_to_read(values, covered)
+        values = replace(values, may_match_nothing=has_run or covered is not None)
         is_begun = fill.is_being_written(work) or self._is_overtaken(fill, values)
         owner = checkpoint.Owner(state.uuid, asked.digest, is_begun)
         with checkpoint.used(work, values, owner, self.results):
             gathered = gather(table, values, Scratch(self.scratch), self.reporter)
             if not (gathered.idempotent or asked.again):
                 repetition.require_first(work, standing, values.spec)
-            if self.request.scope.is_narrowed and not gathered.counts["catalog_rows"] and not fill.batches(work, None):
-                raise Refused(f"The scope matches no row: none has {self.request.scope}. Check its spelling.")
+            if not (gathered.counts["catalog_rows"] or earlier or fill.batches(work, None)):
+                self._require_a_row_in_scope(table)
             result = self._decide(fill, table, values, gathered)
-            return self._publish(replace(result, repeatable=gathered.idempotent and not adds_up))
+            is_idempotent = gathered.idempotent and not adds_up
+            result = replace(
+                result,
+                repeatable=is_idempotent,
+                basis=digest if is_idempotent else None,
+                since=covered.snapshot if covered else None,
+            )
+            if not self._is_idle(fill, made := Prepared(result, self.scratch, work), earlier):
+                return self._publish(result)
+        checkpoint.discard(work, state.uuid, asked.digest)
+        found = incremental.coverage_after(made)
+        is_audited = not fill.prepares or bool(earlier and earlier.audited)
+        replace(found, quiet_at=incremental.quiet_at(made, state), audited=is_audited).save(work, fill.name)
+        raise quiet.NothingToDo(fill.name, found.cells_left)
+
+    def _to_build_on(self, values: Values, earlier: Coverage | None) -> tuple[str | None, Coverage | None]:
+        """This run's basis, if it has one, and the earlier run's coverage, if that still holds."""
+        if not self.is_job:
+            return None, None
+        reason = basis.why_unsteady(self.state, values, self.request)
+        digest = None if reason else basis.digest_of(self.state, values, self.asked)
+        if earlier is None:
+            return digest, None
+        if reason is None and digest != earlier.basis:
+            reason = "the flags, the source, a function or the table's schema has changed"
+        if reason is None and self.results == Results.DISCARD:
+            reason = "the earlier results are to be discarded"
+        if reason:
+            self.reporter.say(f"This is a full run, since {reason}.")
+        return digest, None if reason else earlier
+
+    def _rows_to_read(self, values: Values, covered: Coverage | None) -> TableRows:
+        table = self._rows_in_scope(values)
+        only = incremental.rows_to_read(table.state, covered) if covered else {}
+        if only:
+            new = counted(len(table.files) - len(only), "data file")
+            self.reporter.say(f"Carrying on {self.asked.name}: {new} of {len(table.files):,} came since its last run.")
+        elif covered:
+            self.reporter.say("This is a full run, since the history shows none of the table's files to be covered.")
+        only |= incremental.without_nulls(table, values, samples_drift=covered is None)
+        return table.reading(only)
+
+    def _require_a_row_in_scope(self, table: TableRows) -> None:
+        """A job's filter may be for rows that are yet to come."""
+        whole = table.reading({})
+        if not self.request.scope.is_narrowed or (table.only and any(map(whole.has_rows_in, whole.in_reach))):
+            return
+        problem = f"The scope matches no row: none has {self.request.scope}. Check its spelling."
+        if not self.may_be_idle:
+            raise Refused(problem)
+        self.reporter.warn(problem)
+
+    def _is_idle(self, fill: Fill, made: Prepared, earlier: Coverage | None) -> bool:
+        """The prepare changes nothing, and has nothing to tell that the fill's last one has not."""
+        result = made.receipt
+        if not self.may_be_idle or result.rows_to_fill or result.added or not result.is_idempotent:
+            return False
+        accepts_drift = isinstance(self.options, BuildOptions) and self.options.accept_drift
+        if not (accepts_drift or checks.no_drift(made).passed):
+            return False
+        if fill.prepares and (not fill.finished or fills.taken_back_since(self.work, self.state, fill.last)):
+            return False
+        if earlier is None:
+            return not fill.prepares and not incremental.listings_digest(made)
+        return incremental.listings_digest(made) == earlier.listings
 
     def _is_overtaken(self, fill: Fill, values: Values) -> bool:
         """Other writers replaced files of a function's last prepare before any of it could be written."""
@@ -144,6 +224,13 @@ class _Preparer:
 
         counts = write_outputs(decisions(), table, values, gathered.duplicate_keys, self.scratch)
         sha256 = sha256_of(self.scratch / receipt.FILL)
+        totals = _counts(gathered.counts, counts, spec.columns)
+        totals["duplicate_ids"] += counts["duplicate_ids", ""]
+        if table.rows_not_read:
+            totals["catalog_rows"] += 0 if self.request.scope.is_narrowed else table.rows_not_read
+            totals["values_unmatched"] = None if values.source_rows else 0
+        calls = [name for name, formula in values.formulas.items() if formula.is_costly]
+        has_skipped_rows = any(counts["refused_wrong_type_by_column", name] for name in calls)
         return Receipt(
             prepare_id=f"{state.snapshot_id}-{sha256[:12]}-{secrets.token_hex(4)}",
             fill_sha256=sha256,
@@ -180,7 +267,9 @@ class _Preparer:
             reading=self.asked.reading,
             formula_digests=self.asked.formula_digests,
             again=self.asked.again,
-            **_counts(gathered.counts, counts, spec.columns),
+            rows_not_read=table.rows_not_read,
+            tries_again=has_skipped_rows or (values.calls_on_own_results and totals["rows_to_fill"] > 0),
+            **totals,
         )
 
     def _publish(self, result: Receipt) -> Prepared:

@@ -31,6 +31,8 @@ class Decision:
     """The columns of fill.parquet, and the number of each row in the table."""
     conflicts: dict[str, pa.Table] = field(default_factory=dict)
     refusals: list[pa.Table] = field(default_factory=list)
+    left: list[Indices] = field(default_factory=list)
+    """The numbers of the rows with a conflict or a refusal."""
     drift: dict[str, dict[str, str | None]] = field(default_factory=dict)
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By the receipt's field, and column."""
@@ -225,6 +227,7 @@ class _Decider:
             self._count(count, name, refused)
 
     def _listing(self, name: str, rows: Mask, cells: dict[str, pa.Array]) -> pa.Table:
+        self.decision.left.append(self.numbers[rows])
         identity = {column: decoded(self._column(column).filter(rows)) for column in self.spec.identity}
         own = {"column": pa.repeat(name, int(rows.sum())), **cells}
         return pa.table(identity | {self.spec.own(column): cells for column, cells in own.items()})

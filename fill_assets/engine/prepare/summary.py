@@ -35,6 +35,7 @@ def rows(receipt: Receipt) -> Section:
     counts = {
         "in the table": receipt.table_rows,
         f"in scope ({receipt.extent})": receipt.catalog_rows,
+        "not read: known to need nothing": receipt.rows_not_read or None,
         "to fill": receipt.rows_to_fill,
         "left: the source has no such row": receipt.unread,
         f"left: source rows only of another {version}": receipt.other_version_only if version else None,

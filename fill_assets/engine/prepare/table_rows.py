@@ -1,7 +1,7 @@
 """The rows of one snapshot under one numbering, and narrow reads of those that a scope covers."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -33,11 +33,14 @@ class TableRows:
     filter: str | None = None
     skipped: frozenset[str] = frozenset()
     """Files that are known to have no row of interest."""
+    only: Mapping[str, BitMap] = field(default_factory=dict, hash=False)
+    """Of these files only these live rows are read, since the fill is known to leave the others as they are."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.predicate.filter:
             self.predicate.filter.require_no_clock()
-        return type(self), (self.state, self.where, self.filter)
+        partly_read = {path: positions for path, positions in self.only.items() if positions}
+        return type(self), (self.state, self.where, self.filter, frozenset(), partly_read)
 
     @cached_property
     def files(self) -> list[DataFile]:
@@ -55,12 +58,29 @@ class TableRows:
     def in_reach(self) -> list[int]:
         """The indices of the files that are not skipped, and that neither their partition nor their bounds rule out."""
         indices = map(int, np.flatnonzero(self.predicate.may_hold()))
-        return [index for index in indices if self.files[index].file_path not in self.skipped]
+        skipped = self.skipped | {path for path, positions in self.only.items() if not positions}
+        return [index for index in indices if self.files[index].file_path not in skipped]
+
+    @cached_property
+    def rows_not_read(self) -> int:
+        """The live rows that `only` leaves out."""
+        return sum(len(self.state.live(path)) - len(positions) for path, positions in self.only.items())
 
     @cached_property
     def rows_in_reach(self) -> int:
         """The rows of the files in reach, deleted ones included."""
         return sum(self.files[index].record_count for index in self.in_reach)
+
+    def reading(self, only: Mapping[str, BitMap]) -> "TableRows":
+        """With another `only`. It shares the predicate, so that now() stays the same."""
+        other = replace(self, only=only)
+        vars(other)["predicate"] = self.predicate
+        return other
+
+    def has_rows_in(self, index: int) -> bool:
+        if self.where or self.filter:
+            return bool(list(self.in_scope(index)))
+        return bool(self.state.live(self.files[index].file_path))
 
     def locate(self, numbers: Indices) -> tuple[Indices, Indices]:
         """The index of each row's file, and its position there."""
@@ -80,7 +100,7 @@ class TableRows:
         """A file, open, with the positions of its live rows in scope; nothing if it has none."""
         file = self.files[index]
         with opened(self.state, file) as stored:
-            live = self.state.live(file.file_path)
+            live = self.only[file.file_path] if file.file_path in self.only else self.state.live(file.file_path)
             positions = to_indices(live if span is None else live & BitMap(span))
             positions = self.predicate.select(stored, positions)
             if len(positions):

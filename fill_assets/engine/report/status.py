@@ -343,7 +343,7 @@ class FillProgress:
                 return self._again("stale", f"since the prepare of {self.where}, it has become {table.found}")
         if any(batch.rolled_back for batch in batches):
             return self._again("rolled back", f"a commit was taken out of the table's history, and {self.done}")
-        undone = [batch for batch in self.committed if batch.standing == "undone"]
+        undone = [batch for batch in self.fill.undone(self.work, self.committed) if batch.standing == "undone"]
         if "undone" in states or (undone and self.fill.finished):
             return Judgement("undone", self._taken_back(undone), prepare_again(self.work, self.last, "name"))
         if "failed" in states:

@@ -52,7 +52,7 @@ def open_table(state: TableState, name: str, snapshot: int | None, request: Requ
         source.name,
         units_of(source, headers, naming.key[0]),
         {name: source.arrow_schema.field(header).type for name, header in offered.items()},
-        hashlib.sha256(f"{source.uuid} {source.snapshot_id}".encode()).hexdigest(),
+        hashlib.sha256(f"{source.uuid} {source.snapshot_id} {source.schema.schema_id}".encode()).hexdigest(),
         sorted(naming.incidental(offered)),
         source.snapshot_id,
         known_as=source.uuid,

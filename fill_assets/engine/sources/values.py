@@ -156,6 +156,8 @@ class Values:
     on_null: OnNull | None = None
     is_meant_to_match: bool = False
     """Each source row should find a table row, unlike those of an archive, which always holds more."""
+    may_match_nothing: bool = False
+    """An earlier run of the fill has shown that the key is right."""
     complete: bool = True
     """A NULL says that there is no value. In a file it says nothing, so it is no drift."""
     rules: Mapping[str, Rule] = field(default_factory=dict)
@@ -179,6 +181,12 @@ class Values:
     @property
     def reads(self) -> set[str]:
         return {name for formula in self.formulas.values() for name in formula.reads}
+
+    @property
+    def calls_on_own_results(self) -> bool:
+        """A function reads a column that is being filled, so it may give a changed row more in the next run."""
+        filled = set(self.spec.whole.columns)
+        return any(filled.intersection(formula.reads) for formula in self.formulas.values() if formula.is_costly)
 
     def null_rule(self, name: str) -> OnNull | None:
         """What a NULL does to an existing value of an overwritten column. None where the request could mean either."""

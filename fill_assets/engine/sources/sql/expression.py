@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import duckdb
@@ -217,6 +218,21 @@ def _clock(root: Node, columns: Sequence[str]) -> str | None:
             if name.startswith(("current_", "local")) and _CLOCK.fullmatch(name) and not alike(name, columns):
                 return name
     return None
+
+
+def varying_function(text: str, columns: Sequence[str]) -> str | None:
+    """Find a function by which an expression may give the same row another value next time."""
+    with duck.sealed() as db:
+        root = parse(db, text)
+    called = {node["function_name"].lower() for node in nodes(root) if "function_name" in node}
+    return _clock(root, columns) or min(called and called & volatile_functions(), default=None)
+
+
+@cache
+def volatile_functions() -> frozenset[str]:
+    with duck.sealed() as db:
+        query = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
+        return frozenset(name for (name,) in db.execute(query).fetchall())
 
 
 def _select(db: DuckDBPyConnection, sql: str, rows: pa.Table, where: str = "") -> DuckDBPyRelation:

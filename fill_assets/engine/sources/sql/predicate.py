@@ -6,7 +6,7 @@ tells something only where its cast keeps the column's order. Any other part rul
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 import duckdb
 import numpy as np
@@ -17,7 +17,7 @@ from pyiceberg.types import NestedField
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import Mask, decoded
 from fill_assets.engine.sources.lossless import is_text, typed
-from fill_assets.engine.sources.sql.expression import Engine, expression
+from fill_assets.engine.sources.sql.expression import Engine, expression, volatile_functions
 from fill_assets.engine.sources.sql.references import References
 from fill_assets.engine.sources.sql.syntax import Node, nodes, operands, parse, to_sql
 from fill_assets.errors import Refused, UsageError
@@ -159,13 +159,7 @@ class Predicate:
         references.resolve(parts)
         called = {node["function_name"].lower() for node in nodes(parts) if "function_name" in node}
         collates = any(node.get("class") == "COLLATE" for node in nodes(parts))
-        return not (references.columns or collates or (called and called & self._volatile))
-
-    @cached_property
-    def _volatile(self) -> set[str]:
-        """The functions that may give the rows another value than they give here."""
-        query = "SELECT function_name FROM duckdb_functions() WHERE stability = 'VOLATILE'"
-        return {name for (name,) in self._db.execute(query).fetchall()}
+        return not (references.columns or collates or (called and called & volatile_functions()))
 
 
 def _typed_values(state: TableState, name: str, where: Conditions) -> pa.Array:
