@@ -20,6 +20,7 @@ from benchmarks import (
     compactor_suite,
     filter_suite,
     function_suite,
+    job_suite,
     plot,
     read_suite,
     repeats_suite,
@@ -42,6 +43,7 @@ _ROW_BYTES, _STORE_BYTES = 256, 2 << 30
 _SOURCE_ROWS, _NARROW_ROWS, _WAITING_ROWS = 4_000_000, 26_000_000, 100_000
 _RIVALS_ROWS = (250_000, 500_000, 1_000_000, 2_000_000, 4_000_000)
 _REPEATED_ROWS = 200_000
+_JOB_RUNS = 300
 _FUNCTION_ROWS, _VECTORS = 4_000_000, 500_000
 _ASYNC_ROWS = 26_000
 
@@ -60,6 +62,7 @@ class Part(StrEnum):
     sources = "sources"
     repeats = "repeats"
     filter = "filter"
+    job = "job"
     store = "store"
     batches = "batches"
     size = "size"
@@ -133,6 +136,8 @@ def main(
             repeats_suite.run(bench, root / "repeats", min(rows, _REPEATED_ROWS))
         if Part.filter in parts:
             filter_suite.run(bench, root / "filter", min(rows, _SOURCE_ROWS))
+        if Part.job in parts:
+            job_suite.run(bench, root / "job", min(rows, _NARROW_ROWS), min(_JOB_RUNS, max(4, rows // 1000)))
         if Part.store in parts:
             store_suite.run(bench, root / "store", min(rows * _ROW_BYTES, _STORE_BYTES), seed)
         if Part.batches in parts:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from benchmarks import batches_suite, cluster_suite, compactor_suite, repeats_suite, size_suite
+from benchmarks import batches_suite, cluster_suite, compactor_suite, job_suite, repeats_suite, size_suite
 from benchmarks.measure import Measured
 from benchmarks.scaling_suite import FEW_FILES, MANY_FILES
 from benchmarks.store_suite import UNDO, label
@@ -61,6 +61,25 @@ def judge(
             lambda: seconds(repeats_suite.MANY) / seconds(repeats_suite.FEW),
             "<=",
             11,
+        ),
+        (
+            "job: % of the first run's bytes read, after 1% more rows",
+            lambda: 100 * results[job_suite.LATER].spill / results[job_suite.FIRST].spill,
+            "<=",
+            5,
+        ),
+        ("job: bytes of data files that a quiet run opens", lambda: results[job_suite.MANY_RUNS].spill, "<=", 0),
+        (
+            "job: a quiet run's time after many runs, to that after 3",
+            lambda: seconds(job_suite.MANY_RUNS) / seconds(job_suite.FEW_RUNS),
+            "<=",
+            1.2,
+        ),
+        (
+            "job: a quiet command's time, to importing the libraries",
+            lambda: seconds(job_suite.COMMAND) / seconds(job_suite.IMPORTS),
+            "<=",
+            1.3,
         ),
         ("in the store: bytes moved, to the table's, groups of 128 MB", lambda: moved(label(128, True)), "<=", 0.3),
         ("in the store: the same, groups of 32 MB", lambda: moved(label(32, True)), "<=", 0.7),

@@ -116,7 +116,7 @@ class Service(Workspace):
         return done[0] if done else self._result(context, first)
 
     def if_quiet(self, request: Request, options: RunOptions) -> FillResult | None:
-        """The result of a run, if nothing has changed since the named fill last ran. It takes no longer after many runs.
+        """The result of a run, if nothing has changed since the named fill last ran.
 
         Whatever would be refused is left to the run itself.
         """

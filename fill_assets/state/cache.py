@@ -19,8 +19,9 @@ from platformdirs import user_cache_path
 from fill_assets.advice import SEE_STATUS
 from fill_assets.errors import Refused, UsageError
 from fill_assets.executor import in_order, threads
+from fill_assets.state import pack
 from fill_assets.storage.buckets import CloudBucket, Objects, Raced
-from fill_assets.storage.files import decode_record, delete, encode_record, whole_file, write_bytes
+from fill_assets.storage.files import decode_record, delete, encode_record, read_record, whole_file, write_bytes
 from fill_assets.storage.formats import Format
 
 _NAME = re.compile(r"\w[\w.=-]*(/\w[\w.=-]*)*")
@@ -110,6 +111,7 @@ def _renamed(name: str, starts: dict[str, str]) -> str:
 
 _URL = re.compile(r"(s3|gs|az)://([a-z0-9][\w.-]*)((?:/[\w=+-][\w.=+-]*)*)/*", re.ASCII)
 _TURN, _REMOVALS = "turn", "fill/removed"
+_PACK_IS_DUE = ".pack-is-due"
 
 
 class Overtaken(Refused):
@@ -142,7 +144,7 @@ class Cache:
         root = user_cache_path("fill-comment-fields").resolve() / hashlib.sha256(url.encode()).hexdigest()[:24]
         return cls(url, Remote(CloudBucket(scheme, bucket), path.lstrip("/"), root))
 
-    def refresh(self) -> None:
+    def refresh(self, may_write: bool = False) -> None:
         """Make fill/ what the bucket has. A prepare's tables and the builds are fetched only when they are needed."""
         root = self.remote.root
         fill, index = root / "fill", root / ".fetched.json"
@@ -157,8 +159,7 @@ class Cache:
 
         small = [path for path in listed if not path.match("prepares/*/*.parquet")]
         changed = [path for path in small if not path.exists() or known.get(str(path)) != stamp(path)]
-        with threads(16) as pool:
-            fetched = dict(zip(changed, in_order(self.remote.read, changed, pool), strict=True))
+        fetched = self._fetched({path: listed[path] for path in changed})
         for path, content in fetched.items():
             if content and path.parent == root / _REMOVALS and not path.exists():
                 for name in filter(is_plain, decode_record(content, Removal, f"{self.url}/{path.name}").paths):
@@ -173,6 +174,34 @@ class Cache:
         if changed:
             write_bytes(index, msgspec.json.encode({str(path): stamp(path) for path in small}))
         write_bytes(root / _TURN, turn or b"")
+        if may_write and (root / _PACK_IS_DUE).exists():
+            self._write_pack(listed)
+
+    def _fetched(self, etags: dict[Path, str]) -> dict[Path, bytes | None]:
+        root = self.remote.root
+        copies = pack.decode(self.remote.read(root / pack.NAME)) if len(etags) > pack.FEWEST_FILES else {}
+        found: dict[Path, bytes | None] = {
+            root / name: content for name, (etag, content) in copies.items() if etags.get(root / name) == etag
+        }
+        others = [path for path in etags if path not in found]
+        if sum(map(pack.may_hold, others)) > pack.FEWEST_FILES:
+            write_bytes(root / _PACK_IS_DUE, b"")
+        with threads(16) as pool:
+            return found | dict(zip(others, in_order(self.remote.read, others, pool), strict=True))
+
+    def _write_pack(self, listed: dict[Path, str]) -> None:
+        """A removal is announced before it deletes the pack. So a later one either deletes it or is seen here."""
+        root = self.remote.root
+        removals = {path for path in listed if path.parent == root / _REMOVALS and path.exists()}
+        removed = {root / name for path in removals for name in read_record(path, Removal).paths}
+        kept = (path for path in listed if pack.may_hold(path) and removed.isdisjoint((path, *path.parents)))
+        copies = {
+            path.relative_to(root).as_posix(): (listed[path], path.read_bytes()) for path in kept if path.exists()
+        }
+        self.remote.update(root / pack.NAME, lambda _: pack.encode(copies))
+        if self.remote.listing(root / _REMOVALS).keys() - removals:
+            self.remote.delete(root / pack.NAME)
+        (root / _PACK_IS_DUE).unlink(missing_ok=True)
 
     def take_turn(self) -> None:
         self.replace(self.remote.root / _TURN, secrets.token_hex(16).encode())
@@ -190,6 +219,8 @@ class Cache:
         record = self.remote.root / _REMOVALS / f"{secrets.token_hex(8)}.json"
         content = encode_record(Removal([path.relative_to(self.remote.root).as_posix() for path in paths]))
         self.remote.update(record, lambda _: content)
+        if any(pack.may_hold(path) or pack.may_hold(path / "prepare.json") for path in paths):
+            self.remote.delete(self.remote.root / pack.NAME)
         for path in paths:
             self.remote.delete(path)
             delete(path)

@@ -186,7 +186,7 @@ class WorkDir:
                 except Timeout:
                     raise Refused(f"Another command is at work in {folder}. Wait for it to end, then rerun.") from None
                 if self.cache and folder == self.fill:
-                    self.cache.refresh()
+                    self.cache.refresh(may_write=True)
             yield
 
     def is_busy(self) -> bool:

@@ -198,7 +198,7 @@ def test_a_closure_may_have_changed(world):
 @pytest.mark.system
 def test_after_an_undo_it_goes_on_only_when_told_to(job):
     job.service().undo(UndoOptions(fill="job"))
-    with pytest.raises(Refused, match="once with .*--again"):
+    with pytest.raises(Refused, match=r"once with .*--again"):
         run(job, **LOWER)
     run(job, **LOWER, again=True)
     job.append([order(4, "ES")])

@@ -18,6 +18,7 @@ import fill_assets
 from fill_assets.engine.commit.fill_writer import write
 from fill_assets.errors import Refused, UsageError
 from fill_assets.iceberg.catalog import Catalog
+from fill_assets.state import pack
 from fill_assets.state.cache import Overtaken
 from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.buckets import CloudBucket
@@ -124,6 +125,24 @@ def test_after_forget_no_value_is_in_the_bucket_or_in_either_cache(prices, cli, 
     fill_assets.backfill(prices.table, workdir=url, **IN_CENTS)
     assert holders() == set()
     assert [line.forgotten for line in fill_assets.history(workdir=url)] == [False, True, True]
+
+
+@pytest.mark.system
+def test_an_empty_cache_fetches_past_fills_at_once_and_forget_reaches_the_copies(prices, minio, url, monkeypatch):
+    def fill(name):
+        return fill_assets.backfill(prices.table, set=f"note = '{name}.x'", overwrite="note", name=name, workdir=url)
+
+    monkeypatch.setattr(pack, "FEWEST_FILES", 2)
+    for name in ("one", "two"):
+        with machine(name):
+            fill(name)
+    with machine("quiet"), patch.object(CloudBucket, "get", autospec=True, side_effect=CloudBucket.get) as get:
+        assert (fill("two").outcome, get.call_count) == ("nothing to fill", 1)
+        assert [line.name for line in fill_assets.history(workdir=url)] == ["two", "one"]
+        assert sum("write-journal-" in call.args[1] for call in get.call_args_list) == 1
+        assert b"one.x" in stored(minio, url)["pack"]
+        fill_assets.open_fill(prices.table, "one", url).forget()
+    assert not any(b"one.x" in content for content in stored(minio, url).values())
 
 
 def test_a_machine_never_writes_the_request_that_another_prepared_meanwhile(prices, url):

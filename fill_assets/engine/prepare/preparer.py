@@ -85,9 +85,11 @@ class _Preparer:
         has_run = self.is_job and (fill.finished or bool(fill.batches(work, None)))
         if self.may_be_idle and (earlier or has_run) and not state.data_files:
             raise quiet.NothingToDo(fill.name)
-        digest, covered = self._to_build_on(values, earlier)
-        table = self._rows_to_read(values, covered)
-        values = replace(values, may_match_nothing=has_run or covered is not None)
+        digest, still_holds = self._basis(values, earlier)
+        covered = self._covered_files(earlier) if earlier and still_holds else {}
+        table = self._rows_in_scope(values)
+        table = table.reading(covered | incremental.without_nulls(table, values, samples_drift=not covered))
+        values = replace(values, may_match_nothing=has_run or still_holds)
         is_begun = fill.is_being_written(work) or self._is_overtaken(fill, values)
         owner = checkpoint.Owner(state.uuid, asked.digest, is_begun)
         with checkpoint.used(work, values, owner, self.results):
@@ -102,7 +104,7 @@ class _Preparer:
                 result,
                 repeatable=is_idempotent,
                 basis=digest if is_idempotent else None,
-                since=covered.snapshot if covered else None,
+                since=earlier.snapshot if earlier and covered else None,
             )
             if not self._is_idle(fill, made := Prepared(result, self.scratch, work), earlier):
                 return self._publish(result)
@@ -112,32 +114,30 @@ class _Preparer:
         replace(found, quiet_at=incremental.quiet_at(made, state), audited=is_audited).save(work, fill.name)
         raise quiet.NothingToDo(fill.name, found.cells_left)
 
-    def _to_build_on(self, values: Values, earlier: Coverage | None) -> tuple[str | None, Coverage | None]:
-        """This run's basis, if it has one, and the earlier run's coverage, if that still holds."""
+    def _basis(self, values: Values, earlier: Coverage | None) -> tuple[str | None, bool]:
+        """This run's basis, if it has one, and whether the earlier run's coverage still holds."""
         if not self.is_job:
-            return None, None
+            return None, False
         reason = basis.why_unsteady(self.state, values, self.request)
         digest = None if reason else basis.digest_of(self.state, values, self.asked)
         if earlier is None:
-            return digest, None
+            return digest, False
         if reason is None and digest != earlier.basis:
             reason = "the flags, the source, a function or the table's schema has changed"
         if reason is None and self.results == Results.DISCARD:
             reason = "the earlier results are to be discarded"
         if reason:
             self.reporter.say(f"This is a full run, since {reason}.")
-        return digest, None if reason else earlier
+        return digest, reason is None
 
-    def _rows_to_read(self, values: Values, covered: Coverage | None) -> TableRows:
-        table = self._rows_in_scope(values)
-        only = incremental.rows_to_read(table.state, covered) if covered else {}
-        if only:
-            new = counted(len(table.files) - len(only), "data file")
-            self.reporter.say(f"Carrying on {self.asked.name}: {new} of {len(table.files):,} came since its last run.")
-        elif covered:
+    def _covered_files(self, earlier: Coverage) -> incremental.Positions:
+        covered, total = incremental.rows_to_read(self.state, earlier), len(self.state.data_files)
+        if covered:
+            new = counted(total - len(covered), "data file")
+            self.reporter.say(f"Carrying on {self.asked.name}: {new} of {total:,} came since its last run.")
+        else:
             self.reporter.say("This is a full run, since the history shows none of the table's files to be covered.")
-        only |= incremental.without_nulls(table, values, samples_drift=covered is None)
-        return table.reading(only)
+        return covered
 
     def _require_a_row_in_scope(self, table: TableRows) -> None:
         """A job's filter may be for rows that are yet to come."""
