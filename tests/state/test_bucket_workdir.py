@@ -16,7 +16,7 @@ import pytest
 
 import fill_assets
 from fill_assets.engine.commit.fill_writer import write
-from fill_assets.errors import Refused, UsageError
+from fill_assets.errors import FillWarning, Refused, UsageError
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.state import pack
 from fill_assets.state.cache import Overtaken
@@ -140,9 +140,10 @@ def test_an_empty_cache_fetches_past_fills_at_once_and_forget_reaches_the_copies
         assert (fill("two").outcome, get.call_count) == ("nothing to fill", 1)
         assert [line.name for line in fill_assets.history(workdir=url)] == ["two", "one"]
         assert sum("write-journal-" in call.args[1] for call in get.call_args_list) == 1
-        assert b"one.x" in stored(minio, url)["pack"]
-        fill_assets.open_fill(prices.table, "one", url).forget()
-    assert not any(b"one.x" in content for content in stored(minio, url).values())
+        assert b"'one.x'" in stored(minio, url)["pack"]
+        with pytest.warns(FillWarning, match="two keeps values"):
+            fill_assets.open_fill(prices.table, "one", url).forget()
+    assert not any(b"'one.x'" in content for content in stored(minio, url).values())
 
 
 def test_a_machine_never_writes_the_request_that_another_prepared_meanwhile(prices, url):
