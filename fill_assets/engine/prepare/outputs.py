@@ -92,8 +92,8 @@ def write_outputs(
                 counts["conflicted_versions_by_column", name] += new.num_rows
             for refused in decision.refusals:
                 refusals.write_table(refused.cast(refusals.schema))
-            for numbers in decision.left:
-                indices, positions = table.locate(numbers)
+            for left_rows in decision.left:
+                indices, positions = table.locate(left_rows)
                 for index in np.unique(indices).tolist():
                     left[index] |= from_indices(positions[indices == index])
             drift = decision.drift | drift
