@@ -189,4 +189,5 @@ def judge(
     for name, figure, sign, bound in targets:
         with suppress(KeyError):
             value = figure()
-            yield name, f"{value:.2f}", f"{sign} {bound}", "met" if (value >= bound) == (sign == ">=") else "MISSED"
+            is_met = value >= bound if sign == ">=" else value <= bound
+            yield name, f"{value:.2f}", f"{sign} {bound}", "met" if is_met else "MISSED"
