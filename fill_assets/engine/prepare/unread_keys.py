@@ -1,6 +1,7 @@
 """Finds the changed rows whose key is also on a row that the prepare did not read. An undo must know of those.
 
-Only key columns are read, and only of files whose bounds allow such a key. Identifier fields are taken to be unique.
+Only key columns are read, and only of files whose bounds allow such a key. Iceberg does not enforce that identifier
+fields are unique, so they are no exception.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,8 +27,7 @@ def shared(
 ) -> Iterator[tuple[int, BitMap, int]]:
     """`changes` counts the changed rows by file. Yield a file's index, such rows of it, and how many keys they have."""
     schema = table.state.schema
-    identifiers = set(schema.identifier_field_names())
-    if not (key and table.only) or (identifiers and identifiers <= set(key)):
+    if not (key and table.only):
         return
     rest = table.reading({path: table.state.live(path) - read for path, read in table.only.items()})
     unread = [index for index in rest.in_reach if rest.files[index].file_path in table.only]
