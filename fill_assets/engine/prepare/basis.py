@@ -6,8 +6,9 @@ import sys
 import duckdb
 
 from fill_assets.engine.prepare.identity import Asked
-from fill_assets.engine.sources.function.definition import text_digest
+from fill_assets.engine.sources.function.definition import modules_of, text_digest
 from fill_assets.engine.sources.function.formula import Function
+from fill_assets.engine.sources.function.loading import may_be_outdated
 from fill_assets.engine.sources.sql.expression import Expression, varying_function
 from fill_assets.engine.sources.values import Formula, Values
 from fill_assets.iceberg.table_state import TableState
@@ -30,9 +31,17 @@ def why_unsteady(state: TableState, values: Values, request: Request) -> str | N
     for text in filter(None, [values.spec.filter, *(expression.text for expression in expressions)]):
         if name := varying_function(text, state.arrow_schema.names):
             return f"{name} may give another value each time"
+    return why_functions_unsteady(values)
+
+
+def why_functions_unsteady(values: Values) -> str | None:
+    """Why the digest may not be of the code that runs. Unlike an expression, its text does not settle that."""
     for column, formula in values.formulas.items():
         if not (isinstance(formula, Expression) or _shows_its_changes(formula)):
             return f"the function for {column} has no version, and is not one that a module's file defines"
+        modules = modules_of(formula.caller.name, formula.caller.called) if isinstance(formula, Function) else ()
+        if any(map(may_be_outdated, modules)):
+            return f"the module of the function for {column} may have been edited after this process imported it"
     return None
 
 

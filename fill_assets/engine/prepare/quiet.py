@@ -47,4 +47,6 @@ def is_quiet(context: Context, source: Source, request: Request, coverage: Cover
     with tempfile.TemporaryDirectory(prefix="fill-") as scratch:
         values = source.open(without_files, request, Path(scratch))
     asked = Asked.of(state, values, request, again=False)
-    return not values.spec.added and basis.digest_of(state, values, asked) == coverage.basis
+    if values.spec.added or basis.why_functions_unsteady(values):
+        return False
+    return basis.digest_of(state, values, asked) == coverage.basis

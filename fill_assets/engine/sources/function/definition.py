@@ -9,10 +9,12 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
+from types import ModuleType
 
 import pyarrow as pa
 
 from fill_assets.advice import Advice, Option
+from fill_assets.engine.sources.function import loading
 from fill_assets.engine.sources.function.calls import Failure
 from fill_assets.engine.sources.function.settings import AnyFunction, bound_names, definition_of
 from fill_assets.engine.sources.values import SOURCE_PREFIX
@@ -38,7 +40,7 @@ def imported(name: str, folder: str | None = None) -> AnyFunction:
         _require_no_namesake(module.partition(".")[0], here)
     sys.path.insert(0, here)
     try:
-        called: object = importlib.import_module(module)
+        called: object = loading.import_module(module)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             raise Refused(
@@ -71,14 +73,18 @@ def _require_no_namesake(module: str, folder: str) -> None:
         )
 
 
+def modules_of(name: str, called: AnyFunction) -> tuple[ModuleType | None, ModuleType | None]:
+    """Find the module that names a function, and the one that defines it."""
+    return sys.modules.get(name.partition(":")[0]), inspect.getmodule(definition_of(called))
+
+
 def text_digest(name: str, called: AnyFunction) -> str | None:
     """Digest the modules that name and define a function, or return None if its text cannot be found.
 
     A notebook's module has no text, so there the function's own stands in.
     """
-    definition = definition_of(called)
     texts = []
-    for part in (sys.modules.get(name.partition(":")[0]), inspect.getmodule(definition), definition):
+    for part in (*modules_of(name, called), definition_of(called)):
         with suppress(OSError, TypeError):
             texts.append(inspect.getsource(part) if part else "")
     return hashlib.sha256(ascii(texts).encode()).hexdigest() if any(texts) else None
