@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from pyiceberg.types import LongType, NestedField, StringType
 import fill_assets
 from fill_assets.engine.commit.batch_writer import BatchWriter
 from fill_assets.engine.prepare.batches import originals_of
-from fill_assets.errors import Refused
+from fill_assets.errors import FillError, Refused
 from fill_assets.iceberg.positions import from_text
 from fill_assets.iceberg.store import Store
 from fill_assets.request import RunOptions, UndoOptions, request_and
@@ -242,16 +243,89 @@ def test_a_key_that_a_covered_row_has_too_is_known_to_be_shared(job):
 
 
 @pytest.mark.system
-def test_identifier_fields_spare_the_keys_of_covered_files(world, opened):
+def test_an_undo_does_not_take_identifier_fields_to_be_unique(world):
     fields = [NestedField(n, name, StringType()) for n, name in enumerate(("country", "channel"), 2)]
     world.orders(schema=Schema(NestedField(1, "order_id", LongType(), True), *fields, identifier_field_ids=[1]))
-    world.append([order(1, "DE"), order(3, "FR")])
+    world.append([order(1, "DE", "de")])
     run(world, **LOWER)
-    old = files(world)
-    world.append([order(2, "ES")])
-    opened.clear()
+    world.append([order(1, "De"), order(2, "FR")])
     run(world, **LOWER)
-    assert (world.column("channel"), opened & old) == (["de", "es", "fr"], set())
+    world.delete("De", key="country")
+    world.compact()
+    world.expire()
+    world.service().undo(UndoOptions(fill="job", skip_changed=True))
+    assert world.column("channel") == ["de", None]
+
+
+@pytest.mark.system
+def test_results_of_a_module_that_was_edited_after_its_import_are_not_covered(world, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    flags = LOWER | {"set": None, "call": "channel = edited:tag"}
+    world.orders([(1, "DE")])
+    for suffix in ("old", "new"):
+        Path("edited.py").write_text(f"END = {suffix!r}\ndef tag(country): return country + END")
+        run(world, **flags)
+    del sys.modules["edited"]
+    run(world, **flags)
+    is_quiet = world.service().if_quiet(*request_and(RunOptions, flags)) is not None
+    del sys.modules["edited"]
+    assert (world.column("channel"), is_quiet) == (["DEnew"], True)
+
+
+def tagged(country, *rest, **named):
+    return country + named.get("end", "")
+
+
+@pytest.mark.system
+def test_a_bound_argument_is_not_taken_for_the_plain_function(world):
+    world.orders([(1, "DE")])
+    for called in (tagged, partial(tagged, end="!")):
+        options = {"overwrite": "channel", "name": "job", "workdir": world.work.root}
+        fill_assets.backfill(world.table, set={"channel": called}, **options)
+    assert world.column("channel") == ["DE!"]
+
+
+@pytest.mark.system
+def test_a_query_that_reads_the_nulls_it_fills_is_refused_once_rows_have_come(world):
+    world.orders([(1, "DE"), (2, "FR")])
+    query = f"SELECT order_id, min(country) OVER () AS channel FROM {'.'.join(world.table.name())}"
+    flags = {"query": f"{query} WHERE channel IS NULL", "key": "order_id", "name": "job"}
+    run(world, **flags)
+    world.compact(as_replace=True)
+    assert run(world, **flags).outcome == "written"
+    world.append([order(3, "IT")])
+    for place in (world, world.elsewhere(with_fill=False)):
+        with pytest.raises(Refused, match="Leave channel out"):
+            run(place, **flags)
+    run(world, **flags | {"query": query, "name": "other"})
+    assert world.column("channel") == ["DE"] * 3
+
+
+@pytest.mark.system
+def test_so_is_an_expression_that_reads_what_another_fills(world):
+    flags = NULLS | {"set": ["channel = lower(country)", "note = channel || '!'"], "name": "job"}
+    run(world.orders([(1, "DE")]), **flags)
+    world.append([order(2, "FR")])
+    with pytest.raises(Refused, match="Fill channel by itself first"):
+        run(world, **flags)
+
+
+def from_outside(country):
+    return Path("answer").read_text()
+
+
+@pytest.mark.system
+def test_results_stay_discarded_when_that_run_does_not_finish(world):
+    flags = LOWER | {"set": None, "call": f"channel = {__name__}:from_outside"}
+    Path("answer").write_text("old")
+    run(world.orders([(1, "DE")]), **flags)
+    Path("answer").unlink()
+    with pytest.raises(FillError, match="FileNotFoundError"):
+        run(world, **flags, results="discard")
+    Path("answer").write_text("new")
+    run(world, **flags)
+    assert world.column("channel") == ["new"]
 
 
 def test_of_the_files_with_no_null_only_one_is_opened_to_sample_drift(world, opened):

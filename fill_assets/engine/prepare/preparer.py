@@ -75,8 +75,12 @@ class _Preparer:
         standing = repetition.standing_in(work, state, values.spec)
         if begun := repetition.resumable(work, state, standing, asked):
             return self._resume(begun, values)
-        repetition.require_not_done(standing, asked)
-        identity.require_free(work, state, asked)
+        try:
+            repetition.require_not_done(standing, asked)
+            identity.require_free(work, state, asked)
+        except identity.AlreadyDone as done:
+            repetition.require_no_new_nulls(work, state, values, done.name)
+            raise
         fill = identity.fill_for(work, state, asked, values.profile or values.spec.columns[0])
         adds_up = repetition.is_surely_not_idempotent(values, self.request) or repetition.is_repeated(standing, asked)
         if adds_up and not asked.again:
@@ -86,6 +90,8 @@ class _Preparer:
         if self.may_be_idle and (earlier or has_run) and not state.data_files:
             raise quiet.NothingToDo(fill.name)
         digest, still_holds = self._basis(values, earlier)
+        if earlier and self.results == Results.DISCARD:  # If this run is cut short, the next must be a full one too.
+            replace(earlier, basis=None, files={}, quiet_at=None).save(work, fill.name)
         covered = self._covered_files(earlier) if earlier and still_holds else {}
         table = self._rows_in_scope(values)
         table = table.reading(covered | incremental.without_nulls(table, values, samples_drift=not covered))

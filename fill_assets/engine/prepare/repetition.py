@@ -5,6 +5,8 @@ The guard is the column, so it holds however a request is spelled.
 
 from collections.abc import Sequence
 
+from pyiceberg.table.snapshots import Operation
+
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.prepare.identity import AlreadyDone, Asked
 from fill_assets.engine.sources.values import Values
@@ -15,7 +17,7 @@ from fill_assets.request import FromFile, Request
 from fill_assets.state import applied, fills
 from fill_assets.state.applied import Applied
 from fill_assets.state.fills import Fill
-from fill_assets.state.outcome import PREVIEW_PROPERTY
+from fill_assets.state.outcome import FILL_PROPERTY, PREVIEW_PROPERTY, summary_property
 from fill_assets.state.receipt import Receipt, all_prepared
 from fill_assets.state.spec import FillSpec
 from fill_assets.state.states import Batch
@@ -120,6 +122,43 @@ def require_not_done(standing: Sequence[Applied], asked: Asked) -> None:
     for last in named[-1:]:
         if last.finished and last.request == asked.fingerprint and asked.has_formulas(last.formulas):
             raise AlreadyDone(last.fill)
+
+
+def require_no_new_nulls(work: WorkDir, state: TableState, values: Values, name: str) -> None:
+    """A finished fill that reads the NULLs that it fills cannot be carried on, so it is done only until rows come."""
+    spec = values.spec
+    only_filled = set(spec.whole.columns) - {spec.root_of(column) for column in spec.overwrite}
+    if values.mixes_own_rows and (read := values.own_reads & only_filled):
+        how, way_on = "in a window, an aggregate or a self-join", "Leave {} out of the query, and give another {}."
+    elif not spec.overwrite and (read := frozenset(values.reads & only_filled)):
+        how, way_on = "in an expression", "Fill {} by itself first, and give each fill a new {}."
+    else:
+        return
+    if not _reads_the_same_rows(work, state, values, name):
+        columns = ", ".join(sorted(read))
+        raise Refused(
+            f"The fill {name} has finished, and cannot be carried on for rows that may have come since. It fills "
+            f"{columns} and also reads that {how}, so its own results would change what it gives.",
+            Advice(way_on, columns, Option("name")),
+        )
+
+
+def _reads_the_same_rows(work: WorkDir, state: TableState, values: Values, name: str) -> bool:
+    """The history shows that only the fill and compactions have changed its tables since it was worked out."""
+    receipts = (prepared.receipt for prepared in all_prepared(work).values())
+    own = (receipt for receipt in receipts if receipt.fill_name == name and not receipt.is_idempotent)
+    if (first := next((receipt for receipt in own if fills.batches_of(work, state, receipt)), None)) is None:
+        return False
+    others = {table: snapshot for table, snapshot in values.snapshots.items() if snapshot != state.snapshot_id}
+    if not others.items() <= first.reads_snapshots.items():
+        return False
+    for snapshot in state.history():
+        is_replace = snapshot.summary is not None and snapshot.summary.operation == Operation.REPLACE
+        if not (is_replace or summary_property(snapshot, FILL_PROPERTY) == name):
+            return False
+        if snapshot.parent_snapshot_id == first.snapshot:
+            return True
+    return False
 
 
 def require_first(work: WorkDir, standing: Sequence[Applied], spec: FillSpec) -> None:
