@@ -55,7 +55,7 @@ class JobFile:
         is_source_given = len(other_sources) < len(SOURCES)
         replaced = {option.name for kind in other_sources for option in kind.declared() if is_source_given}
         own = {key: value for key, value in self.values.items() if key not in replaced and key not in SETTINGS}
-        defaults = {"name": self.path.stem}
+        defaults: dict[str, Any] = {"name": self.path.stem, "recurring": True}
         if "call" in own and "call" not in given:
             defaults["module_dir"] = str(self.path.parent)
         return defaults | own | given

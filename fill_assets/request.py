@@ -489,6 +489,9 @@ class PrepareOptions(Resources):
     GROUP = ROWS
 
     again: bool = option(False, "Change cells once more that a fill such as price * 100 has changed.")
+    recurring: bool = option(
+        False, "Refuse a finished fill that cannot go on for the rows that came since. A job has it on."
+    )
     results: Results | None = option(
         None, "Keep or discard the checkpointed results of a function that may have changed.", group=VALUES
     )

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from fill_assets import FillError, backfill, history
@@ -27,7 +28,7 @@ def asked(text, **flags):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_is_read_as_an_editor_saves_it(encoding):
     file = JobFile.read(job("key = 'id'\r\nset = '''\r\ncity = 'Köln'\r\n'''\r\n", encoding=encoding))
-    assert file.options({}) == {"name": "web", "key": "id", "set": "city = 'Köln'\n"}
+    assert file.options({}) == {"name": "web", "recurring": True, "key": "id", "set": "city = 'Köln'\n"}
 
 
 @pytest.mark.parametrize(
@@ -146,3 +147,14 @@ def test_a_databases_password_is_refused_with_the_way_to_give_it(url):
     assert "pw1" not in str(refusal.value)
     plain = "postgresql://me@db:5432/shop"
     assert asked(f"query = 'SELECT 1'\ndatabase = '{plain}'")[0].source.database == plain
+
+
+def test_a_job_that_cannot_go_on_is_done_only_until_rows_come(world):
+    world.orders([(1, 5)], schema=pa.schema({"id": pa.int64(), "price": pa.int64()}))
+    cents = job("set = 'price = price * 100'\noverwrite = 'price'\nkey = 'id'\n")
+    for _ in range(2):
+        backfill(world.table, job=cents)
+    world.append([{"id": 2, "price": 7}])
+    with pytest.raises(FillError, match="cannot be carried on"):
+        backfill(world.table, job=cents)
+    assert world.column("price") == [500, 7]

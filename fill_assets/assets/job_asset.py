@@ -39,7 +39,7 @@ def build_job_asset(
     """
     file, given = JobFile.read(job) if job else None, dict(options or {})
     settings = Settings(**{name: given.pop(name, None) for name in SETTINGS})
-    given = {"audit": True} | (file.options(given) if file else given)
+    given = {"audit": True, "recurring": True} | (file.options(given) if file else given)
     request, run_options = request_and(RunOptions, given)
     _require_an_asset(request, run_options)
 

@@ -1,5 +1,6 @@
 """Turns a request's file, table or query, its formulas, or both, into the values of a fill."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,7 @@ from fill_assets.iceberg.rows import StoredFile
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.names import matching_name, nearest
 from fill_assets.request import FromFile, FromQuery, FromTable, Request
-from fill_assets.state.spec import identity_of, where_of
+from fill_assets.state.spec import FillSpec, identity_of, where_of
 
 _SAMPLE_ROWS = 8
 
@@ -144,9 +145,18 @@ def _given(state: TableState, request: Request, source: SourceRows) -> Values:
     chosen = chosen or [name for name, header in own.items() if header not in (*identity, *source.incidental)]
     types = {name: partial(source.types.__getitem__, own[name]) for name in chosen}
     spec = resolve(state, request, chosen, types, of_headers=True)
+    if isinstance(request.source, FromQuery):
+        _require_named(spec)
     headers = own | {name: name for name in identity}
     units = DeferredUnits(lambda: [replace(unit, load=partial(_load_as, unit.load, headers)) for unit in source.units])
     return Values(spec, units, source.name, on_null=request.on_null, complete=False)
+
+
+def _require_named(spec: FillSpec) -> None:
+    """A database names a result with no alias after its SQL, and a column that is added stays for good."""
+    for *_, name in spec.added:
+        if not re.fullmatch(r"(?!\d)\w[\w ]*", name):
+            raise Refused(f"The query would add a column named {name}.", "Give it a plain name with AS.")
 
 
 def _load_as(load: Callable[[Sequence[str]], pa.Table], headers: Mapping[str, str], names: Sequence[str]) -> pa.Table:

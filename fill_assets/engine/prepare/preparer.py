@@ -80,6 +80,8 @@ class _Preparer:
             identity.require_free(work, state, asked)
         except identity.AlreadyDone as done:
             repetition.require_no_new_nulls(work, state, values, done.name)
+            if self.options.recurring:
+                repetition.require_no_new_rows(work, state, values, done.name)
             raise
         fill = identity.fill_for(work, state, asked, values.profile or values.spec.columns[0])
         adds_up = repetition.is_surely_not_idempotent(values, self.request) or repetition.is_repeated(standing, asked)

@@ -143,6 +143,17 @@ def require_no_new_nulls(work: WorkDir, state: TableState, values: Values, name:
         )
 
 
+def require_no_new_rows(work: WorkDir, state: TableState, values: Values, name: str) -> None:
+    """A schedule would take "already finished" to mean that the rows which came since are filled too."""
+    if not _reads_the_same_rows(work, state, values, name):
+        columns = ", ".join(values.spec.overwrite or values.spec.columns)
+        raise Refused(
+            f"The job {name} has finished, and cannot be carried on for rows that may have come since. It reads "
+            f"{columns} and also overwrites that, so a second run could change a cell twice.",
+            "Put the results in another column under another name, or stop running the job.",
+        )
+
+
 def _reads_the_same_rows(work: WorkDir, state: TableState, values: Values, name: str) -> bool:
     """The history shows that only the fill and compactions have changed its tables since it was worked out."""
     receipts = (prepared.receipt for prepared in all_prepared(work).values())

@@ -231,6 +231,12 @@ def test_bad_queries_are_refused_before_any_row_is_read(orders, monkeypatch):
             orders.prepare(query=query, key="id")
 
 
+def test_a_result_with_no_alias_is_not_added_as_a_column(orders):
+    with pytest.raises(FillError, match="with AS"):
+        fill(orders, "SELECT id, rank() OVER (ORDER BY price) FROM default.orders", add_columns=True)
+    assert orders.table.schema().column_names == SCHEMA.names
+
+
 def test_a_query_that_fails_on_a_row_says_so(orders):
     with pytest.raises(FillError, match=r"The query fails .*Could not convert string '[ab]'"):
         fill(orders, "SELECT id, shop::INT AS n FROM default.orders")
