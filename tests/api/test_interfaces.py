@@ -45,6 +45,7 @@ def test_one_call_forecasts_fills_audits_and_undoes(orders, kind, capsys):
         result.audit()
 
 
+@pytest.mark.system
 def test_a_call_with_expressions_leaves_a_work_directory_for_the_cli(orders, cli):
     result = backfill(orders.table, set={"channel": "lower(country)"}, where={"country": ["FR"]}, overwrite="channel")
     assert orders.column("channel") == [None, "fr", "fr"]
@@ -114,6 +115,7 @@ def test_the_engine_knows_no_comments():
     assert [name for name, text in texts.items() if any(w in text for w in ("comment", "docket", "attachment"))] == []
 
 
+@pytest.mark.system
 def test_the_commands_take_a_text_files_null_and_encoding_and_refuse_na(orders, cli):
     Path("values.csv").write_bytes('order_id,note\n1,café\n2,NA\n3,""\n'.encode("cp1252"))
     flags = ("--workdir", orders.work.root, "--from", "values.csv", "--key", "order_id", "--encoding", "windows-1252")

@@ -45,6 +45,7 @@ def test_the_graph_is_as_reviewed():
         assert node.metadata["dagster/column_schema"].columns
 
 
+@pytest.mark.system
 def test_materializing_each_partition_in_order_fills_the_table(world, instance, materialize):
     world.standard()
     shutil.rmtree(world.work.root)

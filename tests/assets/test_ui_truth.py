@@ -159,6 +159,7 @@ def test_a_commit_that_finds_fill_parquet_changed_fails_the_check_digest(world, 
 
 
 @pytest.mark.parametrize(("job", "config"), [("commit_every_batch", {"batch_bytes": 1}), ("undo", {"fill": "lower"})])
+@pytest.mark.system
 def test_a_termination_whose_signal_is_lost_stops_the_next_commit(world, instance, launch, job, config):
     def then_terminate(*args, honest=recovery.record_landed, **kwargs):
         instance.report_run_canceling(instance.get_runs(limit=1)[0])

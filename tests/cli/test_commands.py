@@ -119,6 +119,7 @@ def test_bad_input_gets_one_message_and_the_table_does_not_move(world, cli):
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["status"]])
+@pytest.mark.system
 def test_help_and_status_import_neither_dagster_nor_an_engine(world, arguments):
     world.standard(files=1).prepare()
     world.write()

@@ -80,6 +80,7 @@ def test_a_low_soft_limit_is_raised_for_the_connections():
 
 
 @pytest.mark.parametrize(("module", "opener"), [(pa, "OSFile"), (pq, "ParquetFile")])
+@pytest.mark.system
 def test_a_write_that_runs_out_of_descriptors_blames_no_file_and_resumes(world, cli, module, opener):
     world.orders([(1,)]).prepare(set="channel = 'web'")
     with patch.object(module, opener, side_effect=OSError(errno.EMFILE, "Too many open files")):

@@ -55,6 +55,7 @@ def plainly(folder):
 
 
 @pytest.mark.parametrize("name", ["real", "edge"])
+@pytest.mark.system
 def test_the_samples(world, cli, name, monkeypatch):
     monkeypatch.setattr(table, "CHUNK_KEYS", 100)  # So that the larger sample goes through worker processes.
     world.archive = Archive(str(sample(name)))

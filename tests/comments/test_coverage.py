@@ -54,6 +54,7 @@ def test_a_scope_that_is_wider_than_the_read_is_refused(three_dockets, on_a_runn
         assert world.prepare(**flags, **scope).rows_to_fill == rows
 
 
+@pytest.mark.system
 def test_the_whole_table_is_filled_after_a_pilot_once_the_rest_is_read(three_dockets, materialize):
     world, fill = three_dockets, ["fill", "fill_files", "fill_conflicts", "fill_refusals"]
     read(world, PlanScope("docket", "A-1"))

@@ -85,6 +85,7 @@ def test_a_value_takes_its_columns_type_and_is_never_coerced(world, cli):
     assert [verdict.passed for verdict in world.audit()] == [True]
 
 
+@pytest.mark.system
 def test_a_misspelt_attribute_and_an_unfit_column_are_refused(world, cli):
     add_columns(world.standard(files=1), tracking_nbr=pa.int32())
     for command in (["stage", "--out", "D"], ["prepare"]):

@@ -102,6 +102,7 @@ def test_shards_partition_the_chunks(planned, cli):
 
 
 @pytest.mark.parametrize("limit", [("--max-rss-mb", 1), ("--min-free-gb", 10**9)])
+@pytest.mark.system
 def test_a_limit_stops_the_read_cleanly(planned, cli, limit):
     code, output = cli("read", "--workdir", planned.work.root, *limit)
     assert (code, limit[0] in output, parts(planned)) == (3, True, [])

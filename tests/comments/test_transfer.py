@@ -72,6 +72,7 @@ def test_uploads_suit_r2(bucket, minio, tmp_path):
     assert not [name for part in parts for name in part.headers if "checksum" in name.lower()]
 
 
+@pytest.mark.system
 def test_journals_go_both_ways_and_never_lose_a_line(world, bucket, cli):
     def journals(machine, *push):
         return cli("journals", "--workdir", machine.work.root, "--prefix", "staging/p/", *push)

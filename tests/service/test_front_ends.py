@@ -88,6 +88,7 @@ def comparable(result):
         "prepared_at",
         "started_at",
         "request_digest",
+        "basis",
         "catalog",
     )
     counts = {name: value for name, value in result["counts"].items() if name not in own}

@@ -36,6 +36,7 @@ def in_process(monkeypatch, cli, tmp_path):
         (["fill", "review", "baseline", "column", "compactor"], 2, 13),
         (["files", "latency", "read", "sources"], 0, 10),
         (["function", "filter", "batches", "size", "rivals", "repeats"], 1, 9),
+        (["query", "job", "waiting"], 1, 9),
     ],
 )
 def test_the_benchmark_runs_and_finds_the_same_tables(tmp_path, in_process, minio, parts, compared, targets):

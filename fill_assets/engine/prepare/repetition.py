@@ -108,6 +108,8 @@ def resumable(work: WorkDir, state: TableState, standing: Sequence[Applied], ask
         if any(batch.state == "undone" for _, batch in fill.batches(work, state)):
             continue
         if asked.again and not fill.last.receipt.again:
+            if not fills.rows_left(fill.last.receipt, fills.batches_of(work, state, fill.last.receipt)):
+                continue
             raise Refused(
                 f"The fill {fill.name} is partly written, so some rows would be changed twice and the others once.",
                 Advice("Finish it first, with the same command without {}.", Option("again")),

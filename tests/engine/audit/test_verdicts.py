@@ -44,6 +44,7 @@ def test_an_undo_that_was_rolled_back_can_be_made_again(world, cli):
     assert world.rows() == world.before
 
 
+@pytest.mark.system
 def test_an_audit_that_cannot_read_does_not_condemn_the_batch(world, cli):
     world.standard(files=1).prepare()
     world.write()
@@ -60,6 +61,7 @@ def test_an_error_of_duckdbs_is_no_verdict_on_the_batch(world):
     assert (verdict.passed, verdict.conclusive, "Undo" in str(verdict)) == (False, False, False)
 
 
+@pytest.mark.system
 def test_an_audit_of_nothing_or_of_another_table_says_that_it_proved_nothing(world, cli):
     world.standard(files=1).prepare()
     code, output = cli("audit", "--workdir", world.work.root)

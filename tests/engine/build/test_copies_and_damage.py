@@ -94,6 +94,7 @@ def test_a_commit_whose_file_cannot_be_read_is_undone_even_across_a_crash(world,
     assert (world.states(), world.rows()) == (["undone"], world.before)
 
 
+@pytest.mark.system
 def test_a_corrupt_delete_file_is_named(world, cli):
     world.standard(files=1).prepare("PILOT")
     crashed(faults.crash_after_landing, world.write)

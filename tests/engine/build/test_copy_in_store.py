@@ -217,6 +217,7 @@ def test_a_local_table_says_that_it_has_no_store(world, capsys):
     assert "since the table is not on S3 or R2" in capsys.readouterr().out
 
 
+@pytest.mark.system
 def test_the_forecast_states_the_bytes_and_names_the_flag(lake, cli):
     add_large_file(lake.orders(schema=SCHEMA), 0)
     with patch.object(multipart, "PART_BYTES", 1 << 20):

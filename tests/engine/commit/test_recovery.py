@@ -218,6 +218,7 @@ def test_a_full_disk_commits_nothing_and_the_same_write_resumes(world):
     assert finished < set(world.catalog.load().data_files)
 
 
+@pytest.mark.system
 def test_a_failed_upload_leaves_only_what_sweep_finds(lake, minio):
     lake.standard().prepare()
     stored, uploads = lake.stored(), set()
@@ -290,6 +291,7 @@ def test_a_new_file_that_vanished_after_the_build_is_never_committed(world):
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.system
 def test_a_signal_stops_the_command_cleanly(world, cli, signal_number):
     world.standard().prepare()
     stored = world.stored()

@@ -97,6 +97,7 @@ def kept(table):
 
 @pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "4"))))
+@pytest.mark.system
 def test_pruning_never_changes_a_result(world, seed):
     rows, state, pruned = random_table(world, random := Random(seed)), world.catalog.load(), 0
     db = duckdb.connect().execute("SET TimeZone = 'UTC'")
@@ -145,6 +146,7 @@ def test_text_is_read_as_duckdb_reads_it_when_files_are_ruled_out(world):
     assert (kept(table), len(table.in_reach)) == ([1], 1)
 
 
+@pytest.mark.system
 def test_a_pyiceberg_expression_keeps_the_rows_of_its_scan(world):
     world.orders(
         [{"id": n, **{name: [*c, None][n % (len(c) + 1)] for name, (_, c) in CELLS.items()}} for n in range(20)],

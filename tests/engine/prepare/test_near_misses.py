@@ -30,6 +30,7 @@ def test_a_name_given_to_an_interrupted_fill_is_refused_each_time(prices):
     assert prices.column("price") == [500, 7]
 
 
+@pytest.mark.system
 def test_an_older_finished_name_does_nothing_from_another_work_directory(prices):
     fill(prices, name="monday")
     fill(prices, name="tuesday", again=True)

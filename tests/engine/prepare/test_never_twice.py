@@ -171,6 +171,7 @@ def test_a_trial_on_one_row_guards_the_column(prices):
     assert prices.column("price") == [500, 700]
 
 
+@pytest.mark.system
 def test_a_fill_that_was_cut_short_after_its_last_commit_only_finishes(prices):
     faults.crashed(lambda: patch("fill_assets.state.fills.mark_finished", faults.crash), lambda: fill(prices))
     fill(prices)
@@ -192,6 +193,7 @@ def test_the_table_remembers_it_after_any_expiry_until_the_undo(prices):
     assert prices.column("price") == [500, 700, 90_000]
 
 
+@pytest.mark.system
 def test_the_guard_follows_a_renamed_column_and_spares_the_others(world):
     place = pa.struct({"x": pa.int64(), "y": pa.int64()})
     world.orders([(1, 5, {"x": 1, "y": 1})], schema=pa.schema({"id": pa.int64(), "cost": pa.int64(), "at": place}))
@@ -236,6 +238,7 @@ def test_a_moved_row_whose_value_a_rival_changed_is_refused_and_listed(prices):
 
 
 @pytest.mark.parametrize("key", [(), "id"], ids=["no-key", "a-repeated-key"])
+@pytest.mark.system
 def test_without_a_unique_key_a_stale_fill_is_undone_and_started_anew(prices, key):
     prices.append([{"id": 2, "price": 7}])
     with rewriting_the_second_file(prices):
@@ -290,6 +293,7 @@ def test_again_is_refused_while_the_same_fill_is_partly_written(prices):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.system
 def test_only_a_fill_that_is_wholly_undone_blocks_nothing(prices):
     result, other = fill(prices), elsewhere(prices)
     prices.undo(1)
@@ -329,6 +333,7 @@ def test_a_prepare_of_an_earlier_release_is_resumed(prices):
     assert prices.column("price") == [500, 700]
 
 
+@pytest.mark.system
 def test_the_jobs_resume_refuse_and_go_again(prices, instance):
     def launch(job, op, **config):
         found = build_definitions(Settings(prices.work.root)).resolve_job_def(job)

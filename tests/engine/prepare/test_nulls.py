@@ -86,6 +86,7 @@ def test_a_rename_beside_another_expression_is_no_drift_and_keeps_the_fields_tha
     assert (world.column("phone"), world.column("twice")) == (["111"] * 30, list(range(0, 60, 2)))
 
 
+@pytest.mark.system
 def test_a_null_field_in_a_computed_struct_is_a_null_too(world):
     world.orders([(1, {"city": "Ulm", "zip": "1"})], schema=pa.schema({"id": pa.int64(), "address": ADDRESS}))
     request = {"set": "address = {'city': 'Bonn', 'zip': NULL::VARCHAR}", "overwrite": "address"}

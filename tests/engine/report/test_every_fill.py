@@ -37,6 +37,7 @@ def test_a_file_that_can_fill_nothing_says_why(said, lines, why):
     assert (f"can be filled, because of {why}. Correct the source" in output, "complete" in output) == (True, False)
 
 
+@pytest.mark.system
 def test_the_timeline_counts_the_rows_that_an_undo_took_back(world, said):
     said("run", "--set", "channel = 'web'", "--name", "web")
     said("undo", "--fill", "web")

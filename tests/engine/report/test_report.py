@@ -23,6 +23,7 @@ def outcome_of(page):
     return html.unescape(re.search(r'<p class="outcome[^>]*>(.*?)</p>', page)[1])
 
 
+@pytest.mark.system
 def test_the_forecast_comes_true_within_its_scope_and_a_later_fill_starts_from_there(world, cli):
     def reported():
         page = report(world, cli)

@@ -110,6 +110,7 @@ def test_a_prepare_that_did_not_end_is_interrupted_and_no_older_one_is_advised(o
     assert orders.service().status().outcome == "nothing to fill"
 
 
+@pytest.mark.system
 def test_a_scope_of_many_keys_takes_a_line(orders):
     result = backfill(orders.table, set={"channel": "'web'"}, where={"order_id": range(5000)}, workdir=orders.work.root)
     assert ("or 4,995 more" in repr(result), len(repr(result)) < 500) == (True, True)

@@ -147,7 +147,7 @@ def test_a_workbook_or_a_pairing_that_cannot_be_used_gets_one_message(orders):
         ("no column named order_id.*Correct its header.*--key order_id=ITS_NAME", {"values": "v.csv"}),
         ("no column named Ids. The nearest names are Id", {"values": "v.csv", "key": "order_id=Ids"}),
         ("is no pairing", {"values": "v.csv", "key": "order_id="}),
-        ("needs --from or --from-table", {"set": "channel = 'a'", "key": "order_id=Id"}),
+        ("needs --from, --from-table or --query", {"set": "channel = 'a'", "key": "order_id=Id"}),
     ]:
         with pytest.raises(FillError, match=words):
             orders.prepare(**{"key": "order_id", **flags})

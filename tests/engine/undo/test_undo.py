@@ -65,6 +65,7 @@ def test_undo_from_the_artifact_never_brings_back_a_row_the_etl_deleted(rest, do
 @BOTH_WAYS
 @AGEING
 @pytest.mark.parametrize("change", ["updated", "deleted"])
+@pytest.mark.system
 def test_undo_is_refused_whole_when_a_filled_cell_or_its_row_has_changed_since(rest, docket, since, change):
     rest.standard(files=1).prepare(docket)
     rest.write()
@@ -161,6 +162,7 @@ def test_an_undo_from_a_runner_that_vanished_is_found_in_the_history(world):
 
 @BOTH_WAYS
 @AGEING
+@pytest.mark.system
 def test_undo_keeps_what_other_jobs_did_to_the_other_columns(rest, docket, since):
     rest.standard(files=1).prepare(docket)
     rest.write()

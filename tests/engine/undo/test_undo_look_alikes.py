@@ -212,6 +212,7 @@ def test_identical_rows_are_undone_oldest_first_after_a_later_fill_was_undone(wo
     assert cells(world) == before
 
 
+@pytest.mark.system
 def test_identical_rows_of_damaged_batches_are_undone_oldest_first(world):
     before = cells(world.orders(*[[(1, "DE", None, "Straße")]] * 2))
     world.prepare(set="channel = 'web'")

@@ -58,6 +58,7 @@ def test_a_row_of_the_same_key_that_held_the_value_keeps_it(world, since, scope)
 
 
 @pytest.mark.parametrize("source", ["file", "expression"])
+@pytest.mark.system
 def test_skip_changed_restores_the_rows_with_a_unique_key_and_lists_the_others(world, cli, source, tmp_path):
     world.orders([(1, "DE"), (2, "DE"), (3, "DE")], [(4, "DE", None, "one"), (4, "DE", None, "two"), (5, "DE")])
     pq.write_table(pa.table({"order_id": range(6), "channel": ["web"] * 6}), values := tmp_path / "values.parquet")

@@ -22,7 +22,7 @@ _TYPES = {
     frozenset({str}): pa.large_string(),
     frozenset({bytes}): pa.large_binary(),
 }
-_QUOTED_OR_COMMENT = re.compile(r""""((?:[^"]|"")*)"|'[^']*'|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/""", re.DOTALL)
+_NOT_CODE = re.compile(r""""((?:[^"]|"")*)"|'[^']*'|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/""", re.DOTALL)
 
 
 def open_file(path: str, sql: str) -> Result:
@@ -56,7 +56,7 @@ def _with_strict_names(sql: str) -> str:
         name = found[1].replace('""', '"').replace("`", "``")
         return f"`{name}`"
 
-    return _QUOTED_OR_COMMENT.sub(in_backticks, sql)
+    return _NOT_CODE.sub(in_backticks, sql)
 
 
 @contextmanager

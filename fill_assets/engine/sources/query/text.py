@@ -11,7 +11,7 @@ _QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"[^"]*")|--[^\n]*|/\*.*?\*/""", re.
 
 
 def statement(text: str) -> str:
-    """Drop the comments before a statement and the semicolons after it, so that it can stand in brackets."""
+    """Drop what precedes a statement's first word, and the semicolons after it, so that it can stand in brackets."""
     content, starts = _tokens(text)
     end = len(content)
     while starts and content.startswith(b";", starts[-1]):
