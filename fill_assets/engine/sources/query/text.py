@@ -7,7 +7,7 @@ import duckdb
 from fill_assets.engine.sources.query.result import ONE_SELECT
 from fill_assets.errors import UsageError
 
-_QUOTED_OR_COMMENT = re.compile(r"""('[^']*'|"[^"]*")|--[^\n]*|/\*.*?\*/""", re.DOTALL)
+_NOT_CODE = re.compile(r"""('[^']*'|"[^"]*")|--[^\n]*|/\*.*?\*/""", re.DOTALL)
 
 
 def statement(text: str) -> str:
@@ -23,7 +23,7 @@ def statement(text: str) -> str:
 
 def on_one_line(text: str) -> str:
     """The query as it is shown."""
-    return " ".join(_QUOTED_OR_COMMENT.sub(lambda found: found[1] or " ", text).split())
+    return " ".join(_NOT_CODE.sub(lambda found: found[1] or " ", text).split())
 
 
 def with_default_quoted(text: str) -> str:
