@@ -127,7 +127,7 @@ class History:
             key=self.model.key or (),
             where=fill.where,
             mode=fill.mode,
-            batch_bytes=self.random.choice([1, 1 << 30]),
+            batch_bytes=1,  # In a commit of several files, the model could not tell where equal rows went.
             accept_drift=True,
             workdir=self.world.work.root,
             **({"again": True} if again else {}),

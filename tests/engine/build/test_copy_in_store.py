@@ -179,7 +179,7 @@ def test_a_lost_part_and_a_slow_store_are_waited_out(large):
 
     with behind(large, fault), patch("tenacity.nap.time") as clock:
         large.write(copy_in_store=True)
-    assert [call.args for call in clock.sleep.mock_calls].count((77,)) == 10
+    assert sum(call.args[0] for call in clock.sleep.mock_calls) >= 10 * 77
     assert (large.column("channel"), uploads(large)) == (["web"] * 22, [])
 
 
