@@ -94,6 +94,7 @@ def plan_each(world, instance, shapes, tags):
 
 
 @pytest.mark.parametrize(("chosen", "expected"), [(None, "s3"), ("s2", "s2")])
+@pytest.mark.system
 def test_a_backfill_of_every_shape_chooses_none(world, instance, materialize, chosen, expected):
     shutil.rmtree(world.standard(files=1).work.root)
     if chosen:

@@ -425,6 +425,7 @@ def test_a_partition_key_gives_its_filter_back(predicate):
     assert (Scope.from_key(scope.partition_key), "..." in scope.partition_key) == (scope, False)
 
 
+@pytest.mark.system
 def test_the_scope_of_an_erasure_is_no_partition_key(world, instance, launch):
     world.orders([(1, "DE", "secret")])
     config = {"set": "channel = NULL", "overwrite": "channel", "on_null": "blank", "where": "channel=secret"}

@@ -52,6 +52,7 @@ def test_ctrl_c_during_the_imports():
 
 
 @pytest.mark.parametrize("token", [f"{TOKEN}\n", f"{TOKEN}\r\nsecond-line-of-it"])
+@pytest.mark.system
 def test_a_token_with_a_line_break_is_never_printed(rest, cli, token):
     rest.standard(files=1)
     os.environ |= {

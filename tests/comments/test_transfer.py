@@ -19,6 +19,7 @@ def staged(world, bucket, cli):
     return sha256_of(Path("D/reads.parquet"))
 
 
+@pytest.mark.system
 def test_upload_then_fetch_by_digest(staged, bucket, minio, cli):
     settings = "".join(f"{name} = {os.environ.pop(name)}\r\n" for name in list(os.environ) if name.startswith("R2_"))
     Path(".env").write_bytes(f"\ufeff{settings}".encode())

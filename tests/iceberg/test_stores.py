@@ -206,6 +206,7 @@ print(store.tag("gs://lake/file", like="xxh3:0"))
 """
 
 
+@pytest.mark.system
 def test_a_tag_on_google_is_the_etag_unless_a_hash_was_stored():
     """Arrow holds the interpreter's lock while it asks, so the client cannot share a process with the server."""
     with GoogleObject() as google:

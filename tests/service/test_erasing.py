@@ -112,6 +112,7 @@ def test_a_table_that_asks_for_deletes_gets_none_unless_the_fill_is_told_so(worl
     assert (world.column("email")[0], result.undo().rows_restored, world.column("email")[0]) == (None, 1, SECRET)
 
 
+@pytest.mark.system
 def test_a_blanked_value_is_shown_only_by_diff_and_explain(world, cli):
     world.orders([(1, SECRET), (2, "bob@x.org")], schema=PEOPLE)
     work, sets = ("--workdir", world.work.root), ["email = NULL", "city = md5(email)"]

@@ -203,6 +203,7 @@ def test_diff_never_overwrites_the_source(world, cli):
     assert (cli("diff", "--workdir", world.work.root, "--out", "v.csv")[0], Path("v.csv").read_text()) == (2, values)
 
 
+@pytest.mark.system
 def test_a_write_that_stops_with_work_left_prints_what_landed(world, capsys):
     world.orders(*ROWS).prepare(overwrite="channel", **WEB)
     capsys.readouterr()

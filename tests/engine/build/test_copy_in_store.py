@@ -188,6 +188,7 @@ def test_an_endpoint_with_no_scheme_is_taken_as_https(minio):
     assert multipart._client(io).meta.endpoint_url == f"https://127.0.0.1:{minio.port}"
 
 
+@pytest.mark.system
 def test_an_interrupted_upload_is_aborted_and_sweep_finds_one_that_a_kill_left(large):
     faults.crashed(lambda: patch.object(Segments, "read", faults.crash), lambda: large.write(copy_in_store=True))
     assert uploads(large) == []

@@ -42,6 +42,7 @@ def test_the_check_fails_in_dagster(moved_on, materialize):
     )
 
 
+@pytest.mark.system
 def test_a_fill_in_s4_brings_older_lists_up_to_it_and_records_its_shape(moved_on, cli):
     assert cli("stage", "--workdir", moved_on.read("s4").work.root, "--out", "D")[0] == 0
     receipt = moved_on.read("s3").prepare(reads=moved_on.root / "D" / "reads.parquet")

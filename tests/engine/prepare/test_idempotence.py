@@ -1,6 +1,7 @@
 """A fill is repeatable unless its expressions, applied to their own results, would change them again."""
 
 import pyarrow as pa
+import pytest
 
 from fill_assets.engine.prepare.composite_source import CompositeSource
 from fill_assets.engine.prepare.gather import gather
@@ -12,6 +13,7 @@ from fill_assets.request import Request
 from tests.engine.sources.test_exported_values import TEXT, saved, table_of
 
 
+@pytest.mark.system
 def test_it_is_decided_from_the_data(world, tmp_path):
     table_of(world, id=[1, 2], price=[0, 5], email=["A@x", None], a=pa.nulls(2, TEXT), b=pa.nulls(2, TEXT))
     state = world.catalog.load()

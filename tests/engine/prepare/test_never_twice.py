@@ -77,6 +77,7 @@ def test_an_interrupted_fill_is_resumed(prices, when):
     assert prices.column("price") == [500, 700]
 
 
+@pytest.mark.system
 def test_it_is_resumed_after_another_fill_took_its_place(prices):
     interrupt(prices)
     prices.prepare(set="price = 0", overwrite="price")
@@ -144,6 +145,7 @@ def test_values_worked_out_from_the_table_are_not_applied_twice_under_one_name(p
     refused(prices, "had other values", set=(), key="id", name="cents", **in_cents())
 
 
+@pytest.mark.system
 def test_the_guard_outlasts_the_expiry_of_a_rolled_back_undo(prices):
     result, filled = fill(prices), prices.snapshot_id
     result.undo()
@@ -163,6 +165,7 @@ def test_a_resumed_fill_still_lists_the_cells_that_it_refused(prices):
     assert pq.read_table(prices.work.fill / "refusals.parquet")["id"].to_pylist() == [1, 2]
 
 
+@pytest.mark.system
 def test_a_trial_on_one_row_guards_the_column(prices):
     trial = fill(prices, where={"id": 1})
     refused(prices, match=f"{trial.name} has changed price")
@@ -218,6 +221,7 @@ def test_the_guard_follows_a_rollback_of_the_fill_and_of_its_undo(prices):
     assert other.column("price") == [500, 700]
 
 
+@pytest.mark.system
 def test_moved_rows_get_their_planned_values_once(prices):
     with rewriting_the_second_file(prices):
         result = fill(prices, key="id")
@@ -267,6 +271,7 @@ def test_an_idempotent_fill_prepares_again_under_one_name(prices):
     assert prices.table.properties == {}
 
 
+@pytest.mark.system
 def test_another_work_directory_is_refused_however_it_spells_the_request(prices):
     interrupt(prices, set="price = abs(price::bigint) * length('Aa')")
     other = elsewhere(prices)
@@ -277,6 +282,7 @@ def test_another_work_directory_is_refused_however_it_spells_the_request(prices)
 
 
 @pytest.mark.parametrize("place", [lambda world: world, elsewhere], ids=["here", "elsewhere"])
+@pytest.mark.system
 def test_again_changes_the_cells_once_more_even_if_it_is_interrupted(prices, place):
     fill(prices)
     interrupt(other := place(prices), again=True)

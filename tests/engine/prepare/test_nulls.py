@@ -65,6 +65,7 @@ def test_the_advice_for_a_failing_expression_leaves_those_rows_as_they_are(peopl
     assert people.column("phone") == ["999", "222", "333"]
 
 
+@pytest.mark.system
 def test_a_planned_null_follows_a_row_that_another_writer_moves(people):
     request = {"set": "phone = phone || raw", "overwrite": "phone", "on_null": "blank"}
     people.append([{"id": 3, "phone": "333"}])

@@ -67,6 +67,7 @@ def test_the_outputs_name_each_change_conflict_and_refusal(world):
     assert not (world.work.fill / "work").exists()
 
 
+@pytest.mark.system
 def test_the_attachments_profile_and_the_scopes_fill_only_their_part(world):
     world.standard(files=1).append([row("c0-02", agency_code="B'; --")])
     assert (world.prepare(agency="B'; --").catalog_rows, world.prepare("PILOT").catalog_rows) == (1, 2)

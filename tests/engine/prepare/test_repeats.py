@@ -40,6 +40,7 @@ def listed(world, name):
         {"set": ["amount = least(id, try_cast(source.amount AS BIGINT))", "label = source.label"]},
     ],
 )
+@pytest.mark.system
 def test_reducing_changes_no_plan_count_or_list(world, monkeypatch, request_):
     pick = Random(0).choice
     rows = [

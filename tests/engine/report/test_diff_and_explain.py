@@ -9,6 +9,7 @@ import pytest
 from tests.support.comments import LETTER, LETTER_JSON, WITHHELD, key, row, source
 
 
+@pytest.mark.system
 def test_diff_lists_exactly_the_cells_that_write_then_changes(world, cli):
     world.standard().prepare()
     work, kept = ("--workdir", world.work.root), {p: p.read_bytes() for p in world.work.fill.glob("*.*")}
@@ -53,6 +54,7 @@ def explained(world, cli):
     return verdicts
 
 
+@pytest.mark.system
 def test_explain_gives_each_reason_for_leaving_a_comments_cell(world, explained):
     rows = [row(name) for name in ("none", "broken")] + [row("old", modify_date="2001"), row("far", docket_id="B-2")]
     rows.append(row("a", title="Held", attachments_json=LETTER_JSON.replace("Letter", "Other")))

@@ -54,6 +54,7 @@ def test_a_changed_fill_file_calls_for_a_new_prepare(world, said):
     assert "Next: fill-comment-fields prepare" in said("status")
 
 
+@pytest.mark.system
 def test_a_run_forecasts_its_own_batches_and_the_bytes_of_wide_values(world, said):
     before = world.stored()
     wide = "channel = array_to_string(list_transform(range(100), lambda n: sha256(n || '-' || order_id)), '')"

@@ -221,6 +221,7 @@ def test_forgetting_deletes_a_fills_results_and_those_of_no_table_but_not_anothe
     assert stored(world) == others != []
 
 
+@pytest.mark.system
 def test_another_machine_carries_on_from_the_results_in_the_bucket(world, minio, tmp_path):
     os.environ.pop("AWS_ENDPOINT_URL_S3", None)
     os.environ |= {

@@ -205,6 +205,7 @@ def test_the_folder_of_a_table_is_refused(world, kind):
             world.prepare(key="id", values=place)
 
 
+@pytest.mark.system
 def test_a_bucket_holds_exports_markers_and_tables(world, aws):
     two_rows(world)
     url, content = aws.new_bucket(), parquet_bytes()

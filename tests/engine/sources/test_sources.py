@@ -108,6 +108,7 @@ def test_overwrite_replaces_from_a_file_whose_nulls_never_blank(orders):
 
 
 @pytest.mark.parametrize("key", ["order_id", None])
+@pytest.mark.system
 def test_an_expression_overwrites_and_blanks_and_is_undone(orders, key):
     before = orders.rows()
     assignments = ["Channel = lower(NOTE) || '=' -- a remark", "note = nullif(upper(note), 'BOB');"]

@@ -106,6 +106,7 @@ def test_a_key_that_was_repeated_before_the_commit_proves_nothing(world):
     assert cells(world) == [(1, "FR", "web", "theirs")]
 
 
+@pytest.mark.system
 def test_a_partly_undone_fill_is_known_by_its_undo_alone(world):
     world.orders([(1, "a")], [(2, "b")])
     other, flags = world.elsewhere(), {"set": "order_id = order_id * 100", "overwrite": "order_id"}
@@ -157,6 +158,7 @@ def test_a_newcomer_does_not_hide_that_our_row_has_gone_and_a_siblings_twin_is_l
     assert cells(world) == before
 
 
+@pytest.mark.system
 def test_a_later_fill_that_swapped_our_cell_with_a_strangers_is_undone_first(world):
     world.orders([(1, "de"), (1, "FR")])
     before = cells(world)
