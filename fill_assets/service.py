@@ -58,7 +58,7 @@ from fill_assets.state.workdir import WorkDir
 from fill_assets.storage.formats import Damaged
 from fill_assets.workspace import Workspace
 
-_MOST_PREPARES = 3
+_MOST_PREPARES = 5
 Batches = Sequence[tuple[Journal, Batch]]
 
 
@@ -148,27 +148,28 @@ class Service(Workspace):
 
     def _prepare_and_write(self, context: Context, request: Request, options: RunOptions) -> Receipt:
         """Return the first prepare's receipt, which counts all that was to be filled."""
-        prepares: list[Receipt] = []
+        prepares: list[Prepared] = []
         to_write = _to_write(options).model_copy(update={"clear_failure": False})
         while True:
             try:
-                prepares.append(self._prepare(context, request, options, Functions(self.functions)).receipt)
+                follows = prepares[-1] if prepares else None
+                prepares.append(self._prepare(context, request, options, Functions(self.functions), follows))
             except quiet.NothingToDo as idle:
                 covered = Coverage.load(self.work, idle.name)
                 if options.audit and covered and not covered.audited:
                     self._audit_what_is_new(context, idle.name)
                     replace(covered, audited=True).save(self.work, idle.name)
                 raise
-            selection = Selection(prepares[-1].prepare_id)
+            selection = Selection(prepares[-1].receipt.prepare_id)
             try:
                 if options.preview is None:
                     self._write(context, to_write, selection)
-                elif prepares[-1].rows_to_fill:
+                elif prepares[-1].receipt.rows_to_fill:
                     previewer.preview(context, options.preview, to_write, selection)
                 else:
                     previewer.drop(context, options.preview)  # Or it would go on showing an earlier fill.
                     self._finish()
-                return prepares[0]
+                return prepares[0].receipt
             except Stale:
                 if len(prepares) == _MOST_PREPARES:
                     raise
@@ -201,9 +202,16 @@ class Service(Workspace):
             return request
         return plugin.comments().gather(context, self.settings, request, options, self.second_engine)
 
-    def _prepare(self, context: Context, request: Request, options: PrepareOptions, functions: Functions) -> Prepared:
+    def _prepare(
+        self,
+        context: Context,
+        request: Request,
+        options: PrepareOptions,
+        functions: Functions,
+        follows: Prepared | None = None,
+    ) -> Prepared:
         functions = replace(functions, folder=options.module_dir)
-        made = preparer.prepare(context, _source_for(context.work, request, functions), request, options)
+        made = preparer.prepare(context, _source_for(context.work, request, functions), request, options, follows)
         receipt = made.receipt
         rows = counted(receipt.rows_to_fill, "row")
         self.reporter.say(f"Prepared {receipt.fill_name}: {rows} to fill in {receipt.table}.")

@@ -13,6 +13,7 @@ from fill_assets.cli.dagster_home import dagster_home
 from fill_assets.cli.main import main
 from fill_assets.definitions import ASSETS, Settings, build_resources
 from fill_assets.executor import cores
+from tests.support import java
 from tests.support.apis import Cloudflare, GitHub
 from tests.support.minio import Minio, find_program
 from tests.support.rest_catalog import RestFront
@@ -118,10 +119,34 @@ def cli(capsys, monkeypatch, empty_dagster_home):
     return run
 
 
+@pytest.fixture(scope="session")
+def java_url(tmp_path_factory, worker_id):
+    """The address of one JVM, which serves all of xdist's workers and ends with the run."""
+    if lacking := java.lacking():
+        (pytest.fail if os.environ.get("REQUIRE_JAVA") else pytest.skip)(f"needs {lacking}")
+    folder = tmp_path_factory.getbasetemp()
+    if worker_id == "master":
+        return java.shared_server(folder / "java", os.getpid())
+    return java.shared_server(folder.parent / "java", os.getppid())
+
+
 @pytest.fixture
-def world(tmp_path):
+def java_lake(tmp_path, java_url):
+    """As `rest`, with Java's Iceberg as the catalog, and with Spark."""
+    with java.JavaFront(java_url) as server:
+        yield LakeWorld(tmp_path, server)
+
+
+@pytest.fixture
+def on_java():
+    """`ON_JAVA_TOO` runs a test again with True, which turns `world` and `rest` into `java_lake`."""
+    return False
+
+
+@pytest.fixture
+def world(tmp_path, request, on_java):
     """A table in a SQLite catalog and local files."""
-    return World(tmp_path)
+    return request.getfixturevalue("java_lake") if on_java else World(tmp_path)
 
 
 @pytest.fixture
@@ -137,8 +162,11 @@ def lake(tmp_path, front, minio):
 
 
 @pytest.fixture
-def rest(tmp_path):
+def rest(tmp_path, request, on_java):
     """As `lake`, on the local disk: quicker, for tests in which storage plays no part."""
+    if on_java:
+        yield request.getfixturevalue("java_lake")
+        return
     with RestFront(tmp_path / "front", str(tmp_path / "warehouse"), {}) as server:
         yield LakeWorld(tmp_path, server)
 

@@ -60,9 +60,10 @@ def table_snapshots(graph: Graph) -> dg.SensorDefinition:
             "snapshot": str(state.snapshot_id),
             "operation": state.snapshot.summary.operation.value if state.snapshot.summary else "unknown",
             "committed by": "the fill" if summary_property(state.snapshot, PREPARE_PROPERTY) else "another writer",
-            "dagster/row_count": state.row_count,
             **({"prepare": f"{now.prepare_id} is {now.outcome}"} if now else {}),
         }
+        if not state.deletes.has_upserts:  # Counting would then read the keys of the whole table, at each tick.
+            facts["dagster/row_count"] = state.row_count
         outdated = now and now.outcome in OUTDATED
         return dg.SensorResult(
             run_requests=[dg.RunRequest()] if outdated else [],

@@ -45,7 +45,8 @@ def examine(settings: Settings, profile: str | None, chosen: Sequence[str]) -> I
         load().require_writable()
         table().require_fillable()
         plugin.policy_of(work, table(), of_comments, {}).require_allowed()
-        return f"Iceberg v2, {load().row_count:,} rows in {len(load().data_files)} Parquet files."
+        version = load().table.format_version
+        return f"Iceberg v{version}, {load().row_count:,} rows in {len(load().data_files)} Parquet files."
 
     def columns() -> str:
         from fill_assets.comments.record.profile import load_profile
@@ -89,7 +90,11 @@ def examine(settings: Settings, profile: str | None, chosen: Sequence[str]) -> I
     yield from [_finding(archive)] if of_comments else []
     yield reached
     for check in (table_format, columns) if of_comments else (table_format,):
-        yield _finding(check) if reached.sound else Finding(_subject(check), False, "Fix the catalog first.")
+        yield (
+            _finding(check)
+            if reached.sound
+            else Finding(_subject(check), False, "It cannot be checked until the table loads.")
+        )
     applies = {
         bucket: through_r2 and of_comments,
         compaction: through_r2,

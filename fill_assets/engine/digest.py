@@ -7,6 +7,8 @@ As a sum, the digest that a row must have after a fill follows from the plan alo
 """
 
 import functools
+import hashlib
+import json
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -176,3 +178,8 @@ def _hashable(values: pa.Array) -> pa.Array:
     if pa.types.is_large_string(kind) or pa.types.is_string(kind) or pa.types.is_large_binary(kind):
         return values
     return plain(values).cast(pa.large_string() if pa.types.is_decimal(kind) else pa.large_binary())
+
+
+def json_digest(parts: object, length: int = 32) -> str:
+    """The first hex digits of the SHA-256 of a value as JSON, which identify a request or a checkpoint."""
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:length]

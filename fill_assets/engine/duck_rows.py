@@ -5,7 +5,11 @@ is which of the table's, and what a field that the file lacks holds.
 """
 
 import json
-from collections.abc import Iterator
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
@@ -19,7 +23,10 @@ from pyiceberg.schema import index_by_id
 from pyiceberg.transforms import IdentityTransform
 
 from fill_assets import duck
+from fill_assets.iceberg.ordered import NANOSECONDS
+from fill_assets.iceberg.range_cache import RangeCache, local_disk
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.parquet.footer import ending_without_zones
 
 _PRIMITIVES: dict[type, str] = {
     types.BooleanType: "{}::BOOLEAN",
@@ -31,10 +38,12 @@ _PRIMITIVES: dict[type, str] = {
     types.TimeType: "epoch_us({}::TIME)",
     types.TimestampType: "epoch_us({})",
     types.TimestamptzType: "epoch_us({})",
+    types.TimestampNanoType: "epoch_ns({})",
+    types.TimestamptzNanoType: "epoch_ns({})",
     types.UUIDType: "{}::UUID",
 }
 """Floats are compared as text, which tells -0.0 from 0.0."""
-_TIMES = (types.DateType, types.TimeType, types.TimestampType, types.TimestamptzType)
+_TIMES = (types.DateType, types.TimeType, types.TimestampType, types.TimestamptzType, *NANOSECONDS)
 
 
 @dataclass(frozen=True)
@@ -54,9 +63,13 @@ class Scan:
     """Selects each row's position as `pos`. The column of field id n is `c<n>`, in which a nested value is text, and
     `v<n>`, in which a struct has its field of id m as `f<m>`."""
     parameters: dict[str, object]
+    stored_ids: frozenset[int | None]
+    """Of the fields that the file has, nested ones too."""
 
 
 def scan(db: DuckDBPyConnection, state: TableState, file: DataFile, local: Path) -> Scan:
+    if any(isinstance(column.field_type, types.TimestamptzNanoType) for column in index_by_id(state.schema).values()):
+        local = _without_zones(db, local)
     columns = stored_columns(db, local)
     if all(column.field_id is None for column in columns):
         if (mapping := state.table.properties.get("schema.name-mapping.default")) is None:
@@ -69,7 +82,17 @@ def scan(db: DuckDBPyConnection, state: TableState, file: DataFile, local: Path)
     return Scan(
         f"SELECT n - 1 AS pos, {', '.join(cells)} FROM {by_place('$file', len(columns), numbered=True)}",
         {"file": duck.literally([local]), **speller.parameters},
+        frozenset(_ids(columns)),
     )
+
+
+def _without_zones(db: DuckDBPyConnection, local: Path) -> Path:
+    """A copy of the file, which lasts as long as `db`. DuckDB keeps nanoseconds only where they have no time zone."""
+    with local_disk(), local.open("rb") as original, tempfile.NamedTemporaryFile(delete=False) as copy:
+        weakref.finalize(db, os.unlink, copy.name)
+        shutil.copyfileobj(original, copy)
+        copy.write(ending_without_zones(original))
+    return Path(copy.name)
 
 
 def by_place(parameter: str, columns: int, numbered: bool = False) -> str:
@@ -92,6 +115,47 @@ def hashed(cell: str, column: types.NestedField) -> str:
         return f"hash({cell})"
     is_blob = isinstance(column.field_type, (types.StringType, types.BinaryType, types.FixedType))
     return duck.hashed(cell, "BLOB" if is_blob else "VARCHAR")
+
+
+def as_key(cell: str, column: types.NestedField) -> str:
+    """SQL for a comparable primitive cell that has one type in every file, NULL or not. Every NaN is the same."""
+    if isinstance(column.field_type, (types.BooleanType, types.IntegerType, types.LongType, *_TIMES)):
+        return f"({cell})::BIGINT"
+    if isinstance(column.field_type, (types.StringType, types.BinaryType, types.FixedType)):
+        return f"({cell})::BLOB"
+    return f"replace(({cell})::VARCHAR, '-nan', 'nan')"
+
+
+def primitives(fields: Iterable[types.NestedField], prefix: str = "v") -> Iterator[tuple[types.NestedField, str]]:
+    """The fields outside any list or map, each with its SQL over a `Scan`."""
+    for column in fields:
+        cell = f"{prefix}{column.field_id}"
+        if isinstance(column.field_type, types.StructType):
+            yield from primitives(column.field_type.fields, f"{cell}.f")
+        elif column.field_type.is_primitive:
+            yield column, cell
+
+
+def fetch_columns(db: DuckDBPyConnection, cache: RangeCache, ids: Collection[int]) -> None:
+    """Fetch the footer, and the chunks of these columns, or of all if the file has no field ids."""
+    cache.fetch_footer()
+    cache.fetch(_spans(db, cache.path, ids))
+
+
+def _spans(db: DuckDBPyConnection, local: Path, ids: Collection[int]) -> Iterator[range]:
+    names = tuple(f"{column.name}, " for column in stored_columns(db, local) if column.field_id in (None, *ids))
+    chunks = db.execute(
+        """SELECT path_in_schema, least(nullif(dictionary_page_offset, 0), data_page_offset), total_compressed_size
+           FROM parquet_metadata(?)""",
+        [duck.literally([local])],
+    ).fetchall()
+    yield from (range(start, start + size) for path, start, size in chunks if f"{path}, ".startswith(names))
+
+
+def _ids(columns: list[StoredColumn]) -> Iterator[int | None]:
+    for column in columns:
+        yield column.field_id
+        yield from _ids(column.inner)
 
 
 def stored_columns(db: DuckDBPyConnection, local: Path) -> list[StoredColumn]:

@@ -9,6 +9,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.errors import Refused
 from fill_assets.iceberg.new_columns import FieldPath, column_type, is_mapped, with_columns
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.v3_types import holds_nanoseconds, holds_unknown
 from fill_assets.names import matching_name, nearest, require_unambiguous
 from fill_assets.request import Request
 from fill_assets.state.spec import EXISTING, FILE, MOST_COLUMNS, POSITION, FillSpec, identity_of, where_of
@@ -62,6 +63,8 @@ def resolve(
     filled, overwrite = tuple(paths), tuple(dict.fromkeys(fill_name(state, name) for name in request.overwrite))
     _require_fillable(paths, (*key, *version), overwrite)
     state.require_writable({path[0] for path in paths.values()})
+    _require_no_key_of_a_stream(state, paths)
+    _require_types_that_can_be_filled(state, paths)
     where = where_of(state, request)
     added = {path: _type_of(name, types[name]()) for name, path in missing.items()}
     return FillSpec(
@@ -95,6 +98,29 @@ def _require_fillable(paths: Mapping[str, FieldPath], identity: Sequence[str], o
     for name, path in paths.items():
         if outer := [other for other, start in paths.items() if len(start) < len(path) and path[: len(start)] == start]:
             raise Refused(f"{name} is a part of {outer[0]}, and both are to be filled. Choose one of them.")
+
+
+def _require_no_key_of_a_stream(state: TableState, paths: Mapping[str, FieldPath]) -> None:
+    identifiers = sorted(paths.keys() & state.schema.identifier_field_names())
+    if identifiers and state.has_had_upserts:
+        raise Refused(
+            f"{identifiers[0]} is an identifier field of {state.name}, into which a stream has upserted, so the stream "
+            "would no longer find a filled row.",
+            "Change it at the stream's source. If the stream is gone, expire the snapshots that have its deletes.",
+        )
+
+
+def _require_types_that_can_be_filled(state: TableState, paths: Mapping[str, FieldPath]) -> None:
+    """A struct is written as a whole, so all its fields count."""
+    roots = {path[0] for path in paths.values()}
+    for column in (column for column in state.arrow_schema if column.name in roots):
+        if holds_unknown(column.type):
+            raise Refused(f"{column.name} holds the type unknown, which is always NULL. Give it a type first.")
+        if holds_nanoseconds(column.type):
+            raise Refused(
+                f"{column.name} holds timestamps in nanoseconds, which a fill carries but does not write. "
+                "Fill a column of microseconds, or set this one with an engine's UPDATE."
+            )
 
 
 def _no_such_column(state: TableState, name: str, can_be_added: bool, is_header: bool) -> Refused:

@@ -31,8 +31,11 @@ _AWS_STATUSES = {
     "UnrecognizedClientException": 401,
 }
 """Glue answers 400 to all of these, and tells them apart by name."""
-_STALE_SEQUENCE = re.compile(r"sequence number \d+ older than last sequence number")
-"""A commit to another branch breaks no requirement, so many catalogs call ours invalid instead of late."""
+_STALE_SEQUENCE = re.compile(
+    r"sequence number \d+ older than last sequence number"
+    r"|first-row-id is (behind|null)|without first row id|first row id smaller"
+)
+"""A commit to another branch, or an upgrade to v3, breaks no requirement. So catalogs call ours invalid, not late."""
 _UNANSWERED = (OSError, CommitStateUnknownException, TException, aws.ConnectionError, aws.HTTPClientError)
 
 

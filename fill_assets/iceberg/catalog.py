@@ -31,8 +31,10 @@ from fill_assets.iceberg.answer import Answer, Kind, answer_to, is_forbidden, ma
 from fill_assets.iceberg.encryption import require_encryption_as_asked
 from fill_assets.iceberg.metadata_cache import MetadataCache
 from fill_assets.iceberg.new_columns import FieldPath, adding, with_columns
+from fill_assets.iceberg.obstacles import ANOTHER_ENGINE
 from fill_assets.iceberg.store import Store
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.unloadable import why_unloadable
 from fill_assets.storage import descriptors, retry
 from fill_assets.storage.http import with_timeout
 
@@ -156,7 +158,7 @@ class Catalog:
         """The table as it is now."""
         asked, table = time.monotonic(), self._load_table()
         store = Store(_file_io(table), lambda: _file_io(self._load_table()), self._storage)
-        state = TableState(table, table.current_snapshot(), store, self._cache, catalog=self)
+        state = TableState(table, store, table.current_snapshot(), self._cache, catalog=self)
         with self._turn:
             if self._latest is None or self._latest[0] <= asked:
                 self._latest = (asked, state)
@@ -283,6 +285,8 @@ class Catalog:
         if isinstance(error, absent) or (isinstance(error, ValueError) and "." not in self.table):
             wording = "The catalog has no table {}. {}Name it as namespace.table with {}."
             return Advice(wording, self.table, self._other_tables(), self._named_by)
+        if cause := why_unloadable(error):
+            return f"Cannot load {self.table}: {cause}, which pyiceberg does not support. {ANOTHER_ENGINE}."
         return f"Cannot load {self.table} ({first_line(error)}). {remedy_for(error)}."
 
     def _other_tables(self) -> str:

@@ -9,39 +9,62 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyiceberg import transforms, types
 from pyiceberg.manifest import DataFile
 
-from fill_assets.iceberg.ordered import FLOATS, bound, ordered, partitioner
-from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.ordered import FLOATS, bound, day_in, ordered, partitioner
+from fill_assets.iceberg.table_view import TableView
 
-_HOUR = 3_600_000_000
-DAY = 24 * _HOUR
-"""In microseconds. No time zone is that far from UTC."""
 _EPOCH = dt.date(1970, 1, 1)
 
 Range = tuple[Any, Any]
 """Either end is None where it is not known."""
 
 
-def bounds_by_file(state: TableState, files: Sequence[DataFile], column: types.NestedField) -> pa.Table:
+class Extent(NamedTuple):
+    """What a file may hold in a column. Either end is None where it is not known."""
+
+    low: Any
+    high: Any
+    values: bool
+    nulls: bool
+
+    def overlaps(self, other: "Extent") -> bool:
+        """Whether two files may have an equal cell, where NULL equals NULL."""
+        pairs = ((self.low, other.high), (other.low, self.high))
+        is_apart = any(low is not None and high is not None and low > high for low, high in pairs)
+        return (self.nulls and other.nulls) or (self.values and other.values and not is_apart)
+
+
+def extent_of(state: TableView, file: DataFile, column: types.NestedField) -> Extent:
+    ranges = list(_ranges(state, file, column))
+    return Extent(
+        low=max((low for low, _ in ranges if low is not None), default=None),
+        high=min((high for _, high in ranges if high is not None), default=None),
+        values=_may_have_values(file, column),
+        nulls=(file.null_value_counts or {}).get(column.field_id) != 0,
+    )
+
+
+def bounds_by_file(state: TableView, files: Sequence[DataFile], column: types.NestedField) -> pa.Table:
     """A row for each file: `low` and `high`, NULL where unknown, and whether it may have `values` and `nulls`."""
     kind = state.arrow_schema.field(column.name).type
     kind = getattr(kind, "storage_type", kind)
-    least, most, values, nulls = [], [], [], []
-    for file in files:
-        ranges = list(_ranges(state, file, column))
-        least.append(_cell(max((low for low, _ in ranges if low is not None), default=None), kind))
-        most.append(_cell(min((high for _, high in ranges if high is not None), default=None), kind))
-        values.append(_may_have_values(file, column))
-        nulls.append((file.null_value_counts or {}).get(column.field_id) != 0)
-    return pa.table({"low": pa.array(least, kind), "high": pa.array(most, kind), "values": values, "nulls": nulls})
+    extents = [extent_of(state, file, column) for file in files]
+    return pa.table(
+        {
+            "low": pa.array([_cell(extent.low, kind) for extent in extents], kind),
+            "high": pa.array([_cell(extent.high, kind) for extent in extents], kind),
+            "values": [extent.values for extent in extents],
+            "nulls": [extent.nulls for extent in extents],
+        }
+    )
 
 
-def may_hold_one_of(state: TableState, column: types.NestedField, values: pa.Array) -> Callable[[DataFile], bool]:
+def may_hold_one_of(state: TableView, column: types.NestedField, values: pa.Array) -> Callable[[DataFile], bool]:
     """Make a test of files. Floats and NULL rule out none, since bounds say nothing of NaN or NULL."""
     if pa.types.is_floating(values.type) or values.null_count:
         return lambda _: True
@@ -71,7 +94,7 @@ def may_hold_one_of(state: TableState, column: types.NestedField, values: pa.Arr
 
 
 def may_share_a_value(
-    state: TableState, column: types.NestedField, others: Sequence[DataFile]
+    state: TableView, column: types.NestedField, others: Sequence[DataFile]
 ) -> Callable[[DataFile], bool]:
     """Make a test of whether a file may have a value in the column that one of the others has too."""
 
@@ -95,11 +118,15 @@ def _may_have_values(file: DataFile, column: types.NestedField) -> bool:
 
 
 def may_be_local(transform: transforms.Transform[Any, Any], kind: types.IcebergType) -> bool:
-    """DuckDB cuts instants into years, months, days and hours in its session's time zone, where Iceberg says UTC."""
-    return isinstance(transform, transforms.TimeTransform) and isinstance(kind, types.TimestamptzType)
+    """DuckDB cuts instants into years, months, days and hours in its session's time zone, where Iceberg says UTC.
+
+    No time zone is a whole day from UTC.
+    """
+    is_zoned = isinstance(kind, types.TimestamptzType | types.TimestamptzNanoType)
+    return isinstance(transform, transforms.TimeTransform) and is_zoned
 
 
-def _ranges(state: TableState, file: DataFile, column: types.NestedField) -> Iterator[Range]:
+def _ranges(state: TableView, file: DataFile, column: types.NestedField) -> Iterator[Range]:
     """Yield ranges of which each holds all of the file's values in the column."""
     kind, key = column.field_type, column.field_id
     lower, upper = (bound(kind, (side or {}).get(key)) for side in (file.lower_bounds, file.upper_bounds))
@@ -122,14 +149,14 @@ def _of_partition(transform: transforms.Transform[Any, Any], value: Any, kind: t
         may_have_wrapped = abs(value) >= 2**31 - transform.width
         return (None, None) if may_have_wrapped else (value, value + transform.width - 1)
     if isinstance(transform, transforms.TimeTransform) and value > 0:  # Old writers were one off before 1970.
-        margin = DAY if may_be_local(transform, kind) else 0
+        day = day_in(kind)
+        margin = day if may_be_local(transform, kind) else 0
         if isinstance(transform, transforms.HourTransform):
-            return value * _HOUR - margin, (value + 1) * _HOUR - 1 + margin
+            return value * day // 24 - margin, (value + 1) * day // 24 - 1 + margin
         months = 12 if isinstance(transform, transforms.YearTransform) else 1
         is_daily = isinstance(transform, transforms.DayTransform)
         first, following = (part if is_daily else _first_day(part * months) for part in (value, value + 1))
-        unit = 1 if isinstance(kind, types.DateType) else DAY
-        return first * unit - margin, following * unit - 1 + margin
+        return first * day - margin, following * day - 1 + margin
     return None, None
 
 

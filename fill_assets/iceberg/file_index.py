@@ -9,6 +9,7 @@ from pyiceberg.table.snapshots import Snapshot
 
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg.entry_format import read_live_entries
+from fill_assets.iceberg.manifest_list import first_row_id_of, read_manifest_list
 from fill_assets.iceberg.metadata_cache import Listing, MetadataCache
 from fill_assets.iceberg.store import Store
 
@@ -51,6 +52,11 @@ def _merged(parts: Iterable[dict[str, T]]) -> dict[str, T]:
     return whole
 
 
+def _name(manifest: ManifestFile) -> tuple[str, int | None]:
+    """The entries of one manifest inherit other row ids in a snapshot that gives it another first one."""
+    return manifest.manifest_path, first_row_id_of(manifest)
+
+
 class FileIndex:
     """Reads each manifest when it is first needed, unless the cache has it from another snapshot."""
 
@@ -61,21 +67,22 @@ class FileIndex:
 
     @cached_property
     def manifests(self) -> list[ManifestFile]:
-        if (snapshot := self._snapshot) is None:
+        if self._snapshot is None:
             return []
-        return self._store.retrying(lambda: snapshot.manifests(self._store.io), f"read {snapshot.manifest_list}")
+        path = self._snapshot.manifest_list
+        return self._store.retrying(lambda: read_manifest_list(self._store.io, path), f"read {path}")
 
     def listing(self, manifest: ManifestFile) -> Listing:
         path = manifest.manifest_path
-        if (listing := self._cache.listings.get(path)) is None:
+        if (listing := self._cache.listings.get(_name(manifest))) is None:
             entries = self._store.retrying(lambda: read_live_entries(self._store.io, manifest), f"read {path}")
-            listing = self._cache.listings[path] = Listing(entries)
+            listing = self._cache.listings[_name(manifest)] = Listing(entries)
         return listing
 
     @cached_property
     def listings(self) -> list[Listing]:
         """One for each of the `manifests`."""
-        found = {m.manifest_path: self._cache.listings.get(m.manifest_path) for m in self.manifests}
+        found = {m.manifest_path: self._cache.listings.get(_name(m)) for m in self.manifests}
         unread = [m for m in self.manifests if found[m.manifest_path] is None]
         with threads(READERS) as pool:
             for manifest, listing in zip(unread, in_order(self.listing, unread, pool), strict=True):
@@ -89,15 +96,20 @@ class FileIndex:
 
     @cached_property
     def entries(self) -> dict[str, ManifestEntry]:
-        """The live entries by path, of data files and delete files alike."""
-        return _merged(listing.by_path for listing in self.listings)
+        """The live entries by `entry_key`, of data files and delete files alike."""
+        return _merged(listing.by_key for listing in self.listings)
 
     @cached_property
     def data(self) -> DataFiles:
         return DataFiles(self.listings, self.entries)
 
-    def sequence_number(self, path: str) -> int:
-        return self.entries[path].sequence_number or 0
+    @cached_property
+    def equality_ids(self) -> set[frozenset[int]]:
+        """Each set of fields by which a live equality delete finds rows."""
+        return set[frozenset[int]]().union(*(listing.equality_ids for listing in self.listings))
+
+    def sequence_number(self, key: str) -> int:
+        return self.entries[key].sequence_number or 0
 
     def has_any_from(self, snapshot_id: int) -> bool:
         """Whether that snapshot added a file that is still live."""
@@ -110,9 +122,9 @@ class FileIndex:
 
     def relisted(self, other: "FileIndex") -> set[str]:
         """The files of the manifests that only one of two snapshots has. Any other has the same entry in both."""
-        ours = {manifest.manifest_path: listing for manifest, listing in self.by_manifest()}
-        theirs = {manifest.manifest_path: listing for manifest, listing in other.by_manifest()}
-        return {path for name in ours.keys() ^ theirs.keys() for path in (ours.get(name) or theirs[name]).by_path}
+        ours = {_name(manifest): listing for manifest, listing in self.by_manifest()}
+        theirs = {_name(manifest): listing for manifest, listing in other.by_manifest()}
+        return {key for name in ours.keys() ^ theirs.keys() for key in (ours.get(name) or theirs[name]).by_key}
 
     def not_in(self, other: "FileIndex") -> Iterator[str]:
         """The files that the other snapshot lacks, or lists with another sequence number or row count."""

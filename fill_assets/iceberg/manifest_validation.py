@@ -10,9 +10,9 @@ from typing import Any
 from pyiceberg.manifest import DataFile, PartitionFieldSummary
 from pyiceberg.types import IcebergType
 
-from fill_assets.iceberg.column_bounds import DAY, may_be_local
-from fill_assets.iceberg.entry_format import referenced_data_file
-from fill_assets.iceberg.ordered import FLOATS, bound, ordered, partitioner
+from fill_assets.iceberg.column_bounds import may_be_local
+from fill_assets.iceberg.entry_format import first_row_id, referenced_data_file
+from fill_assets.iceberg.ordered import FLOATS, bound, day_in, ordered, partition_of_file, partitioner
 from fill_assets.iceberg.table_state import TableState
 
 
@@ -62,7 +62,8 @@ def _of_partition(state: TableState, file: DataFile, key: int, kind: IcebergType
             cells = seen.cells
             if recorded is not None and may_be_local(field.transform, kind):
                 # A rewritten file keeps the partition of its original, in whichever zone that was cut.
-                cells = [cell for cell in cells if not partition_of(cell - DAY) <= recorded <= partition_of(cell + DAY)]
+                day = day_in(kind)
+                cells = [cell for cell in cells if not partition_of(cell - day) <= recorded <= partition_of(cell + day)]
             found = {*map(partition_of, cells), *([None] if seen.nulls else [])}
             if found - {recorded} or (seen.nans and not _is_nan(recorded)):
                 yield "partition value"
@@ -75,7 +76,7 @@ def of_delete_file(state: TableState, file: DataFile, rows: int, targets: Collec
     if any(referenced_data_file(file) not in (None, target) for target in targets):
         yield f"the referenced data file of {file.file_path}"
     beside = (state.data_files[target] for target in targets if target in state.data_files)
-    if any(_partition(target) != _partition(file) for target in beside):
+    if any(partition_of_file(target) != partition_of_file(file) for target in beside):
         yield f"the partition of {file.file_path}"
 
 
@@ -92,6 +93,29 @@ def of_manifest_list(state: TableState) -> Iterator[str]:
                     yield f"the range of {field.name} in {manifest.manifest_path}"
 
 
+def of_inheritance(before: TableState, after: TableState) -> Iterator[str]:
+    """What a commit's entries inherit. A new file has its sequence number, and no row id changes or is used twice."""
+    assert after.snapshot is not None
+    assigned = []
+    for key in sorted(after.files.relisted(before.files) & after.files.entries.keys()):
+        old = before.files.entries.get(key)
+        if after.sequence_number(key) != (before.sequence_number(key) if old else after.snapshot.sequence_number):
+            yield f"the sequence number of {key}"
+        if key not in after.data_files or after.snapshot.first_row_id is None:
+            continue
+        first, had = first_row_id(after.data_files[key]), old and first_row_id(old.data_file)
+        if first is None or had not in (None, first):
+            yield f"the first row id of {key}"
+        elif had is None:
+            assigned.append((first, after.data_files[key].record_count, key))
+    free = after.snapshot.first_row_id or 0
+    end = free + (after.snapshot.added_rows or 0)
+    for first, rows, key in sorted(assigned):
+        if not free <= first <= end - rows:
+            yield f"the first row id of {key}"
+        free = first + rows
+
+
 def _covers(summary: PartitionFieldSummary, kind: IcebergType, value: Any) -> bool:
     if value is None:
         return summary.contains_null
@@ -99,11 +123,6 @@ def _covers(summary: PartitionFieldSummary, kind: IcebergType, value: Any) -> bo
         return summary.contains_nan is not False
     lower, upper = bound(kind, summary.lower_bound), bound(kind, summary.upper_bound)
     return lower is not None and upper is not None and bool(lower <= ordered(value) <= upper)
-
-
-def _partition(file: DataFile) -> tuple[int, list[str]]:
-    """As text, in which a NaN equals itself."""
-    return file.spec_id, [repr(ordered(file.partition[place])) for place in range(len(file.partition))]
 
 
 def _is_nan(value: Any) -> bool:

@@ -54,7 +54,7 @@ def _folder(state: TableState, file: DataFile) -> _Folder | None:
 
 
 def is_ours(state: TableState, location: str) -> bool:
-    pattern = rf"[/-]fill-comment-fields-{state.uuid[:8]}-[0-9a-f]{{24}}[-a-z]*\.(parquet|avro)$"
+    pattern = rf"[/-]fill-comment-fields-{state.uuid[:8]}-[0-9a-f]{{24}}[-a-z]*\.(parquet|puffin|avro)$"
     return bool(re.search(pattern, location))
 
 
@@ -99,6 +99,7 @@ class NewFile(Metrics):
     def entry(self, beside: DataFile | None = None, content: DataFileContent = DataFileContent.DATA) -> DataFile:
         """The manifest's record of this file, in the partition of the file it stands `beside`."""
         file = DataFile.from_args(
+            _table_format_version=3,
             content=content,
             file_path=self.path,
             file_format=FileFormat.PARQUET,

@@ -12,12 +12,22 @@ from uuid import UUID
 
 import pyarrow.parquet as pq
 from pyiceberg import types
+from pyiceberg.manifest import DataFile
 from pyiceberg.partitioning import PartitionField
 from pyiceberg.transforms import IdentityTransform, UnknownTransform, VoidTransform
 from pyiceberg.utils.decimal import unscaled_to_decimal
 
 FLOATS = (types.FloatType, types.DoubleType)
 BYTES = (types.StringType, types.BinaryType, types.FixedType, types.UUIDType)
+NANOSECONDS = (types.TimestampNanoType, types.TimestamptzNanoType)
+_TIMESTAMPS = (types.TimestampType, types.TimestamptzType, *NANOSECONDS)
+
+
+def day_in(kind: types.IcebergType) -> int:
+    """A day, in the unit of a date or a timestamp."""
+    if isinstance(kind, types.DateType):
+        return 1
+    return 86_400 * (10**9 if isinstance(kind, NANOSECONDS) else 10**6)
 
 
 def ordered(value: Any) -> Any:
@@ -25,6 +35,11 @@ def ordered(value: Any) -> Any:
     if isinstance(value, UUID):
         return value.bytes
     return value.encode() if isinstance(value, str) else value
+
+
+def partition_of_file(file: DataFile) -> tuple[int, list[str]]:
+    """Its spec's id, and its values as text, in which a NaN equals itself."""
+    return file.spec_id, [repr(ordered(file.partition[place])) for place in range(len(file.partition))]
 
 
 def bound(kind: types.IcebergType, raw: bytes | None) -> Any:
@@ -35,6 +50,8 @@ def bound(kind: types.IcebergType, raw: bytes | None) -> Any:
         return unscaled_to_decimal(int.from_bytes(raw, "big", signed=True), kind.scale) if raw else None
     if isinstance(kind, types.BooleanType):
         return any(raw) if raw else None
+    if isinstance(kind, _TIMESTAMPS) and len(raw) == 4:  # Format v3 lets a date become a timestamp.
+        return int.from_bytes(raw, "little", signed=True) * day_in(kind)
     layout = ({4: "<f", 8: "<d"} if isinstance(kind, FLOATS) else {4: "<i", 8: "<q"}).get(len(raw))
     return struct.unpack(layout, raw)[0] if layout else None
 

@@ -1,6 +1,6 @@
 """Streams the rows of one data file in the table's current schema, each with its position."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate, islice
@@ -14,13 +14,13 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.transforms import IdentityTransform
 from pyroaring import BitMap
 
-from fill_assets import executor
 from fill_assets.errors import Refused, first_line
 from fill_assets.iceberg.positions import Indices, to_indices
 from fill_assets.iceberg.projection import by_id, children, conform, constant, field_id, with_ids
 from fill_assets.iceberg.range_cache import RangeCache
 from fill_assets.iceberg.store import blamed_on
-from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.table_view import TableView
+from fill_assets.iceberg.v3_types import holds_nanoseconds
 
 SLICE_BYTES = 16 << 20
 """About how much of a file is decoded at a time."""
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
 
 
 def read_rows(
-    state: TableState, file: DataFile, positions: BitMap | None = None, columns: Collection[str] | None = None
+    state: TableView, file: DataFile, positions: BitMap | None = None, columns: Collection[str] | None = None
 ) -> Iterator[Rows]:
     """The rows at `positions` (all by default, deleted or not), in file order."""
     wanted = np.arange(file.record_count) if positions is None else to_indices(positions)
@@ -46,14 +46,8 @@ def read_rows(
             yield from stored.rows(wanted, columns)
 
 
-@executor.task
-def cells_at(state: TableState, places: Mapping[str, BitMap], columns: Collection[str]) -> list[pa.RecordBatch]:
-    """Read some columns at the given positions of each data file. The result must fit in memory."""
-    return [batch for path, at in places.items() for _, batch in read_rows(state, state.data_files[path], at, columns)]
-
-
 @contextmanager
-def opened(state: TableState, file: DataFile, counted: bool = True) -> Iterator["StoredFile"]:
+def opened(state: TableView, file: DataFile, counted: bool = True) -> Iterator["StoredFile"]:
     with state.store.decoding(file.file_path, file.file_size_in_bytes) as (cache, source):
         stored = StoredFile(state, file, cache, source)
         if counted and (rows := sum(group.num_rows for group in stored.groups)) != file.record_count:
@@ -64,7 +58,7 @@ def opened(state: TableState, file: DataFile, counted: bool = True) -> Iterator[
 class StoredFile:
     """A data file, open for reading. Its columns are resolved by field id."""
 
-    def __init__(self, state: TableState, file: DataFile, cache: RangeCache, source: object) -> None:
+    def __init__(self, state: TableView, file: DataFile, cache: RangeCache, source: object) -> None:
         self._state, self._file, self._source = state, file, source
         self.cache = cache
         self.footer = pq.read_metadata(source)
@@ -104,6 +98,14 @@ class StoredFile:
                 arrays = [self._column(field, stored, kept.num_rows) for field in target]
                 yield Rows(wanted[low:high], pa.record_batch(arrays, target) if arrays else kept.select([]))
 
+    def whole_column(self, field: pa.Field) -> pa.ChunkedArray:
+        """Every cell of a column that need not be in the table's schema."""
+        rows = self._file.record_count
+        if (place := self.places.get(field_id(field))) is None:
+            return pa.chunked_array([pa.nulls(rows, field.type)])
+        slices = (batch for _, batch in self._slices([place], np.arange(rows), sparse=False))
+        return pa.chunked_array([self._column(field, {place: b.column(0)}, b.num_rows) for b in slices], field.type)
+
     def never_null(self) -> set[str]:
         """The columns that the footer shows to have a value in every row."""
 
@@ -125,6 +127,11 @@ class StoredFile:
     def _column(self, field: pa.Field, stored: dict[int, pa.Array], rows: int) -> pa.Array:
         if (place := self.places.get(field_id(field))) is None:
             return constant(self._absent.get(field_id(field)), field.type, rows)
+        if holds_nanoseconds(field.type) and self._has_int96(place):
+            raise Refused(
+                f"The column {field.name} of {self._file.file_path} is stored as INT96, whose nanoseconds would be "
+                "lost. Rewrite that file with the engine that reads it rightly."
+            )
         try:
             return conform(stored[place], self.schema.field(place).type, field.type, self._absent)
         except (ValueError, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
@@ -132,6 +139,9 @@ class StoredFile:
                 f"The column {field.name} of {self._file.file_path} holds a value that its type in the table cannot "
                 f"({first_line(error)}). Rewrite that file with the engine that reads it rightly."
             ) from None
+
+    def _has_int96(self, place: int) -> bool:
+        return any(self.footer.schema.column(leaf).physical_type == "INT96" for leaf in self.leaves[place])
 
     def _reader(self, dictionaries: Collection[int] = ()) -> pq.ParquetFile:
         """INT96 is read as microseconds: as nanoseconds, a date outside 1677 to 2262 would wrap."""
@@ -193,7 +203,7 @@ def chunk_span(chunk: pq.ColumnChunkMetaData, padding: int = 0) -> range:
     return range(start, start + chunk.total_compressed_size + padding)
 
 
-def _partition_values(state: TableState, file: DataFile) -> dict[int | None, object]:
+def _partition_values(state: TableView, file: DataFile) -> dict[int | None, object]:
     """By field id, the values that a file's identity partitions give to columns that it lacks."""
     spec = state.specs.get(getattr(file, "spec_id", -1))
     fields = enumerate(spec.fields if spec else ())

@@ -4,7 +4,7 @@ Nothing is decoded here. NaN counts, which no footer has, are checked where the 
 """
 
 from collections import deque
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +13,16 @@ import pyarrow.parquet as pq
 from pyiceberg import types
 from pyiceberg.manifest import DataFile, DataFileContent, ManifestEntry
 from pyiceberg.table.snapshots import Snapshot
+from pyroaring import BitMap
 
 from fill_assets import executor
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg import manifest_validation
-from fill_assets.iceberg.delete_index import read_deletes
+from fill_assets.iceberg.entry_format import with_fields
 from fill_assets.iceberg.file_index import READERS
-from fill_assets.iceberg.ordered import decimal_ends, ordered
+from fill_assets.iceberg.ordered import decimal_ends, partition_of_file
+from fill_assets.iceberg.position_deletes import read_deletes
+from fill_assets.iceberg.positions import every
 from fill_assets.iceberg.projection import children, field_id
 from fill_assets.iceberg.rows import StoredFile, opened
 from fill_assets.iceberg.store import DamagedFile, MissingFile
@@ -29,8 +32,10 @@ _NEVER_CUT = 12
 """A writer may shorten the bounds of text or bytes in a footer, but not to fewer bytes than this."""
 
 
-def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[str]) -> list[str]:
-    """What is wrong with a child of `state`'s snapshot that is meant to add and remove these files."""
+def faults(
+    state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[str], deleted_rows: Mapping[str, BitMap]
+) -> list[str]:
+    """What is wrong with a child of `state`'s snapshot that is meant to add and remove these files and rows."""
     unpublished = replace(state.cache, listings=state.cache.listings.copy(), latest=deque())
     after = replace(state, snapshot=snapshot, cache=unpublished)
     had = state.files.entries
@@ -41,7 +46,16 @@ def faults(state: TableState, snapshot: Snapshot, added: Set[str], removed: Set[
     rewritten = (path for path in paths if path in had and path in has and had[path] is not has[path])
     found = [f"that the entry of {p} has changed" for p in rewritten if _content(had[p]) != _content(has[p])]
     found += map(_misstated, manifest_validation.of_manifest_list(after))
-    return found + _of_new_files(after, sorted(added))
+    found += map(_misstated, manifest_validation.of_inheritance(state, after))
+    found += _of_new_files(after, sorted(added))
+    return found or list(_of_live_rows(state, after, deleted_rows))
+
+
+def _of_live_rows(before: TableState, after: TableState, deleted_rows: Mapping[str, BitMap]) -> Iterator[str]:
+    for path in after.data_files.among({*after.touched(before), *deleted_rows}):
+        rows = before.live(path) if path in before.data_files else every(after.data_files[path].record_count)
+        if after.live(path) != rows - deleted_rows.get(path, BitMap()):
+            yield f"that other rows of {path} are deleted than the chosen ones"
 
 
 @executor.task
@@ -56,11 +70,10 @@ def _misstated(claim: str) -> str:
 
 
 def _content(entry: ManifestEntry) -> list[object]:
-    """The partition is taken as text, in which a NaN equals itself."""
-    file = entry.data_file
-    partition = [repr(ordered(file.partition[place])) for place in range(len(file.partition))]
-    fields = [file[place] for place in range(len(file)) if file[place] is not file.partition]
-    return [entry.snapshot_id, entry.sequence_number, entry.file_sequence_number, file.spec_id, partition, *fields]
+    """All but the first row id, which a commit may assign."""
+    file = with_fields(entry.data_file, partition=partition_of_file(entry.data_file), first_row_id=None)
+    fields = (file[place] for place in range(len(file)))
+    return [entry.snapshot_id, entry.sequence_number, entry.file_sequence_number, *fields]
 
 
 def _of_new_file(state: TableState, file: DataFile) -> list[str]:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar
@@ -23,8 +24,14 @@ class File:
 
 
 class Element:
-    TYPE, REPETITION, NAME, CHILDREN, FIELD_ID = 1, 3, 4, 5, 9
+    TYPE, REPETITION, NAME, CHILDREN, FIELD_ID, LOGICAL_TYPE = 1, 3, 4, 5, 9, 10
     REPEATED = 2
+
+
+class Timestamp:
+    IN_LOGICAL_TYPE = 8
+    IS_UTC, UNIT = 1, 2
+    NANOS = 3
 
 
 class RowGroup:
@@ -76,19 +83,10 @@ class Footer:
 
     @classmethod
     def read(cls, file: IO[bytes], most_bytes: int = MOST_BYTES) -> "Footer":
-        size = file.seek(0, io.SEEK_END)
-        file.seek(max(0, size - 8))
-        tail = file.read(8)
-        length = int.from_bytes(tail[:4], "little")
-        if tail[4:] != MAGIC:
-            raise NotUnderstood("it is encrypted" if tail[4:] == b"PARE" else "it does not end as Parquet does")
-        if length > min(most_bytes, size - 12):
-            raise NotUnderstood(f"its footer states {length:,} bytes, which is too long")
-        file.seek(size - 8 - length)
-        tree = decode(file.read(length))
+        tree, start = _read_tree(file, most_bytes)
         try:
             footer = cls(tree, _columns(tree))
-            footer._check(size - 8 - length)
+            footer._check(start)
         except (KeyError, IndexError, TypeError, AttributeError):
             raise NotUnderstood("its footer lacks a field that Parquet requires") from None
         return footer
@@ -129,6 +127,31 @@ class Footer:
         edges = [edge for each in sorted(spans, key=lambda each: each.start) for edge in (each.start, each.stop)]
         if (edges := [len(MAGIC), *edges, end]) != sorted(edges):
             raise NotUnderstood("its chunks overlap, or lie outside it")
+
+
+def _read_tree(file: IO[bytes], most_bytes: int) -> tuple[Struct, int]:
+    """The footer, and where it starts."""
+    size = file.seek(0, io.SEEK_END)
+    file.seek(max(0, size - 8))
+    tail = file.read(8)
+    length = int.from_bytes(tail[:4], "little")
+    if tail[4:] != MAGIC:
+        raise NotUnderstood("it is encrypted" if tail[4:] == b"PARE" else "it does not end as Parquet does")
+    if length > min(most_bytes, size - 12):
+        raise NotUnderstood(f"its footer states {length:,} bytes, which is too long")
+    start = file.seek(size - 8 - length)
+    return decode(file.read(length)), start
+
+
+def ending_without_zones(file: IO[bytes]) -> bytes:
+    """An ending for the same chunks, which says that their timestamps in nanoseconds have no time zone."""
+    tree, _ = _read_tree(file, sys.maxsize)
+    for element in members(tree, File.SCHEMA):
+        _, logical_type = element.get(Element.LOGICAL_TYPE, (0, {}))
+        _, timestamp = logical_type.get(Timestamp.IN_LOGICAL_TYPE, (0, {}))
+        if timestamp and Timestamp.NANOS in timestamp[Timestamp.UNIT][1]:
+            timestamp[Timestamp.IS_UTC] = (TType.BOOL, False)
+    return ending(tree)
 
 
 def members(struct: Struct, number: int) -> list[Any]:

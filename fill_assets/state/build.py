@@ -45,6 +45,18 @@ class PreimageAbsent(Damaged):
 
 
 @dataclass(frozen=True)
+class KeptLineage:
+    """The row lineage that an edit carried into its new files."""
+
+    first_row_id: int | None
+    """The original's at the build. An upgraded table may not have assigned one yet."""
+    changed_row_ids: str
+    """Of the changed rows, in order, as the new files store them."""
+    digest: str
+    """Of the two columns of the new files."""
+
+
+@dataclass(frozen=True)
 class Edit:
     """What a build does to one data file."""
 
@@ -72,6 +84,8 @@ class Edit:
     """The planned positions with duplicate keys in the prepare's scope. None if that is not known."""
     erases: bool = False
     """Its fill blanks values, which no manifest of the commit may then hold."""
+    lineage: KeptLineage | None = None
+    """None if it was built for format v2."""
 
     def written_positions(self) -> BitMap:
         return from_text(self.written)
@@ -92,7 +106,7 @@ class Edit:
 
 
 class Build(msgspec.Struct, frozen=True):
-    FORMAT: ClassVar[Format] = Format(3, _FETCH, sealed=True, upgrade=migrations.build)
+    FORMAT: ClassVar[Format] = Format(4, _FETCH, sealed=True, upgrade=migrations.build)
 
     token: str
     snapshot: int

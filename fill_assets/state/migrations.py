@@ -70,6 +70,8 @@ def line(fields: Fields, number: int) -> Fields:
 
 def build(fields: Fields, number: int) -> Fields:
     """Formats 1 and 2 call an original `source`. Format 1 names no key, and digests whole rows as text."""
+    if number > 2:
+        return fields
     upgraded = fields | {"edits": [edit | {"original": edit["source"]} for edit in fields["edits"]]}
     if number > 1:
         return upgraded

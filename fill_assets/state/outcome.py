@@ -152,7 +152,8 @@ def outcome(state: TableState, attempt: Attempt) -> Snapshot | NotLanded:
         return NotLanded.UNTOLD
     if metadata.next_sequence_number() <= (ours.sequence_number or 0):
         unmoved = state.snapshot_id == ours.parent_snapshot_id and metadata.current_schema_id == ours.schema_id
-        return NotLanded.OPEN if unmoved else NotLanded.LOST
+        is_upgraded = state.is_v3 and ours.first_row_id is None
+        return NotLanded.OPEN if unmoved and not is_upgraded else NotLanded.LOST
     on_main = state.ancestors  # A branch from the same parent excludes nothing.
     took_our_place = any(
         other.sequence_number == ours.sequence_number

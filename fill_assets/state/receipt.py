@@ -178,7 +178,7 @@ class Receipt:
         return self.spec.view(state.in_schema(self.schema_id))
 
     def limit_of_undo(self, state: TableState) -> str | None:
-        if self.key and not (self.duplicate_ids or self.null_keys):
+        if state.is_v3 or (self.key and not (self.duplicate_ids or self.null_keys)):
             return None
         rows = "rows whose key is repeated or NULL" if self.key else "rows, since the fill has no key"
         has_another_key = set(state.schema.identifier_field_names()) not in (set(), set(self.key))

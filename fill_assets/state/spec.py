@@ -65,7 +65,7 @@ def identity_of(state: "TableState", request: Request) -> tuple[tuple[str, ...],
     version = table_names(state, request.version_columns)
     for name in (*key, *version):
         kind = state.schema.find_type(name)
-        if not kind.is_primitive or (name in key and str(kind) in ("float", "double")):
+        if not kind.is_primitive or str(kind) == "unknown" or (name in key and str(kind) in ("float", "double")):
             raise Refused(f"The column {name} is {kind}, which cannot identify a row. Choose another.")
     return key, tuple(name for name in version if name not in key)
 

@@ -31,7 +31,7 @@ class Attempt(msgspec.Struct, frozen=True):
     """Named in the snapshot's summary. Every attempt to commit one build has the same."""
     snapshot: dict[str, Any]
     added: dict[str, int]
-    """Data and delete files, with their record counts."""
+    """Data and delete files by `entry_key`, with their record counts."""
     removed: list[str]
     sizes: dict[str, int]
     """Every file that the snapshot needs and that only we have written; -1 where any size will do."""
@@ -74,6 +74,8 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     left: dict[str, str] | None = None
     """By file, the superseded positions whose row may have been written anew by another writer, and so still wants
     its value. None if another work directory made the commit."""
+    first_row_ids: dict[str, int] = {}
+    """Of the new files, if the commit was an upgraded table's first and so gave their rows ids."""
     attempt: Attempt | None = None
 
     def attempt_at(self, snapshot_id: int) -> Attempt | None:

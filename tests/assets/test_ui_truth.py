@@ -149,6 +149,7 @@ def test_a_batch_is_listed_by_its_fill(world, instance, launch):
     assert shown.checks(instance, "batch_commits", old) == SOUND
 
 
+@pytest.mark.system
 def test_a_commit_that_finds_fill_parquet_changed_fails_the_check_digest(world, instance, launch):
     world.orders([(1, "DE")])
     assert launch("prepare_for_review", **LOWER).success
@@ -200,6 +201,7 @@ def test_the_ui_of_another_table_has_nothing_of_the_archive_or_the_site(world, c
     assert os.environ["FILL_TABLE"] == "default.orders"
 
 
+@pytest.mark.system
 def test_settle_commits_nothing_and_only_jobs_that_say_so_can(world, launch):
     world.standard(files=2).prepare()
     faults.crashed(faults.crash_before_sending, world.write)

@@ -58,6 +58,7 @@ def test_5xx_slow_down_and_resets_are_retried(planned, minio):
     assert set(tries.values()) == {4}
 
 
+@pytest.mark.system
 def test_a_transport_failure_leaves_only_its_chunk_unwritten_and_a_rerun_reads_only_that(planned, minio, cli):
     bucket = minio.public_copy(planned.root / "archive")
     with FaultyProxy(minio, lambda r: r.path.endswith(key(0)) and s3_error(503, "SlowDown")) as proxy:

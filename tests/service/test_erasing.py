@@ -190,3 +190,44 @@ def test_forgetting_an_erasure_names_every_other_fill_of_the_table(world):
     fill(world, set="city = 'Bonn'", overwrite="city", where={"email": SECRET}, name="moved")
     with pytest.warns(FillWarning, match="The fill moved may keep the erased values"):
         fill(world, **ERASE).forget()
+
+
+def with_the_secret_hidden(world, way):
+    """Row 1 is in a file of its own with row 2, and another writer has taken the value out of sight."""
+    table = world.orders(ROWS[:2], ROWS[2:], schema=PEOPLE).table
+    if way == "scrubbed":
+        other_writer.upsert(table, [{"id": 1, "city": "Ulm"}], ["id"])
+    else:
+        other_writer.delete_places(
+            table, [at for at, row in other_writer.rows_by_place(table).items() if row["id"] == 1]
+        )
+
+
+def files_with_the_secret(world):
+    entries = other_writer.live_entries(world.table, world.table.current_snapshot())
+    return [entry.path for entry in entries if SECRET in str(pq.read_table(entry.path).to_pylist())]
+
+
+@pytest.mark.system
+@pytest.mark.filterwarnings("ignore:.*match no row")
+@pytest.mark.parametrize("way", ["scrubbed", "deleted"])
+@pytest.mark.parametrize("rows", [{"where": {"id": [1, 5]}}, {"values": pa.table({"id": [1, 5]})}], ids=str)
+def test_a_value_that_only_a_deleted_row_holds_goes_with_the_others(world, way, rows):
+    with_the_secret_hidden(world, way)
+    assert len(files_with_the_secret(world)) == 1
+    fill(world, set="email = NULL", overwrite="email", **rows).audit()
+    assert files_with_the_secret(world) == []
+    emails = {row["id"]: row["email"] for row in other_writer.rows_by_place(world.table).values()}
+    assert (emails.get(1), emails[2], emails[5]) == (None, "z2@x.org", None)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("way", ["scrubbed", "deleted"])
+def test_an_erasure_with_no_live_value_does_not_end_well_until_the_hidden_one_is_gone(world, way):
+    with_the_secret_hidden(world, way)
+    with pytest.raises(FillError, match=r"deleted rows in 1 data file still hold some.* compact"):
+        fill(world, name="erase", **ERASE)
+    other_writer.compact(world.table)
+    assert files_with_the_secret(world) == []
+    if way == "scrubbed":
+        assert fill(world, name="erase", **ERASE).commits == []

@@ -76,6 +76,7 @@ def test_it_reads_only_the_files_that_came_since(job, opened):
     assert (result.counts["rows_not_read"], result.counts["catalog_rows"]) == (3, 5)
 
 
+@pytest.mark.system
 def test_a_compaction_of_a_file_that_was_not_covered_is_read(job):
     job.append([order(4, "ES")])
     job.compact(as_replace=True)

@@ -41,6 +41,7 @@ def test_a_row_that_is_gone_or_has_another_version_is_not_left(rest):
     assert rest.column("channel") == ["web", None]
 
 
+@pytest.mark.system
 def test_a_name_that_is_used_again_fills_what_has_arrived(world):
     world.orders([(1, "DE")])
     for arrived in ([], [{"order_id": 2}], []):

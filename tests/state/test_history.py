@@ -129,6 +129,7 @@ def test_after_forget_no_value_is_anywhere_in_the_work_directory(orders, cli):
     assert kept.undo().rows_restored == 3
 
 
+@pytest.mark.system
 def test_a_half_written_fill_is_not_forgotten(orders, cli):
     work = ("--workdir", orders.work.root)
     assert cli("run", *work, "--name", "half", "--set", "channel = 'a'", "--batch-bytes", 1, "--max-batches", 1)[0] == 3

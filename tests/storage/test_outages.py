@@ -28,6 +28,7 @@ from fill_assets.storage import retry
 from fill_assets.storage.buckets import CloudBucket
 from tests.support import faults
 from tests.support.http_server import HANG_UP, free_port
+from tests.support.java import ON_JAVA_TOO
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, FaultyProxy, s3_error
 from tests.support.rest_catalog import TOKEN, error
 
@@ -239,6 +240,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@ON_JAVA_TOO
 def test_every_kind_of_commit_is_sent_again_and_lands_once(rest, pauses, fault):
     rest.orders([(1,)]).prepare(set="fresh = 'new'", key="order_id", add_columns=True)
     steps = [FAULTS[fault]] if fault == "answer-lost" else [FAULTS[fault], lambda apply: apply()]

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from fill_assets.engine.build import apply, batch_builder, chunk_copier, verify
+from fill_assets.engine.build import apply, batch_builder, chunk_copier, lineage_check, verify
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import proposal
 from fill_assets.engine.reconcile import recovery
@@ -158,5 +158,6 @@ def unverified():
     stack = ExitStack()
     stack.enter_context(patch.object(verify, "require_rows"))
     stack.enter_context(patch.object(chunk_copier, "Verdict"))
+    stack.enter_context(patch.object(lineage_check, "Verdict"))
     stack.enter_context(patch.object(proposal, "Verdict"))
     return stack

@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 import boto3
@@ -111,3 +112,12 @@ class FaultyProxy(Server):
         upstream.close()
         self.answered.append(len(body))
         return response.status, body, headers
+
+
+@contextmanager
+def behind(lake, fault=lambda request: None):
+    """The product reaches the table's storage through a proxy, and the other writers do not."""
+    with FaultyProxy(lake.minio, fault) as proxy:
+        lake.front.vend = lambda: {**lake.minio.properties, "s3.endpoint": proxy.url}
+        yield proxy
+    lake.front.vend = lambda: lake.minio.properties

@@ -6,7 +6,10 @@ import threading
 
 from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.exceptions import CommitFailedException, NoSuchTableError
-from pyiceberg.table import CommitTableRequest
+from pyiceberg.table import CommitTableRequest, Table
+from pyiceberg.table.metadata import TableMetadataV3
+from pyiceberg.table.update import AddSnapshotUpdate, UpgradeFormatVersionUpdate
+from pyiceberg.typedef import IcebergBaseModel
 
 from tests.support.http_server import Server
 
@@ -17,10 +20,43 @@ def error(status, message="error", kind="Exception"):
     return status, {"error": {"message": message, "type": kind, "code": status}}
 
 
+def as_json(metadata):
+    """pyiceberg refuses to write v3, and would leave out the next row id of a new table."""
+    stated = json.loads(IcebergBaseModel.model_dump_json(metadata))
+    return {"next-row-id": 0} | stated if metadata.format_version >= 3 else stated
+
+
+class CatalogWithV3(SqlCatalog):
+    """Holds format v3 too. pyiceberg itself stays as it is, since the product runs in the same process."""
+
+    @staticmethod
+    def _write_metadata(metadata, io, metadata_path):
+        if metadata.format_version < 3:
+            SqlCatalog._write_metadata(metadata, io, metadata_path)
+            return
+        with io.new_output(metadata_path).create() as stream:
+            stream.write(json.dumps(as_json(metadata)).encode())
+
+    def _update_and_stage_table(self, table, identifier, requirements, updates):
+        upgrade = UpgradeFormatVersionUpdate(format_version=3)
+        if upgrade in updates and table.format_version < 3:
+            metadata = TableMetadataV3(**as_json(table.metadata) | {"format-version": 3, "next-row-id": 0})
+            table = Table(table.name(), metadata, table.metadata_location, table.io, self)
+        others = tuple(update for update in updates if update != upgrade)
+        staged = super()._update_and_stage_table(table, identifier, requirements, others)
+        for update in others:  # What Java checks on v3, beyond the first row id.
+            if isinstance(update, AddSnapshotUpdate) and staged.format_version >= 3:
+                if update.snapshot.added_rows is None:
+                    raise ValueError("Cannot add a snapshot without added-rows")
+                if update.snapshot.sequence_number <= table.metadata.last_sequence_number:
+                    raise ValueError("Cannot add snapshot with sequence number older than last sequence number")
+        return staged
+
+
 class RestFront(Server):
     def __init__(self, folder, warehouse, storage):
         folder.mkdir(parents=True, exist_ok=True)
-        self.catalog = SqlCatalog("front", uri=f"sqlite:///{folder}/catalog.db", warehouse=warehouse, **storage)
+        self.catalog = CatalogWithV3("front", uri=f"sqlite:///{folder}/catalog.db", warehouse=warehouse, **storage)
         self.catalog.create_namespace_if_not_exists("default")
         self.warehouse = warehouse
         self.vend = lambda: storage
@@ -87,7 +123,7 @@ class RestFront(Server):
                 return error(400, str(invalid))
 
     def _described(self, table, only_refs=False):
-        metadata = json.loads(table.metadata.model_dump_json())
+        metadata = as_json(table.metadata)
         if only_refs or self.like_nessie:
             heads = {ref["snapshot-id"] for ref in metadata["refs"].values()}
             for part in ("snapshots", "snapshot-log"):

@@ -198,7 +198,10 @@ class World:
 
     def append(self, rows):
         table = self.table
-        table.append(pa.Table.from_pylist(rows, table.schema().as_arrow()))
+        if table.format_version >= 3:
+            other_writer.append(table, rows)
+        else:
+            table.append(pa.Table.from_pylist(rows, table.schema().as_arrow()))
 
     def add_file(self, rows, partition=(), **options):
         """Add Arrow rows as pyarrow stores them, with field ids and no bounds. pyiceberg's writer would alter some."""
@@ -249,12 +252,7 @@ class World:
         self.table.manage_snapshots().rollback_to_snapshot(snapshot_id).commit()
 
     def expire(self):
-        """Keep only the current snapshot, and delete the files that only the others used, as R2 does."""
-        table, needed_before = self.table, other_writer.files_in_use(self.table)
-        old = [s.snapshot_id for s in table.snapshots() if s.snapshot_id != table.metadata.current_snapshot_id]
-        table.maintenance.expire_snapshots().by_ids(old).commit()
-        for path in needed_before - other_writer.files_in_use(self.table):
-            table.io.delete(path)
+        other_writer.expire(self.table)
 
 
 class LakeWorld(World):

@@ -21,7 +21,7 @@ from fill_assets.engine.sources.function.calls import Caller
 from fill_assets.iceberg.store import Store
 from fill_assets.state.receipt import require_current
 from resources.archive import Archive
-from tests.support import comments
+from tests.support import comments, other_writer, readers
 
 
 def process_of(order_id) -> int:
@@ -146,6 +146,27 @@ def test_the_files_of_one_batch_are_built_on_both_workers_at_once(lake, cluster,
     lake.write(by_file=False, scheduler=address)
 
     assert (lake.rows(), len(lake.commits()), len(list(met.iterdir()))) == (lake.after(), 1, 2)
+
+
+def test_workers_fill_and_undo_under_equality_deletes_and_on_v3(lake, cluster):
+    """Of the first file most rows change, and of the second one, so both ways of writing are taken."""
+    address, filled = cluster[0], [*range(1, 8), 11]
+    for version in ("2", "3"):
+        files = ([(n,) for n in range(first, first + 10)] for first in (0, 10))
+        lake.orders(*files, properties={"format-version": version})
+        if version == "2":
+            other_writer.delete_equal(lake.table, [{"order_id": 0}, {"order_id": 10}], ["order_id"])
+        else:
+            lake.delete(0, 10, key="order_id")
+        before = readers.duckdb_by_key(lake)
+        assert sorted(before) == [*range(1, 10), *range(11, 20)]
+        with patch.object(Store, "range_cache", only_deletes):
+            lake.prepare(key="order_id", set="note = 'n'", filter="order_id < 8 OR order_id = 11", scheduler=address)
+            lake.write(batch_bytes=10**9, scheduler=address)
+            assert readers.duckdb_by_key(lake) == readers.updated(before, lake.table, filled, note="n")
+            lake.undo(0, scheduler=address)
+        assert readers.duckdb_by_key(lake) == readers.updated(before, lake.table, filled)
+        lake.owner.drop_table(lake.name)
 
 
 def test_an_async_function_fills_two_columns_at_one_rate_on_all_workers(lake, cluster):

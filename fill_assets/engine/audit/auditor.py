@@ -10,7 +10,8 @@ import duckdb
 
 from fill_assets import duck, executor
 from fill_assets.advice import Text
-from fill_assets.engine.audit.duck_commit import AuditedCommit, Comparison, DeleteFiles
+from fill_assets.engine.audit.duck_commit import AuditedCommit, Comparison
+from fill_assets.engine.duck_deletes import EqualityReading, PositionReading, readings_of
 from fill_assets.engine.prepare.checks import digest_matches
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile.recovery import batches_now
@@ -56,7 +57,7 @@ class _Auditor:
         self, work: WorkDir, state: TableState, prepare_ids: set[str], scratch: Path, opener: duck.Opener
     ) -> None:
         self._state, self._scratch, self._opener = state, scratch, opener
-        self._deletes, self._turn = DeleteFiles(), threading.Lock()
+        self._by_position, self._by_equality, self._turn = PositionReading(), EqualityReading(), threading.Lock()
         self._prepares: dict[str, tuple[Receipt, FillFile]] = {
             key: (prepared.receipt, FillFile(prepared.file(FILL)))
             for key, prepared in all_prepared(work).items()
@@ -97,10 +98,9 @@ class _Auditor:
         self, before: TableState, after: TableState, originals: list[str], receipt: Receipt, fill: FillFile
     ) -> tuple[int, list[str]]:
         with self._turn, duck.connect(self._scratch, self._opener) as db:
-            deletes = self._deletes.of(db, before, after, originals)
-            commit = AuditedCommit(before, after, frozenset(originals), receipt.spec.whole.columns, deletes)
+            commit = AuditedCommit.read(db, self._by_position, before, after, originals, receipt.spec.whole.columns)
             if not executor.current().is_remote:
-                return Comparison(db, commit, fill, self._scratch).run()
+                return Comparison(db, commit, fill, self._scratch, self._by_equality).run()
         fill.extract(originals, changes := io.BytesIO())
         return _compare_on_worker(commit, changes.getvalue())
 
@@ -109,4 +109,4 @@ class _Auditor:
 def _compare_on_worker(commit: AuditedCommit, changes: bytes) -> tuple[int, list[str]]:
     with tempfile.TemporaryDirectory() as scratch, duck.connect(Path(scratch)) as db:
         (path := Path(scratch, "changes.parquet")).write_bytes(changes)
-        return Comparison(db, commit, FillFile(path), Path(scratch)).run()
+        return Comparison(db, commit, FillFile(path), Path(scratch), readings_of(commit.after).by_equality).run()

@@ -4,24 +4,29 @@ It decodes every column, and uses neither the writer's code for rows, deletes an
 """
 
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from duckdb import DuckDBPyConnection
 from pyiceberg.manifest import DataFile
+from pyiceberg.schema import Schema
 from pyiceberg.transforms import BucketTransform
-from pyiceberg.types import NestedField, StructType
+from pyiceberg.types import NestedField
+from pyroaring import BitMap
 
 from fill_assets import duck
 from fill_assets.engine import duck_rows
+from fill_assets.engine.audit import duck_lineage
+from fill_assets.engine.duck_deletes import EqualityReading, PositionReading
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.executor import in_order
 from fill_assets.iceberg import manifest_validation
 from fill_assets.iceberg.ordered import FLOATS, ordered
+from fill_assets.iceberg.positions import to_indices
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.spec import EXISTING, FILE, POSITION
 
@@ -30,9 +35,13 @@ _TOTALS = {
     "unchanged": "count(*) FILTER (touched AND was AND still)",
     "overwritten": "count(*) FILTER (touched AND overwrites)",
     "net_rows": "coalesce(sum(if(was, -1, 1)) FILTER (was <> still), 0)",
-    "net_digest": """coalesce(sum(digest) FILTER (still AND NOT was), 0)
-                     - coalesce(sum(digest) FILTER (was AND NOT still), 0)""",
 }
+_NET = "coalesce(sum({0}) FILTER (still AND NOT was), 0) - coalesce(sum({0}) FILTER (was AND NOT still), 0)"
+_OF_LINEAGE = {
+    "with_id": "rows with another _row_id",
+    "with_lineage": "rows with a wrong _last_updated_sequence_number",
+}
+"""Digests of which each covers more of a row than the one before, with the fault that it is the first to show."""
 
 
 @dataclass(frozen=True)
@@ -43,52 +52,48 @@ class AuditedCommit:
     after: TableState
     originals: frozenset[str]
     columns: tuple[str, ...]
-    deletes: dict[str, list[str]]
-    """For each data file that the commit may have touched, the delete files that name it."""
+    deleted: dict[str, dict[str, BitMap]]
+    """For each data file that the commit may have touched, and each side that has it, the rows deleted by position."""
+    untrue: list[str]
+    """What the entries of the new delete files misstate."""
 
-
-class DeleteFiles:
-    """Which delete files name which data files. Each is read once, however many commits are audited."""
-
-    def __init__(self) -> None:
-        self._manifests: set[str] = set()
-        self._named: dict[str, list[str]] = {}
-        self._naming = defaultdict[str, list[str]](list)
-
-    def of(
-        self, db: DuckDBPyConnection, before: TableState, after: TableState, originals: list[str]
-    ) -> dict[str, list[str]]:
-        for state in (before, after):
-            self._learn(db, state)
-        old, new = before.files.entries, after.files.entries
-        differing = (path for path in after.files.relisted(before.files) if (path in old) != (path in new))
-        paths = {*originals, *(target for path in differing for target in self._named.get(path, [path]))}
-        return {
-            path: [file for file in self._naming.get(path, ()) if file in old or file in new]
+    @classmethod
+    def read(
+        cls,
+        db: DuckDBPyConnection,
+        deletes: PositionReading,
+        before: TableState,
+        after: TableState,
+        originals: list[str],
+        columns: tuple[str, ...],
+    ) -> "AuditedCommit":
+        sides = {"before": before, "after": after}
+        for state in sides.values():
+            deletes.learn(db, state)
+        paths = set(originals)
+        for state, other in ((before, after), (after, before)):
+            for key in state.files.not_in(other.files):
+                # What is neither a data file nor names any is an equality delete, which may reach them all.
+                paths.update([key] if key in state.data_files else deletes.targets.get(key, state.data_files))
+        deleted = {
+            path: {side: deletes.deleted(state, path) for side, state in sides.items() if path in state.data_files}
             for path in sorted(paths)
             if path in before.data_files or path in after.data_files
         }
-
-    def _learn(self, db: DuckDBPyConnection, state: TableState) -> None:
-        for manifest, listing in state.files.by_manifest():
-            if manifest.manifest_path not in self._manifests:
-                for path in listing.deletes.keys() - self._named.keys():
-                    self._named[path] = list(_rows_named(db, state, listing.deletes[path]))
-                    for target in self._named[path]:
-                        self._naming[target].append(path)
-                self._manifests.add(manifest.manifest_path)
-
-
-def _rows_named(db: DuckDBPyConnection, state: TableState, file: DataFile) -> dict[str, int]:
-    with state.store.local(file.file_path, file.file_size_in_bytes) as local:
-        query = f"SELECT file_path, count(*) FROM {duck.parquet('?')} GROUP BY ALL"
-        return dict(db.execute(query, [duck.literally([local])]).fetchall())
+        untrue: list[str] = []
+        for key in after.files.not_in(before.files):
+            if key in deletes.targets:
+                file, rows = after.files.entries[key].data_file, deletes.rows(after, key)
+                untrue += manifest_validation.of_delete_file(after, file, rows, deletes.targets[key])
+        return cls(before, after, frozenset(originals), columns, deleted, untrue)
 
 
 class Comparison:
     """The rows that went, as the fill would leave them, must be the rows that came."""
 
-    def __init__(self, db: DuckDBPyConnection, commit: AuditedCommit, fill: FillFile, scratch: Path) -> None:
+    def __init__(
+        self, db: DuckDBPyConnection, commit: AuditedCommit, fill: FillFile, scratch: Path, by_equality: EqualityReading
+    ) -> None:
         self.db = db
         self.commit = commit
         self.after = commit.after
@@ -97,20 +102,38 @@ class Comparison:
         self.old_files = commit.before.files.entries
         self.new_files = commit.after.files.entries
         self.in_fill = {name: f"s{n}" for n, name in enumerate(fill.schema.names)}
+        self.sides = {"before": commit.before, "after": commit.after}
+        self.equal = {
+            side: by_equality.deleted(db, state, state.data_files.among(commit.deleted))
+            for side, state in self.sides.items()
+        }
+        self.lineage, self.scanned = None, commit.after
+        if duck_lineage.has_lineage(commit.before, commit.after):
+            self.lineage = duck_lineage.CommitLineage(commit.before, commit.after, commit.deleted)
+            self.scanned = replace(commit.after, planned=Schema(*commit.after.schema.fields, *duck_lineage.FIELDS))
+        digests = ["digest", *(_OF_LINEAGE if self.lineage else ())]
+        self.totals = _TOTALS | {digest: _NET.format(digest) for digest in digests}
 
     def run(self) -> tuple[int, list[str]]:
         """The number of rows changed, and the faults."""
-        untrue = [*manifest_validation.of_manifest_list(self.after), *self._load_deletes()]
-        totals = dict.fromkeys(_TOTALS, 0)
-        for of_file, false in in_order(self._measured, self.commit.deletes):
-            totals = {name: totals[name] + count for name, count in zip(_TOTALS, of_file, strict=True)}
-            untrue += false
-        lost, stray = self._unmatched() if totals["net_rows"] or totals["net_digest"] else (0, 0)
+        untrue = {
+            *self.commit.untrue,
+            *manifest_validation.of_manifest_list(self.after),
+            *manifest_validation.of_inheritance(self.commit.before, self.after),
+            *(self.lineage.misstatements() if self.lineage else ()),
+        }
+        totals = dict.fromkeys(self.totals, 0)
+        for of_file, false in in_order(self._measured, self.commit.deleted):
+            totals = {name: totals[name] + count for name, count in zip(self.totals, of_file, strict=True)}
+            untrue.update(false)
+        lost, stray = self._unmatched("digest") if totals["net_rows"] or totals["digest"] else (0, 0)
+        of_lineage = next((digest for digest in _OF_LINEAGE if totals.get(digest) and not (lost or stray)), None)
         faults = {
             "planned rows left unchanged": totals["unchanged"],
             "rows whose existing value the plan overwrites": totals["overwritten"],
             "rows lost or altered": lost,
             "rows that no plan accounts for": stray,
+            **({_OF_LINEAGE[of_lineage]: self._unmatched(of_lineage)[0]} if of_lineage else {}),
             f"false statements in the manifests, such as {min(untrue, default='')}": len(untrue),
         }
         return totals["changed"], [f"{fault}: {count:,}" for fault, count in faults.items() if count]
@@ -118,34 +141,21 @@ class Comparison:
     def _file(self, path: str) -> DataFile:
         return (self.new_files.get(path) or self.old_files[path]).data_file
 
-    def _load_deletes(self) -> Iterator[str]:
-        """Load the delete files into the table `deleted`, and yield what the new ones' entries misstate."""
-        self.db.execute("CREATE TABLE deleted (path VARCHAR, pos BIGINT, before BOOLEAN, after BOOLEAN)")
-        for path in {path for paths in self.commit.deletes.values() for path in paths}:
-            with self.after.store.local(path, self._file(path).file_size_in_bytes) as local:
-                self.db.execute(
-                    f"INSERT INTO deleted SELECT file_path, pos, ?, ? FROM {duck.parquet('?')} WHERE file_path IN ?",
-                    [path in self.old_files, path in self.new_files, duck.literally([local]), [*self.commit.deletes]],
-                )
-        for path in self.after.files.relisted(self.commit.before.files):
-            if path not in self.old_files and path not in self.after.data_files:
-                named = _rows_named(self.db, self.after, file := self._file(path))
-                yield from manifest_validation.of_delete_file(self.after, file, sum(named.values()), named)
-
     def _measured(self, path: str) -> tuple[list[int], list[str]]:
         """In one pass: a file's share of the totals and, if it is new, what its entry misstates."""
         measures = None if path in self.old_files else Measures(self.after, self._file(path))
-        listed = [*_TOTALS.values(), *(measures.sql if measures else ())]
+        listed = [*self.totals.values(), *(measures.sql if measures else ())]
         with self._rows(path) as (db, rows, parameters):
             [found] = db.execute(f"SELECT {', '.join(listed)} FROM ({rows})", parameters).fetchall()
-        return list(found[: len(_TOTALS)]), measures.misstatements(found[len(_TOTALS) :]) if measures else []
+        count = len(self.totals)
+        return list(found[:count]), measures.misstatements(found[count:]) if measures else []
 
-    def _unmatched(self) -> tuple[int, int]:
+    def _unmatched(self, digest: str) -> tuple[int, int]:
         """Only once the sums differ are the digests kept, to count the rows that went and came without a partner."""
-        self.db.execute("CREATE TABLE moved (digest UBIGINT, net INTEGER)")
-        for path in self.commit.deletes:
+        self.db.execute("CREATE OR REPLACE TABLE moved (digest UBIGINT, net INTEGER)")
+        for path in self.commit.deleted:
             with self._rows(path) as (db, rows, parameters):
-                moved = f"SELECT digest, if(was, -1, 1) FROM ({rows}) WHERE was <> still"
+                moved = f"SELECT {digest}, if(was, -1, 1) FROM ({rows}) WHERE was <> still"
                 db.execute(f"INSERT INTO moved {moved}", parameters)
         [(lost, stray)] = self.db.execute(
             """SELECT coalesce(sum(-net) FILTER (net < 0), 0), coalesce(sum(net) FILTER (net > 0), 0)
@@ -178,7 +188,7 @@ class Comparison:
             self._changes_of(path) as changes_file,
             self.db.cursor() as db,
         ):
-            scan = duck_rows.scan(db, self.after, file, local)
+            scan = duck_rows.scan(db, self.scanned, file, local)
             parameters, plan = dict(scan.parameters), ""
             if planned:
                 parameters |= {"path": path, "fill": duck.literally([changes_file])}
@@ -186,14 +196,14 @@ class Comparison:
                     SELECT {self.in_fill[POSITION]} AS _pos, {", ".join(planned)}
                     FROM {duck_rows.by_place("$fill", len(self.in_fill))} WHERE {self.in_fill[FILE]} = $path
                 ) ON _pos = pos"""
-            live = {"before": str(path in self.old_files), "after": str(path in self.new_files)}
-            if self.commit.deletes[path]:
-                parameters["path"] = path
-                gone = "{} AND pos NOT IN (SELECT pos FROM deleted WHERE path = $path AND {})"
-                live = {side: gone.format(listed, side) for side, listed in live.items()}
+            live = {side: self._live(db, side, path) for side in self.sides}
+            of_lineage = ""
+            if self.lineage:
+                of_lineage = f"""hash(hash(digest, {self.lineage.row_id(path)})) AS with_id,
+                    hash(hash(with_id, {self.lineage.last_updated(path, "planned")})) AS with_lineage,"""
             # DuckDB combines the hashes of columns too simply for a sum, so the result is hashed again.
             rows = f"""
-                SELECT *, was <> still OR (was AND planned) AS touched FROM (
+                SELECT *, {of_lineage} was <> still OR (was AND planned) AS touched FROM (
                     SELECT *, hash(hash({", ".join(hashes.values())})) AS digest,
                            {" OR ".join(overwrites)} AS overwrites,
                            {"_pos IS NOT NULL" if planned else "false"} AS planned
@@ -201,6 +211,15 @@ class Comparison:
                     {plan}
                 )"""
             yield db, rows, parameters
+
+    def _live(self, db: DuckDBPyConnection, side: str, path: str) -> str:
+        """SQL for whether the snapshot on one side of the commit shows a row of the file."""
+        if side not in self.commit.deleted[path]:
+            return "false"
+        if not (deleted := self.commit.deleted[path][side] | self.equal[side][path]):
+            return "true"
+        db.register(f"deleted_{side}", pa.table({"pos": to_indices(deleted)}))
+        return f"pos NOT IN (SELECT pos FROM deleted_{side})"
 
     @contextmanager
     def _changes_of(self, path: str) -> Iterator[Path]:
@@ -222,7 +241,7 @@ class Measures:
         self.sql = ["count(*)"]
         """Aggregates over a `duck_rows.Scan`."""
         bucketed = {f.source_id for f in state.specs[file.spec_id].fields if isinstance(f.transform, BucketTransform)}
-        for field, cell in _primitives(state.schema.fields, "v"):
+        for field, cell in duck_rows.primitives(state.schema.fields):
             is_float = isinstance(field.field_type, FLOATS)
             nans = f"count(*) FILTER (isnan({cell}::DOUBLE))" if is_float else "0"
             number = f"if(isnan({cell}::DOUBLE), NULL, {cell}::DOUBLE)" if is_float else cell
@@ -236,13 +255,3 @@ class Measures:
             cells = [ordered(cell) for cell in (least, most, *(distinct or ())) if cell is not None]
             seen[key] = manifest_validation.Seen(rows - values, nans, ordered(least), ordered(most), cells)
         return list(manifest_validation.of_data_file(self._state, self._file, rows, seen))
-
-
-def _primitives(fields: Iterable[NestedField], prefix: str) -> Iterator[tuple[NestedField, str]]:
-    """The fields outside any list or map, each with its SQL."""
-    for field in fields:
-        cell = f"{prefix}{field.field_id}"
-        if isinstance(field.field_type, StructType):
-            yield from _primitives(field.field_type.fields, f"{cell}.f")
-        elif field.field_type.is_primitive:
-            yield field, cell

@@ -18,6 +18,7 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.errors import FillError, is_passing, plain_os_errors
 from fill_assets.iceberg.catalog import Catalog
+from fill_assets.iceberg.erasure import require_erasable
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import Mode
 from fill_assets.state.build import PREIMAGE, RECORD, Build, Edit, preimage_hash
@@ -63,6 +64,7 @@ class Site:
             if (state := self.catalog.recent()) is not self._checked:
                 same_table(self.receipt, state).require()
                 state.require_writable(self.receipt.spec.whole.columns)
+                require_erasable(self.receipt.view(state), self.receipt.erased)
                 self._checked = state
             return state
 

@@ -1,7 +1,5 @@
 """Remembers each file that is built and verified, so that neither a kill nor a new prepare builds it again."""
 
-import hashlib
-import json
 import posixpath
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,7 +13,9 @@ import pyarrow as pa
 
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.cells import same, single
+from fill_assets.engine.digest import json_digest
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values
+from fill_assets.iceberg.entry_format import first_row_id
 from fill_assets.iceberg.positions import to_text
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.build import PREIMAGE, RECORD, Edit, preimage_hash
@@ -113,19 +113,15 @@ def _read(path: Path) -> Checkpoint | None:
 
 
 def _name(original: str) -> str:
-    return f"{_digest(original)}.json"
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return f"{json_digest([original])}.json"
 
 
 def _conditions(changes: FileChanges) -> str:
     state, path = changes.state, changes.path
-    table = (state.uuid, state.schema.schema_id)
+    table = (state.uuid, state.schema.schema_id, state.table.format_version, first_row_id(changes.file))
     original = (changes.file.file_size_in_bytes, state.sequence_number(path), to_text(state.live(path)))
     way = (changes.copy_on_write, changes.copy_in_store, changes.erases)
-    return _digest(table, original, way, changes.spec.identity, changes.spec.columns)
+    return json_digest([table, original, way, changes.spec.identity, changes.spec.columns])
 
 
 def _has_same_changes(preimage: Path, edit: Edit, changes: FileChanges) -> bool:

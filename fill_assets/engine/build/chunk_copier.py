@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,8 @@ from fill_assets.engine.digest import fingerprint, placed
 from fill_assets.engine.prepare.fill_file import is_changed
 from fill_assets.engine.reconcile.chunks import Place, chunks_of, copied_hash, differing_in_store
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
-from fill_assets.iceberg import multipart
+from fill_assets.iceberg import lineage, multipart
+from fill_assets.iceberg.lineage import Lineage
 from fill_assets.iceberg.metrics import count_nans, keep_what_is_borne_out, leaves
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.positions import every, to_text
@@ -74,6 +76,22 @@ def _slots(state: TableState, file: StoredFile, footer: Footer, changed: Collect
     return found
 
 
+def _lineage_slots(state: TableState) -> list[Slot]:
+    """The columns that follow the table's own in format v3. They are always encoded."""
+    if not state.is_v3:
+        return []
+    columns = encode(lineage.COLUMNS.empty_table(), state.table.properties)[1].columns
+    return [Slot(f.name, field_id(f) or 0, column, None) for f, column in zip(lineage.COLUMNS, columns, strict=True)]
+
+
+def _lineage_by_group(original: StoredFile, changes: FileChanges) -> Iterator[dict[str, splice.Part]]:
+    kept = Lineage.stored_in(original).inheriting(changes.state, changes.path).with_changes_at(changes.positions)
+    start = 0
+    for group in original.groups:
+        yield _as_parts(kept[start : start + group.num_rows].as_columns(), changes.state)
+        start += group.num_rows
+
+
 MOST_ENCODED_BYTES = 192 << 20
 """The changed columns of one row group are held in memory at once."""
 _TOO_LARGE = "the changed columns of a row group are too large to hold"
@@ -86,7 +104,8 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
         if changes.fill.decoded_bytes(changes.path, changes.columns) > MOST_ENCODED_BYTES * len(original.groups):
             raise NotUnderstood(_TOO_LARGE)
         footer = Footer.read(content)
-        slots = _slots(state, original, footer, changes.columns)
+        slots = _slots(state, original, footer, changes.columns) + _lineage_slots(state)
+        lineages = _lineage_by_group(original, changes) if state.is_v3 else repeat({})
         may_be_copied = changes.copy_in_store and not state.store.on_disk(changes.path)
         original_tag = state.store.tag(changes.path) if may_be_copied else None
         original.cache.fetch([] if changes.copy_in_store else [range(original.cache.size)])
@@ -96,7 +115,7 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
             stream, copied = sink.watched(_applied(original, changes, expectation, nans)), list[Place]()
             with sink.decoding, local_disk():
                 for group, rows in enumerate(groups):
-                    parts = _encoded(stream, rows, slots, changes)
+                    parts = _encoded(stream, rows, slots, changes) | next(lineages)
                     for slot in slots:
                         if slot.name not in parts and slot.original:
                             parts[slot.name] = splice.Part(content, footer, group, slot.original)
@@ -126,7 +145,8 @@ def copy_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
                 read = verify.checking_nan_counts(output, sink.watched(_read_back(new, changes)))
                 verify.require_rows(read, expectation.digests, expectation.nulls)
 
-    positions, ids = every(output.rows), [slot.field_id for slot in slots if slot.name in changes.columns]
+    positions = every(output.rows)
+    ids = [slot.field_id for slot in slots if slot.name in changes.columns or slot.original is None]
     changed = dict.fromkeys(changes.columns, changes.positions)
     second_reader.require_carried(state, changes.file, positions, [output], changed, changes.columns)
     edit = Edit(
@@ -191,8 +211,13 @@ def _encoded(
             raise NotUnderstood(_TOO_LARGE)
     if not (ordered := [name for name in changes.columns if name in names]):
         return {}
-    content, footer = encode(pa.Table.from_batches(batches).select(ordered), changes.state.table.properties)
-    return {name: splice.Part(content, footer, 0, column) for name, column in zip(ordered, footer.columns, strict=True)}
+    return _as_parts(pa.Table.from_batches(batches).select(ordered), changes.state)
+
+
+def _as_parts(rows: pa.Table, state: TableState) -> dict[str, splice.Part]:
+    content, footer = encode(rows, state.table.properties)
+    columns = zip(rows.column_names, footer.columns, strict=True)
+    return {name: splice.Part(content, footer, 0, column) for name, column in columns}
 
 
 def _read_back(new: StoredFile, changes: FileChanges) -> Iterator[pa.RecordBatch]:

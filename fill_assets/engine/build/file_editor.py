@@ -6,12 +6,13 @@ from dataclasses import replace
 import pyarrow as pa
 from pyiceberg.schema import Schema, index_by_id
 
-from fill_assets.engine.build import apply, chunk_copier, second_reader, verify
+from fill_assets.engine.build import apply, chunk_copier, lineage_check, second_reader, verify
 from fill_assets.engine.build.file_changes import FileChanges
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.digest import fingerprint
 from fill_assets.engine.prepare.batches import is_replaced_whole
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
+from fill_assets.iceberg.lineage import with_lineage
 from fill_assets.iceberg.positions import to_text
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.parquet.compact import NotUnderstood
@@ -23,7 +24,9 @@ def edit_file(sink: Sink, changes: FileChanges) -> tuple[Edit, int]:
     edit, changed = _edit(sink, changes)
     order = _sort_order_kept(changes)
     outputs = [replace(output, sort_order_id=order) for output in edit.outputs]
-    return replace(edit, outputs=outputs, erases=changes.erases), changed
+    written = edit.written_positions()
+    lineage = lineage_check.require_kept(changes.state, changes.path, written, changes.positions, outputs)
+    return replace(edit, outputs=outputs, erases=changes.erases, lineage=lineage), changed
 
 
 def _sort_order_kept(changes: FileChanges) -> int | None:
@@ -62,7 +65,7 @@ def _write_rows(sink: Sink, changes: FileChanges, whole: bool, why: str) -> tupl
             expectation.add(aligned)
             yield apply.apply(aligned, changes.columns)
 
-    outputs = sink.write(filled_rows(), state.schema, changes.file)
+    outputs = sink.write(with_lineage(filled_rows(), state, changes.path, written, planned), state.schema, changes.file)
     digests = expectation.digests
     Verdict.compare("count", f"{len(written):,} rows read", f"{len(digests):,} rows read", NOTHING_COMMITTED).require()
     verify.require_read_back(sink, state, outputs, digests, expectation.nulls)

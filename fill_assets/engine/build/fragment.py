@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fill_assets.errors import Refused, first_line
+from fill_assets.iceberg.lineage import ROW_ID
 from fill_assets.iceberg.metrics import count_nans
+from fill_assets.iceberg.projection import field_id
 from fill_assets.iceberg.range_cache import local_disk
 
 _DICTIONARY_SAMPLE = 2_000
@@ -47,10 +49,12 @@ def writer_options(sample: pa.Table, table_properties: Mapping[str, str]) -> dic
     level = table_properties.get("write.parquet.compression-level", "").strip()
     if codec not in _CODECS:
         raise Refused(f"The table's write.parquet.compression-codec is {codec}. Set it to one of {', '.join(_CODECS)}.")
+    row_ids = [field.name for field in sample.schema if field_id(field) == ROW_ID.field_id]
     return {
         "compression": _CODECS[codec],
         "compression_level": int(level) if level.isdecimal() and codec in ("zstd", "gzip", "brotli") else None,
-        "use_dictionary": _repetitive_columns(sample[:_DICTIONARY_SAMPLE]),
+        "use_dictionary": _repetitive_columns(sample.drop_columns(row_ids)[:_DICTIONARY_SAMPLE]),
+        "column_encoding": dict.fromkeys(row_ids, "DELTA_BINARY_PACKED") or None,
         "data_page_version": "1.0",  # Under the name of an old parquet-cpp, readers misread pages of version 2.
         "store_decimal_as_integer": True,
         "store_schema": False,

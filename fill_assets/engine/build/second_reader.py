@@ -97,19 +97,10 @@ def _hashes(state: TableState, file: DataFile, names: list[str]) -> Digests:
         state.store.range_cache(file.file_path, file.file_size_in_bytes) as cache,
         duck.connect(Path(tempfile.gettempdir())) as db,
     ):
-        cache.fetch_footer()
-        cache.fetch(_spans(db, cache.path, ids) if len(ids) < len(state.schema.fields) else [range(cache.size)])
+        if len(ids) < len(state.schema.fields):
+            duck_rows.fetch_columns(db, cache, ids)
+        else:
+            cache.fetch([range(cache.size)])
         scan = duck_rows.scan(db, state, file, cache.path)
         query = f"SELECT {', '.join(hashes)} FROM ({scan.sql}) ORDER BY pos"
         return np.stack([column.to_numpy() for column in db.execute(query, scan.parameters).to_arrow_table().columns])
-
-
-def _spans(db: duckdb.DuckDBPyConnection, local: Path, ids: list[int]) -> list[range]:
-    """The chunks of these columns, or of all if the file has no field ids. The rest of the file is not fetched."""
-    names = [column.name for column in duck_rows.stored_columns(db, local) if column.field_id in (None, *ids)]
-    chunks = db.execute(
-        """SELECT path_in_schema, least(nullif(dictionary_page_offset, 0), data_page_offset), total_compressed_size
-           FROM parquet_metadata(?)""",
-        [duck.literally([local])],
-    ).fetchall()
-    return [range(start, start + size) for path, start, size in chunks if any(map(path.startswith, names))]

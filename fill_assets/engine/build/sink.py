@@ -16,6 +16,7 @@ from fill_assets.executor import busy_threads, thread_pool
 from fill_assets.iceberg import multipart
 from fill_assets.iceberg.new_file import DELETE_SCHEMA, NewFile, new_location
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.v3_types import as_stored
 from fill_assets.parquet.segments import Reader, Segments
 from fill_assets.request import WRITERS
 
@@ -123,7 +124,7 @@ class Sink:
 
     def write(self, batches: Iterable[pa.RecordBatch], schema: Schema, beside: DataFile | None = None) -> list[NewFile]:
         """From within a task: write one stream, in order, storing each file as soon as it is full."""
-        stream = self.watched(batches)
+        stream = self.watched(map(as_stored, batches))
         try:
             return self._write(stream, schema, beside)
         except StorageError as error:
@@ -132,9 +133,11 @@ class Sink:
                 pass
             raise
 
-    def put(self, write: Callable[[IO[bytes]], None], beside: DataFile | None = None) -> tuple[str, int]:
+    def put(
+        self, write: Callable[[IO[bytes]], object], beside: DataFile | None = None, suffix: str = ".parquet"
+    ) -> tuple[str, int]:
         """From within a task: store the one file that `write` makes, and return its location and size."""
-        location = self.reserve(".parquet", beside)
+        location = self.reserve(suffix, beside)
         with self._state.store.creating(location) as file:
             write(file)
             return location, file.tell()

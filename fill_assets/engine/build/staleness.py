@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterable
 
 from fill_assets.engine.prepare.batches import BatchPlan, Original
 from fill_assets.errors import Unfinished
+from fill_assets.iceberg.entry_format import first_row_id
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.state.build import Edit
 from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY, ancestors_with, summary_property
 
 
@@ -42,6 +44,14 @@ def files_to_drop(state: TableState, plan: BatchPlan, needs_all: bool, dropped: 
     if gone and (needs_all or not has_changes):
         raise FilesGone(gone)
     return set(gone)
+
+
+def would_lose_lineage(state: TableState, edits: Iterable[Edit]) -> bool:
+    """Whether the table has been upgraded to v3, or has assigned its row ids, since these edits were built."""
+    return state.is_v3 and any(
+        edit.lineage is None or edit.lineage.first_row_id != first_row_id(state.data_files[edit.original])
+        for edit in edits
+    )
 
 
 def require_uncommitted(state: TableState, prepare_id: str, number: int) -> None:

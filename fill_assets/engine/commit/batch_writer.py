@@ -14,7 +14,7 @@ from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.commit import branches
 from fill_assets.engine.commit.committer import Committer, checked_build, delete_unreferenced, files_intact
 from fill_assets.engine.commit.concurrent_inserts import ConcurrentInserts
-from fill_assets.engine.commit.proposal import Change, propose, rebased, require_no_foreign_commit
+from fill_assets.engine.commit.proposal import propose, rebased, require_no_foreign_commit
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks, repetition, rows_left
 from fill_assets.engine.prepare.batches import BatchPlan
@@ -22,13 +22,14 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Unfinished, as_fill_error, is_passing
+from fill_assets.iceberg.erasure import require_erasable
 from fill_assets.iceberg.new_file import other_than
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.reporter import Advance
 from fill_assets.request import Mode, WriteOptions
 from fill_assets.state import applied
-from fill_assets.state.build import KeptElsewhere, PreimageAbsent, load_build
+from fill_assets.state.build import Edit, KeptElsewhere, PreimageAbsent, load_build
 from fill_assets.state.journal import Journal, following
 from fill_assets.state.outcome import (
     BATCH_PROPERTY,
@@ -43,6 +44,7 @@ from fill_assets.state.states import Line
 from fill_assets.storage.files import now
 
 _MOST_LOST_RACES = 10
+_BEFORE_THE_IDS = "was built before the table had its row ids"
 
 
 class BatchWriter:
@@ -68,6 +70,7 @@ class BatchWriter:
             state = self.catalog.load()
         checks.same_table(self.receipt, state).require()
         state.require_writable(self.receipt.spec.whole.columns)
+        require_erasable(self.receipt.view(state), self.receipt.erased)
         if self.options.strict:
             require_no_foreign_commit(state, self.receipt)
         return state
@@ -76,7 +79,9 @@ class BatchWriter:
     def _inserts(self) -> ConcurrentInserts:
         seen = stored.read(self.prepared.file(FILES), FILES_FORMAT)["path"]
         own = (path for batch in self.journal.batches().values() for path in batch.last.new_files)
-        return ConcurrentInserts(self.receipt.spec, {*seen.to_pylist(), *own})
+        receipt = self.receipt
+        is_lookup = bool(receipt.duplicate_ids) and receipt.is_idempotent and not receipt.version
+        return ConcurrentInserts(receipt.spec, {*seen.to_pylist(), *own}, is_lookup)
 
     @cached_property
     def fill(self) -> FillFile:
@@ -111,6 +116,14 @@ class BatchWriter:
             batch = self.journal.append(following(line, "built", **facts))
             self._delete(checkpoints.release(self.journal, batch.last.dropped))
 
+    def renew_builds(self, state: TableState) -> None:
+        """Abandon the builds from before the table had its row ids, so that their files are built again."""
+        for batch in self.journal.batches().values() if state.is_v3 else ():
+            if batch.state == "built":
+                edits = load_build(self.journal, batch.last.build).edits
+                if staleness.would_lose_lineage(state, (edit for edit in edits if edit.original in state.data_files)):
+                    self.journal.append(following(batch.last, "abandoned", reason=f"it {_BEFORE_THE_IDS}"))
+
     def commit(self, plan: BatchPlan) -> None:
         for _ in range(_MOST_LOST_RACES):
             line = self.journal.batch(plan.number).last
@@ -131,15 +144,14 @@ class BatchWriter:
                 summary |= dropped_property(line)
                 build = checked_build(state, self.journal, line.build, self.kept_elsewhere)
                 summary[COLUMNS_PROPERTY] = ",".join(map(str, build.field_ids))
-                change = rebased(state, build.edits)
                 mode = self.options.mode or build.mode
-                if not (unfit := self._why_unfit(state, line, change, mode)):
+                if not (unfit := self._why_unfit(state, line, build.edits, mode)):
                     self._inserts.take_in(state)
                     self._inserts.known.update(line.new_files)
                     sharing = self._inserts.sharing(state, build.edits)
                     left = self._inserts.left(state, build.edits)
                     summary |= self._record(state, plan, leaves_rows=bool(left or line.dropped))
-                    attempt = propose(sink, state, change, build.token, summary)
+                    attempt = propose(sink, state, rebased(state, build.edits), build.token, summary)
                     (intact := files_intact(state, attempt)).require()
             if attempt is None and self.journal.batch(plan.number).state == "built":
                 self._build_again(state, plan, line, mode, unfit)
@@ -191,9 +203,11 @@ class BatchWriter:
         finishes = not leaves_rows and ledger.rows_done + plan.changes == self.receipt.rows_to_fill
         return applied.after_commit(state, repetition.entry_of(state, self.receipt, ledger.standing + 1, finishes))
 
-    def _why_unfit(self, state: TableState, line: Line, change: Change, mode: Mode | None) -> str:
+    def _why_unfit(self, state: TableState, line: Line, edits: list[Edit], mode: Mode | None) -> str:
         """The expiry of a snapshot that is not on main may delete the files that it added, whoever else has them."""
-        if change.deleted_rows and mode == Mode.COPY_ON_WRITE:
+        if staleness.would_lose_lineage(state, edits):
+            return _BEFORE_THE_IDS
+        if mode == Mode.COPY_ON_WRITE and rebased(state, edits).deleted_rows:
             return "would need a delete file"
         if branches.is_in_a_preview(state, self.receipt.prepare_id, line.new_files):
             return "would share files with a preview that is still kept"

@@ -15,9 +15,10 @@ from fill_assets.engine.commit.batch_writer import BatchWriter
 from fill_assets.engine.commit.committer import is_whole
 from fill_assets.engine.context import Context
 from fill_assets.engine.prepare import checks
-from fill_assets.engine.prepare.batches import batches_left, originals_of
+from fill_assets.engine.prepare.batches import BatchPlan, batches_left, originals_of
 from fill_assets.engine.reconcile import recovery
 from fill_assets.errors import Refused, Unfinished
+from fill_assets.iceberg.lineage import lacks_row_ids
 from fill_assets.iceberg.new_columns import FieldPath, with_columns
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import counted, counted_are
@@ -115,6 +116,8 @@ class _FillWriter:
         self._add_planned_columns()
         previewed = [] if self.options.build_only else self._drop_previews(state)
         resent = 0 if self.options.build_only else self._resend_pending()
+        if self.options.build_only:
+            self.writer.renew_builds(state)
         journaled = self.journal.batches()
         left = batches_left(originals_of(self.writer.prepared, state), journaled, self.options.batch_limit)
         if self._is_erasing_cut_short(state):
@@ -124,6 +127,18 @@ class _FillWriter:
         if self.options.build_only:
             left = [plan for plan in left if plan.number not in built]
         plans = left if self.options.max_batches is None else left[: max(0, self.options.max_batches - resent)]
+        # The commit that assigns an upgraded table's row ids comes first, since later builds must carry them.
+        alone = 1 if lacks_row_ids(state) and not self.options.build_only else 0
+        self._write(state, plans[:alone], built)
+        self._write(state, plans[alone:], built)
+        if len(left) > len(plans):
+            batches = counted_are(len(left) - len(plans), "batch")
+            raise MoreBatches(Advice("{} is reached, and {} left.", Option("max-batches"), batches), "Run it again.")
+        self._require_nothing_left(only, previewed)
+
+    def _write(self, state: TableState, plans: list[BatchPlan], built: Collection[int]) -> None:
+        if self._is_erasing_cut_short(state):
+            return
         jobs = self.writer.jobs(state, [plan for plan in plans if plan.number not in built], self.options.mode)
         with self._building(jobs) as queue:
             for plan in plans:
@@ -134,10 +149,6 @@ class _FillWriter:
                 self.reporter.say(describe(self.journal.batch(plan.number)))
                 if self._is_erasing_cut_short(state):
                     break
-        if len(left) > len(plans):
-            batches = counted_are(len(left) - len(plans), "batch")
-            raise MoreBatches(Advice("{} is reached, and {} left.", Option("max-batches"), batches), "Run it again.")
-        self._require_nothing_left(only, previewed)
 
     def _add_planned_columns(self) -> None:
         """Add the columns only if they get their planned field ids, by which fill.parquet names nested fields."""

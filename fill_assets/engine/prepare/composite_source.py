@@ -16,6 +16,7 @@ from fill_assets.engine.sources.function.formula import Functions
 from fill_assets.engine.sources.headers import Naming
 from fill_assets.engine.sources.query.source import open_query
 from fill_assets.engine.sources.query.suggestion import require_no_window
+from fill_assets.engine.sources.sql import nanoseconds
 from fill_assets.engine.sources.sql.expression import Expression, bind_expressions
 from fill_assets.engine.sources.table import open_table
 from fill_assets.engine.sources.values import DeferredUnits, Formula, SourceRows, Values
@@ -95,6 +96,7 @@ class CompositeSource:
             return values
         for found in expressions.values():
             _require_one_reading(found, source)
+            _require_whole_microseconds(found, source)
         read = {name: source.types[name] for formula in formulas.values() for name in formula.source_reads}
         return replace(values, source_rows=source.units, name=f"{source.name}; {values.name}", source_types=read)
 
@@ -129,6 +131,12 @@ def _require_one_reading(expression: Expression, source: SourceRows) -> None:
                 "their file has no types.",
                 f"Cast each side, as in source.{column}::DOUBLE, source.{column}::DATE or source.{column}::VARCHAR.",
             )
+
+
+def _require_whole_microseconds(expression: Expression, source: SourceRows) -> None:
+    for name in expression.cuts:
+        if any(nanoseconds.has_nanoseconds(unit.load([name])[name]) for unit in source.units):
+            raise nanoseconds.would_be_dropped(f"source.{name}")
 
 
 def _given(state: TableState, request: Request, source: SourceRows) -> Values:

@@ -1,12 +1,11 @@
 """Which fill a request belongs to: whether it is an earlier fill's, and whether its name is free."""
 
-import hashlib
-import json
 import re
 import secrets
 from dataclasses import dataclass
 
 from fill_assets.advice import Advice, Option
+from fill_assets.engine.digest import json_digest
 from fill_assets.engine.sources.function.definition import text_digest
 from fill_assets.engine.sources.function.formula import Function
 from fill_assets.engine.sources.values import Formula, Values
@@ -87,7 +86,7 @@ def _request_digest(table_uuid: str, values: Values) -> str:
     formulas = sorted((name, formula.canonical) for name, formula in values.formulas.items())
     source_rows = [values.known_as or values.sha256 or values.name, values.profile, values.shape, sorted(spec.identity)]
     scope = [sorted(set(spec.where)), spec.filter]
-    return _digest([table_uuid, sorted(spec.columns), sorted(spec.overwrite), scope, formulas or source_rows])
+    return json_digest([table_uuid, sorted(spec.columns), sorted(spec.overwrite), scope, formulas or source_rows])
 
 
 def _reading_digest(values: Values, request: Request) -> str:
@@ -96,16 +95,12 @@ def _reading_digest(values: Values, request: Request) -> str:
         return request.on_null or ""
     options = [(o.name, o.value) for o in request.as_options() if o.name in ("null", "encoding", "on-null")]
     identity = [sorted(values.spec.key), sorted(values.spec.version), sorted(request.source_names.items())]
-    return _digest([values.known_as or values.sha256, *identity, sorted(options, key=str)])
+    return json_digest([values.known_as or values.sha256, *identity, sorted(options, key=str)])
 
 
 def _formula_digest(column: str, formula: Formula) -> str:
     text = text_digest(formula.caller.name, formula.caller.called) if isinstance(formula, Function) else None
-    return _digest([column, formula.canonical, text])
-
-
-def _digest(parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+    return json_digest([column, formula.canonical, text])
 
 
 def require_free(work: WorkDir, state: TableState, asked: Asked) -> None:

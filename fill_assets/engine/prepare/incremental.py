@@ -88,15 +88,16 @@ def without_nulls(table: TableRows, values: Values, samples_drift: bool) -> Posi
     return {table.files[index].file_path: BitMap() for index in full}
 
 
-def coverage_after(prepared: Prepared) -> Coverage:
+def coverage_after(prepared: Prepared, in_the_same_run: bool = False) -> Coverage:
     """What is covered once the prepare's verified batches are in the table, and whatever becomes of them later."""
     receipt = prepared.receipt
+    is_of_use = in_the_same_run or receipt.basis is not None
     return Coverage(
         receipt.table,
         receipt.catalog,
         receipt.basis,
         receipt.snapshot,
-        {key: _as_text(positions) for key, positions in _files_after(prepared)} if receipt.basis else {},
+        {key: _as_text(positions) for key, positions in _files_after(prepared)} if is_of_use else {},
         cells_left=receipt.conflicts + receipt.refusals,
         listings=listings_digest(prepared),
     )

@@ -3,7 +3,7 @@
 import math
 import sqlite3
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyroaring import BitMap, BitMap64
 
-from fill_assets import executor
 from fill_assets.advice import Advice, Option
-from fill_assets.engine.cells import not_null, single
-from fill_assets.engine.digest import Digests, digest_together, joined
-from fill_assets.engine.prepare import unread_keys
+from fill_assets.engine.cells import single
+from fill_assets.engine.digest import digest_together
+from fill_assets.engine.prepare import hidden_values, unread_keys
 from fill_assets.engine.prepare.candidates import ROW
-from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_blanked
+from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.prepare.rules import Decision
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sources.values import Values
 from fill_assets.errors import Refused
-from fill_assets.executor import in_order
+from fill_assets.executor import in_order, reader_threads
+from fill_assets.iceberg.erasure import require_erasable
 from fill_assets.iceberg.positions import every, from_indices, from_numbers, to_text
-from fill_assets.iceberg.rows import read_rows
-from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.state import receipt
 from fill_assets.state.spec import EXISTING, FILE, POSITION, FillSpec
@@ -62,9 +60,17 @@ def listing_schema(table: pa.Schema, spec: FillSpec, file: str) -> pa.Schema:
 
 
 def write_outputs(
-    decisions: Iterable[Decision], table: TableRows, values: Values, duplicate_keys: BitMap64, out: Path
+    decisions: Iterable[Decision],
+    table: TableRows,
+    values: Values,
+    duplicate_keys: BitMap64,
+    hiding: Set[str],
+    out: Path,
 ) -> Counter[tuple[str, str]]:
-    """Return the counts. The rows of fill.parquet are in table order, and no row group spans two data files."""
+    """Return the counts. The rows of fill.parquet are in table order, and no row group spans two data files.
+
+    `hiding` are files that are already known to hold an erased value in a deleted row.
+    """
     types, spec = table.state.arrow_schema, values.spec
     schema = fill_schema(types, spec, values.replaceable)
     of_conflicts, of_refusals = (listing_schema(types, spec, file) for file in (receipt.CONFLICTS, receipt.REFUSALS))
@@ -105,7 +111,7 @@ def write_outputs(
         duplicates_by_file[index] |= shared
     for index in changes if values.calls_on_own_results else ():
         left[index] |= planned.positions(table.files[index].file_path)
-    hiding = set[str]()
+    hiding = set(hiding)
     for name in spec.overwrite:
         if blanked := counts["blanked_by_column", name] + counts["partly_blanked_by_column", name]:
             if values.null_rule(name) is None:  # A formula's NULL could mean "no answer", or "erase".
@@ -114,7 +120,10 @@ def write_outputs(
                     f"The results for {name} would replace existing values with NULL, in {blanked:,} of its cells.",
                     Advice("Give {} to leave those values as they are, or {} to erase them.", keep, blank),
                 )
-            hiding |= _files_hiding(table.state, planned, spec.key, name)
+            require_erasable(table.state, [name])
+            hiding |= hidden_values.files_hiding(table.state, planned, spec.key, name)
+    with reader_threads() as pool:
+        not_covered = list(in_order(lambda n: _not_covered(table, n, left[n]), range(len(table.files)), pool))
     files = {
         "path": [file.file_path for file in table.files],
         "rows": [file.record_count for file in table.files],
@@ -123,7 +132,7 @@ def write_outputs(
         "changes": [changes[index] for index in range(len(table.files))],
         "sharing": [to_text(duplicates_by_file[index]) for index in range(len(table.files))],
         "hides_blanked": [file.file_path in hiding for file in table.files],
-        "not_covered": [_not_covered(table, index, left[index]) for index in range(len(table.files))],
+        "not_covered": not_covered,
     }
     stored.write(out / receipt.FILES, pa.table(files, FILES_SCHEMA), receipt.FILES_FORMAT)
     stored.write(out / receipt.DRIFT, pa.Table.from_pylist(list(drift.values()), DRIFT_SCHEMA), receipt.DRIFT_FORMAT)
@@ -178,38 +187,3 @@ def _unlisted(name: str, versions: pa.Table, spec: FillSpec, listed: sqlite3.Con
         if listed.execute("INSERT OR IGNORE INTO listed VALUES (?, ?)", (name, int(digest))).rowcount
     ]
     return versions.take(pa.array(sorted(new), pa.int64()))
-
-
-def _files_hiding(state: TableState, fill: FillFile, key: Sequence[str], column: str) -> set[str]:
-    """The files with a deleted row that has a value in `column`, and the key of a row in which that is blanked.
-
-    Without a key, the value itself is sought. The scope does not apply: a row may have moved into it since.
-    """
-    paths = [path for path, file in state.data_files.items() if len(state.live(path)) < file.record_count]
-    if not paths:
-        return set()
-    blanked = np.unique(joined(_blanked_rows(state, fill, key, column)))
-
-    def hides_one(path: str) -> bool:
-        return bool(np.isin(_deleted_rows(state, path, key, column), blanked).any())
-
-    return {path for path, hides in zip(paths, in_order(hides_one, paths), strict=True) if hides}
-
-
-def _blanked_rows(state: TableState, fill: FillFile, key: Sequence[str], column: str) -> Iterator[Digests]:
-    types = {name: state.arrow_schema.field(name).type for name in (*key, column)}
-    for path in fill.rows_by_file():
-        for changes in fill.changes(path, types):
-            existing = existing_values(changes, column)
-            yield _digests(changes, key, existing)[is_blanked(single(changes[column]), existing)]
-
-
-@executor.task
-def _deleted_rows(state: TableState, path: str, key: Sequence[str], column: str) -> Digests:
-    file = state.data_files[path]
-    deleted = read_rows(state, file, every(file.record_count) - state.live(path), [*key, column])
-    return joined(_digests(batch, key, batch[column])[not_null(batch[column])] for _, batch in deleted)
-
-
-def _digests(rows: pa.Table | pa.RecordBatch, key: Sequence[str], values: pa.Array) -> Digests:
-    return digest_together([single(rows[name]) for name in key] or [values], rows.num_rows)

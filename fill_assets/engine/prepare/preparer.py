@@ -2,7 +2,8 @@
 
 import secrets
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,17 @@ from typing import Any
 
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.context import Context
-from fill_assets.engine.prepare import basis, checks, identity, incremental, quiet, repetition, rows_left, rules
+from fill_assets.engine.prepare import (
+    basis,
+    checks,
+    deleted_in_scope,
+    identity,
+    incremental,
+    quiet,
+    repetition,
+    rows_left,
+    rules,
+)
 from fill_assets.engine.prepare.gather import Gathered, gather
 from fill_assets.engine.prepare.outputs import write_outputs
 from fill_assets.engine.prepare.table_rows import TableRows
@@ -22,22 +33,26 @@ from fill_assets.errors import Refused
 from fill_assets.executor import in_order
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.reporter import counted
-from fill_assets.request import BuildOptions, FromArchive, PrepareOptions, Request, Results
+from fill_assets.request import BuildOptions, FromArchive, Mode, PrepareOptions, Request, Results
 from fill_assets.state import fills, receipt
 from fill_assets.state.coverage import Coverage
 from fill_assets.state.fills import Fill
 from fill_assets.state.receipt import START_ANEW, LastAsked, Prepared, Receipt
 from fill_assets.state.workdir import scratch_folder
 from fill_assets.storage.files import now, sha256_of
+from fill_assets.storage.formats import Damaged
 
 _MOST_ROWS_OF_A_FILE = 2**32 - 1
 
 
-def prepare(context: Context, source: Source, request: Request, options: PrepareOptions) -> Prepared:
+def prepare(
+    context: Context, source: Source, request: Request, options: PrepareOptions, follows: Prepared | None = None
+) -> Prepared:
     """Work out every change of a request, and make that the current prepare.
 
     A fill that is not idempotent and has begun is never worked out again. It is resumed from its own plan.
     A run of a named fill that finds nothing new stores no prepare, and raises NothingToDo.
+    A prepare that `follows` one of the same run reads only the rows which that one has not covered.
     """
     work, catalog, reporter = context.work, context.catalog, context.reporter
     with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
@@ -52,7 +67,7 @@ def prepare(context: Context, source: Source, request: Request, options: Prepare
         context.policy.require_allowed()
         asked = identity.Asked.of(state, values, request, options.again)
         try:
-            prepared = _Preparer(context, state, asked, options, scratch).prepare(values)
+            prepared = _Preparer(context, state, asked, options, scratch).prepare(values, follows)
         except quiet.NothingToDo:
             asked_before.save(work)
             raise
@@ -70,7 +85,7 @@ class _Preparer:
         self.is_job = asked.name is not None and not isinstance(self.request.source, FromArchive)
         self.may_be_idle = self.is_job and quiet.is_plain_run(options)
 
-    def prepare(self, values: Values) -> Prepared:
+    def prepare(self, values: Values, follows: Prepared | None) -> Prepared:
         work, state, asked = self.work, self.state, self.asked
         standing = repetition.standing_in(work, state, values.spec)
         if begun := repetition.resumable(work, state, standing, asked):
@@ -92,9 +107,11 @@ class _Preparer:
         if self.may_be_idle and (earlier or has_run) and not state.data_files:
             raise quiet.NothingToDo(fill.name)
         digest, still_holds = self._basis(values, earlier)
+        if follows and not self.is_job and (earlier := self._coverage_of(follows, fill)):
+            still_holds = True
         if earlier and self.results == Results.DISCARD:  # If this run is cut short, the next must be a full one too.
             replace(earlier, basis=None, files={}, quiet_at=None).save(work, fill.name)
-        covered = self._covered_files(earlier) if earlier and still_holds else {}
+        covered = self._covered_files(fill.name, earlier) if earlier and still_holds else {}
         table = self._rows_in_scope(values)
         table = table.reading(covered | incremental.without_nulls(table, values, samples_drift=not covered))
         values = replace(values, may_match_nothing=has_run or still_holds)
@@ -104,9 +121,12 @@ class _Preparer:
             gathered = gather(table, values, Scratch(self.scratch), self.reporter)
             if not (gathered.idempotent or asked.again):
                 repetition.require_first(work, standing, values.spec)
-            if not (gathered.counts["catalog_rows"] or earlier or fill.batches(work, None)):
+            hiding = deleted_in_scope.files_hiding(table, values, self.scratch)
+            if not (gathered.counts["catalog_rows"] or hiding or earlier or fill.batches(work, None)):
                 self._require_a_row_in_scope(table)
-            result = self._decide(fill, table, values, gathered)
+            result = self._decide(fill, table, values, gathered, hiding)
+            if hiding and not (result.erased or self._may_leave_old_values):
+                raise deleted_in_scope.out_of_reach(state, hiding)
             is_idempotent = gathered.idempotent and not adds_up
             result = replace(
                 result,
@@ -115,12 +135,17 @@ class _Preparer:
                 since=earlier.snapshot if earlier and covered else None,
             )
             if not self._is_idle(fill, made := Prepared(result, self.scratch, work), earlier):
+                self._say_what_a_stream_does(fill, result)
                 return self._publish(result)
         checkpoint.discard(work, state.uuid, asked.digest)
         found = incremental.coverage_after(made)
         is_audited = not fill.prepares or bool(earlier and earlier.audited)
         replace(found, quiet_at=incremental.quiet_at(made, state), audited=is_audited).save(work, fill.name)
         raise quiet.NothingToDo(fill.name, found.cells_left)
+
+    @property
+    def _may_leave_old_values(self) -> bool:
+        return isinstance(self.options, BuildOptions) and self.options.mode == Mode.MERGE_ON_READ
 
     def _basis(self, values: Values, earlier: Coverage | None) -> tuple[str | None, bool]:
         """This run's basis, if it has one, and whether the earlier run's coverage still holds."""
@@ -138,11 +163,25 @@ class _Preparer:
             self.reporter.say(f"This is a full run, since {reason}.")
         return digest, reason is None
 
-    def _covered_files(self, earlier: Coverage) -> incremental.Positions:
+    def _coverage_of(self, earlier: Prepared, fill: Fill) -> Coverage | None:
+        """What the same run has done stays done, even if the source has changed since, as if nobody had overtaken it.
+
+        A job cannot go by this, since it records all its rows as covered for the source that it read last.
+        """
+        is_sequel = fill.prepare_ids[-1:] == [earlier.receipt.prepare_id] and earlier.receipt.is_idempotent
+        if not is_sequel or not checks.same_table(earlier.receipt, self.state).passed:
+            return None
+        if isinstance(self.request.source, FromArchive):  # Its receipts count the whole scope, for the runbook.
+            return None
+        with suppress(Damaged):  # A pre-image may be elsewhere.
+            return incremental.coverage_after(earlier, in_the_same_run=True)
+        return None
+
+    def _covered_files(self, name: str, earlier: Coverage) -> incremental.Positions:
         covered, total = incremental.rows_to_read(self.state, earlier), len(self.state.data_files)
         if covered:
             new = counted(total - len(covered), "data file")
-            self.reporter.say(f"Carrying on {self.asked.name}: {new} of {total:,} came since its last run.")
+            self.reporter.say(f"Carrying on {name}: {new} of {total:,} came since its last run.")
         else:
             self.reporter.say("This is a full run, since the history shows none of the table's files to be covered.")
         return covered
@@ -219,7 +258,9 @@ class _Preparer:
             raise Refused(f"{largest.file_path} has more than {_MOST_ROWS_OF_A_FILE:,} rows. Split it by a compaction.")
         return table
 
-    def _decide(self, fill: Fill, table: TableRows, values: Values, gathered: Gathered) -> Receipt:
+    def _decide(
+        self, fill: Fill, table: TableRows, values: Values, gathered: Gathered, hiding: Set[str] = frozenset()
+    ) -> Receipt:
         """Apply the rules to the candidates, and write the prepare's files in the scratch folder."""
         state, spec = self.state, values.spec
 
@@ -230,7 +271,7 @@ class _Preparer:
                     yield decision
                     advance(1)
 
-        counts = write_outputs(decisions(), table, values, gathered.duplicate_keys, self.scratch)
+        counts = write_outputs(decisions(), table, values, gathered.duplicate_keys, hiding, self.scratch)
         sha256 = sha256_of(self.scratch / receipt.FILL)
         totals = _counts(gathered.counts, counts, spec.columns)
         totals["duplicate_ids"] += counts["duplicate_ids", ""]
@@ -279,6 +320,19 @@ class _Preparer:
             tries_again=has_skipped_rows or (values.calls_on_own_results and totals["rows_to_fill"] > 0),
             **totals,
         )
+
+    def _say_what_a_stream_does(self, fill: Fill, result: Receipt) -> None:
+        """A fill that has begun has been told."""
+        if not (result.rows_to_fill and self.state.deletes.has_upserts) or fill.batches(self.work, None):
+            return
+        if result.erased:
+            way = Advice("Erase the values at the stream's source too.")
+        elif self.is_job:
+            way = Advice("To keep the column filled, run this command on a schedule.")
+        else:
+            way = Advice("To keep the column filled, give the fill a {}, and run it on a schedule.", Option("name"))
+        cause = f"A stream upserts into {self.state.name}, and its next upsert of a row replaces the filled cell."
+        self.reporter.say(Advice("{} {}", cause, way))
 
     def _publish(self, result: Receipt) -> Prepared:
         if result.rows_to_fill and (limit := result.limit_of_undo(self.state)):

@@ -131,7 +131,7 @@ def require_no_new_nulls(work: WorkDir, state: TableState, values: Values, name:
     spec = values.spec
     only_filled = set(spec.whole.columns) - {spec.root_of(column) for column in spec.overwrite}
     if values.mixes_own_rows and (read := values.own_reads & only_filled):
-        how, way_on = "in a window, an aggregate or a self-join", "Leave {} out of the query, and give another {}."
+        how, way_on = "from other rows", "Leave {} out of the query, and give another {}."
     elif not spec.overwrite and (read := frozenset(values.reads & only_filled)):
         how, way_on = "in an expression", "Fill {} by itself first, and give each fill a new {}."
     else:

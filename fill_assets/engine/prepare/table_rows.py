@@ -13,8 +13,8 @@ from pyroaring import BitMap
 from fill_assets import executor
 from fill_assets.engine.sources.sql.predicate import Predicate
 from fill_assets.iceberg.positions import Indices, from_indices, to_indices
-from fill_assets.iceberg.rows import StoredFile, cells_at, opened
-from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.rows import StoredFile, opened
+from fill_assets.iceberg.table_state import TableState, cells_at
 from fill_assets.scope import Conditions
 
 T = TypeVar("T")

@@ -13,6 +13,7 @@ from fill_assets.engine.reconcile.chunks import chunks_of, copied_hash
 from fill_assets.engine.reconcile.difference import file_digests, net_fingerprint, only_in
 from fill_assets.engine.verdict import Verdict
 from fill_assets.executor import in_order
+from fill_assets.iceberg.lineage import Lineage, stored_lineage
 from fill_assets.iceberg.positions import every, from_indices, ranks, to_indices
 from fill_assets.iceberg.rows import opened
 from fill_assets.iceberg.table_state import TableState
@@ -71,6 +72,10 @@ def rows_as_built(before: TableState | None, after: TableState, build: Build) ->
 
 @executor.task
 def holds_its_rows(state: TableState, build: Build, edit: Edit) -> bool:
+    if edit.lineage:
+        lineage = Lineage.joined(stored_lineage(state, output.entry()) for output in edit.outputs)
+        if lineage.digest != edit.lineage.digest:
+            return False
     if edit.way in (COPIED, IN_STORE):
         with opened(state, edit.outputs[0].entry()) as file:
             places = [(key, group) for key in file.places if key for group in range(len(file.groups))]

@@ -8,6 +8,7 @@ from fill_assets.advice import SEE_STATUS, Advice, Command, Option
 from fill_assets.engine.reconcile import confirm
 from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
+from fill_assets.iceberg.entry_format import first_row_id
 from fill_assets.iceberg.positions import to_text
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
@@ -97,7 +98,10 @@ def _landing(line: Line, snapshot: Snapshot) -> dict[str, object]:
 def _counts(after: TableState, build: Build) -> dict[str, object]:
     superseded = confirm.superseded_rows(after, build)
     count = sum(map(len, superseded.values()))
+    without_ids = (edit for edit in build.edits if edit.lineage and edit.lineage.first_row_id is None)
+    given_ids = after.data_files.among(output.path for edit in without_ids for output in edit.outputs)
     return {
+        "first_row_ids": {path: first_row_id(after.data_files[path]) for path in given_ids},
         "superseded": count,
         "superseded_positions": {path: to_text(positions) for path, positions in superseded.items()},
         "rows_changed": sum(len(edit.planned_positions()) for edit in build.edits) - count,

@@ -326,6 +326,8 @@ class FillProgress:
                 yield f"It adds the column {name}, as {kind}."
         if outcome in ("forecast", "partly written", "written", "written and audited") and self._cells_left():
             yield f"It leaves {self._cells_left()}."
+        if self.in_table and self.state and self.state.has_had_upserts:
+            yield "A stream may have replaced rows since they were written, and a refilled row counts again."
         for preview in previews(self.state, self.last.prepare_id) if self.state else ():
             if outcome == "stale":
                 yield f"What is published will differ from the preview on the branch {preview.branch}."

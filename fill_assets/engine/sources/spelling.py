@@ -20,6 +20,7 @@ _NEGATIVE_AMOUNT = re.compile(r"^\(([\d,]+\.\d+)\)$|^([\d,]+\.\d+)-$")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3}(?=[,.])(,\d{3})*|(['\u2019 \xa0\u202f]\d{3})+)(\.\d+)?", re.ASCII)
 """Thousands that are set apart. One comma alone, as in 1,234, may be a decimal mark."""
 _DAY, _CLOCK = r"\d{4}-\d\d-\d\d", r"\d\d?:\d\d(?::\d\d(?:\.\d{1,6}0*)?)?(?: ?[AaPp][Mm])?"
+_DAY_IN_NANOSECONDS = r"(1[7-9]|2[01])\d\d-\d\d-\d\d"
 _ZONE = r"Z|UTC|GMT|[+-]\d\d(?::?\d\d)?"
 _INSTANT = re.compile(rf"(?P<day>[^:]+?)(?:(?:T|,? )(?P<clock>{_CLOCK}) ?(?P<zone>{_ZONE})?)?", re.ASCII)
 _DAY_FORMATS = (
@@ -45,13 +46,12 @@ def reader(kind: pa.DataType) -> Callable[[str], object]:
     if pa.types.is_decimal(kind):
         return partial(_decimal, precision=kind.precision, scale=kind.scale)
     if pa.types.is_timestamp(kind):
-        return partial(_instant, zoned=kind.tz is not None)
+        return partial(_in_nanoseconds if kind.unit == "ns" else _instant, zoned=kind.tz is not None)
     return _date if pa.types.is_date(kind) else _time if pa.types.is_time(kind) else _uuid
 
 
 def plain_pattern(kind: pa.DataType) -> str | None:
     """The usual spellings, which Arrow reads to the same value and far more quickly."""
-    seconds = r"\d\d:\d\d:\d\d(\.\d{1,6})?"
     if pa.types.is_integer(kind):
         return rf"-?\d{{1,{9 if kind.bit_width == 32 else 18}}}"
     if pa.types.is_float64(kind):
@@ -60,7 +60,8 @@ def plain_pattern(kind: pa.DataType) -> str | None:
         whole = min(15, kind.precision - kind.scale)  # A longer number may be a rounded double's.
         return rf"-?\d{{1,{whole}}}" + (rf"(\.\d{{1,{kind.scale}}})?" if kind.scale else "")
     if pa.types.is_timestamp(kind):
-        return f"{_DAY}[T ]{seconds}" + (r"(Z|[+-]\d\d:\d\d)" if kind.tz else "")
+        day, digits = (_DAY_IN_NANOSECONDS, 9) if kind.unit == "ns" else (_DAY, 6)
+        return rf"{day}[T ]\d\d:\d\d:\d\d(\.\d{{1,{digits}}})?" + (r"(Z|[+-]\d\d:\d\d)" if kind.tz else "")
     return _DAY if pa.types.is_date(kind) else None
 
 
@@ -138,6 +139,12 @@ def _instant(text: str, zoned: bool) -> dt.datetime:
     if not zoned:
         return value
     return dt.datetime.fromisoformat(value.isoformat() + re.sub("UTC|GMT", "Z", parts["zone"]))
+
+
+def _in_nanoseconds(text: str, zoned: bool) -> dt.datetime:
+    if not 1678 <= (value := _instant(text, zoned)).year <= 2261:
+        raise ValueError("it is outside the years 1678 to 2261, which nanoseconds can count")
+    return value
 
 
 def _day(text: str) -> dt.date:

@@ -19,8 +19,8 @@ from fill_assets.errors import Refused
 from fill_assets.executor import in_order, threads
 from fill_assets.iceberg.catalog import Catalog
 from fill_assets.iceberg.positions import Indices, to_indices
-from fill_assets.iceberg.rows import cells_at, opened
-from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.rows import opened
+from fill_assets.iceberg.table_state import TableState, cells_at
 from fill_assets.parquet import stored
 from fill_assets.request import Request
 

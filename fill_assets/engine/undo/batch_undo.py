@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -9,13 +10,15 @@ from msgspec.structs import replace
 from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.build.file_changes import FileChanges, is_copy_on_write
 from fill_assets.engine.build.sink import Sink
+from fill_assets.engine.build.staleness import Stale
 from fill_assets.engine.commit.committer import Committer, files_intact
-from fill_assets.engine.commit.proposal import Change, propose, rebased
+from fill_assets.engine.commit.proposal import Change, propose
 from fill_assets.engine.context import Context
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.reconcile.confirm import rows_as_built
 from fill_assets.engine.sources.function import checkpoint
 from fill_assets.engine.undo import by_rows, release_0_1, unproven
+from fill_assets.engine.undo.built_undo import BuiltUndo, Summary
 from fill_assets.engine.undo.by_cells import Inverter
 from fill_assets.engine.undo.by_rows import restore
 from fill_assets.engine.undo.rewriter import Rewriter
@@ -23,7 +26,7 @@ from fill_assets.engine.verdict import Verdict
 from fill_assets.errors import Refused
 from fill_assets.iceberg.store import UNREADABLE
 from fill_assets.iceberg.table_state import TableState
-from fill_assets.reporter import Reporter, counted
+from fill_assets.reporter import counted
 from fill_assets.request import UndoOptions
 from fill_assets.state import applied, outcome
 from fill_assets.state.audits import is_condemned
@@ -36,12 +39,14 @@ from fill_assets.state.workdir import WorkDir, scratch_folder
 from fill_assets.storage.files import now
 from fill_assets.storage.formats import Damaged
 
-Summary = dict[str, str]
-"""The summary properties of a snapshot."""
+_MOST_ATTEMPTS = 10
+
+Proposer = Callable[[TableState], tuple[Change, Summary]]
+"""Gives what an undo, whose files are written, commits on a snapshot. Raises Stale for one that it does not fit."""
 
 
 class Overtaken(Refused):
-    """The table is not at the snapshot that the undo was meant for."""
+    """The table is no longer as it was when the undo was made."""
 
 
 def undo_batch(context: Context, number: int, expected: int, options: UndoOptions) -> tuple[Journal, Batch]:
@@ -67,11 +72,10 @@ def take_back(context: Context, state: TableState, journal: Journal, batch: Batc
     if batch.pending_undo:
         verdicts = committer.resend(journal, batch.pending_undo, state)
     else:
-        pending, intact = _pending(state, journal, batch, options, context.reporter)
-        verdicts = committer.commit(journal, pending, state, intact)
+        verdicts = _build_and_commit(committer, state, journal, batch, options)
     if verdicts is None:
         require_at(context.catalog.load(), state.snapshot_id or 0)
-        raise Refused("The table's schema or another branch changed meanwhile. The batch was not undone; rerun.")
+        raise Overtaken("The table's schema or another branch changed meanwhile. The batch was not undone; rerun.")
     for verdict in verdicts:
         verdict.require()
     return journal.batch(batch.number)
@@ -110,31 +114,51 @@ def require_at(state: TableState, expected: int) -> None:
         )
 
 
-def _pending(
-    state: TableState, journal: Journal, batch: Batch, options: UndoOptions, reporter: Reporter
-) -> tuple[Line, Verdict]:
+def _build_and_commit(
+    committer: Committer, state: TableState, journal: Journal, batch: Batch, options: UndoOptions
+) -> list[Verdict] | None:
+    """Return None if another commit came first. With no expected snapshot, the undo follows those that it can."""
     assert batch.commit is not None
     state.require_writable()
+    with scratch_folder(journal.work.fill / "work") as scratch:
+        with Sink(state, options.writers) as sink:
+            proposer = _taken_back(Rewriter(sink, scratch, committer.reporter), state, journal, batch.commit, options)
+            pending, intact = _pending(sink, state, journal, batch, proposer)
+        verdicts = committer.commit(journal, pending, state, intact)
+        for _ in range(_MOST_ATTEMPTS if options.expected_snapshot is None else 0):
+            if verdicts is not None:
+                break
+            state = committer.catalog.recent()
+            try:
+                with Sink(state, options.writers) as sink:
+                    pending, intact = _pending(sink, state, journal, batch, proposer)
+            except Stale:
+                return None
+            verdicts = committer.commit(journal, pending, state, intact)
+    return verdicts
+
+
+def _pending(sink: Sink, state: TableState, journal: Journal, batch: Batch, proposer: Proposer) -> tuple[Line, Verdict]:
+    assert batch.commit is not None
+    change, of_change = proposer(state)
     summary = {
         outcome.PREPARE_PROPERTY: journal.prepare_id,
         outcome.BATCH_PROPERTY: str(batch.number),
         outcome.UNDO_PROPERTY: str(batch.commit.build),
     }
-    with Sink(state, options.writers) as sink, scratch_folder(journal.work.fill / "work") as scratch:
-        change, of_change = _taken_back(Rewriter(sink, scratch, reporter), state, journal, batch.commit, options)
-        if prepared := all_prepared(journal.work).get(journal.prepare_id):
-            summary[outcome.FILL_PROPERTY] = prepared.receipt.fill_name
-        summary |= applied.after_undo(state, journal.prepare_id, skips_rows=outcome.SKIPPED_PROPERTY in of_change)
-        attempt = propose(sink, state, change, secrets.token_hex(8), summary | of_change)
-        intact = files_intact(state, attempt)
-        intact.require()
+    if prepared := all_prepared(journal.work).get(journal.prepare_id):
+        summary[outcome.FILL_PROPERTY] = prepared.receipt.fill_name
+    summary |= applied.after_undo(state, journal.prepare_id, skips_rows=outcome.SKIPPED_PROPERTY in of_change)
+    attempt = propose(sink, state, change, secrets.token_hex(8), summary | of_change)
+    intact = files_intact(state, attempt)
+    intact.require()
     line = Line(batch.number, "pending", batch.last.files, state.snapshot_id, state.uuid, now())
     return replace(line, undo=True, build=batch.commit.build, attempt=attempt), intact
 
 
 def _taken_back(
     rewriter: Rewriter, state: TableState, journal: Journal, commit: Line, options: UndoOptions
-) -> tuple[Change, Summary]:
+) -> Proposer:
     """A sound batch is undone by its cells, and any other by whole rows."""
     key: tuple[str, ...] = ()
     try:
@@ -145,7 +169,7 @@ def _taken_back(
             inverter = Inverter(state, journal, commit, build)
             key = inverter.spec.key
             if not is_condemned(journal, commit) and _is_sound(state, commit, build):
-                return _by_cells(rewriter, inverter, options)
+                return _by_cells(rewriter, inverter, options).on
     except Damaged:
         if not _has_both_snapshots(state, commit):
             raise
@@ -157,7 +181,14 @@ def _taken_back(
     }
     if reversal.unread:
         summary[outcome.UNREAD_PROPERTY] = json.dumps(reversal.unread)
-    return restore(rewriter.sink, state, reversal, copy_on_write), summary
+    change = restore(rewriter.sink, state, reversal, copy_on_write)
+
+    def only_on_this_snapshot(now: TableState) -> tuple[Change, Summary]:
+        if now is not state:
+            raise Stale("an undo by whole rows follows no other commit")
+        return change, summary
+
+    return only_on_this_snapshot
 
 
 def _as_built(options: UndoOptions, build: Build) -> UndoOptions:
@@ -186,26 +217,15 @@ def _has_both_snapshots(state: TableState, commit: Line) -> bool:
     return bool(state.at(commit.snapshot_before) and state.at(commit.snapshot_after))
 
 
-def _by_cells(rewriter: Rewriter, inverter: Inverter, options: UndoOptions) -> tuple[Change, Summary]:
+def _by_cells(rewriter: Rewriter, inverter: Inverter, options: UndoOptions) -> BuiltUndo:
     state, journal, number = inverter.state, inverter.journal, inverter.commit.batch
     inverse = inverter.write(rewriter.scratch / FILL)
-    rows_by_file = inverse.fill.rows_by_file()
-    field_ids = [field.field_id for field in state.schema.fields if field.name in inverse.spec.columns]
-    summary = {
-        outcome.CELLS_PROPERTY: str(inverse.gain),
-        outcome.COLUMNS_PROPERTY: ",".join(map(str, field_ids)),
-        outcome.TAKEN_BACK_PROPERTY: str(sum(rows_by_file.values())),
-    }
-    unproven.list_path(journal, number).unlink(missing_ok=True)
-    if inverse.unproven is not None:
-        if not options.skip_changed:
-            raise unproven.refusal(number, inverse.unproven, inverse.spec.key, unproven.SKIP_THEM)
-        unproven.save(journal, number, inverse.unproven)
-        summary[outcome.SKIPPED_PROPERTY] = str(inverse.unproven.num_rows)
+    unproven.require_skippable(number, inverse.unproven, inverse.spec.key, options.skip_changed)
     copy_on_write = _is_copy_on_write(state, journal, options)
     in_store = bool(options.copy_in_store)
     changes_in = partial(FileChanges, state, inverse.spec, copy_on_write=copy_on_write, copy_in_store=in_store)
-    return rebased(state, rewriter.edits(number, changes_in, inverse.fill)), summary
+    edits = rewriter.edits(number, changes_in, inverse.fill)
+    return BuiltUndo(inverter, inverse, edits, options.skip_changed, copy_on_write)
 
 
 def _is_copy_on_write(state: TableState, journal: Journal, options: UndoOptions) -> bool:
@@ -231,5 +251,5 @@ def describe(journal: Journal, batch: Batch) -> str:
     taken = "" if line.rows_changed is None else f" It took back {counted(line.rows_changed, 'row')}."
     text = f"Batch {batch.number} of {name_of(journal)} is undone, as snapshot {line.snapshot_after}.{taken}"
     if line.skipped:
-        text += f" {line.skipped:,} were skipped, and are listed in {unproven.list_path(journal, batch.number)}."
+        text += f" It skipped {counted(line.skipped, 'row')}, listed in {unproven.list_path(journal, batch.number)}."
     return text

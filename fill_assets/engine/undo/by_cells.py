@@ -18,7 +18,7 @@ from fill_assets.engine.digest import MODULUS, plain_sum
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_changed
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_file
 from fill_assets.engine.spool import on_disk, taken
-from fill_assets.engine.undo.proofs import identifier, likeness, position, unique_key
+from fill_assets.engine.undo.proofs import identifier, likeness, position, row_id, unique_key
 from fill_assets.engine.undo.proofs.later_commits import later_changes
 from fill_assets.engine.undo.proofs.moved import UNIQUE, MovedRows
 from fill_assets.engine.undo.unproven import now_required
@@ -93,13 +93,9 @@ class Inverter:
                     yield moved.append_column(FILE, pa.repeat(path, moved.num_rows).dictionary_encode())
 
     def _write_moved_rows(self, write: Write, rows: pa.Table) -> pa.Table | None:
-        """Write the changes whose rows are proven by a unique key or by likeness, and return any others."""
-        later = later_changes(self.state, self.journal, self.commit, rows)
-        moved = MovedRows(self.state, self.journal.prepare_id, self.commit, self.spec, rows, later)
-        by_key = unique_key.find(moved)
-        by_key = pl.concat([by_key, identifier.find(moved, by_key)])
-        by_likeness = likeness.find(moved, by_key)
-        found = pl.concat([by_key, by_likeness]).sort("pos")
+        """Write the changes whose rows a proof finds, and return any others."""
+        moved = MovedRows(self.state, self.journal.prepare_id, self.commit, self.spec, rows)
+        found = self._found(moved).sort("pos")
 
         rows_at_once = 1 + _TAKEN_BYTES * rows.num_rows // rows.nbytes
         for (path,), of_file in found.group_by("file"):
@@ -107,6 +103,14 @@ class Inverter:
                 changes = taken(rows.drop_columns(FILE), some["row"].to_numpy())
                 write(str(path), changes.set_column(0, POSITION, pa.array(some["pos"].to_numpy())))
         return moved.other_than(found) if found.height < rows.num_rows else None
+
+    def _found(self, moved: MovedRows) -> pl.DataFrame:
+        if row_id.is_possible(self.build):
+            return row_id.find(moved, self.build)
+        moved = replace(moved, later=later_changes(self.state, self.journal, self.commit, moved.rows))
+        by_key = unique_key.find(moved)
+        by_key = pl.concat([by_key, identifier.find(moved, by_key)])
+        return pl.concat([by_key, likeness.find(moved, by_key)])
 
     def _inverse_changes(self, edit: Edit) -> Iterator[pa.Table]:
         """The changes of a pre-image, with each new value and the one that it replaced exchanged."""

@@ -15,6 +15,7 @@ from pyiceberg.manifest import DataFile
 from pyiceberg.schema import index_by_id
 from pyroaring import BitMap
 
+from fill_assets.engine.build import lineage_check
 from fill_assets.engine.build.second_reader import require_carried, row_hashes
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.build.verify import require_read_back
@@ -29,6 +30,7 @@ from fill_assets.engine.undo.proofs.moved import FOUND, UNIQUE, MovedRows
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.errors import Refused
 from fill_assets.executor import in_order
+from fill_assets.iceberg.lineage import Lineage, has_row_ids, read_lineage, with_lineage
 from fill_assets.iceberg.metrics import keep_what_is_borne_out
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.positions import Indices, every, from_indices, to_indices
@@ -44,12 +46,16 @@ from fill_assets.state.states import Line
 class Returning:
     """Rows to write back, in the partition of the file they are read from."""
 
-    file: DataFile
+    source: TableState
+    """A snapshot that has the file."""
+    path: str
     rows: Callable[[], Iterator[pa.RecordBatch]]
     digests: Digests
     positions: BitMap
     restored: Collection[str] = ()
     """The columns in which they differ from the file's."""
+    are_changed: bool = True
+    """They take the place of other rows, and are not only carried to a new file."""
 
 
 @dataclass(frozen=True)
@@ -98,20 +104,27 @@ def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str
     for path, positions in unread.items():
         if state.live(path) != positions:
             raise Refused(f"{path} cannot be read, and its rows are not as the batch left them. Repair it by hand.")
-    removed_digests = joined(digests_at(before, removed))
+    # A new file would escape the deletes that have come since, which may have been meant for a row that was lost.
+    undeleted = {path: rows - state.deletes.deleted_by_value(before.files, path) for path, rows in removed.items()}
     if key and state.snapshot_id != after.snapshot_id:
-        _require_no_successor(state, after, _keys_in(before, removed, key), _keys_in(after, added, key), key)
+        _require_no_successor(state, after, _keys_in(before, undeleted, key), _keys_in(after, added, key), key)
 
-    if all(positions == state.live(path) for path, positions in added.items()):
-        revived = [Revived(before.data_files[path], rows | state.live(path)) for path, rows in removed.items()]
+    # A file that is copied as bytes would give its rows new ids.
+    if not state.is_v3 and all(positions == state.live(path) for path, positions in added.items()):
+        revived = [Revived(before.data_files[path], rows | state.live(path)) for path, rows in undeleted.items()]
         needs_delete_files = any(len(old.live) != old.file.record_count for old in revived)
         if not (copy_on_write and needs_delete_files):
-            return Reversal(added | unread, added_digests, [], list(unread), revived, removed_digests)
+            return Reversal(
+                added | unread, added_digests, [], list(unread), revived, joined(digests_at(before, undeleted))
+            )
 
     # A row that the commit only carried to a new file stays. Both readers must agree that it is the same row.
+    removed_digests = joined(digests_at(before, removed))
     old = removed_digests + row_hashes(before, removed)
     new = added_digests + row_hashes(after, added)
-    is_lost = partners(old, new) < 0
+    if has_row_ids(before):
+        old, new = old + _lineage_digests(before, removed), new + _lineage_digests(after, added)
+    is_lost = (partners(old, new) < 0) & _among(removed, undeleted)
     is_new = partners(new, old) < 0
 
     def where_now(chosen: Mask) -> dict[str, BitMap]:
@@ -122,14 +135,21 @@ def reverse(state: TableState, journal: Journal, commit: Line, key: Sequence[str
         where_now(equals_a_new_row)  # Any of them may be the new one, so this refuses unless all are still there.
     going = where_now(is_new)
 
-    def old_rows(path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
-        return (rows.batch for rows in read_rows(before, before.data_files[path], positions))
-
     returning = [
-        Returning(before.data_files[path], partial(old_rows, path, positions), removed_digests[indices], positions)
+        Returning(before, path, partial(_rows_at, before, path, positions), removed_digests[indices], positions)
         for path, positions, indices in _chosen(removed, is_lost)
     ]
     return Reversal(going | unread, added_digests[is_new], returning, list(unread))
+
+
+def _among(rows: dict[str, BitMap], chosen: dict[str, BitMap]) -> Mask:
+    of_files = (np.isin(to_indices(positions), to_indices(chosen[path])) for path, positions in rows.items())
+    return np.concatenate([np.empty(0, bool), *of_files])
+
+
+def _lineage_digests(state: TableState, rows: dict[str, BitMap]) -> Digests:
+    lineage = Lineage.joined(read_lineage(state, path)[to_indices(positions)] for path, positions in rows.items())
+    return digest_together([pa.array(lineage.row_ids), pa.array(lineage.last_updated)], len(lineage.row_ids))
 
 
 def _require_no_newly_required(state: TableState, after: TableState) -> None:
@@ -217,7 +237,7 @@ def restore(sink: Sink, state: TableState, reversal: Reversal, copy_on_write: bo
 
     Old files are copied as bytes. Rows that must be decoded are compared by the second reader in every column.
     """
-    change = Change(net_rows=reversal.net_rows)
+    change = Change(net_rows=reversal.net_rows, unread=set(reversal.unread))
     streams = list(reversal.returning)
     for path, going in reversal.going.items():
         if is_replaced_whole(len(going), len(state.live(path)), copy_on_write):
@@ -227,15 +247,8 @@ def restore(sink: Sink, state: TableState, reversal: Reversal, copy_on_write: bo
         else:
             change.deleted_rows[path] = going
 
-    def write(stream: Returning) -> list[NewFile]:
-        outputs = sink.write(stream.rows(), state.schema, stream.file)
-        require_read_back(sink, state, outputs, stream.digests)
-        restored = dict.fromkeys(stream.restored, stream.positions)
-        require_carried(state, stream.file, stream.positions, outputs, restored, converted_only=False)
-        return outputs
-
-    for stream, outputs in zip(streams, sink.each(write, streams), strict=True):
-        change.added += [output.entry(beside=stream.file) for output in outputs]
+    for files in sink.each(partial(_write, sink), streams):
+        change.added += files
     revived = sink.each(lambda old: _revive(sink, state, old.file), reversal.revived)
     for old, output in zip(reversal.revived, revived, strict=True):
         change.added.append(output.entry(beside=old.file))
@@ -246,12 +259,26 @@ def restore(sink: Sink, state: TableState, reversal: Reversal, copy_on_write: bo
     return change
 
 
+def _write(sink: Sink, stream: Returning) -> list[DataFile]:
+    state, path, positions = stream.source, stream.path, stream.positions
+    file, changed = state.data_files[path], positions if stream.are_changed else BitMap()
+    outputs = sink.write(with_lineage(stream.rows(), state, path, positions, changed), state.schema, file)
+    require_read_back(sink, state, outputs, stream.digests)
+    require_carried(state, file, positions, outputs, dict.fromkeys(stream.restored, positions), converted_only=False)
+    lineage_check.require_kept(state, path, positions, changed, outputs)
+    return [output.entry(beside=file) for output in outputs]
+
+
 def _staying(state: TableState, path: str, going: BitMap) -> Returning:
     """The other rows of a file that is replaced whole."""
     file = state.data_files[path]
     positions = state.live(path) - going
     digests = file_digests(state, file, positions)
-    return Returning(file, lambda: (rows.batch for rows in read_rows(state, file, positions)), digests, positions)
+    return Returning(state, path, partial(_rows_at, state, path, positions), digests, positions, are_changed=False)
+
+
+def _rows_at(state: TableState, path: str, positions: BitMap) -> Iterator[pa.RecordBatch]:
+    return (rows.batch for rows in read_rows(state, state.data_files[path], positions))
 
 
 def _revive(sink: Sink, state: TableState, file: DataFile) -> NewFile:

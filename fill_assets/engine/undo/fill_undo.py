@@ -54,7 +54,7 @@ def undo_fill(context: Context, name: str, options: UndoOptions) -> Iterator[tup
                     if state.snapshot_id != at or now.last != batch.last or now.pending_undo != batch.pending_undo:
                         break  # Someone else was at work, so all is reconciled and judged again.
                     undone = take_back(context, state, journal, batch, options)
-                at = undone.last.snapshot_after
+                at, lost_races = undone.last.snapshot_after, 0
                 yield journal, undone
                 if batch.pending_undo:
                     break  # Any other pending undo has just lost its place, and must be reconciled.

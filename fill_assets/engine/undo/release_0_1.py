@@ -40,7 +40,7 @@ def reverse(state: TableState, journal: Journal, commit: Line) -> Reversal:
         rows = partial(_as_before, state, build, path, positions, entries)
         digests = _verified_digests(build, rows(), entries["digest_before"].to_numpy())
         going[path] = positions
-        returning.append(Returning(state.data_files[path], rows, digests, positions, filled_columns))
+        returning.append(Returning(state, path, rows, digests, positions, filled_columns))
     return Reversal(going, joined(digests_at(state, going)), returning)
 
 

@@ -32,6 +32,11 @@ def refusal(batch: int, rows: pa.Table, key: Sequence[str], way_on: Text) -> Ref
     )
 
 
+def require_skippable(batch: int, rows: pa.Table | None, key: Sequence[str], skips_changed: bool) -> None:
+    if rows is not None and not skips_changed:
+        raise refusal(batch, rows, key, SKIP_THEM)
+
+
 def now_required(name: str) -> Refused:
     return Refused(
         f"The column {name} has been made required since the fill, so its NULLs cannot be put back. "

@@ -3,7 +3,6 @@
 import io
 import os
 import secrets
-from contextlib import contextmanager
 from random import Random
 from unittest.mock import patch
 
@@ -17,8 +16,8 @@ from fill_assets.iceberg import multipart
 from fill_assets.iceberg.new_file import new_location
 from fill_assets.parquet.segments import Segments
 from fill_assets.reporter import Reporter
-from tests.support import faults
-from tests.support.minio import FaultyProxy, s3_error
+from tests.support import faults, other_writer, readers
+from tests.support.minio import behind, s3_error
 
 PART = multipart.PART_BYTES
 SCHEMA = pa.schema({"order_id": pa.int64(), "body": pa.binary(), "channel": pa.string()})
@@ -52,14 +51,6 @@ def large(lake):
     lake.original = add_large_file(lake.orders(schema=SCHEMA), 0)
     lake.prepare(key="order_id", set="channel = 'web'")
     return lake
-
-
-@contextmanager
-def behind(lake, fault=lambda request: None):
-    with FaultyProxy(lake.minio, fault) as proxy:
-        lake.front.vend = lambda: {**lake.minio.properties, "s3.endpoint": proxy.url}
-        yield proxy
-    lake.front.vend = lambda: lake.minio.properties
 
 
 def is_copy(request):
@@ -100,6 +91,26 @@ def test_a_fill_copies_most_parts_gives_the_same_bytes_and_is_audited_and_undone
     assert large.column("channel") == [None] * 22
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("kind", ["equality deletes", "v3"])
+def test_a_fill_in_the_store_and_its_undo_keep_deleted_rows_out_and_keep_lineage(lake, kind):
+    add_large_file(lake.orders(schema=SCHEMA), 0)
+    if kind == "v3":
+        other_writer.upgrade(lake.table)
+        other_writer.delete_places(lake.table, [min(other_writer.rows_by_place(lake.table, "order_id"))])
+    else:
+        other_writer.delete_equal(lake.table, [{"order_id": 0}], ["order_id"])
+    before = readers.duckdb_by_key(lake)
+    assert sorted(before) == list(range(1, 22))
+    lake.prepare(key="order_id", set="channel = 'web'", filter="order_id < 20")
+    for step, cell in ((lambda: lake.write(copy_in_store=True), "web"), (lambda: lake.undo(0), None)):
+        with behind(lake) as proxy:
+            step()
+        assert any(map(is_copy, proxy.requests))
+        assert readers.duckdb_by_key(lake) == readers.updated(before, lake.table, range(1, 20), channel=cell)
+
+
+@pytest.mark.system
 def test_the_undo_of_a_fill_in_the_store_moves_a_small_share_of_the_table(lake):
     random, content, path = Random(0), io.BytesIO(), f"{lake.orders(schema=SCHEMA).table.location()}/one.parquet"
     bodies = [random.randbytes(1 << 20) for _ in range(52)]
@@ -159,6 +170,7 @@ def test_a_part_from_the_wrong_range_or_object_is_caught_before_the_commit(large
     assert (large.snapshot_id, large.stored()) == (snapshot, stored)
 
 
+@pytest.mark.system
 def test_a_store_that_cannot_copy_says_so_and_gets_an_upload(large, capsys):
     with behind(large, lambda request: is_copy(request) and s3_error(501, "NotImplemented")):
         large.write(copy_in_store=True)

@@ -9,6 +9,7 @@ from pyiceberg.catalog.rest import RestCatalog
 from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import in_order, row
+from tests.support.java import ON_JAVA_TOO
 from tests.support.rest_catalog import error
 
 
@@ -54,6 +55,7 @@ def test_a_fault_of_our_own_is_named_and_the_batch_can_still_land(prepared):
     assert prepared.rows() == prepared.after()
 
 
+@ON_JAVA_TOO
 def test_a_pending_snapshot_is_not_refused_for_its_age(prepared):
     faults.crashed(faults.crash_before_sending, prepared.write)
     journal = prepared.journal
@@ -63,12 +65,13 @@ def test_a_pending_snapshot_is_not_refused_for_its_age(prepared):
     assert (prepared.states(), len(prepared.commits()), prepared.rows()) == (["verified"], 1, prepared.after())
 
 
+@ON_JAVA_TOO
 def test_a_pending_batch_whose_file_has_changed_is_shut_out_and_built_again(prepared):
     delayed = []
     prepared.front.on_commits = [lambda apply: (delayed.append(apply), error(504))[1]] * 3
     with pytest.raises(Exception, match="may yet land"):
         prepared.write()
-    faults.flip(prepared.journal.batches()[0].last.new_files[0])
+    faults.flip(prepared.journal.batches()[0].last.new_files[0].removeprefix("file:"))
     with pytest.raises(Refused, match="has changed"):
         prepared.write()
     assert (delayed[0]()[0], prepared.rows()) == (409, prepared.before)
@@ -76,14 +79,16 @@ def test_a_pending_batch_whose_file_has_changed_is_shut_out_and_built_again(prep
     assert prepared.rows() == prepared.after()
 
 
-def test_a_400_for_a_stale_sequence_number_is_a_lost_race(prepared):
+@ON_JAVA_TOO
+def test_a_400_for_a_stale_sequence_number_is_a_lost_race(prepared, on_java):
     answers = []
 
     def lose_to_a_branch(apply):
         table = prepared.table
         table.append(table.scan().to_arrow(), branch="theirs")
         answers.append(apply())
-        return error(400, "Cannot add snapshot with sequence number 2 older than last sequence number 2")
+        in_javas_words = error(400, "Cannot add snapshot with sequence number 2 older than last sequence number 2")
+        return answers[0] if on_java else in_javas_words
 
     prepared.table.manage_snapshots().create_branch(prepared.snapshot_id, "theirs").commit()
     prepared.front.on_commits = [lose_to_a_branch]

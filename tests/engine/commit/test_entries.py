@@ -78,6 +78,7 @@ def assert_true_of_its_values(file, schema):
 
 @pytest.mark.seeded
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASES", "3"))))
+@pytest.mark.system
 def test_every_new_entry_is_true_of_its_file_for_every_primitive_type(world, tmp_path, seed):
     """The pilot writes rows, the next fill encodes every column, and the last one copies them."""
     random, count = Random(seed), 16
@@ -238,6 +239,7 @@ def test_a_scope_on_a_uuid_partition(world, transform, later):
     assert (world.column("channel"), audits(world)) == ([None, "new", "new"] if later else [None, "new"], [True])
 
 
+@pytest.mark.system
 def test_pruning_never_drops_a_row_and_does_drop_files(world):
     kinds = {f"x{n}": kind for n, kind in enumerate(KEY_TYPES)}
     world.orders(schema=pa.schema({"order_id": pa.int64(), **kinds, "channel": pa.string()}))
@@ -338,6 +340,7 @@ def test_a_file_that_is_listed_twice_passes_no_check(world):
 
 
 @pytest.mark.parametrize("most", [1, 8], ids=["split", "merged"])
+@pytest.mark.system
 def test_manifests_that_are_split_or_merged_keep_every_row_and_every_delete(world, monkeypatch, most):
     monkeypatch.setattr(manifests, "FEWEST_ENTRIES", most)
     world.orders(*([(n, "DE") for n in range(start, start + 10)] for start in (0, 10, 20)), properties=MERGE_ON_READ)

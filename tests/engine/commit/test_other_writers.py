@@ -10,6 +10,7 @@ from fill_assets.engine.commit import batch_writer, fill_writer
 from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import in_order, row
+from tests.support.java import ON_JAVA_TOO
 from tests.support.world import BOTH_WAYS, TABLE
 
 NEWER = row("c0-07", modify_date="2025-01-01T00:00:00Z", title="The ETL's title", docket_id="PILOT")
@@ -55,6 +56,7 @@ def test_a_file_whose_rows_were_all_deleted_stays_empty(rest, docket, built_firs
 
 
 @BOTH_WAYS
+@pytest.mark.system
 def test_a_compacted_file_makes_its_batch_stale_and_the_others_go_on(rest, docket):
     rest.standard().prepare(docket)
     rest.write(build_only=True)
@@ -73,6 +75,7 @@ def test_a_compacted_file_makes_its_batch_stale_and_the_others_go_on(rest, docke
 
 
 @BOTH_WAYS
+@ON_JAVA_TOO
 def test_a_conflict_is_retried_only_after_holding_the_batch_again(rest, docket):
     rest.standard(files=1).prepare(docket)
 
@@ -162,6 +165,7 @@ def test_strict_stops_at_a_foreign_commit_but_not_at_its_own(world):
     assert world.rows() == in_order([*world.after(), row("new")])
 
 
+@ON_JAVA_TOO
 def test_a_changed_schema_is_refused_even_when_it_comes_with_the_commit(rest):
     rest.standard(files=1).prepare()
     snapshot = rest.snapshot_id

@@ -8,6 +8,7 @@ from fill_assets import FillError, backfill, open_fill
 from fill_assets.engine.report.status import standing
 from fill_assets.request import PreviewOptions, RunOptions, request_and
 from tests.support import faults
+from tests.support.java import ON_JAVA_TOO
 from tests.support.rest_catalog import error
 
 ROWS = [[(n, "DE") for n in range(4)], [(n, "FR") for n in range(4, 8)]]
@@ -24,6 +25,7 @@ def orders(world):
 
 
 @pytest.mark.system
+@ON_JAVA_TOO
 def test_the_files_that_were_reviewed_reach_main_whatever_other_writers_did(rest, cli):
     rest.orders(*ROWS).prepare(set="channel = 'web'", key="order_id")
     work, main = ("--workdir", rest.work.root), rest.snapshot_id
@@ -87,6 +89,7 @@ def test_a_run_goes_on_with_a_begun_fill_whose_preview_went_stale(world):
 
 
 @pytest.mark.system
+@ON_JAVA_TOO
 def test_a_preview_is_replaced_and_dropped_but_no_other_branch_is(orders, cli):
     first, work = orders.preview(), ("--workdir", orders.work.root)
     assert orders.preview().snapshot_id != first.snapshot_id
@@ -101,6 +104,7 @@ def test_a_preview_is_replaced_and_dropped_but_no_other_branch_is(orders, cli):
     assert (set(orders.table.refs()), orders.states()) == ({"main", "theirs"}, ["built", "built"])
 
 
+@ON_JAVA_TOO
 def test_a_tag_on_a_preview_keeps_its_snapshot(orders):
     made = orders.preview()
     orders.table.manage_snapshots().create_tag(made.snapshot_id, "reviewed").commit()
@@ -109,6 +113,7 @@ def test_a_tag_on_a_preview_keeps_its_snapshot(orders):
 
 
 @pytest.mark.parametrize("tagged", [False, True], ids=["dropped-by-another-engine", "tagged"])
+@ON_JAVA_TOO
 def test_main_shares_no_file_with_a_preview_whose_snapshot_outlives_its_branch(orders, tagged):
     made, refs = orders.preview(), orders.table.manage_snapshots()
     (refs.create_tag(made.snapshot_id, "reviewed") if tagged else refs.remove_branch("review")).commit()
@@ -158,6 +163,7 @@ def test_a_preview_needs_the_lock_wherever_a_write_does(world):
         world.preview()
 
 
+@ON_JAVA_TOO
 def test_python_previews_and_then_publishes_the_same_files(world):
     table, asked = world.orders(*ROWS).table, {"set": {"channel": "'web'"}, "workdir": world.work.root}
     backfill(table, **asked, preview="review").drop_preview()

@@ -137,6 +137,7 @@ def test_write_resends_an_earlier_prepares_pending_snapshot(world):
     assert world.rows() == world.after()
 
 
+@pytest.mark.system
 def test_a_commit_that_times_out_is_found_in_the_history(rest):
     rest.standard(files=1).prepare()
     os.environ["FILL_HTTP_TIMEOUT"] = "2"
@@ -241,6 +242,7 @@ def test_a_failed_upload_leaves_only_what_sweep_finds(lake, minio):
     assert lake.stored() == stored
 
 
+@pytest.mark.system
 def test_vended_credentials_that_expire_mid_batch_are_renewed(lake, minio):
     lake.standard().prepare()
     sts, uses, refused = minio.client("sts"), {}, []
@@ -304,6 +306,7 @@ def test_a_signal_stops_the_command_cleanly(world, cli, signal_number):
     assert world.rows() == world.after()
 
 
+@pytest.mark.system
 def test_two_writes_on_one_work_directory_cannot_interleave(world):
     world.standard().prepare()
     first = faults.start(world, "write", 3, signal.SIGSTOP)

@@ -14,9 +14,10 @@ from pyiceberg.types import LongType
 from fill_assets.engine.build import sink
 from fill_assets.errors import Unfinished
 from fill_assets.examples.comments.sandbox import ADDED_LATER, SCHEMA
-from fill_assets.iceberg.delete_index import read_deletes
+from fill_assets.iceberg.position_deletes import read_deletes
 from tests.support import faults
 from tests.support.comments import filled, in_order, standard_row
+from tests.support.java import ON_JAVA_TOO
 from tests.support.world import BOTH_WAYS
 
 ROWS = [standard_row(0, number) for number in range(12)]
@@ -35,6 +36,7 @@ def fill_audit_and_undo(world, docket, expected):
 
 
 @BOTH_WAYS
+@pytest.mark.system
 def test_files_that_predate_a_column_and_columns_that_swapped_names(rest, docket):
     old = pa.schema(field for field in SCHEMA if field.name not in ADDED_LATER)
     swapped = [r | {"title": r["category"], "category": r["title"]} for r in ROWS]
@@ -59,6 +61,7 @@ def test_duplicate_comments_of_another_type(world, docket, kind):
 
 
 @BOTH_WAYS
+@ON_JAVA_TOO
 def test_rows_stay_in_their_partitions_across_two_specs(rest, docket):
     rows = [standard_row(file, n) | {"agency_code": agency} for file, agency in enumerate("AB") for n in range(12)]
     later = [standard_row(2, n) | {"agency_code": None} for n in range(12)]
@@ -80,6 +83,7 @@ def test_rows_stay_in_their_partitions_across_two_specs(rest, docket):
 
 
 @BOTH_WAYS
+@ON_JAVA_TOO
 def test_existing_deletes_are_applied_and_dropped_only_when_no_file_needs_them(rest, docket):
     rest.standard(files=2).delete("c0-02", "c0-05", "c1-05")
     left = [r for r in rest.before if r["comment_id"] not in ("c0-02", "c0-05", "c1-05")]

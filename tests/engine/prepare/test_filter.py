@@ -162,6 +162,7 @@ def test_a_pyiceberg_expression_keeps_the_rows_of_its_scan(world):
         assert result.rows_to_fill == world.table.scan(row_filter=stated).to_arrow().num_rows, stated
 
 
+@pytest.mark.system
 def test_one_month_of_twelve_opens_only_its_files_and_status_names_the_filter(world, cli):
     world.orders(schema=SCHEMA).table.update_spec().add_field("d", transforms.MonthTransform()).commit()
     world.append([{"id": month, "d": dt.date(2013, month, day)} for month in range(1, 13) for day in (1, 28)])
@@ -196,6 +197,7 @@ def test_a_comparison_in_where_is_answered_with_the_filter_to_type(world):
         world.orders([(1,)]).prepare(set="channel = 'web'", where="order_id>=1")
 
 
+@pytest.mark.system
 def test_the_manuals_command_runs_as_written(world, cli):
     days = [dt.date(2013, 10, day) for day in (2, 3, 4)]
     flights = pa.table(

@@ -10,6 +10,7 @@ from pyiceberg.types import StringType
 from fill_assets import FillError, FillWarning, backfill, open_fill
 from fill_assets.iceberg.catalog import Catalog
 from tests.support import readers
+from tests.support.java import ON_JAVA_TOO
 
 ADDRESS = pa.struct({"street": pa.string(), "state": pa.string(), "geo": pa.struct({"x": pa.int64(), "y": pa.int64()})})
 USERS = pa.schema({"id": pa.int64(), "address": ADDRESS, "price": pa.int64()})
@@ -95,6 +96,7 @@ def test_a_join_that_feeds_on_itself_is_not_repeatable(users):
 
 
 @pytest.mark.system
+@ON_JAVA_TOO
 def test_prepare_adds_nothing_write_adds_the_columns_and_undo_leaves_them(users, cli):
     users.table.update_schema().add_column("dropped", StringType()).commit()
     users.append([{"id": 4, "dropped": "old"}])
@@ -136,6 +138,7 @@ def test_a_planned_column_is_added_only_as_it_was_planned(users, dropped):
     assert "pair" not in users.table.schema().column_names
 
 
+@ON_JAVA_TOO
 def test_a_column_that_came_and_went_just_before_the_commit_stays_dropped(users, monkeypatch):
     users.prepare(set="tag = 'web'", add_columns=True)
     before, add_columns = users.table.schema(), Catalog.add_columns

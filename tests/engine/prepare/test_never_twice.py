@@ -182,6 +182,7 @@ def test_a_fill_that_was_cut_short_after_its_last_commit_only_finishes(prices):
     refused(prices)
 
 
+@pytest.mark.system
 def test_the_table_remembers_it_after_any_expiry_until_the_undo(prices):
     result = fill(prices, key="id", name="cents")
     prices.append([{"id": 3, "price": 900}])
@@ -210,6 +211,7 @@ def test_the_guard_follows_a_renamed_column_and_spares_the_others(world):
     assert world.table.scan().to_arrow().to_pylist() == [{"id": 1, "price": 9, "at": {"x": 2, "y": 2}}]
 
 
+@pytest.mark.system
 def test_the_guard_follows_a_rollback_of_the_fill_and_of_its_undo(prices):
     start = prices.snapshot_id
     fill(prices)

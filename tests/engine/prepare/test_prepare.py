@@ -91,7 +91,7 @@ def register(world, **fields):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda w: register(w, content=DataFileContent.EQUALITY_DELETES, equality_ids=[1]), "equality deletes"),
+        (lambda w: register(w, content=DataFileContent.EQUALITY_DELETES, equality_ids=[99]), "field ids .99."),
         (lambda w: register(w, file_format=FileFormat.ORC), "expected Parquet"),
         (lambda w: register(w, file_size_in_bytes=0), "size of /odd is unknown"),
         (lambda w: w.table.update_spec().add_field("subtype", IdentityTransform()).commit(), "partitioned on subtype"),

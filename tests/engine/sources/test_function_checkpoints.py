@@ -188,6 +188,7 @@ def gross(id, net):
 
 
 @pytest.mark.parametrize("front_end", ["python", "cli"])
+@pytest.mark.system
 def test_a_compaction_during_the_prepare_repeats_no_call(world, cli, front_end):
     Path("mine.py").write_text(COMPACTED)
     sys.path.insert(0, os.getcwd())

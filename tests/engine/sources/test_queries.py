@@ -165,6 +165,50 @@ def test_a_query_that_reads_what_it_overwrites_is_applied_once(orders, is_compac
     assert orders.column("price") == [1000, 2000, 3000, 4000]
 
 
+@pytest.mark.system
+@pytest.mark.filterwarnings("ignore:.*match no row")
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id + 1 AS id, note FROM default.orders",
+        "SELECT * REPLACE (id + 1 AS id) FROM (SELECT id, note FROM default.orders)",
+        "SELECT * FROM (SELECT id + 1, note FROM default.orders) shifted(id, note)",
+        "SELECT * RENAME (next AS id) FROM (SELECT id + 1 AS next, note FROM default.orders)",
+        "SELECT links.id, note FROM default.orders o JOIN default.links ON o.id = links.previous",
+        "SELECT l.id, note FROM (FROM default.links) l JOIN default.orders o ON o.id = l.previous",
+        "SELECT id, note FROM default.links JOIN (SELECT id AS previous, note FROM default.orders) USING (previous)",
+        "WITH shifted(id, note) AS (SELECT id + 1, note FROM default.orders) SELECT id, note FROM shifted",
+        "SELECT COLUMNS('^id$') + 1, note FROM default.orders",
+        "SELECT * REPLACE (id + 1 AS id) FROM default.orders",
+    ],
+)
+def test_a_query_that_gives_a_cell_to_another_row_is_applied_once(world, query):
+    world.orders([{"id": 1, "note": "first"}, {"id": 2}, {"id": 3}], schema=SCHEMA)
+    create(world, "default.links", id=[2, 3, 3], previous=[1, 2, 2])
+    fill(world, query, columns="note")
+    with pytest.raises(FillError, match="again=True"):
+        fill(world, query, columns="note")
+    assert world.column("note") == ["first", "first", None]
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id, coalesce(note, 'n') AS note FROM default.orders",
+        "SELECT * REPLACE (coalesce(note, 'n') AS note) FROM default.orders",
+        "SELECT o.id AS ID, coalesce(o.note, 'n') AS note FROM default.links JOIN default.orders o USING (id)",
+    ],
+)
+def test_a_query_that_keeps_each_cell_in_its_row_can_be_run_again(world, query):
+    world.orders([{"id": 1, "note": "first"}, {"id": 2}], schema=SCHEMA)
+    create(world, "default.links", id=[1, 2, 3])
+    fill(world, query, columns="note")
+    world.append([{"id": 3}])
+    fill(world, query, columns="note")
+    assert world.column("note") == ["first", "n", "n"]
+
+
 def test_a_window_over_the_column_that_it_fills_resumes_with_its_first_values(orders):
     query = "SELECT id, row_number() OVER (ORDER BY id) AS n FROM default.orders WHERE n IS NULL"
     with pytest.raises(MoreBatches):

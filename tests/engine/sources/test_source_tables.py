@@ -1,18 +1,12 @@
 """Values from another Iceberg table, from the table itself, and from what a program holds."""
 
-import json
 import os
-import struct
-import zlib
-from pathlib import Path
 from unittest.mock import patch
 
 import polars as pl
 import pyarrow as pa
 import pytest
 from pyiceberg.catalog import load_catalog
-from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
-from pyroaring import BitMap
 
 from fill_assets import FillError, backfill
 from fill_assets.engine.sources import table as table_source
@@ -71,6 +65,7 @@ def test_explain_shows_the_copies_of_the_snapshot_for_as_long_as_it_is_kept(orde
     assert "no longer keeps its snapshot" in orders.service().explain(["2"])
 
 
+@pytest.mark.system
 def test_a_table_in_a_bucket_is_read_through_a_rest_catalog_with_duckdbs_deletes(lake, front, minio):
     created(lake.orders([(number,) for number in range(1, 5)]).owner)
     etl.connect(front.url, minio).execute("DELETE FROM lake.default.channels WHERE order_id = 1")
@@ -84,30 +79,10 @@ def test_format_1_is_read(orders):
     assert orders.column("channel") == ["a", "b", "c", None]
 
 
-def deletion_vector(table, target, positions):
-    """As the Puffin specification lays one out."""
-    body = b"\xd1\xd3\x39\x64" + struct.pack("<qi", 1, 0) + BitMap(positions).serialize()
-    blob = struct.pack(">i", len(body)) + body + struct.pack(">I", zlib.crc32(body))
-    described = {"type": "deletion-vector-v1", "fields": [], "snapshot-id": -1, "sequence-number": -1, "offset": 4}
-    described |= {"length": len(blob), "properties": {"referenced-data-file": target.file_path, "cardinality": "1"}}
-    footer = json.dumps({"blobs": [described]}).encode()
-    path = Path(table.location().removeprefix("file://"), "vector.puffin")
-    size = path.write_bytes(b"PFA1" + blob + b"PFA1" + footer + struct.pack("<ii", len(footer), 0) + b"PFA1")
-    return DataFile.from_args(
-        content=DataFileContent.POSITION_DELETES,
-        file_path=str(path),
-        file_format=FileFormat.PUFFIN,
-        partition=target.partition,
-        record_count=len(positions),
-        file_size_in_bytes=size,
-    )
-
-
-def test_format_3_is_read_with_its_deletion_vectors(orders, monkeypatch):
-    monkeypatch.setattr(other_writer, "_delete_file", deletion_vector)
-    delete(source := created(orders.owner), 2)
-    metadata = Path(source.refresh().metadata_location.removeprefix("file://"))
-    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"format-version": 3, "next-row-id": 0}))
+def test_format_3_is_read_with_its_deletion_vectors(rest):
+    orders = rest.orders([(number,) for number in range(1, 5)])
+    other_writer.upgrade(source := created(orders.owner))
+    delete(source, 2)
     assert (source.refresh().format_version, source.scan().to_arrow()["order_id"].to_pylist()) == (3, [1, 3])
     filled(orders)
     assert orders.column("channel") == ["a", None, "c", None]

@@ -138,6 +138,7 @@ def test_a_small_file_is_looked_up_by_a_key_that_many_rows_share(orders):
     assert (channels, receipt.duplicate_ids) == (["de", "de", "fr", "store"], 2)
 
 
+@pytest.mark.system
 def test_each_bad_input_gets_one_message_before_anything_is_written(orders):
     saved("mixed/a.csv", CLEAN)
     saved("secret.txt", "kept")

@@ -46,6 +46,7 @@ def test_a_comparison_that_could_be_of_numbers_or_dates_is_refused_with_the_cast
             forecast(expression)
 
 
+@pytest.mark.system
 def test_a_comparison_with_one_reading_is_made(forecast):
     assert {expression: forecast(expression) for expression in ONE_READING} == ONE_READING
     assert forecast(TWO_READINGS[0], pa.table({"order_id": [1], "a": ["9"], "b": ["10"]})) == "9"

@@ -9,6 +9,7 @@ from fill_assets.engine.build.sink import Sink
 from fill_assets.errors import Refused
 from tests.support import faults
 from tests.support.comments import filled, in_order, row, standard_row
+from tests.support.java import ON_JAVA_TOO
 from tests.support.world import BOTH_WAYS, World
 
 AGEING = pytest.mark.parametrize("since", [(), ("compact",), ("expire",), ("compact", "expire")], ids="+".join)
@@ -81,6 +82,7 @@ def test_undo_is_refused_whole_when_a_filled_cell_or_its_row_has_changed_since(r
     assert (rest.snapshot_id, rest.states()) == (snapshot, ["verified"])
 
 
+@pytest.mark.system
 def test_undo_after_a_later_prepare_asks_for_the_prepare_only_when_it_must(rest):
     pilot = rest.standard(files=1).prepare("PILOT").prepare_id
     rest.write()
@@ -97,6 +99,8 @@ def test_undo_after_a_later_prepare_asks_for_the_prepare_only_when_it_must(rest)
     assert rest.rows() == rest.before
 
 
+@ON_JAVA_TOO
+@pytest.mark.system
 def test_undo_is_refused_off_the_expected_snapshot_at_the_start_and_at_the_commit(rest):
     rest.standard(files=1).prepare()
     rest.write()

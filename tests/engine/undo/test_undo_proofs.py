@@ -72,7 +72,7 @@ def test_skip_changed_restores_the_rows_with_a_unique_key_and_lists_the_others(w
     )
 
     [listing] = world.work.fill.glob("skipped-*.parquet")
-    assert (code, "It took back 3 rows. 3 were skipped" in output, listing.name in output) == (0, True, True), output
+    assert (code, "It took back 3 rows. It skipped 3 rows" in output, listing.name in output) == (0, True, True), output
     assert world.column("channel") == [None, None, "web", "web", None]
     assert sorted(pq.read_table(listing)["order_id"].to_pylist()) == [2, 4, 4]
     assert world.states() == ["undone"]

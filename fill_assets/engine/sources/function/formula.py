@@ -28,6 +28,7 @@ from fill_assets.errors import Refused, UsageError
 from fill_assets.executor import Executor, current
 from fill_assets.iceberg.new_columns import FieldPath
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.v3_types import holds_nanoseconds
 from fill_assets.reporter import Reporter, counted
 
 _NAME = r'\s*+(?:"(?:[^"]|"")+"\s*|[^=",]+)'
@@ -82,6 +83,7 @@ class Functions:
             called = self.given[assignment] if assignment in self.given else imported(name, self.folder)
             paths = [locate(state, column)[0] for column in columns]
             parameters = Parameters.of(name, called, state.arrow_schema, source_types or {})
+            _require_values_of_python(name, called, parameters)
             outputs = Outputs(name, paths) if len(paths) > 1 else None
             kinds = _known_types(name, called, paths, outputs, state)
             kinds = {column: kind for column, kind in kinds.items() if column in chosen} or kinds
@@ -123,6 +125,16 @@ def _known_types(
     else:
         declared = {column: type_for_one(name, called, kind) for column, kind in existing.items()}
     return {column: declared[column] if kind is None else kind for column, kind in existing.items()}
+
+
+def _require_values_of_python(name: str, called: AnyFunction, parameters: Parameters) -> None:
+    own = (column for column in parameters.columns.values() if not column.name.startswith(SOURCE_PREFIX))
+    for column in () if settings_of(called).batch else own:
+        if holds_nanoseconds(column.type):
+            raise Refused(
+                f"{name} takes {column.name}, whose nanoseconds Python's datetime cannot hold. "
+                "Have it take Arrow arrays, with @fill_assets.function(batch=1000)."
+            )
 
 
 def _type_at(path: FieldPath, schema: pa.Schema) -> pa.DataType | None:

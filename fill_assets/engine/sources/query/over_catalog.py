@@ -20,11 +20,12 @@ from fill_assets.engine.sources.query import in_duckdb
 from fill_assets.engine.sources.query.result import Batches, Result
 from fill_assets.engine.sources.query.text import with_default_quoted
 from fill_assets.engine.sources.sql.references import holds_namesakes
-from fill_assets.engine.sources.sql.syntax import Node, names_in, relations_in
+from fill_assets.engine.sources.sql.syntax import Node, columns_passed_on, names_in, relations_in
 from fill_assets.engine.sources.table import state_of, units_of
 from fill_assets.errors import Refused, UsageError
 from fill_assets.executor import in_order, reader_threads
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.v3_types import holds_nanoseconds
 from fill_assets.names import alike
 
 _GENERATORS = ("range", "generate_series", "unnest", "repeat", "json_each", "json_tree")
@@ -122,6 +123,7 @@ def open_query(state: TableState, text: str, snapshots: Mapping[str, int | None]
         {".".join(table.path): table.state.snapshot_id for table in tables},
         frozenset(own[scan.stored_as].columns[number] for scan in own_scans for number in scan.numbers),
         len(own_scans) > 1 or any(scan.mixes_rows for scan in own_scans),
+        frozenset(name for table in own.values() for name in columns_passed_on(tree, table.path, table.columns)),
     )
 
 
@@ -169,6 +171,11 @@ def _needed(table: _Table, scans: list[_Scan]) -> list[int]:
             raise Refused(
                 f"DuckDB cannot tell {table.columns[number]} of {table.state.name}, or a field of it, from another "
                 "whose name differs only in letter case. Name just one such column, spelled exactly, and no such field."
+            )
+        if holds_nanoseconds(table.state.arrow_schema.field(number).type):
+            raise Refused(
+                f"{table.columns[number]} of {table.state.name} has nanoseconds, which DuckDB may drop.",
+                Advice("Leave it out of the query, or read it with {} and {}.", Option("from-table"), Option("set")),
             )
     return numbers or [0]
 

@@ -26,3 +26,5 @@ class Result:
     """The columns that it reads of the table that is being filled."""
     mixes_own_rows: bool = False
     """One row of that table can bear on the result for another."""
+    passed_on: frozenset[str] = frozenset()
+    """The columns of that table that it selects as they are."""

@@ -1,7 +1,5 @@
 """Values from a query. Its result waits on disk, as source rows like those of a file."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -14,7 +12,7 @@ import pyarrow.compute as pc
 from fill_assets.advice import Advice, Option
 from fill_assets.engine import spool
 from fill_assets.engine.cells import single, spelled
-from fill_assets.engine.digest import digest_cells
+from fill_assets.engine.digest import digest_cells, json_digest
 from fill_assets.engine.sources.headers import Naming
 from fill_assets.engine.sources.query import in_duckdb, in_postgres, in_sqlite, over_catalog
 from fill_assets.engine.sources.query.result import Result
@@ -24,6 +22,7 @@ from fill_assets.errors import Refused
 from fill_assets.executor import in_order
 from fill_assets.iceberg.positions import Indices
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.names import alike
 from fill_assets.request import POSTGRES, FromQuery
 
 _SUBJECT = "The query's result"
@@ -41,16 +40,18 @@ def open_query(
     offered = naming.offered(_SUBJECT, result.schema.names)
     headers = naming.paired(offered)
     naming.require(_SUBJECT, headers, (*naming.key, *naming.version), "Add it to the SELECT.")
+    # With a key such as parent_id or id + 1, one row's cells go to another row.
+    shifts_the_key = not all(alike(n, [headers[n]]) and alike(n, result.passed_on) for n in naming.key)
     rows = SourceRows(
         on_one_line(sql) + (f" (in {source.database})" if source.database else ""),
         DeferredUnits(partial(_spooled, result, headers, scratch)),
         {name: result.schema.field(header).type for name, header in offered.items()},
-        _digest([sql, result.snapshots]),
+        json_digest([sql, result.snapshots], length=64),
         sorted(naming.incidental(offered)),
-        known_as=_digest([sql, source.database]),
+        known_as=json_digest([sql, source.database], length=64),
         snapshots=result.snapshots,
         own_reads=result.own_reads,
-        mixes_own_rows=result.mixes_own_rows,
+        mixes_own_rows=result.mixes_own_rows or shifts_the_key,
     )
     return _as_found(rows, has_numerics=source.database.startswith(POSTGRES)) if source.database else rows
 
@@ -114,14 +115,10 @@ def _as_found(rows: SourceRows, has_numerics: bool) -> SourceRows:
         types |= {name: cells[name].type for name in open_types}  # They only widen from one unit to the next.
         scales = {name: max(scale, _scale(cells[name])) for name, scale in scales.items()}
     types |= {name: pa.decimal128(38, min(scale, 38)) for name, scale in scales.items()}
-    return replace(rows, types=types, sha256=_digest([rows.known_as, total % (1 << 64)]))
+    return replace(rows, types=types, sha256=json_digest([rows.known_as, total % (1 << 64)], length=64))
 
 
 def _scale(numbers: pa.ChunkedArray) -> int:
     """The most digits that any of these texts has after its point."""
     fractions = pc.replace_substring_regex(numbers, r"^[^.]*\.?", "", max_replacements=1)
     return int(pc.max(pc.utf8_length(fractions)).as_py() or 0)
-
-
-def _digest(parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,11 +17,13 @@ from fill_assets import duck
 from fill_assets.advice import Advice, Option
 from fill_assets.engine.cells import single
 from fill_assets.engine.sources.lossless import Typed
+from fill_assets.engine.sources.sql import nanoseconds
 from fill_assets.engine.sources.sql.references import References, SourceTypes
 from fill_assets.engine.sources.sql.syntax import ONLY_ITS_ROW, Node, is_null_literal, nodes, operands, parse, to_sql
 from fill_assets.engine.sources.values import SOURCE_PREFIX, Formula
 from fill_assets.errors import Refused, UsageError, first_line
 from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.v3_types import holds_nanoseconds
 from fill_assets.names import alike, nearest
 
 _ASSIGNMENT = re.compile(r'\s*(?:"((?:[^"]|"")+)"|([^="]+?))\s*=(?!=)\s*(\S.*)', re.DOTALL)
@@ -74,6 +76,8 @@ class Expression:
     """The source's column, if it is a bare source.NAME."""
     compares: Sequence[str]
     """The source's columns that it puts in order, or compares with each other, as text."""
+    cuts: Sequence[str]
+    """The source's columns whose nanoseconds it may drop without being asked to."""
     is_costly: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,9 +146,24 @@ def expression(text: str, schema: pa.Schema, source_types: SourceTypes, engines:
         no_rows = references.project(pa.schema([*schema, *source_fields]).empty_table())
         kind = _result_type(db, text, sql, no_rows, schema.names)
         compares = _compared_as_text(db, root, references, no_rows)
+        cuts = _nanoseconds_at_risk(db, root, references, source_types or {})
     clock = _clock(root, schema.names)
     renames = references.source_column(root, whole=True)
-    return Expression(text, sql, references, kind, canonical, engines, clock, is_null_literal(root), renames, compares)
+    is_null, cuts = is_null_literal(root), [] if renames else cuts
+    return Expression(text, sql, references, kind, canonical, engines, clock, is_null, renames, compares, cuts)
+
+
+def _nanoseconds_at_risk(
+    db: DuckDBPyConnection, root: Node, references: References, source_types: Mapping[str, pa.DataType]
+) -> list[str]:
+    """Refuse the table's own columns. Return the source's, since pandas types any time so, and only its cells tell."""
+    found = []
+    for node in nanoseconds.uncut_columns(db, root):
+        if (own := references.own_field(node)) and holds_nanoseconds(own[1]):
+            raise nanoseconds.would_be_dropped(own[0])
+        if (name := references.source_column(node)) and holds_nanoseconds(source_types[name]):
+            found.append(name)
+    return found
 
 
 def _canonical(printed: str, references: References) -> str:

@@ -166,6 +166,8 @@ def _typed_values(state: TableState, name: str, where: Conditions) -> pa.Array:
     kind = state.arrow_schema.field(name).type
     if pa.types.is_nested(kind):
         raise Refused(f"The column {name} is nested, so it cannot be a scope. Choose another.")
+    if pa.types.is_null(kind):
+        raise Refused(f"The column {name} has the type unknown, so it is always NULL. Choose another.")
     texts = [text for column, text in where if column == name]
     values, reasons = typed(pa.array(texts, pa.large_string()), kind)
     for index, reason in reasons.items():

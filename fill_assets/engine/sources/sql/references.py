@@ -63,6 +63,11 @@ class References:
             return None
         return matching_name(names[1], self._source_types or {})
 
+    def own_field(self, node: Node) -> tuple[str, pa.DataType] | None:
+        """Find the table's column or field that a reference to a column names, with its type."""
+        path, kinds = self._follow(node["column_names"])
+        return (".".join(path), kinds[-1]) if path and not self.source_column(node) else None
+
     def _source_alias(self, names: Sequence[str]) -> str | None:
         if self._source_types is None or len(names) < 2 or names[0].casefold() != "source":
             return None

@@ -1,7 +1,7 @@
 """DuckDB's parse tree of an expression. Only this module knows how the trees of DuckDB 1 and 2 differ."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -87,9 +87,8 @@ class Relations:
 
 def relations_in(tree: Node) -> Relations:
     tables = [node for node in nodes(tree) if node.get("type") == "BASE_TABLE"]
-    parts = ("catalog_name", "schema_name", "table_name")
     return Relations(
-        [tuple(table[part] for part in parts if table.get(part)) for table in tables],
+        [_path_of(table) for table in tables],
         [node["function"]["function_name"] for node in nodes(tree) if node.get("type") == "TABLE_FUNCTION"],
         [entry["key"] for node in nodes(tree) if "cte_map" in node for entry in node["cte_map"]["map"]],
         any(table.get("at_clause") for table in tables),
@@ -99,6 +98,48 @@ def relations_in(tree: Node) -> Relations:
 def names_in(tree: Node) -> set[str]:
     """Every name by which a query refers to a column, as it is spelled."""
     return {name for node in nodes(tree) for key in ("column_names", "using_columns") for name in node.get(key, ())}
+
+
+def columns_passed_on(tree: Node, table: tuple[str, ...], columns: Collection[str]) -> set[str]:
+    """The columns of a table in the outermost FROM that the query selects as they are, in lower case."""
+    select = tree["statements"][0]["node"]
+    source = select.get("from_table") or {}
+    own = [node for node in _joined(source) if _path_of(node) == table and not node["column_name_alias"]]
+    if not own:
+        return set()
+    alias = (own[0]["alias"] or table[-1]).casefold()
+    passed, others = set[str](), set[str]()
+    for item in select["select_list"]:
+        *qualifiers, column = map(str.casefold, item.get("column_names", [""]))
+        name = item["alias"].casefold() or column
+        if item["class"] == "COLUMN_REF" and name == column and qualifiers[-1:] in ([], [alias]):
+            passed.add(name)
+        elif _is_plain_star(item) and (item["relation_name"].casefold() == alias or source is own[0]):
+            passed.update(map(str.casefold, columns))
+            others.update(entry["key"].casefold() for entry in item["replace_list"])
+        elif any(node.get("class") == "STAR" for node in nodes(item)):
+            return set()
+        else:
+            others.add(name)
+    return passed - others
+
+
+def _is_plain_star(item: Node) -> bool:
+    return item["class"] == "STAR" and not (item["columns"] or item["rename_list"])
+
+
+def _joined(source: Node) -> Iterator[Node]:
+    """The relations of a FROM clause whose columns can be selected."""
+    if source.get("type") != "JOIN":
+        yield source
+        return
+    yield from _joined(source["left"])
+    if source["join_type"] not in ("SEMI", "ANTI"):
+        yield from _joined(source["right"])
+
+
+def _path_of(table: Node) -> tuple[str, ...]:
+    return tuple(table[part] for part in ("catalog_name", "schema_name", "table_name") if table.get(part))
 
 
 def parse_statements(db: DuckDBPyConnection, sql: str) -> Node:

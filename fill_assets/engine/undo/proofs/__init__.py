@@ -5,5 +5,7 @@
    then tries the table's identifier fields as the key.
 3. `likeness`: it has moved, and it equals the commit's row in every column that no later fill has changed.
 
+On format v3 a moved row is known by its `row_id` instead, and the second and third proofs are not tried.
+
 Equal filled values prove nothing, and neither do equal counts. An undo never changes a row that no proof covers.
 """

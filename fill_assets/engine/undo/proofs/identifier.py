@@ -12,7 +12,7 @@ import pyarrow as pa
 from fill_assets.engine.undo.proofs import unique_key
 from fill_assets.engine.undo.proofs.moved import FOUND, UNIQUE, MovedRows
 from fill_assets.iceberg.positions import from_indices
-from fill_assets.iceberg.rows import cells_at
+from fill_assets.iceberg.table_state import cells_at
 
 
 def find(moved: MovedRows, found_by_key: pl.DataFrame) -> pl.DataFrame:

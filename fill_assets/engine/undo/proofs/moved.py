@@ -13,11 +13,12 @@ import pyarrow as pa
 from pyroaring import BitMap
 
 from fill_assets.engine.cells import not_null, single
-from fill_assets.engine.digest import Digests, digest_cells, digest_rows, digest_together
+from fill_assets.engine.digest import Digests, digest_cells, digest_rows, digest_together, joined
 from fill_assets.engine.prepare.fill_file import existing_values, is_changed
 from fill_assets.engine.undo.proofs.later_commits import LaterChanges, snapshots_since
 from fill_assets.engine.undo.proofs.position import is_in_place
 from fill_assets.executor import in_order
+from fill_assets.iceberg.lineage import has_row_ids, read_lineage
 from fill_assets.iceberg.positions import Indices, from_indices
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.iceberg.table_state import TableState
@@ -43,6 +44,23 @@ class MovedRows:
     def other_than(self, found: pl.DataFrame) -> pa.Table:
         return self.rows.filter(~np.isin(np.arange(self.rows.num_rows), found["row"].to_numpy()))
 
+    def unchanged(self, pairs: pl.DataFrame) -> pl.DataFrame:
+        """Of `ours` joined to candidates, whose columns end in `_now`, those with the version and cells as written."""
+
+        def is_same(digest: str) -> pl.Expr:
+            return pl.col(digest) == pl.col(f"{digest}_now")
+
+        same_cells = [~pl.col(f"changed{n}") | is_same(f"cell{n}") for n in range(len(self.spec.columns))]
+        return pairs.filter(is_same("identity"), *same_cells)
+
+    @cached_property
+    def files_since_the_commit(self) -> list[str]:
+        """A row that has moved is in one of these. A compaction may give its files the commit's own sequence number."""
+        sequences = self.state.sequence_numbers
+        committed_at = self.commit.sequence_after or 0
+        own_files = set(self.commit.new_files)
+        return [path for path in self.state.data_files if sequences[path] >= committed_at and path not in own_files]
+
     @cached_property
     def baseline(self) -> TableState:
         """The best view of the table as the commit left it: its own snapshot, or else the oldest kept one after it."""
@@ -51,12 +69,16 @@ class MovedRows:
         return self.state.at(self.commit.snapshot_after) or oldest or self.state
 
     @cached_property
+    def written(self) -> pl.DataFrame:
+        """The moved rows as the commit wrote them."""
+        return pl.concat(map(self._as_written, self.rows.to_batches())).with_row_index("row")
+
+    @cached_property
     def ours(self) -> pl.DataFrame:
-        """The moved rows as the commit wrote them. `in_baseline` marks those that the baseline shows in place."""
-        ours = pl.concat(map(self._as_written, self.rows.to_batches())).with_row_index("row")
+        """The same, where `in_baseline` marks those that the baseline shows in place."""
         return pl.concat(
             of_file.with_columns(in_baseline=is_in_place(self.baseline, str(path), of_file["pos"].to_numpy()))
-            for (path,), of_file in ours.group_by("file")
+            for (path,), of_file in self.written.group_by("file")
         )
 
     def _as_written(self, rows: pa.RecordBatch) -> pl.DataFrame:
@@ -90,7 +112,8 @@ class MovedRows:
         """Digest the rows at `places` that have the key of one of `ours`. With no key, that is all of them.
 
         With `whole` there are three more digests: `whole` of every column, `likeness` of those that later fills
-        changed in no row, and `untouched` of those that they did not change in the moved rows.
+        changed in no row, and `untouched` of those that they did not change in the moved rows. Rows with
+        different row ids differ in all three.
         """
         keys = np.unique(ours["key"].to_numpy())
         schema = state.arrow_schema
@@ -98,12 +121,12 @@ class MovedRows:
         never_changed = [name for name in schema.names if name not in self.later.in_any_row]
         untouched = [name for name in schema.names if name not in self.later.in_moved_rows]
 
-        def digested(path: str, positions: Indices, batch: pa.RecordBatch) -> pl.DataFrame:
+        def digested(path: str, positions: Indices, batch: pa.RecordBatch, of_ids: Digests) -> pl.DataFrame:
             digests = self._digests({name: batch[name] for name in names}, len(positions))
             if whole:
-                digests["whole"] = digest_rows(batch)
-                digests["likeness"] = digest_rows(batch.select(never_changed))
-                digests["untouched"] = digest_rows(batch.select(untouched))
+                digests["whole"] = digest_rows(batch) + of_ids
+                digests["likeness"] = digest_rows(batch.select(never_changed)) + of_ids
+                digests["untouched"] = digest_rows(batch.select(untouched)) + of_ids
             return pl.DataFrame({"pos": positions, **digests}).with_columns(file=pl.lit(path))
 
         def with_our_keys(path: str) -> BitMap:
@@ -116,7 +139,11 @@ class MovedRows:
 
         def of_file(path: str) -> list[pl.DataFrame]:
             positions = with_our_keys(path) if self.spec.key else places[path]
-            return [digested(path, *rows) for rows in read_rows(state, state.data_files[path], positions, names)]
+            file = state.data_files[path]
+            of_ids = np.zeros(file.record_count, np.uint64)
+            if whole and positions and has_row_ids(self.baseline):
+                of_ids = digest_together([pa.array(read_lineage(state, path).row_ids)], file.record_count)
+            return [digested(path, at, batch, of_ids[at]) for at, batch in read_rows(state, file, positions, names)]
 
-        empty = digested("", np.empty(0, np.int64), pa.RecordBatch.from_pylist([], schema))
+        empty = digested("", np.empty(0, np.int64), pa.RecordBatch.from_pylist([], schema), joined([]))
         return pl.concat([empty, *(frame for frames in in_order(of_file, places) for frame in frames)])

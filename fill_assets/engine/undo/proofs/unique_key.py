@@ -15,12 +15,8 @@ def find(moved: MovedRows) -> pl.DataFrame:
         return FOUND.to_frame()
 
     unique_now = _with_unique_key(moved, moved.state, ours)
-    unique_now = unique_now.filter(pl.col("file").is_in(_files_since_the_commit(moved)))
-    pairs = ours.join(unique_now, on="key", suffix="_now")
-
-    same_version = _is_unchanged("identity")
-    same_cells = [~pl.col(f"changed{n}") | _is_unchanged(f"cell{n}") for n in range(len(moved.spec.columns))]
-    pairs = pairs.filter(same_version, *same_cells)
+    unique_now = unique_now.filter(pl.col("file").is_in(moved.files_since_the_commit))
+    pairs = moved.unchanged(ours.join(unique_now, on="key", suffix="_now"))
 
     # The baseline tells whether the key was unique then. For a row that it lacks, only the prepare can tell.
     by_baseline = _unique_in_baseline(moved, pairs.filter("in_baseline"))
@@ -32,18 +28,6 @@ def _with_unique_key(moved: MovedRows, state: TableState, ours: pl.DataFrame) ->
     """The rows of a snapshot that have the key of one of `ours`, and share it with no other row."""
     everywhere = {path: state.live(path) for path in state.data_files}
     return moved.candidates(state, everywhere, ours).filter(pl.col("key").is_unique())
-
-
-def _files_since_the_commit(moved: MovedRows) -> list[str]:
-    """A row that has moved is in one of these. A compaction may give its files the commit's own sequence number."""
-    sequences = moved.state.sequence_numbers
-    committed_at = moved.commit.sequence_after or 0
-    own_files = set(moved.commit.new_files)
-    return [path for path in moved.state.data_files if sequences[path] >= committed_at and path not in own_files]
-
-
-def _is_unchanged(digest: str) -> pl.Expr:
-    return pl.col(digest) == pl.col(f"{digest}_now")
 
 
 def _unique_in_baseline(moved: MovedRows, pairs: pl.DataFrame) -> pl.DataFrame:
