@@ -19,6 +19,7 @@ from benchmarks import (
     cluster_suite,
     compactor_suite,
     filter_suite,
+    formats_suite,
     function_suite,
     job_suite,
     plot,
@@ -54,6 +55,7 @@ class Part(StrEnum):
     baseline = "baseline"
     review = "review"
     column = "column"
+    formats = "formats"
     query = "query"
     files = "files"
     latency = "latency"
@@ -113,14 +115,16 @@ def main(
             shutil.rmtree(root / "table")
 
         bench.run("--help", [*PRODUCT, "--help"])
-        if {Part.fill, Part.column, Part.query} & set(parts):
+        if {Part.fill, Part.column, Part.formats, Part.query} & set(parts):
             with suite(Dataset(rows, seed), "", Part.fill in parts) as full:
                 table_bytes = full.table_bytes
-                full.floor()
+                if {Part.fill, Part.column} & set(parts):
+                    full.floor()
                 for part, steps in {
                     Part.review: (full.review, full.attributes, full.as_the_workflow),
                     Part.fill: (full.pilot,),
                     Part.column: (lambda: full.new_column(spark),),
+                    Part.formats: (lambda: formats_suite.run(full),),
                     Part.query: (full.query,),
                     Part.baseline: (full.roomy_prepare, full.baseline),
                 }.items():

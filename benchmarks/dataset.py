@@ -45,6 +45,11 @@ class Dataset:
                 values = frame.select("comment_id", pl.format("trk-{}", pl.col("n") * 7919 % 10**9).alias(NEW_COLUMN))
                 out.write_table(values.to_arrow(), _GROUP_ROWS)
 
+    def scattered_keys(self, count: int) -> pa.Table:
+        """The keys of comments that are drawn at random from the whole table."""
+        numbers = np.random.default_rng(self.seed).choice(self.rows, count, replace=False)
+        return comments.identities(numbers, self.seed).select("comment_id").to_arrow()
+
     def write_parts(self, work: WorkDir) -> None:
         """Stand in for a read of the planned keys, which at full size would need 76 GB of objects."""
 

@@ -3,6 +3,7 @@
 import shutil
 import sys
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -92,24 +93,27 @@ class Suite:
         self._product(f"{name} prepare".lstrip(), *prepare, spill=self.work.fill / "work", output=self.work.fill)
         return folder
 
+    @cached_property
+    def values(self) -> Path:
+        self.dataset.write_values(path := self.root / "values.parquet")
+        return path
+
+    def with_new_column(self, table: str) -> Path:
+        """Make a table of the shared files, whose new column is empty. Return its own folder."""
+        folder = create_table(self.front.catalog, table, self.files)
+        self.front.catalog.load_table(table).update_schema().add_column(NEW_COLUMN, StringType()).commit()
+        return folder
+
     def new_column(self, spark: bool) -> None:
         """One new text column for every row, from a Parquet file in another order than the table's."""
-        self.dataset.write_values(values := self.root / "values.parquet")
         rivals = {"DuckDB MERGE": "merge_duckdb"} | ({"Spark MERGE": "merge_spark"} if spark else {})
-        folders = {
-            name: create_table(self.front.catalog, f"default.{name}", self.files)
-            for name in ("column", *rivals.values())
-        }
-        for name in folders:
-            self.front.catalog.load_table(f"default.{name}").update_schema().add_column(
-                NEW_COLUMN, StringType()
-            ).commit()
-        source = ["--table", "default.column", "--key", "comment_id", "--from", values]
+        folders = {name: self.with_new_column(f"default.{name}") for name in ("column", *rivals.values())}
+        source = ["--table", "default.column", "--key", "comment_id", "--from", self.values]
         self._product("column prepare", "prepare", *source, spill=self.work.fill / "work", output=self.work.fill)
         self._product("column write", "write", output=folders["column"])
         for title, name in rivals.items():
-            command = [*module(name), self.front.url, f"default.{name}", values, scratch := self.root / name]
-            whole = self._run(title, command, spill=scratch, output=folders[name])
+            command = [*module(name), self.front.url, f"default.{name}", self.values, scratch := self.root / name]
+            whole = self.measure(title, command, spill=scratch, output=folders[name])
             if (warm := scratch.with_suffix(".seconds")).exists():
                 self.bench.results[title] = replace(whole, seconds=float(warm.read_text()))
                 print(f"-- of which the MERGE in a warm JVM took {self.bench.results[title].seconds:.1f} s", flush=True)
@@ -120,30 +124,26 @@ class Suite:
     def query(self) -> None:
         """Give every row the first date of its docket, beside DuckDB's MERGE from the same query."""
         ours, theirs = "default.queried", "default.query_merged"
-        folders = [create_table(self.front.catalog, name, self.files) for name in (ours, theirs)]
-        for name in (ours, theirs):
-            self.front.catalog.load_table(name).update_schema().add_column(NEW_COLUMN, StringType()).commit()
+        folders = [self.with_new_column(name) for name in (ours, theirs)]
         run = ["run", "--table", ours, "--key", "comment_id", "--query", _WINDOW + ours]
         self._product("run of a query", *run, spill=self.work.fill / "work", output=folders[0])
         scratch, query = self.root / "query-spill", f'{_WINDOW}lake."default".query_merged'
         merge = [*module("merge_duckdb"), self.front.url, theirs, query, scratch]
-        self._run("DuckDB MERGE from a query", merge, spill=scratch, output=folders[1])
+        self.measure("DuckDB MERGE from a query", merge, spill=scratch, output=folders[1])
         self._require_same(theirs, ours)
         for folder in folders:
             shutil.rmtree(folder)
 
     def whole_runs(self, lance: bool) -> None:
         """One `run` that adds a column, beside DuckDB's MERGE and, if asked, Lance."""
-        self.dataset.write_values(values := self.root / "values.parquet")
         if lance:
-            self._lance(values)
-        for name in ("column", "merged"):
-            create_table(self.front.catalog, f"default.{name}", self.files)
-        self.front.catalog.load_table("default.merged").update_schema().add_column(NEW_COLUMN, StringType()).commit()
+            self._lance(self.values)
+        create_table(self.front.catalog, "default.column", self.files)
+        self.with_new_column("default.merged")
         run = ["run", "--table", "default.column", "--add-columns"]
-        self._product("run from Parquet", *run, "--key", "comment_id", "--from", values)
-        merge = [*module("merge_duckdb"), self.front.url, "default.merged", values, self.root / "spill"]
-        self._run(f"DuckDB MERGE{self.label}", merge)
+        self._product("run from Parquet", *run, "--key", "comment_id", "--from", self.values)
+        merge = [*module("merge_duckdb"), self.front.url, "default.merged", self.values, self.root / "spill"]
+        self.measure(f"DuckDB MERGE{self.label}", merge)
         self._require_same("default.merged", "default.column")
         if lance:
             self._product("run of an expression", *run, "--set", "lowered = lower(comment_id)")
@@ -152,14 +152,14 @@ class Suite:
         """This comes before DuckDB's MERGE, which puts its delete files among the data files."""
         folder = self.root / "lance"
         for step, argument in (("load", self.root / "data"), ("merge", values), ("expression", "lower(comment_id)")):
-            self._run(f"Lance {step}", [*module("lance_column"), step, folder, argument], output=folder)
+            self.measure(f"Lance {step}", [*module("lance_column"), step, folder, argument], output=folder)
 
     def roomy_prepare(self) -> None:
         self._prepare("roomy", "--memory", "8GB")
 
     def floor(self) -> None:
         (out := self.root / "floor").mkdir()
-        self._run(f"floor{self.label}", [*module("floor"), self.root / "data", out], output=out)
+        self.measure(f"floor{self.label}", [*module("floor"), self.root / "data", out], output=out)
         shutil.rmtree(out)
 
     def baseline(self) -> None:
@@ -172,7 +172,7 @@ class Suite:
             ("write", "write", folder),
         ):
             command = [*module("baseline_fill"), step, self.front.url, table, scratch, self.reads, *limit]
-            self._run(f"baseline {title}{self.label}", command, spill=scratch / "spill", output=output)
+            self.measure(f"baseline {title}{self.label}", command, spill=scratch / "spill", output=output)
         self._require_same(table)
         for path in (folder, scratch):
             shutil.rmtree(path)
@@ -181,10 +181,10 @@ class Suite:
         table = "default.upserted"
         folder = create_table(self.front.catalog, table, self.files)
         command = [*module("upsert"), self.front.url, TOKEN, table, self.work.fill / "fill.parquet"]
-        self._run(f"pyiceberg upsert{self.label}", command, output=folder)
+        self.measure(f"pyiceberg upsert{self.label}", command, output=folder)
         self._require_same(table)
 
-    def _run(self, *command: Any, **measured: Any) -> Measured:
+    def measure(self, *command: Any, **measured: Any) -> Measured:
         """Every command finds the table in the page cache. Otherwise whichever came first would pay for the disk."""
         for path in self.files:
             with path.open("rb") as file:
@@ -195,7 +195,7 @@ class Suite:
     def _product(self, name: str, *arguments: object, spill: Path | None = None, output: Path | None = None) -> None:
         environment = {**self.front.environment(), "SPICY_REGS_CATALOG_LOCK": "benchmark"}
         command = [*PRODUCT, *arguments, "--workdir", self.work.root]
-        self._run(name + self.label, command, environment, spill=spill, output=output)
+        self.measure(name + self.label, command, environment, spill=spill, output=output)
 
     def _require_same(self, table: str, product: str = "default.product") -> None:
         query = "SELECT count(*), count(subtype), sum(hash(*COLUMNS(*))) FROM lake."

@@ -1,5 +1,6 @@
 """Runs one whole command and measures it from outside."""
 
+import math
 import os
 import subprocess
 import sys
@@ -25,6 +26,8 @@ class Measured:
     """The peak of the whole process tree's resident size."""
     spill: int
     written: int
+    was_stopped: bool = False
+    """At its time limit, so that it would have taken longer than `seconds`."""
 
 
 def module(name: str) -> list[str]:
@@ -57,8 +60,9 @@ class Bench:
         *,
         spill: Path | None = None,
         output: Path | None = None,
+        limit: float = math.inf,
     ) -> Measured:
-        before, peaks, done = size_of(output), [0, 0], threading.Event()
+        before, peaks, done, stopped = size_of(output), [0, 0], threading.Event(), threading.Event()
         ours = {name: value for name, value in os.environ.items() if not name.startswith(("FILL_", "R2_"))}
         ours |= {"PYTHONPATH": str(_REPOSITORY), **(environment or {})}
         with self._log.open("ab") as log:
@@ -72,6 +76,9 @@ class Bench:
                 with suppress(psutil.Error, OSError):
                     tree = [process, *process.children(recursive=True)]
                     peaks[0] = max(peaks[0], _high_water(process.pid), sum(p.memory_info().rss for p in tree))
+                    if time.perf_counter() - started > limit:
+                        stopped.set()
+                        process.kill()
                 peaks[1] = max(peaks[1], size_of(spill))
 
         sampler = threading.Thread(target=sample)
@@ -80,10 +87,10 @@ class Bench:
         seconds, process.returncode = time.perf_counter() - started, status
         done.set()
         sampler.join()
-        if status:
+        if status and not stopped.is_set():
             sys.exit(f"{name} failed:\n{self._log.read_text()[-3000:]}")
-        result = Measured(seconds, usage.ru_utime + usage.ru_stime, peaks[0], peaks[1], size_of(output) - before)
-        return self.keep(name, result)
+        cpu_seconds, written = usage.ru_utime + usage.ru_stime, size_of(output) - before
+        return self.keep(name, Measured(seconds, cpu_seconds, peaks[0], peaks[1], written, was_stopped=bool(status)))
 
     @contextmanager
     def here(self, name: str) -> Iterator[None]:
@@ -95,7 +102,8 @@ class Bench:
     def keep(self, name: str, result: Measured) -> Measured:
         self.results[name] = result
         megabytes = f"{result.rss / 1e6:9.0f}{result.spill / 1e6:10.0f}{result.written / 1e6:12.1f}"
-        print(f"{name:44}{result.seconds:9.1f}{result.cpu_seconds:9.1f}{megabytes}", flush=True)
+        seconds = f"over {result.seconds:.0f}" if result.was_stopped else f"{result.seconds:.1f}"
+        print(f"{name:44}{seconds:>9}{result.cpu_seconds:9.1f}{megabytes}", flush=True)
         return result
 
 

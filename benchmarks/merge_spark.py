@@ -1,7 +1,7 @@
 """One unverified copy-on-write MERGE in Spark, after a small one has warmed the JVM.
 
 Usage: merge_spark CATALOG_URL TABLE VALUES SPILL. The MERGE's own seconds are written to SPILL.seconds.
-It needs Java, and `uv run --with pyspark==3.5.6 --with snowpark-connect-deps-iceberg==1.0.2`.
+It needs Java, and `uv run --group spark`.
 """
 
 import sys

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from benchmarks import batches_suite, cluster_suite, compactor_suite, job_suite, repeats_suite, size_suite
+from benchmarks.formats_suite import EQUALITY, MERGE, RUN, V2, V3
 from benchmarks.measure import Measured
 from benchmarks.scaling_suite import FEW_FILES, MANY_FILES
 from benchmarks.store_suite import UNDO, label
@@ -11,6 +12,10 @@ from benchmarks.waiting_suite import IDEAL, WHOLE
 from fill_assets.comments.read.chunks import CHUNK_KEYS
 
 TENTH, LONG_BODIES, TINY = ", a tenth", ", long bodies", ", upsert's size"
+
+
+class _Over(float):
+    """A figure that would be larger, had its command not been stopped."""
 
 
 def judge(
@@ -27,6 +32,10 @@ def judge(
     def moved(name: str) -> float:
         return results[name].written / results[name].spill
 
+    def to_merge(label: str) -> float:
+        ratio = seconds(MERGE, label) / seconds(RUN, label)
+        return _Over(ratio) if results[MERGE + label].was_stopped else ratio
+
     def column() -> float:
         return seconds("column prepare") + seconds("column write")
 
@@ -36,6 +45,10 @@ def judge(
         ("one column: write's time, to the floor's", lambda: seconds("column write") / seconds("floor"), "<=", 0.4),
         ("one column: speed, to DuckDB's MERGE", lambda: seconds("DuckDB MERGE") / column(), ">=", 4),
         ("one column: speed, to Spark's MERGE", lambda: seconds("Spark MERGE") / column(), ">=", 10),
+        ("one column on v3: time, to v2's", lambda: seconds(RUN, V3) / seconds(RUN, V2), "<=", 1.15),
+        ("one column on v3: speed, to DuckDB's MERGE", lambda: to_merge(V3), ">=", 2),
+        ("one column, equality deletes: time, to none", lambda: seconds(RUN, EQUALITY) / seconds(RUN, V2), "<=", 1.5),
+        ("one column, equality deletes: speed, to DuckDB's MERGE", lambda: to_merge(EQUALITY), ">=", 2),
         (
             "one column from a table: time, to the same from Parquet",
             lambda: seconds("from a table") / seconds("from Parquet"),
@@ -190,4 +203,5 @@ def judge(
         with suppress(KeyError):
             value = figure()
             is_met = value >= bound if sign == ">=" else value <= bound
-            yield name, f"{value:.2f}", f"{sign} {bound}", "met" if is_met else "MISSED"
+            shown = f"over {value:.2f}" if isinstance(value, _Over) else f"{value:.2f}"
+            yield name, shown, f"{sign} {bound}", "met" if is_met else "MISSED"

@@ -1,9 +1,11 @@
 """The benchmark at a tiny size, so that it cannot rot. It compares the tables itself; no time is judged here."""
 
+import sys
+
 import pytest
 
 from benchmarks import __main__ as benchmark
-from benchmarks import measure, read_suite
+from benchmarks import formats_suite, measure, read_suite, targets
 from benchmarks.__main__ import Part
 
 
@@ -31,7 +33,7 @@ def in_process(monkeypatch, cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("parts", "compared", "targets"),
+    ("parts", "compared", "judged"),
     [
         (["fill", "review", "baseline", "column", "compactor"], 2, 13),
         (["files", "latency", "read", "sources"], 0, 10),
@@ -39,9 +41,25 @@ def in_process(monkeypatch, cli, tmp_path):
         (["query", "job", "waiting"], 1, 9),
     ],
 )
-def test_the_benchmark_runs_and_finds_the_same_tables(tmp_path, in_process, minio, parts, compared, targets):
+def test_the_benchmark_runs_and_finds_the_same_tables(tmp_path, in_process, minio, parts, compared, judged):
     size = {"rows": 4000, "keys": 50, "chunks": 2, "files": 1, "batches": 1, "under": tmp_path}
     benchmark.main(**size, only=list(map(Part, parts)), svg=tmp_path / "plot.svg" if "fill" in parts else None)
     lines = "\n".join(in_process).splitlines()
     assert sum("the product's table equals" in line for line in lines) == compared
-    assert sum(line.endswith(("met", "MISSED")) for line in lines) == targets
+    assert sum(line.endswith(("met", "MISSED")) for line in lines) == judged
+
+
+def test_the_benchmark_of_formats_checks_five_tables_and_finds_chunks_copied(tmp_path, in_process):
+    benchmark.main(rows=4000, under=tmp_path, only=[Part.formats])
+    lines = "\n".join(in_process).splitlines()
+    assert lines.count("-- chunks were copied in 1 of 1 files") == 3
+    assert [line.split()[2] for line in lines if "rows are right" in line] == ["4,000"] * 3 + ["3,920"] * 2
+    assert sum(line.startswith("one column") for line in lines) == 4
+
+
+def test_a_rival_is_stopped_at_its_limit_and_its_figures_say_so(tmp_path, capsys):
+    bench, label = measure.Bench(tmp_path / "log"), formats_suite.V3
+    bench.keep(formats_suite.RUN + label, measure.Measured(0.01, 0, 0, 0, 0))
+    bench.run(formats_suite.MERGE + label, [sys.executable, "-c", "import time; time.sleep(600)"], limit=0.1)
+    [(_, figure, _, verdict)] = [row for row in targets.judge(bench.results, 1, 1, 1, 1) if "MERGE" in row[0]]
+    assert (" over " in capsys.readouterr().out, figure.split()[0], verdict) == (True, "over", "met")
