@@ -55,6 +55,8 @@ class Line(msgspec.Struct, frozen=True, omit_defaults=True):
     committed: bool = False
     undo: bool = False
     """The line is about the commit that undoes the batch."""
+    undo_options: dict[str, Any] = {}
+    """Of the command, if it undoes a fill and not only this batch. They tell how to go on, should it stop halfway."""
     reason: str | None = None
     build: str | None = None
     new_files: list[str] = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -17,7 +18,7 @@ from fill_assets.reporter import counted, counted_are
 from fill_assets.state import fills, receipt
 from fill_assets.state.audits import audited
 from fill_assets.state.fills import Fill
-from fill_assets.state.journal import all_batches
+from fill_assets.state.journal import Journal, all_batches
 from fill_assets.state.outcome import as_of
 from fill_assets.state.receipt import LastAsked, Receipt
 from fill_assets.state.spec import FILE, POSITION
@@ -346,6 +347,8 @@ class FillProgress:
         if any(batch.rolled_back for batch in batches):
             return self._again("rolled back", f"a commit was taken out of the table's history, and {self.done}")
         undone = [batch for batch in self.fill.undone(self.work, self.committed) if batch.standing == "undone"]
+        if rest := self._rest_of_the_undo(undone):
+            return Judgement("undone", f"{self._taken_back(undone)} The undo stopped before its end.", rest)
         if "undone" in states or (undone and self.fill.finished):
             return Judgement("undone", self._taken_back(undone), prepare_again(self.work, self.last, "name"))
         if "failed" in states:
@@ -360,6 +363,19 @@ class FillProgress:
         if any(batch.state == "cleared" for batch in self.last_in_table):
             return self._again("partly written", f"a batch was closed by hand, unchecked, and {self.done}")
         return None
+
+    def _rest_of_the_undo(self, undone: list[Batch]) -> Command | None:
+        """The command that goes on, if an undo of the fill has stopped with batches left that it was to take back."""
+        newest = max((batch.last for batch in undone), key=lambda line: line.sequence_after or 0, default=None)
+        if newest is None or not newest.undo_options or newest.at < self.last.prepared_at:
+            return None
+        options = dict(newest.undo_options)
+        times = [Journal(self.work, of).sent_at(batch.commit) for of, batch in self.in_table if batch.commit]
+        if since := options.get("since"):
+            times = [time for time in times if datetime.fromisoformat(time) >= datetime.fromisoformat(since)]
+        if "expected_snapshot" in options:
+            options["expected_snapshot"] = str(self.state.snapshot_id if self.state else newest.snapshot_after)
+        return command(self.work, "undo", **options) if times else None
 
     def _taken_back(self, undone: list[Batch]) -> str:
         rows = counted(sum(batch.last.rows_changed or 0 for batch in undone), "row")

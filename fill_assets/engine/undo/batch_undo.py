@@ -32,7 +32,7 @@ from fill_assets.state import applied, outcome
 from fill_assets.state.audits import is_condemned
 from fill_assets.state.build import IN_STORE, Build, DigestKind, load_build
 from fill_assets.state.fills import name_of
-from fill_assets.state.journal import Journal
+from fill_assets.state.journal import Journal, following
 from fill_assets.state.receipt import FILL, all_prepared
 from fill_assets.state.states import Batch, Line
 from fill_assets.state.workdir import WorkDir, scratch_folder
@@ -120,10 +120,12 @@ def _build_and_commit(
     """Return None if another commit came first. With no expected snapshot, the undo follows those that it can."""
     assert batch.commit is not None
     state.require_writable()
+    of_the_undo = {"undo": True, "build": batch.commit.build, "undo_options": _to_go_on(options)}
+    line = replace(Line(batch.number, "pending", batch.last.files, state.snapshot_id, state.uuid, now()), **of_the_undo)
     with scratch_folder(journal.work.fill / "work") as scratch:
         with Sink(state, options.writers) as sink:
             proposer = _taken_back(Rewriter(sink, scratch, committer.reporter), state, journal, batch.commit, options)
-            pending, intact = _pending(sink, state, journal, batch, proposer)
+            pending, intact = _pending(sink, state, journal, line, proposer)
         verdicts = committer.commit(journal, pending, state, intact)
         for _ in range(_MOST_ATTEMPTS if options.expected_snapshot is None else 0):
             if verdicts is not None:
@@ -131,20 +133,25 @@ def _build_and_commit(
             state = committer.catalog.recent()
             try:
                 with Sink(state, options.writers) as sink:
-                    pending, intact = _pending(sink, state, journal, batch, proposer)
+                    pending, intact = _pending(sink, state, journal, line, proposer)
             except Stale:
                 return None
             verdicts = committer.commit(journal, pending, state, intact)
     return verdicts
 
 
-def _pending(sink: Sink, state: TableState, journal: Journal, batch: Batch, proposer: Proposer) -> tuple[Line, Verdict]:
-    assert batch.commit is not None
+def _to_go_on(options: UndoOptions) -> dict[str, object]:
+    """Those options of a fill's undo that bear on its result."""
+    names = {"fill", "since", "skip_changed", "mode", "expected_snapshot"} if options.fill else set()
+    return options.model_dump(mode="json", include=names, exclude_defaults=True)
+
+
+def _pending(sink: Sink, state: TableState, journal: Journal, line: Line, proposer: Proposer) -> tuple[Line, Verdict]:
     change, of_change = proposer(state)
     summary = {
         outcome.PREPARE_PROPERTY: journal.prepare_id,
-        outcome.BATCH_PROPERTY: str(batch.number),
-        outcome.UNDO_PROPERTY: str(batch.commit.build),
+        outcome.BATCH_PROPERTY: str(line.batch),
+        outcome.UNDO_PROPERTY: str(line.build),
     }
     if prepared := all_prepared(journal.work).get(journal.prepare_id):
         summary[outcome.FILL_PROPERTY] = prepared.receipt.fill_name
@@ -152,8 +159,7 @@ def _pending(sink: Sink, state: TableState, journal: Journal, batch: Batch, prop
     attempt = propose(sink, state, change, secrets.token_hex(8), summary | of_change)
     intact = files_intact(state, attempt)
     intact.require()
-    line = Line(batch.number, "pending", batch.last.files, state.snapshot_id, state.uuid, now())
-    return replace(line, undo=True, build=batch.commit.build, attempt=attempt), intact
+    return following(line, "pending", snapshot_before=state.snapshot_id, attempt=attempt), intact
 
 
 def _taken_back(

@@ -7,7 +7,7 @@ from fill_assets.advice import Advice, Command, Option
 from fill_assets.engine.context import Context
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.undo.batch_undo import Overtaken, require_at, take_back
-from fill_assets.errors import Refused, UsageError
+from fill_assets.errors import Refused, Unfinished, UsageError
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import UndoOptions
 from fill_assets.state import fills
@@ -60,8 +60,11 @@ def undo_fill(context: Context, name: str, options: UndoOptions) -> Iterator[tup
                     break  # Any other pending undo has just lost its place, and must be reconciled.
         except Overtaken:
             lost_races += 1
-            if expected is not None or lost_races > _MOST_LOST_RACES:
+            if expected is not None:
                 raise
+            if lost_races > _MOST_LOST_RACES:
+                cause = f"Other writers came first {lost_races} times in a row, so {name} is not yet undone."
+                raise Unfinished(cause, "Run the same command again.") from None
     if any(batch.pending for _, batch in batches):
         raise Refused(
             f"A batch of {name} is pending, and may yet land.", Advice("Run {}, then undo.", Command("write"))

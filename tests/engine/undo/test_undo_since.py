@@ -1,13 +1,19 @@
 """An undo takes back all the runs of a named fill, or the later ones."""
 
+import shlex
+from contextlib import closing
 from datetime import UTC, datetime, timedelta, timezone
+from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
 
 from fill_assets import FillError
+from fill_assets.engine.commit.committer import Committer
+from fill_assets.engine.undo.fill_undo import undo_fill
 from fill_assets.errors import Unfinished
 from fill_assets.request import RunOptions, UndoOptions, request_and
+from fill_assets.state.receipt import current
 from tests.support.faults import crash_after_landing, crashed
 from tests.support.world import ORDERS
 
@@ -62,3 +68,58 @@ def test_a_killed_run_counts_from_its_commit_and_not_from_when_that_was_found(wo
     world.orders([(1, "DE")])
     crashed(crash_after_landing, lambda: run(world))
     assert (undo(world, datetime.now(UTC)), world.column("channel")) == (0, ["DE"])
+
+
+def undo_one_batch(world, **options):
+    """Begin to undo the job, and stop after its first commit."""
+    context = world.service()._context_of(current(world.work))
+    with closing(undo_fill(context, "copy", UndoOptions.of({"fill": "copy", **options}))) as batches:
+        next(batches)
+
+
+def follow(world, cli):
+    """Run the command that `status` advises."""
+    return cli(*shlex.split(world.service().status().next)[1:])
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_status_advises_the_rest_of_an_undo_that_stopped_halfway(world, cli, is_locked):
+    run(world.orders([(1, "DE")], [(2, "FR")], [(3, "IT")]))
+    undo_one_batch(world, skip_changed=True, expected_snapshot=world.snapshot_id if is_locked else None)
+    world.table.delete("order_id = 1")
+    assert ("--expected-snapshot" in world.service().status().next) == is_locked
+    code, output = follow(world, cli)
+    assert (code, world.column("channel")) == (0, [None, None]), output
+    assert world.service().status().step.name == "prepare"
+
+
+def test_the_rest_of_an_undo_of_the_later_runs_keeps_the_earlier_ones(world, cli):
+    run(world.orders([(1, "DE")]))
+    since = datetime.now(timezone(timedelta(hours=5)))
+    world.append([{"order_id": 2, "country": "FR"}])
+    world.append([{"order_id": 3, "country": "IT"}])
+    run(world)
+    undo_one_batch(world, since=since)
+    code, output = follow(world, cli)
+    assert (code, world.column("channel")) == (0, ["DE", None, None]), output
+    assert world.service().status().step.name == "prepare"
+
+
+def test_status_advises_no_more_undoing_after_that_of_one_batch(world):
+    run(world.orders([(1, "DE")], [(2, "FR")]))
+    world.service().undo(UndoOptions.of({"batch": 1, "expected_snapshot": world.snapshot_id}))
+    assert world.service().status().step.name == "prepare"
+
+
+def test_an_undo_that_other_writers_keep_overtaking_has_work_left(world):
+    run(world.orders([(1, "DE")]))
+    commit = Committer.commit
+
+    def after_a_rewrite(*args):
+        world.table.overwrite(world.table.scan().to_arrow())
+        return commit(*args)
+
+    with patch.object(Committer, "commit", after_a_rewrite), pytest.raises(Unfinished, match="came first"):
+        undo(world)
+    assert world.column("channel") == ["DE"]
+    assert (undo(world), world.column("channel")) == (1, [None])
