@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fill_assets.comments.read.chunks import UnreadableKey, chunks_of, last_shape
 from fill_assets.engine.report.status import Standing, command, prepare_again
 from fill_assets.engine.sections import Section
+from fill_assets.settings import default_table
 from fill_assets.state import receipt
 from fill_assets.state.workdir import WorkDir
 
@@ -35,11 +36,18 @@ def status(work: WorkDir, found: Standing, fill: str | None = None) -> Status:
         elif prepared is None and (chunks or work.fetched_reads.exists()):
             step = command(work, "prepare") if chunks else command(work, "prepare", reads=str(work.fetched_reads))
         elif prepared is None:
-            step = command(work, "plan") if (sandbox := work.sandbox()) is None or sandbox.archive else step
+            step = command(work, "plan") if _is_meant_for_the_archive(work) else step
         elif step is None and any(p.stat().st_mtime > (work.fill / receipt.RECEIPT).stat().st_mtime for p in parts):
             step = prepare_again(work, prepared.receipt, without="reads")
     counts = {"keys": sum(chunk.size for chunk in chunks), "chunks": len(chunks), "chunks_read": len(parts)}
     return Status(**{**vars(found), "step": step, "shape": shape, **counts})
+
+
+def _is_meant_for_the_archive(work: WorkDir) -> bool:
+    """Of a work directory that has no plan and no prepare."""
+    if sandbox := work.sandbox():
+        return bool(sandbox.archive)
+    return receipt.LastAsked.load(work).table in (None, default_table())
 
 
 def unreadable_objects(work: WorkDir) -> Section:

@@ -225,6 +225,8 @@ class LastAsked:
     FORMAT: ClassVar[Format] = Format(1, PREPARE_AGAIN)
 
     ended: bool
+    table: str | None = None
+    """That of a prepare which has not ended. In a new work directory, nothing else tells what it is for."""
 
     def save(self, work: WorkDir) -> None:
         work.write(work.fill / _LAST_ASKED, encode_record(self))

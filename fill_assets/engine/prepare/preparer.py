@@ -57,7 +57,7 @@ def prepare(
     work, catalog, reporter = context.work, context.catalog, context.reporter
     with work.exclusive(work.fill), scratch_folder(work.fill / "work") as scratch:
         asked_before = LastAsked.load(work)
-        LastAsked(ended=False).save(work)
+        LastAsked(ended=False, table=catalog.table).save(work)
         state = catalog.load()
         state.require_writable()
         reconcile_all(work, state, reporter)

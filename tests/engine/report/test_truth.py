@@ -1,9 +1,11 @@
 """Every view tells the truth about one fill, whatever happened around it."""
 
+import os
 import threading
 from unittest.mock import patch
 
 import pytest
+from pyiceberg.catalog.sql import SqlCatalog
 
 from fill_assets import backfill
 from fill_assets.engine.commit.batch_writer import BatchWriter
@@ -11,6 +13,7 @@ from fill_assets.errors import Refused
 from fill_assets.reporter import counted, counted_are
 from fill_assets.request import UndoOptions
 from fill_assets.state.receipt import LastAsked
+from tests.support.world import ORDERS
 
 WEB = {"set": "channel = 'web'", "key": "order_id"}
 
@@ -117,3 +120,13 @@ def test_a_scope_of_many_keys_takes_a_line(orders):
     result.undo()
     found = orders.service().status()
     assert (len(str(found)) < 1000, found.next.count("--where")) == (True, 5000)
+
+
+def test_a_refused_first_prepare_of_another_table_is_not_answered_with_the_archive(tmp_path, cli):
+    catalog = SqlCatalog("shop", uri=f"sqlite:///{tmp_path}/catalog.db", warehouse=str(tmp_path))
+    catalog.create_namespace("shop")
+    catalog.create_table("shop.orders", ORDERS)
+    os.environ |= {"PYICEBERG_CATALOG__SHOP__URI": catalog.properties["uri"], "FILL_WORKDIR": str(tmp_path / "work")}
+    assert "Next: fill-comment-fields plan" in cli("status")[1]
+    assert cli("prepare", "--catalog", "shop", "--table", "shop.orders", "--set", "channel = misspelled")[0] != 0
+    assert "Next: fill-comment-fields prepare" in cli("status")[1]
