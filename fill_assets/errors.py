@@ -94,6 +94,11 @@ def is_out_of_descriptors(error: BaseException) -> bool:
     return bool(_NO_DESCRIPTORS.search(str(error)))
 
 
+def is_the_machines(error: BaseException) -> bool:
+    """Memory, disk or descriptors have run out, so no file, query or batch is to blame."""
+    return is_out_of_memory(error) or is_disk_full(error) or is_out_of_descriptors(error)
+
+
 def out_of_descriptors() -> Unfinished:
     return Unfinished(
         "Too many open files: this process has reached the system's limit on files and connections.",
@@ -103,10 +108,8 @@ def out_of_descriptors() -> Unfinished:
 
 def is_undecodable(error: BaseException) -> bool:
     """A decoder's error is about the bytes, and not about this machine. The system's own errors have a number."""
-    if is_out_of_descriptors(error):
-        return False
     of_the_bytes = isinstance(error, ValueError) or (isinstance(error, OSError) and error.errno is None)
-    return of_the_bytes and not is_out_of_memory(error) and not is_disk_full(error)
+    return of_the_bytes and not is_the_machines(error)
 
 
 @contextmanager

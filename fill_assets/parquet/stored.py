@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fill_assets.errors import first_line, is_disk_full, is_out_of_descriptors
+from fill_assets.errors import first_line, is_the_machines
 from fill_assets.storage.formats import VERSION_KEY, Damaged, Format
 
 
@@ -51,7 +51,7 @@ def opened(path: Path, kind: Format, **options: Any) -> Iterator[pq.ParquetFile]
     except PermissionError:
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        if is_out_of_descriptors(error):
+        if is_the_machines(error):
             raise
         raise Damaged(f"{path} is not a readable Parquet file ({first_line(error)}). {kind.remedy}") from None
     with file:
@@ -59,7 +59,7 @@ def opened(path: Path, kind: Format, **options: Any) -> Iterator[pq.ParquetFile]
             kind.require_readable(key_value(file, VERSION_KEY) or 1, path)
             yield file
         except (pa.ArrowException, OSError, KeyError, UnicodeError) as error:
-            if is_disk_full(error) or is_out_of_descriptors(error):
+            if is_the_machines(error):
                 raise
             raise kind.damaged(path, first_line(error)) from None
 

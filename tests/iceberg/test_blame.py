@@ -10,6 +10,8 @@ import pytest
 from fill_assets.errors import as_fill_error
 from fill_assets.iceberg.rows import StoredFile
 from fill_assets.iceberg.store import DamagedFile, blamed_on
+from fill_assets.parquet import stored
+from fill_assets.state.receipt import FILES_FORMAT
 from tests.support import faults
 
 FULL_MEMORY = pa.ArrowMemoryError("malloc of size 64 failed")
@@ -37,6 +39,14 @@ def test_the_machines_errors_and_ours_are_not_damage(error):
 def test_bytes_that_do_not_decode_are_damage(content):
     with pytest.raises(DamagedFile, match="Cannot decode file"), blamed_on("file"):
         pq.read_metadata(pa.BufferReader(content))
+
+
+def test_a_full_memory_does_not_make_a_stored_file_damaged(tmp_path):
+    stored.write(path := tmp_path / "files.parquet", pa.table({"path": ["a"]}), FILES_FORMAT)
+    with patch.object(pq, "ParquetFile", side_effect=FULL_MEMORY), pytest.raises(MemoryError):
+        stored.read(path, FILES_FORMAT)
+    with pytest.raises(MemoryError), stored.opened(path, FILES_FORMAT):
+        raise FULL_MEMORY
 
 
 def test_a_full_memory_while_settling_leaves_the_batch_to_be_settled(configured, sqlite):

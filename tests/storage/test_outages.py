@@ -174,10 +174,11 @@ def test_after_a_full_tmpdir_the_same_write_resumes(lake):
     assert (lake.states(), lake.rows()) == (["verified"], lake.after())
 
 
-def test_a_disk_that_fills_under_the_second_reader_fails_no_batch(world):
+@pytest.mark.parametrize("lack", ["No space left on device", "Too many open files"])
+def test_a_machine_that_runs_short_under_the_second_reader_fails_no_batch(world, lack):
     schema = pa.schema({"id": pa.int64(), "tags": pa.list_(pa.string()), "note": pa.string()})
     world.orders([(1, ["a"])], schema=schema).prepare(set="note = 'n'", key="id")
-    full = duckdb.IOException("Could not write file: No space left on device")
+    full = duckdb.IOException(f"Could not write file: {lack}")
     with (
         faults.row_writer(),
         patch.object(second_reader, "_hashes", side_effect=full),

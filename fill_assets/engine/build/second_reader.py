@@ -19,7 +19,7 @@ from fill_assets import duck
 from fill_assets.engine import duck_rows
 from fill_assets.engine.digest import Digests, digest_together, joined
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
-from fill_assets.errors import Refused, first_line, is_disk_full
+from fill_assets.errors import Refused, first_line, is_the_machines
 from fill_assets.iceberg.new_file import NewFile
 from fill_assets.iceberg.positions import to_indices
 from fill_assets.iceberg.rows import opened
@@ -47,7 +47,7 @@ def require_carried(
         before = _hashes(state, original, names)[:, at]
         after = np.concatenate([_hashes(state, output.entry(beside=original), names) for output in outputs], axis=1)
     except duckdb.Error as error:
-        if is_disk_full(error):
+        if is_the_machines(error):
             raise
         found = f"DuckDB cannot read {original.file_path} to compare it ({first_line(error)})"
         raise CheckFailed(Verdict("digest", False, expected, found, _REMEDY, conclusive=False)) from None
@@ -67,7 +67,7 @@ def row_hashes(state: TableState, rows: Mapping[str, BitMap]) -> Digests:
     try:
         return joined(map(of_file, rows))
     except duckdb.Error as error:
-        if is_disk_full(error):
+        if is_the_machines(error):
             raise
         raise Refused(f"DuckDB cannot read the batch's rows ({first_line(error)}). Repair them by hand.") from None
 

@@ -14,7 +14,7 @@ from fill_assets.engine import duck_deletes
 from fill_assets.engine.build.sink import Sink
 from fill_assets.engine.build.staleness import Stale, would_lose_lineage
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
-from fill_assets.errors import Refused, first_line, is_disk_full, is_out_of_memory
+from fill_assets.errors import Refused, first_line, is_the_machines
 from fill_assets.iceberg import delete_writer, snapshot_validation
 from fill_assets.iceberg.entry_format import entry_key
 from fill_assets.iceberg.manifests import write_snapshot
@@ -92,7 +92,7 @@ def _require_live_rows(state: TableState, paths: set[str]) -> None:
     try:
         live = duck_deletes.live_rows(state, state.data_files.among(paths))
     except (duckdb.Error, ValueError) as error:
-        if is_disk_full(error) or is_out_of_memory(error):
+        if is_the_machines(error):
             raise
         found = f"DuckDB cannot read the table's deletes to confirm them ({first_line(error)})"
         raise CheckFailed(Verdict("count", False, expected, found, _COMPACT, conclusive=False)) from None

@@ -23,7 +23,7 @@ from fill_assets.engine.sources.files.listing import SourceFile
 from fill_assets.engine.sources.headers import header_for
 from fill_assets.engine.sources.lossless import json_text, typed
 from fill_assets.engine.sources.values import Typing
-from fill_assets.errors import Refused, UsageError, first_line, is_disk_full
+from fill_assets.errors import Refused, UsageError, first_line, is_the_machines
 from fill_assets.names import matching_name
 
 T = TypeVar("T")
@@ -235,7 +235,7 @@ def _decompressed(path: SourceFile) -> Iterator[BinaryIO]:
         try:
             yield pa.CompressedInputStream(file, path.compression) if path.compression else file
         except OSError as error:
-            if not path.compression or is_disk_full(error):
+            if not path.compression or is_the_machines(error):
                 raise
             raise Refused(
                 f"{path} is not a whole {path.compression} file ({first_line(error)}). Export it again."

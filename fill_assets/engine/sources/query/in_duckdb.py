@@ -15,7 +15,7 @@ from fill_assets.advice import Advice, Option
 from fill_assets.engine.sources.query.result import BATCH_ROWS, ONE_SELECT, Batches, Result
 from fill_assets.engine.sources.sql.expression import exact
 from fill_assets.engine.sources.sql.syntax import Node, parse_statements
-from fill_assets.errors import Refused, Unfinished, UsageError, first_line, is_disk_full, is_out_of_memory
+from fill_assets.errors import Refused, Unfinished, UsageError, first_line, is_the_machines
 
 _MEANT_BY_TEXT = {"hugeint": pa.int64(), "uuid": pa.uuid()}
 """A sum of integers is a HUGEINT."""
@@ -42,7 +42,7 @@ def connected(scratch: Path, database: str = duck.IN_MEMORY) -> Iterator[DuckDBP
             remedy = Advice("Give more {}, or simplify the query.", Option("memory"))
             raise Refused(f"The query needs more memory ({first_line(error)}).", remedy) from None
         except duckdb.Error as error:
-            if is_disk_full(error) or is_out_of_memory(error):
+            if is_the_machines(error):
                 raise
             if "Could not set lock" in str(error):
                 raise Unfinished(f"Another program is writing {database}. Rerun once it has closed it.") from None
