@@ -13,12 +13,11 @@ from fill_assets.engine.build.file_editor import edit_file
 from fill_assets.engine.build.sink import Sink, Writers
 from fill_assets.engine.build.staleness import files_to_drop, require_uncommitted, why_gone
 from fill_assets.engine.prepare.batches import BatchPlan
-from fill_assets.engine.prepare.checks import same_table
+from fill_assets.engine.prepare.checks import require_table_takes
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.verdict import NOTHING_COMMITTED, Verdict
 from fill_assets.errors import FillError, is_passing, plain_os_errors
 from fill_assets.iceberg.catalog import Catalog
-from fill_assets.iceberg.erasure import require_erasable
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.request import Mode
 from fill_assets.state.build import PREIMAGE, RECORD, Build, Edit, preimage_hash
@@ -62,9 +61,7 @@ class Site:
         """The table as it was a moment ago, if it can still take the fill."""
         with self._mutex:
             if (state := self.catalog.recent()) is not self._checked:
-                same_table(self.receipt, state).require()
-                state.require_writable(self.receipt.spec.whole.columns)
-                require_erasable(self.receipt.view(state), self.receipt.erased)
+                require_table_takes(self.receipt, state)
                 self._checked = state
             return state
 

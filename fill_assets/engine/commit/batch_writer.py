@@ -22,7 +22,6 @@ from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.reconcile import recovery
 from fill_assets.engine.verdict import CheckFailed
 from fill_assets.errors import FillError, Unfinished, as_fill_error, is_passing
-from fill_assets.iceberg.erasure import require_erasable
 from fill_assets.iceberg.new_file import other_than
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
@@ -68,9 +67,7 @@ class BatchWriter:
         state = self.catalog.recent() if built_on else None
         if state is None or built_on not in state.snapshots:
             state = self.catalog.load()
-        checks.same_table(self.receipt, state).require()
-        state.require_writable(self.receipt.spec.whole.columns)
-        require_erasable(self.receipt.view(state), self.receipt.erased)
+        checks.require_table_takes(self.receipt, state)
         if self.options.strict:
             require_no_foreign_commit(state, self.receipt)
         return state

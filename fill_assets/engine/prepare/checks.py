@@ -5,6 +5,7 @@ from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.engine.prepare.fill_file import FillFile
 from fill_assets.engine.sections import differing_parts
 from fill_assets.engine.verdict import Verdict
+from fill_assets.iceberg.erasure import require_erasable
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.reporter import counted
@@ -72,6 +73,13 @@ def same_table(receipt: Receipt, state: TableState) -> Verdict:
     elif state.schema.schema_id != receipt.schema_id and not _is_as_planned(receipt, state):
         found = f"a changed schema (id {state.schema.schema_id}, was {receipt.schema_id})"
     return Verdict.compare("snapshot_usable", expected, found, receipt.way_on)
+
+
+def require_table_takes(receipt: Receipt, state: TableState) -> None:
+    """Asked before each build and each commit, since another writer may have changed the table at any time."""
+    same_table(receipt, state).require()
+    state.require_writable(receipt.spec.whole.columns)
+    require_erasable(receipt.view(state), receipt.erased)
 
 
 def _is_as_planned(receipt: Receipt, state: TableState) -> bool:
