@@ -12,13 +12,11 @@ from fill_assets.advice import Advice, Option
 from fill_assets.environment import variable
 from fill_assets.errors import UsageError
 from fill_assets.names import nearest
-from fill_assets.request import PARTS, SOURCES, Declared, Request, RunOptions, only_of
+from fill_assets.request import DATABASE_FILE_PREFIX, PARTS, SOURCES, URL, Declared, Request, RunOptions, only_of
 from fill_assets.secrecy import redact
 from fill_assets.settings import Settings
 
 SETTINGS = tuple(setting.name for setting in fields(Settings))
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
-_DATABASE_FILE = re.compile(r"^(sqlite|duckdb):///")
 _DATABASE_PASSWORD = re.compile(r"://[^/@]*:.*@|password\s*=", re.IGNORECASE)
 
 
@@ -105,11 +103,11 @@ def _beside(folder: Path, key: str, option: Declared | None, value: Any) -> Any:
     if key == "query" and value.strip().startswith("@"):
         return f"@{_from(folder, value.strip().removeprefix('@'))}"
     if key == "database":
-        return _from(folder, _DATABASE_FILE.sub("", value.strip()))
+        return _from(folder, DATABASE_FILE_PREFIX.sub("", value.strip()))
     is_path = key in ("workdir", "archive") or (option is not None and option.is_path)
     is_a_word = (key, value) == ("reads", PARTS) or (key == "profile" and not Path(_from(folder, value)).is_file())
     return _from(folder, value) if is_path and not is_a_word else value
 
 
 def _from(folder: Path, path: str) -> str:
-    return path if _URL.match(path) else str(folder / Path(path).expanduser())
+    return path if URL.match(path) else str(folder / Path(path).expanduser())

@@ -27,6 +27,8 @@ M = TypeVar("M", bound="Options")
 BATCH_BYTES, WRITERS, LEAST_MEMORY = 512 << 20, 8, 1_000_000_000
 DEFAULT_PROFILE, MAX_RSS_MB, MIN_FREE_GB = "all", 2048, 4.0
 POSTGRES = ("postgresql://", "postgres://")
+URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+DATABASE_FILE_PREFIX = re.compile(r"^(sqlite|duckdb):///")
 PARTS = "parts"
 """In place of a staged read: the parts in the work directory."""
 SCOPE_COLUMNS = {"docket": "docket_id", "agency": "agency_code"}
@@ -270,8 +272,7 @@ class FromFile(Options):
     """It was saved from a scan of the table that is being filled."""
 
     def with_full_paths(self) -> Self:
-        is_url = re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", self.path)
-        return self if is_url else self.model_copy(update={"path": _absolute(self.path)})
+        return self if URL.match(self.path) else self.model_copy(update={"path": _absolute(self.path)})
 
 
 class FromTable(Options):
@@ -316,7 +317,7 @@ def _database(given: str) -> str:
             raise UsageError(
                 problem, "In a password write / as %2F and ? as %3F, and after the host @ as %40."
             ) from None
-    path = _absolute(bare := re.sub(r"^(sqlite|duckdb):///", "", given))
+    path = _absolute(bare := DATABASE_FILE_PREFIX.sub("", given))
     if re.search("[:=@]", bare) and not os.path.isfile(path):
         raise UsageError(
             Advice("{} is neither a file nor a URL of PostgreSQL.", Option("database")),

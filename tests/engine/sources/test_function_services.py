@@ -20,13 +20,7 @@ from tests.support.manual import blocks, commands
 PAGE = "docs/guides/functions.md"
 
 
-@pytest.fixture(autouse=True)
-def own_modules(world, monkeypatch):
-    del os.environ["SPICY_REGS_CATALOG_LOCK"]
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in ("geo", "geocoder", "mine"):
-        sys.modules.pop(name, None)
+pytestmark = pytest.mark.usefixtures("own_modules")
 
 
 def numbered(world, count, files=1):

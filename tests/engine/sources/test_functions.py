@@ -30,13 +30,7 @@ def posts(world, count=6, files=2):
     return world.orders(*(rows[start::files] for start in range(files)), schema=POSTS)
 
 
-@pytest.fixture(autouse=True)
-def own_modules(world, monkeypatch):
-    del os.environ["SPICY_REGS_CATALOG_LOCK"]
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    for name in ("mylib", "mylib.urls", "mine"):
-        sys.modules.pop(name, None)
+pytestmark = pytest.mark.usefixtures("own_modules")
 
 
 def fill(world, values=None, **arguments):
