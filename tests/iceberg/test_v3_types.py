@@ -19,7 +19,7 @@ from pyiceberg.types import NestedField
 
 import fill_assets
 from fill_assets.engine.build import sink
-from fill_assets.errors import Refused
+from fill_assets.errors import Refused, Unfinished
 from tests.support import faults, other_manifests, other_writer, readers
 
 V3 = {"format-version": "3"}
@@ -243,3 +243,43 @@ def test_a_default_and_a_date_that_became_a_timestamp_are_carried(rest, way):
     assert (rows(), audited(rest)) == ([*before[:8], ("basic", *before[8][1:])], [(True, True)])
     rest.undo(0)
     assert rows() == before
+
+
+def with_a_struct(world, *files):
+    schema = pa.schema({"id": pa.int64(), "size": pa.struct({"width": pa.int64(), "height": pa.int64()})})
+    rows = ([(n, {"height": 10}) for n in ids] for ids in files)
+    return world.orders(*rows, schema=schema, properties=dict(V3))
+
+
+def give_the_struct_a_default(table):
+    key, size = table.schema().fields
+    unit = NestedField(5, "unit", types.StringType(), initial_default="cm", write_default="cm")
+    wider = Schema(key, NestedField(2, "size", types.StructType(*size.field_type.fields, unit)), schema_id=1)
+    other_manifests.send(table, AddSchemaUpdate(schema=wider), SetCurrentSchemaUpdate(schema_id=-1))
+
+
+def sizes(world):
+    return [tuple(row["size"].values()) for row in readers.duckdb_lineage(world.table)]
+
+
+@pytest.mark.parametrize("is_compacted", [False, True])
+def test_a_struct_is_undone_after_it_gained_a_field_with_a_default(rest, is_compacted):
+    with_a_struct(rest, range(3)).prepare(key="id", set="size.width = 7", filter="id < 2")
+    rest.write()
+    give_the_struct_a_default(rest.table)
+    if is_compacted:
+        other_writer.compact(rest.table)
+    rest.undo(0)
+    assert sizes(rest) == [(None, 10, "cm")] * 3
+
+
+def test_a_fill_that_is_not_idempotent_goes_on_after_its_struct_gained_a_field_with_a_default(rest):
+    doubling = {"key": "id", "set": "size = struct_update(size, height := size.height * 2)", "overwrite": "size"}
+    with_a_struct(rest, [0], [1]).prepare(**doubling)
+    with pytest.raises(Unfinished):
+        rest.write(batch_bytes=1, max_batches=1)
+    give_the_struct_a_default(rest.table)
+    other_writer.compact(rest.table)
+    rest.prepare(**doubling)
+    rest.write()
+    assert sizes(rest) == [(None, 20, "cm")] * 2

@@ -47,6 +47,8 @@ def existing_values(changes: pa.RecordBatch | pa.Table, name: str) -> pa.Array:
 class FillFile:
     path: Path
     format: Format = FILL_FORMAT
+    defaults: Mapping[int | None, object] = field(default_factory=dict, compare=False)
+    """The table's, if its cells are to be compared with the table's in a later schema, whose structs may have grown."""
     _mutex: threading.Lock = field(default_factory=threading.Lock, compare=False)
 
     @cached_property
@@ -138,7 +140,7 @@ class FillFile:
         with self._opened() as file:
             for index in row_groups:
                 read = file.read_row_group(index, [POSITION, *wanted], use_threads=False)
-                cells = {name: conform(single(read[name]), read[name].type, kind) for name, kind in wanted.items()}
+                cells = {n: conform(single(read[n]), read[n].type, kind, self.defaults) for n, kind in wanted.items()}
                 yield pa.table({POSITION: read[POSITION], **cells})
 
     def positions(self, data_file: str) -> BitMap:

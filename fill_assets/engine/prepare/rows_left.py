@@ -112,7 +112,7 @@ def as_source(prepared: Prepared, state: TableState, spec: FillSpec) -> Values:
     if not spec.key or receipt.null_keys or any(left[path] & shared[path] for path in left):
         raise without_a_unique_key(receipt.fill_name)
     types = {name: schema.field(name).type for name in (*spec.identity, *spec.columns)}
-    fill = FillFile(prepared.file(FILL))
+    fill = FillFile(prepared.file(FILL), defaults=state.defaults)
     return Values(
         spec,
         [unit for path, positions in left.items() for unit in _units(fill, path, positions, types)],

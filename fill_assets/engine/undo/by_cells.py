@@ -114,7 +114,7 @@ class Inverter:
 
     def _inverse_changes(self, edit: Edit) -> Iterator[pa.Table]:
         """The changes of a pre-image, with each new value and the one that it replaced exchanged."""
-        preimage = FillFile(preimage_path(self.journal, self.build, edit), PREIMAGE)
+        preimage = FillFile(preimage_path(self.journal, self.build, edit), PREIMAGE, self.state.defaults)
         types = {old: self.state.arrow_schema.field(name).type for name, old in self._old_names.items()}
         duplicate_keys = to_indices(self._perhaps_duplicate_keys(edit))
         for changes in preimage.changes(edit.original, types):
