@@ -42,6 +42,10 @@ class Refused(FillError):
     """The input or the table is not what the step needs, or a check failed."""
 
 
+class OutOfMemory(Refused):
+    """No batch is to blame, but the same command would fail again until it has more memory or asks for less."""
+
+
 class StorageError(FillError):
     """A file of the table could not be read or written, for a cause that does not pass."""
 
@@ -85,8 +89,8 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def is_passing(error: Exception) -> bool:
-    """Nothing is to blame but the moment, so the same command resumes."""
-    return isinstance(as_fill_error(error), Unfinished)
+    """Nothing is to blame but the moment or the machine, so the same command resumes."""
+    return isinstance(as_fill_error(error), Unfinished | OutOfMemory)
 
 
 def is_out_of_descriptors(error: BaseException) -> bool:
@@ -128,7 +132,7 @@ def as_fill_error(error: Exception) -> FillError:
     if is_out_of_descriptors(error):
         return out_of_descriptors()
     if is_out_of_memory(error):
-        return Refused(
+        return OutOfMemory(
             f"This machine ran out of memory ({first_line(error)}).",
             Advice("Free some or lower {}, then rerun.", Option("memory")),
         )

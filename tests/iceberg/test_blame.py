@@ -57,3 +57,11 @@ def test_a_full_memory_while_settling_leaves_the_batch_to_be_settled(configured,
     assert (world.states(), "ran out of memory" in str(as_fill_error(raised.value))) == (["pending"], True)
     world.write()
     assert (world.states(), world.column("channel")) == (["verified"], ["web"] * 2)
+
+
+def test_a_full_memory_while_building_fails_no_batch(world):
+    world.orders([(1, "DE")]).prepare(set="channel = 'web'")
+    with patch.object(StoredFile, "_slices", side_effect=FULL_MEMORY), pytest.raises(MemoryError):
+        world.write()
+    world.write()
+    assert (world.states(), world.column("channel")) == (["verified"], ["web"])
