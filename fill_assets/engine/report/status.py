@@ -339,6 +339,9 @@ class FillProgress:
         state = self.state
         batches = self.of_last.values()
         states = {batch.state for batch in batches}
+        undone = [batch for batch in self.fill.undone(self.work, self.committed) if batch.standing == "undone"]
+        if (not state or state.uuid == self.last.table_uuid) and (rest := self._rest_of_the_undo(undone)):
+            return Judgement("undone", f"{self._taken_back(undone)} The undo stopped before its end.", rest)
         has_files_to_come = self.is_current and bool(self.files_left)
         if state and (has_files_to_come or state.uuid != self.last.table_uuid):
             table = checks.same_table(self.last, state)
@@ -346,9 +349,6 @@ class FillProgress:
                 return self._again("stale", f"since the prepare of {self.where}, it has become {table.found}")
         if any(batch.rolled_back for batch in batches):
             return self._again("rolled back", f"a commit was taken out of the table's history, and {self.done}")
-        undone = [batch for batch in self.fill.undone(self.work, self.committed) if batch.standing == "undone"]
-        if rest := self._rest_of_the_undo(undone):
-            return Judgement("undone", f"{self._taken_back(undone)} The undo stopped before its end.", rest)
         if "undone" in states or (undone and self.fill.finished):
             return Judgement("undone", self._taken_back(undone), prepare_again(self.work, self.last, "name"))
         if "failed" in states:
@@ -370,7 +370,8 @@ class FillProgress:
         if newest is None or not newest.undo_options or newest.at < self.last.prepared_at:
             return None
         options = dict(newest.undo_options)
-        times = [Journal(self.work, of).sent_at(batch.commit) for of, batch in self.in_table if batch.commit]
+        earlier = ((of, batch.commit) for of, batch in self.in_table if batch.sequence < (newest.sequence_after or 0))
+        times = [Journal(self.work, of).sent_at(commit) for of, commit in earlier if commit]
         if since := options.get("since"):
             times = [time for time in times if datetime.fromisoformat(time) >= datetime.fromisoformat(since)]
         if "expected_snapshot" in options:

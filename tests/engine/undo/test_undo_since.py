@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
+from pyiceberg.types import StringType
 
 from fill_assets import FillError
 from fill_assets.engine.commit.committer import Committer
@@ -123,3 +124,20 @@ def test_an_undo_that_other_writers_keep_overtaking_has_work_left(world):
         undo(world)
     assert world.column("channel") == ["DE"]
     assert (undo(world), world.column("channel")) == (1, [None])
+
+
+def test_status_does_not_advise_undoing_what_was_written_after_the_undo(world):
+    run(world.orders([(1, "DE")]))
+    world.append([{"order_id": 2, "country": "FR"}])
+    world.prepare(name="copy", key="order_id", set="channel = country", overwrite="channel")
+    undo(world)
+    world.write()
+    assert (world.column("channel"), world.service().status().step.name) == ([None, "FR"], "prepare")
+
+
+def test_a_new_column_does_not_hide_the_rest_of_an_undo(world):
+    with pytest.raises(Unfinished):
+        run(world.orders([(1, "DE")], [(2, "FR")], [(3, "IT")]), max_batches=2)
+    undo_one_batch(world)
+    world.table.update_schema().add_column("tier", StringType()).commit()
+    assert world.service().status().step.name == "undo"
