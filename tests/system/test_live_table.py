@@ -24,6 +24,8 @@ class Rivals:
     def __init__(self, world):
         self.world, self.rows, self.compactions = world, 0, 0
         self.stop = threading.Event()
+        self.turn = threading.Lock()
+        """They race the fill, and not each other. On a busy machine the compactor would lose every time."""
 
     def append(self, count=SMALL):
         self.world.append([{"id": n, "price": n + 1} for n in range(self.rows, self.rows + count)])
@@ -37,7 +39,7 @@ class Rivals:
 
     def every(self, seconds, step):
         while not self.stop.wait(seconds):
-            with suppress(*LOST_A_RACE):
+            with self.turn, suppress(*LOST_A_RACE):
                 step()
 
 
