@@ -19,7 +19,7 @@ from fill_assets.engine.undo.proofs.later_commits import LaterChanges, snapshots
 from fill_assets.engine.undo.proofs.position import is_in_place
 from fill_assets.executor import in_order
 from fill_assets.iceberg.lineage import has_row_ids, read_lineage
-from fill_assets.iceberg.positions import Indices, from_indices
+from fill_assets.iceberg.positions import Indices, from_indices, to_indices
 from fill_assets.iceberg.rows import read_rows
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.spec import FILE, POSITION, FillSpec
@@ -29,6 +29,8 @@ UNIQUE = "\x1funique"
 """A column of the moved rows: no other row in the fill's scope had the row's key when it was filled."""
 FOUND = pl.Schema({"row": pl.UInt32, "file": pl.String, "pos": pl.Int64})
 """What a proof returns: the number of a moved row, and where that row is now."""
+Cells = Mapping[tuple[str, str], BitMap]
+"""Positions, by column and data file."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ class MovedRows:
 
     def other_than(self, found: pl.DataFrame) -> pa.Table:
         return self.rows.filter(~np.isin(np.arange(self.rows.num_rows), found["row"].to_numpy()))
+
+    def outside(self, found: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+        """The found rows in which the commit changed none of these cells."""
+        for (name, path), positions in cells.items():
+            if name in self.spec.columns:
+                is_ours = self.written[f"changed{self.spec.columns.index(name)}"].gather(found["row"])
+                is_there = pl.col("pos").is_in(pl.Series(to_indices(positions), dtype=pl.Int64).implode())
+                found = found.filter(~((pl.col("file") == path) & is_there & is_ours))
+        return found
 
     def unchanged(self, pairs: pl.DataFrame) -> pl.DataFrame:
         """Of `ours` joined to candidates, whose columns end in `_now`, those with the version and cells as written."""
