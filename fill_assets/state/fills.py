@@ -62,6 +62,10 @@ class Fill:
         carried_on_at = max((receipt.prepared_at for receipt in begun), default="")
         return [batch for batch in batches if batch.state == "undone" and batch.last.at > carried_on_at]
 
+    def is_undone_since_its_last_prepare(self, batches: Iterable[Batch]) -> bool:
+        """That prepare counted on cells which are gone, and nobody has asked for the fill since."""
+        return any(batch.standing == "undone" and batch.last.at > self.last.receipt.prepared_at for batch in batches)
+
     def batches(self, work: WorkDir, state: TableState | None) -> list[tuple[Journal, Batch]]:
         """As the table has them now, if it is given."""
         journals = [Journal(work, prepare_id) for prepare_id in self.prepare_ids]

@@ -272,3 +272,12 @@ def test_a_batch_whose_key_column_is_corrupt_is_undone_after_an_upsert_elsewhere
     faults.flip_a_value(replica.journal.batch(0).last.new_files[0].removeprefix("file://"), "order_id")
     replica.undo(0)
     assert notes(replica) == dict.fromkeys([*range(10), 100])
+
+
+def test_a_fill_that_cannot_be_repeated_is_not_told_to_run_on_a_schedule(replica, cli):
+    replica.orders([(1, "DE"), (2, "FR")])
+    other_writer.delete_equal(replica.table, [{"order_id": 2}], ["order_id"])
+    request = ("--set", "country = country || '!'", "--overwrite", "country", "--name", "loud")
+    code, output = cli("prepare", "--workdir", replica.work.root, *request)
+    told = " ".join(output.split())
+    assert (code, "cannot be repeated" in told, "schedule" in told) == (0, True, False), output

@@ -327,6 +327,8 @@ class _Preparer:
             return
         if result.erased:
             way = Advice("Erase the values at the stream's source too.")
+        elif not result.is_idempotent:
+            way = Advice("This fill cannot be repeated, so change the values at the stream's source too.")
         elif self.is_job:
             way = Advice("To keep the column filled, run this command on a schedule.")
         else:

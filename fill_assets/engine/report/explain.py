@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fill_assets.advice import Advice, Command
 from fill_assets.engine.cells import decoded, spelled
 from fill_assets.engine.prepare.matcher import identities, may_have
 from fill_assets.engine.prepare.table_rows import TableRows
 from fill_assets.engine.sections import Section, as_text, differing_parts
 from fill_assets.engine.sources.values import Source, Unit, Values
+from fill_assets.engine.undo import unproven
 from fill_assets.errors import FillError, UsageError
 from fill_assets.executor import in_order
 from fill_assets.iceberg.positions import from_text
@@ -26,8 +29,9 @@ from fill_assets.state.journal import Journal
 from fill_assets.state.outcome import as_of
 from fill_assets.state.receipt import Prepared
 from fill_assets.state.spec import EXISTING, FILE, POSITION, FillSpec
+from fill_assets.state.states import Batch
 from fill_assets.state.workdir import WorkDir
-from fill_assets.storage.formats import Format
+from fill_assets.storage.formats import Damaged, Format
 
 Cells = dict[str, Any]
 """A row with every cell spelled as text."""
@@ -129,8 +133,12 @@ class _KeyExplainer:
         self.unreadable = unreadable
         self.last = prepared.receipt
         self.spec = self.last.spec
-        if not self.spec.key or len(key) != len(self.spec.key):
-            columns = ", ".join(self.spec.key) or "empty"
+        if not self.spec.key:
+            raise UsageError(
+                "This fill has no key by which to name a row.", Advice("{} lists its changes.", Command("diff"))
+            )
+        if len(key) != len(self.spec.key):
+            columns = ", ".join(self.spec.key)
             raise UsageError(f"The prepare's key is {columns}. Give one value for each of its columns.")
         then = self.last.view(now.at(self.last.snapshot) or now)
         self.table = TableRows(then, tuple(zip(self.spec.key, key, strict=True)))
@@ -206,7 +214,8 @@ class _KeyExplainer:
         before, after = differing_parts(change.get(EXISTING + name), change[name])
         does, did = ("fills", "filled") if change.get(EXISTING + name) is None else ("replaces", "replaced")
         detail = f"with {after}" if does == "fills" else f"{before} with {after}"
-        for journaled in Journal(self.prepared.work, self.last.prepare_id).batches().values():
+        journal = Journal(self.prepared.work, self.last.prepare_id)
+        for journaled in journal.batches().values():
             batch = as_of(self.now, journaled)
             if change[FILE] not in batch.last.files or not (batch.commit or batch.state == "stale"):
                 continue
@@ -217,5 +226,15 @@ class _KeyExplainer:
                 return "superseded", "another writer deleted or replaced the row before the commit"
             if batch.standing == "verified":
                 return did, f"{detail}, in batch {batch.number}"
+            if batch.standing == "undone" and self._was_skipped(journal, batch):
+                return "skipped", f"the undo of batch {batch.number}, which {did} it {detail}, left a row of this key"
             return batch.standing, f"batch {batch.number}, which {does} it {detail}"
         return does, detail
+
+    def _was_skipped(self, journal: Journal, batch: Batch) -> bool:
+        path = unproven.list_path(journal, batch.number)
+        if not (batch.last.skipped and journal.work.holds(path)):
+            return False
+        with suppress(Damaged):  # The list names the key's columns as they were called at the undo.
+            return bool(_listed(journal.work.fetch(path), unproven.SKIPPED, self.table.predicate.values))
+        return False

@@ -1,10 +1,12 @@
 """Where a fill stands, from the work directory and the table. Every other view takes its outcome from here."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from itertools import islice
 from typing import Literal, NamedTuple
+
+from pyiceberg.schema import index_by_id
 
 from fill_assets.advice import Command, Option
 from fill_assets.engine.cells import row_names
@@ -12,6 +14,7 @@ from fill_assets.engine.commit.branches import doubt_about, previews, require_un
 from fill_assets.engine.prepare import checks, rows_left, summary
 from fill_assets.engine.prepare.batches import originals_of
 from fill_assets.errors import Refused
+from fill_assets.iceberg.projection import field_id
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.parquet import stored
 from fill_assets.reporter import counted, counted_are
@@ -340,17 +343,18 @@ class FillProgress:
         batches = self.of_last.values()
         states = {batch.state for batch in batches}
         undone = [batch for batch in self.fill.undone(self.work, self.committed) if batch.standing == "undone"]
-        if (not state or state.uuid == self.last.table_uuid) and (rest := self._rest_of_the_undo(undone)):
-            return Judgement("undone", f"{self._taken_back(undone)} The undo stopped before its end.", rest)
-        has_files_to_come = self.is_current and bool(self.files_left)
+        is_spent = "undone" in states or self.fill.is_undone_since_its_last_prepare(undone)
+        has_files_to_come = self.is_current and bool(self.files_left) and not is_spent
         if state and (has_files_to_come or state.uuid != self.last.table_uuid):
             table = checks.same_table(self.last, state)
             if not table.passed:
                 return self._again("stale", f"since the prepare of {self.where}, it has become {table.found}")
         if any(batch.rolled_back for batch in batches):
             return self._again("rolled back", f"a commit was taken out of the table's history, and {self.done}")
-        if "undone" in states or (undone and self.fill.finished):
-            return Judgement("undone", self._taken_back(undone), prepare_again(self.work, self.last, "name"))
+        if is_spent and (rest := self._rest_of_the_undo(undone)):
+            return Judgement("undone", f"{self._taken_back()} The undo stopped before its end.", rest)
+        if is_spent or (undone and self.fill.finished):
+            return Judgement("undone", self._taken_back(), self._prepare_after_an_undo())
         if "failed" in states:
             step = command(self.work, "write", clear_failure=True)
             return Judgement("failed", f"Failed: a batch was stopped before its commit, and {self.done}.", step)
@@ -367,18 +371,24 @@ class FillProgress:
     def _rest_of_the_undo(self, undone: list[Batch]) -> Command | None:
         """The command that goes on, if an undo of the fill has stopped with batches left that it was to take back."""
         newest = max((batch.last for batch in undone), key=lambda line: line.sequence_after or 0, default=None)
-        if newest is None or not newest.undo_options or newest.at < self.last.prepared_at:
+        if newest is None or not newest.undo_options:
             return None
         options = dict(newest.undo_options)
-        earlier = ((of, batch.commit) for of, batch in self.in_table if batch.sequence < (newest.sequence_after or 0))
-        times = [Journal(self.work, of).sent_at(commit) for of, commit in earlier if commit]
+        times = [Journal(self.work, of).sent_at(batch.commit) for of, batch in self.in_table if batch.commit]
         if since := options.get("since"):
             times = [time for time in times if datetime.fromisoformat(time) >= datetime.fromisoformat(since)]
         if "expected_snapshot" in options:
             options["expected_snapshot"] = str(self.state.snapshot_id if self.state else newest.snapshot_after)
         return command(self.work, "undo", **options) if times else None
 
-    def _taken_back(self, undone: list[Batch]) -> str:
+    def _prepare_after_an_undo(self) -> Command:
+        """A job keeps its name, so that its schedule can go on. Any other fill begins anew."""
+        if self.last.request.name and self.last.is_idempotent:
+            return prepare_again(self.work, replace(self.last, again=True))
+        return prepare_again(self.work, self.last, "name")
+
+    def _taken_back(self) -> str:
+        undone = [batch for batch in self.committed if batch.standing == "undone"]
         rows = counted(sum(batch.last.rows_changed or 0 for batch in undone), "row")
         were = "was" if len(undone) == 1 else "were"
         taken = f"Undone: {len(undone):,} of {counted(len(self.committed), 'batch')} {were} taken back, with {rows}"
@@ -414,6 +424,8 @@ class FillProgress:
         return Judgement("forecast", f"Forecast: {rows} would be {filled}, and nothing is committed yet.{drift}", write)
 
     def _finished(self) -> Judgement:
+        if dropped := self._columns_dropped():
+            return self._again("stale", f"the column {dropped[0]} of {self.where} has been dropped since it was filled")
         own = self._written() if self.in_table else self._nothing_written()
         other = self.last.is_idempotent and fills.taken_back_since(self.work, self.state, self.fill.last)
         if not other:
@@ -422,6 +434,13 @@ class FillProgress:
         if self.in_table:
             return Judgement(own.outcome, f"{own.summary} But {since}.", prepare_again(self.work, self.last))
         return self._again("stale", f"this prepare found nothing to fill, but {since}")
+
+    def _columns_dropped(self) -> list[str]:
+        """A column of the same name may have been added since, and has none of the values."""
+        if not (self.state and self.in_table and self.last.schema_id in self.state.table.schemas()):
+            return []
+        then, now = self.last.view(self.state).arrow_schema, index_by_id(self.state.schema)
+        return [name for name in self.last.columns if field_id(then.field(name)) not in now]
 
     def _nothing_written(self) -> Judgement:
         if left := self._cells_left():

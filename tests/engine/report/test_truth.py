@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
+from pyiceberg.types import StringType
 
 from fill_assets import backfill
 from fill_assets.engine.commit.batch_writer import BatchWriter
@@ -130,3 +131,24 @@ def test_a_refused_first_prepare_of_another_table_is_not_answered_with_the_archi
     assert "Next: fill-comment-fields plan" in cli("status")[1]
     assert cli("prepare", "--catalog", "shop", "--table", "shop.orders", "--set", "channel = misspelled")[0] != 0
     assert "Next: fill-comment-fields prepare" in cli("status")[1]
+
+
+def test_a_fill_whose_column_was_dropped_and_added_again_is_not_complete(orders):
+    orders.prepare(**WEB)
+    orders.write()
+    orders.table.update_schema().rename_column("channel", "way").commit()
+    assert orders.service().status().outcome == "written"
+    orders.table.update_schema().delete_column("way").commit()
+    orders.table.update_schema().add_column("channel", StringType()).commit()
+    found = orders.service().status()
+    assert (found.outcome, found.step.name, "has been dropped" in found.summary) == ("stale", "prepare", True)
+
+
+def test_explain_tells_a_row_that_an_undo_skipped_from_one_that_it_took_back(world, cli):
+    world.orders([(1, "DE"), (2, "FR")]).prepare(**WEB)
+    world.write()
+    world.delete(2, key="order_id")
+    world.append([{"order_id": 2, "country": "FR", "channel": "phone"}])
+    world.undo(0, skip_changed=True)
+    told = [cli("explain", "--workdir", world.work.root, key)[1] for key in ("1", "2")]
+    assert [("undone" in text, "skipped" in text) for text in told] == [(True, False), (False, True)]

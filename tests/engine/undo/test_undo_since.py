@@ -126,13 +126,20 @@ def test_an_undo_that_other_writers_keep_overtaking_has_work_left(world):
     assert (undo(world), world.column("channel")) == (1, [None])
 
 
-def test_status_does_not_advise_undoing_what_was_written_after_the_undo(world):
+def test_an_undo_spends_the_prepare_that_was_waiting_and_the_advice_carries_the_job_on(world, cli):
     run(world.orders([(1, "DE")]))
     world.append([{"order_id": 2, "country": "FR"}])
     world.prepare(name="copy", key="order_id", set="channel = country", overwrite="channel")
     undo(world)
-    world.write()
-    assert (world.column("channel"), world.service().status().step.name) == ([None, "FR"], "prepare")
+    with pytest.raises(FillError, match="was undone after this prepare"):
+        world.write()
+    assert (world.column("channel"), world.service().status().outcome) == ([None, None], "undone")
+
+    assert (follow(world, cli)[0], follow(world, cli)[0], world.column("channel")) == (0, 0, ["DE", "FR"])
+    world.append([{"order_id": 3, "country": "IT"}])
+    run(world)
+    assert (undo(world), world.column("channel")) == (3, [None] * 3)
+    assert "Undone: 3 of 3 batches" in world.service().status().summary
 
 
 def test_a_new_column_does_not_hide_the_rest_of_an_undo(world):
