@@ -4,10 +4,9 @@ Whatever other jobs have since written to a row's other columns is kept.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +16,18 @@ from pyroaring import BitMap
 
 from fill_assets.engine.build.verify import gains
 from fill_assets.engine.cells import not_null, single
-from fill_assets.engine.digest import MODULUS, plain_sum
+from fill_assets.engine.digest import MODULUS, Digests, digest_together, joined, plain_sum
 from fill_assets.engine.prepare.fill_file import FillFile, existing_values, is_changed
 from fill_assets.engine.prepare.outputs import ROW_GROUP_ROWS, fill_schema, in_file
 from fill_assets.engine.reconcile.recovery import batches_now
 from fill_assets.engine.spool import on_disk, taken
 from fill_assets.engine.undo.proofs import identifier, likeness, position, row_id, unique_key
 from fill_assets.engine.undo.proofs.later_commits import later_changes
-from fill_assets.engine.undo.proofs.moved import UNIQUE, Cells, MovedRows
+from fill_assets.engine.undo.proofs.moved import UNIQUE, Cells, MovedRows, places_of
 from fill_assets.engine.undo.unproven import now_required
 from fill_assets.iceberg.positions import from_indices, to_indices
-from fill_assets.iceberg.table_state import TableState
+from fill_assets.iceberg.store import UNREADABLE
+from fill_assets.iceberg.table_state import TableState, cells_at
 from fill_assets.parquet import stored
 from fill_assets.state.build import PREIMAGE, Build, Edit, load_build, preimage_path
 from fill_assets.state.journal import Journal
@@ -82,30 +82,9 @@ class Inverter:
                 out.write_table(in_file({n: rows[n] for n in rows.column_names}, data_file, schema), ROW_GROUP_ROWS)
                 gain += sum(plain_sum(gains(batch, spec.columns, state.arrow_schema)) for batch in rows.to_batches())
 
-            unproven = self._locate(write, path.with_name("moved.arrow"), self._later_batches())
+            moved = on_disk(self._write_rows_in_place(write), path.with_name("moved.arrow"))
+            unproven = None if moved is None else self._write_moved_rows(write, moved, path.with_name("later.arrow"))
         return InverseFill(spec, FillFile(path), gain % MODULUS, unproven)
-
-    def _locate(self, write: Write, spill: Path, later: Iterable["Inverter"] = ()) -> pa.Table | None:
-        """Write the changes whose rows are proven, and return any others."""
-        rows = on_disk(self._write_rows_in_place(write), spill)
-        if rows is None:
-            return None
-        moved = MovedRows(self.state, self.journal.prepare_id, self.commit, self.spec, rows)
-        found = self._found(moved)
-        if found.height:
-            found = moved.outside(found, _cells_written_by(later, spill.with_name("moved-later.arrow")))
-        _write_moved_rows(write, rows, found)
-        return moved.other_than(found) if found.height < rows.num_rows else None
-
-    def _later_batches(self) -> Iterator["Inverter"]:
-        """Those of other prepares that stand in the same columns, as far as this work directory has their builds."""
-        for journal, batch in batches_now(self.journal.work, self.state):
-            is_later = journal != self.journal and batch.sequence > (self.commit.sequence_after or 0)
-            if is_later and batch.commit and batch.can_be_undone:
-                with suppress(Damaged):
-                    build = load_build(journal, batch.commit.build)
-                    if not build.undo_by_rows and set(build.field_ids) & set(self.build.field_ids):
-                        yield Inverter(self.state, journal, batch.commit, build)
 
     def _write_rows_in_place(self, write: Write) -> Iterator[pa.Table]:
         """Write the changes whose rows are proven by position, and yield the others."""
@@ -118,13 +97,67 @@ class Inverter:
                     moved = rows.filter(~in_place)
                     yield moved.append_column(FILE, pa.repeat(path, moved.num_rows).dictionary_encode())
 
+    def _write_moved_rows(self, write: Write, rows: pa.Table, spill: Path) -> pa.Table | None:
+        """Write the changes whose rows a proof finds, and return any others."""
+        moved = MovedRows(self.state, self.journal.prepare_id, self.commit, self.spec, rows)
+        found = self._not_written_again(moved, self._found(moved), spill).sort("pos")
+
+        rows_at_once = 1 + _TAKEN_BYTES * rows.num_rows // rows.nbytes
+        for (path,), of_file in found.group_by("file"):
+            for some in of_file.iter_slices(rows_at_once):
+                changes = taken(rows.drop_columns(FILE), some["row"].to_numpy())
+                write(str(path), changes.set_column(0, POSITION, pa.array(some["pos"].to_numpy())))
+        return moved.other_than(found) if found.height < rows.num_rows else None
+
     def _found(self, moved: MovedRows) -> pl.DataFrame:
         if row_id.is_possible(self.build):
             return row_id.find(moved, self.build)
         moved = replace(moved, later=later_changes(self.state, self.journal, self.commit, moved.rows))
         by_key = unique_key.find(moved)
         by_key = pl.concat([by_key, identifier.find(moved, by_key)])
-        return pl.concat([by_key, likeness.find(moved, by_key)])
+        return pl.concat([by_key, likeness.find(moved, by_key)], how="diagonal")
+
+    def _not_written_again(self, moved: MovedRows, found: pl.DataFrame, spill: Path) -> pl.DataFrame:
+        """A cell that a later batch wrote is that batch's, even if it got our value. It had another in between."""
+        for later in self._later_batches() if found.height else ():
+            with suppress(Damaged, *UNREADABLE):  # Its pre-image may be elsewhere, and its old files gone.
+                found = moved.outside(found, later._cells_among(places_of(found), self.spec.columns, spill))
+        return found
+
+    def _later_batches(self) -> Iterator["Inverter"]:
+        """Those of other prepares that stand in the same columns, as far as this work directory has their builds."""
+        for journal, batch in batches_now(self.journal.work, self.state):
+            is_later = journal != self.journal and batch.sequence > (self.commit.sequence_after or 0)
+            if is_later and batch.commit and batch.can_be_undone:
+                with suppress(Damaged):
+                    build = load_build(journal, batch.commit.build)
+                    if not build.undo_by_rows and set(build.field_ids) & set(self.build.field_ids):
+                        yield Inverter(self.state, journal, batch.commit, build)
+
+    def _cells_among(self, places: Mapping[str, BitMap], columns: Collection[str], spill: Path) -> Cells:
+        """Where the cells that the commit changed in these columns are now. Any outside `places` may be left out."""
+        shared = [name for name in self.spec.columns if name in columns]
+        cells = defaultdict[tuple[str, str], BitMap](BitMap)
+
+        def note(path: str, changes: pa.Table) -> None:
+            for name in shared:
+                cells[name, path] |= from_indices(changes[POSITION].to_numpy()[is_changed(changes, name)])
+
+        # A proof reads the whole table's keys, so it is tried only for the rows that may be at those places.
+        keys = joined(map(self._key_digests, cells_at(self.state, places, self.spec.key)))
+        near = (rows.filter(np.isin(self._key_digests(rows), keys)) for rows in self._write_rows_in_place(note))
+        if (rows := on_disk((rows for rows in near if rows.num_rows), spill)) is None:
+            return cells
+        for name in shared:  # Each by itself, since the row's other cells may have changed again.
+            if (changes := rows.filter(is_changed(rows, name))).num_rows:
+                spec = replace(self.spec, columns=(name,))
+                found = self._found(MovedRows(self.state, self.journal.prepare_id, self.commit, spec, changes))
+                for path, positions in places_of(found).items():
+                    cells[name, path] |= positions
+        return cells
+
+    def _key_digests(self, rows: pa.Table | pa.RecordBatch) -> Digests:
+        return digest_together([single(rows[name]) for name in self.spec.key], rows.num_rows)
 
     def _inverse_changes(self, edit: Edit) -> Iterator[pa.Table]:
         """The changes of a pre-image, with each new value and the one that it replaced exchanged."""
@@ -162,28 +195,3 @@ class Inverter:
             is_required = not self.state.arrow_schema.field(name).nullable
             if is_required and (is_changed(rows, name) & ~not_null(rows[name])).any():
                 raise now_required(name)
-
-
-def _write_moved_rows(write: Write, rows: pa.Table, found: pl.DataFrame) -> None:
-    rows_at_once = 1 + _TAKEN_BYTES * rows.num_rows // rows.nbytes
-    for (path,), of_file in found.sort("pos").group_by("file"):
-        for some in of_file.iter_slices(rows_at_once):
-            changes = taken(rows.drop_columns(FILE), some["row"].to_numpy())
-            write(str(path), changes.set_column(0, POSITION, pa.array(some["pos"].to_numpy())))
-
-
-def _cells_written_by(batches: Iterable[Inverter], spill: Path) -> Cells:
-    """Where the cells that these batches changed are now.
-
-    Such a cell is theirs even if it equals what an earlier batch wrote, since another writer changed it in between.
-    """
-    cells = defaultdict[tuple[str, str], BitMap](BitMap)
-
-    def note(columns: Iterable[str], path: str, changes: pa.Table) -> None:
-        for name in columns:
-            cells[name, path] |= from_indices(changes[POSITION].to_numpy()[is_changed(changes, name)])
-
-    for batch in batches:
-        with suppress(Damaged):  # Its pre-image may be elsewhere.
-            batch._locate(partial(note, batch.spec.columns), spill)
-    return cells

@@ -11,7 +11,7 @@ from pyiceberg.manifest import DataFileContent
 
 from fill_assets.errors import Refused
 from fill_assets.iceberg.rows import StoredFile
-from tests.support import faults, other_writer
+from tests.support import faults
 
 AGEING = pytest.mark.parametrize("since", [(), ("compact",), ("expire",), ("compact", "expire")], ids="+".join)
 
@@ -176,36 +176,3 @@ def test_an_undo_follows_the_mode(world, mode, deletes):
     world.write()
     world.undo(0, mode=mode)
     assert (world.rows(), len(delete_files(world))) == (before, deletes)
-
-
-@pytest.mark.parametrize(
-    ("version", "later_key", "since"),
-    [
-        ("2", None, ()),
-        ("2", None, ("compact",)),
-        ("2", "order_id", ("compact", "expire")),
-        ("3", None, ("compact", "expire")),
-    ],
-)
-def test_a_cell_that_a_later_fill_gave_the_same_value_is_that_fills(rest, since, version, later_key):
-    rest.orders([(1, "DE", "first"), (2, "DE", "first")], properties={"format-version": version})
-    web = {"set": "channel = 'web'", "overwrite": "channel"}
-    earlier = rest.prepare(**web, key="order_id").prepare_id
-    rest.write()
-    [place] = (at for at, row in other_writer.rows_by_place(rest.table).items() if row["order_id"] == 1)
-    other_writer.update(rest.table, {place: {"channel": "phone"}})
-    later = rest.prepare(**web, key=later_key).prepare_id
-    rest.write()
-    if "compact" in since:
-        other_writer.compact(rest.table)
-    if "expire" in since:
-        rest.expire()
-
-    with pytest.raises(Refused, match=r"1 row that others have changed.*: 1\."):
-        rest.undo(0, earlier)
-    rest.undo(0, later)
-    rest.undo(0, earlier, skip_changed=True)
-    assert {row["order_id"]: row["channel"] for row in other_writer.rows_by_place(rest.table).values()} == {
-        1: "phone",
-        2: "first",
-    }

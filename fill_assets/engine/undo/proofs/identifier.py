@@ -10,8 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from fill_assets.engine.undo.proofs import unique_key
-from fill_assets.engine.undo.proofs.moved import FOUND, UNIQUE, MovedRows
-from fill_assets.iceberg.positions import from_indices
+from fill_assets.engine.undo.proofs.moved import FOUND, UNIQUE, MovedRows, places_of
 from fill_assets.iceberg.table_state import cells_at
 
 
@@ -49,9 +48,7 @@ def _with_columns(moved: MovedRows, sought: pl.DataFrame, names: list[str]) -> p
     if not names:
         return rows
     in_file_order = sought.sort("file", "pos")
-    files = in_file_order.group_by("file", maintain_order=True)
-    places = {str(path): from_indices(of_file["pos"].to_numpy()) for (path,), of_file in files}
-    cells = pa.Table.from_batches(cells_at(moved.baseline, places, names))
+    cells = pa.Table.from_batches(cells_at(moved.baseline, places_of(in_file_order), names))
 
     place_in_cells = np.full(rows.num_rows, -1)
     place_in_cells[in_file_order["row"].to_numpy()] = np.arange(cells.num_rows)

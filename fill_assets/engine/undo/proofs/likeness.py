@@ -12,7 +12,7 @@ import polars as pl
 
 from fill_assets.engine.reconcile.difference import only_in
 from fill_assets.engine.undo.proofs.later_commits import sibling_spans
-from fill_assets.engine.undo.proofs.moved import FOUND, MovedRows
+from fill_assets.engine.undo.proofs.moved import ANY_OF_SEVERAL, FOUND, MovedRows
 from fill_assets.iceberg.table_state import TableState
 
 _PLACE = ["file", "pos"]
@@ -46,7 +46,7 @@ def find(moved: MovedRows, found_by_key: pl.DataFrame) -> pl.DataFrame:
         pairs = _pair_if_interchangeable(proven, unclaimed, ["likeness", "untouched", "identity", *cells])
         unclaimed = unclaimed.join(pairs, on=_PLACE, how="anti")
         found.append(pairs)
-    return pl.concat(found)
+    return pl.concat(found, how="diagonal")
 
 
 def _rows_only_in(moved: MovedRows, state: TableState, other: TableState, ours: pl.DataFrame) -> pl.DataFrame:
@@ -105,5 +105,6 @@ def _pair_if_interchangeable(ours: pl.DataFrame, offered: pl.DataFrame, on: Sequ
     interchangeable = demand.join(supply, on=on).filter(all_the_same_row | all_undone_alike)
 
     rank = pl.int_range(pl.len()).over(on).alias("rank")
-    ranked = ours.join(interchangeable, on=on, how="semi").select("row", *on, rank)
-    return ranked.join(offered.with_columns(rank), on=[*on, "rank"]).select(FOUND.names())
+    has_a_twin = (pl.col("offered") > pl.col("sought")).alias(ANY_OF_SEVERAL)
+    ranked = ours.join(interchangeable, on=on).select("row", *on, rank, has_a_twin)
+    return ranked.join(offered.with_columns(rank), on=[*on, "rank"]).select(*FOUND.names(), ANY_OF_SEVERAL)

@@ -29,8 +29,16 @@ UNIQUE = "\x1funique"
 """A column of the moved rows: no other row in the fill's scope had the row's key when it was filled."""
 FOUND = pl.Schema({"row": pl.UInt32, "file": pl.String, "pos": pl.Int64})
 """What a proof returns: the number of a moved row, and where that row is now."""
+ANY_OF_SEVERAL = "any_of_several"
+"""A column that likeness adds: the table has more rows just like this one than the commit wrote."""
 Cells = Mapping[tuple[str, str], BitMap]
 """Positions, by column and data file."""
+
+
+def places_of(rows: pl.DataFrame) -> dict[str, BitMap]:
+    """The `pos` of these rows, by their `file`."""
+    files = rows.group_by("file", maintain_order=True)
+    return {str(path): from_indices(of_file["pos"].to_numpy()) for (path,), of_file in files}
 
 
 @dataclass(frozen=True)
@@ -47,12 +55,12 @@ class MovedRows:
         return self.rows.filter(~np.isin(np.arange(self.rows.num_rows), found["row"].to_numpy()))
 
     def outside(self, found: pl.DataFrame, cells: Cells) -> pl.DataFrame:
-        """The found rows in which the commit changed none of these cells."""
+        """The found rows in which the commit changed none of these cells, or for which another row would do."""
+        has_a_twin = pl.col(ANY_OF_SEVERAL).fill_null(False) if ANY_OF_SEVERAL in found else pl.lit(False)
         for (name, path), positions in cells.items():
-            if name in self.spec.columns:
-                is_ours = self.written[f"changed{self.spec.columns.index(name)}"].gather(found["row"])
-                is_there = pl.col("pos").is_in(pl.Series(to_indices(positions), dtype=pl.Int64).implode())
-                found = found.filter(~((pl.col("file") == path) & is_there & is_ours))
+            is_changed_by_us = self.written[f"changed{self.spec.columns.index(name)}"].gather(found["row"])
+            is_there = pl.col("pos").is_in(pl.Series(to_indices(positions), dtype=pl.Int64).implode())
+            found = found.filter(has_a_twin | ~((pl.col("file") == path) & is_there & is_changed_by_us))
         return found
 
     def unchanged(self, pairs: pl.DataFrame) -> pl.DataFrame:

@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 
 from fill_assets import executor
-from fill_assets.engine.undo.proofs.moved import FOUND, MovedRows
+from fill_assets.engine.undo.proofs.moved import FOUND, MovedRows, places_of
 from fill_assets.executor import in_order
 from fill_assets.iceberg.lineage import INHERITED, ids_from_text, read_lineage
-from fill_assets.iceberg.positions import Indices, from_indices, to_indices
+from fill_assets.iceberg.positions import Indices, to_indices
 from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.build import Build, Edit
 from fill_assets.state.states import Line
@@ -27,8 +27,7 @@ def find(moved: MovedRows, build: Build) -> pl.DataFrame:
     now = pl.concat([ids.clear(), *of_files]).filter(pl.col("row_id").is_unique())
     if now.is_empty():
         return FOUND.to_frame()
-    places = {str(path): from_indices(of_file["pos"].to_numpy()) for (path,), of_file in now.group_by("file")}
-    now = now.join(moved.candidates(moved.state, places, ours), on=["file", "pos"])
+    now = now.join(moved.candidates(moved.state, places_of(now), ours), on=["file", "pos"])
     pairs = moved.unchanged(ours.join(now, on="row_id", suffix="_now"))
     return pairs.select("row", file="file_now", pos="pos_now")
 
