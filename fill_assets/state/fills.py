@@ -62,9 +62,12 @@ class Fill:
         carried_on_at = max((receipt.prepared_at for receipt in begun), default="")
         return [batch for batch in batches if batch.state == "undone" and batch.last.at > carried_on_at]
 
-    def is_undone_since_its_last_prepare(self, batches: Iterable[Batch]) -> bool:
-        """That prepare counted on cells which are gone, and nobody has asked for the fill since."""
-        return any(batch.standing == "undone" and batch.last.at > self.last.receipt.prepared_at for batch in batches)
+    def is_undone_since_its_last_prepare(self, state: TableState | None, batches: Iterable[Batch]) -> bool:
+        """That prepare counted on cells which are gone. The table's history tells, if it can, since clocks differ."""
+        receipt, undos = self.last.receipt, (batch.last for batch in batches if batch.standing == "undone")
+        if state and (read := state.snapshots.get(receipt.snapshot or 0)):
+            return any((undo.sequence_after or 0) > (read.sequence_number or 0) for undo in undos)
+        return any(undo.at > receipt.prepared_at for undo in undos)
 
     def batches(self, work: WorkDir, state: TableState | None) -> list[tuple[Journal, Batch]]:
         """As the table has them now, if it is given."""

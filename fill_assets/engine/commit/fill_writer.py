@@ -228,7 +228,7 @@ class _FillWriter:
                 remedy = Advice("{} Once the cause is fixed, run {}.", batch.last.reason, again)
                 raise Refused(f"Batch {batch.number} failed before its commit.", remedy)
         fill = fills.named(self.work, None)
-        if fill.is_undone_since_its_last_prepare(batch for _, batch in fill.batches(self.work, state)):
+        if fill.is_undone_since_its_last_prepare(state, (batch for _, batch in fill.batches(self.work, state))):
             raise Refused(f"The fill {fill.name} was undone after this prepare, which spends it.", self.receipt.way_on)
 
     def _resend_pending(self) -> int:

@@ -330,6 +330,8 @@ class FillProgress:
                 yield f"It adds the column {name}, as {kind}."
         if outcome in ("forecast", "partly written", "written", "written and audited") and self._cells_left():
             yield f"It leaves {self._cells_left()}."
+        for name in self._columns_dropped():
+            yield f"The column {name} has been dropped since, and its values with it."
         if self.in_table and self.state and self.state.has_had_upserts:
             yield "A stream may have replaced rows since they were written, and a refilled row counts again."
         for preview in previews(self.state, self.last.prepare_id) if self.state else ():
@@ -343,7 +345,7 @@ class FillProgress:
         batches = self.of_last.values()
         states = {batch.state for batch in batches}
         undone = [batch for batch in self.fill.undone(self.work, self.committed) if batch.standing == "undone"]
-        is_spent = "undone" in states or self.fill.is_undone_since_its_last_prepare(undone)
+        is_spent = "undone" in states or self.fill.is_undone_since_its_last_prepare(state, undone)
         has_files_to_come = self.is_current and bool(self.files_left) and not is_spent
         if state and (has_files_to_come or state.uuid != self.last.table_uuid):
             table = checks.same_table(self.last, state)
@@ -424,8 +426,6 @@ class FillProgress:
         return Judgement("forecast", f"Forecast: {rows} would be {filled}, and nothing is committed yet.{drift}", write)
 
     def _finished(self) -> Judgement:
-        if dropped := self._columns_dropped():
-            return self._again("stale", f"the column {dropped[0]} of {self.where} has been dropped since it was filled")
         own = self._written() if self.in_table else self._nothing_written()
         other = self.last.is_idempotent and fills.taken_back_since(self.work, self.state, self.fill.last)
         if not other:

@@ -133,15 +133,14 @@ def test_a_refused_first_prepare_of_another_table_is_not_answered_with_the_archi
     assert "Next: fill-comment-fields prepare" in cli("status")[1]
 
 
-def test_a_fill_whose_column_was_dropped_and_added_again_is_not_complete(orders):
+def test_status_says_that_a_filled_column_was_dropped_though_its_name_is_back(orders):
     orders.prepare(**WEB)
     orders.write()
     orders.table.update_schema().rename_column("channel", "way").commit()
-    assert orders.service().status().outcome == "written"
+    assert "dropped" not in orders.service().status().summary
     orders.table.update_schema().delete_column("way").commit()
     orders.table.update_schema().add_column("channel", StringType()).commit()
-    found = orders.service().status()
-    assert (found.outcome, found.step.name, "has been dropped" in found.summary) == ("stale", "prepare", True)
+    assert "The column channel has been dropped since" in orders.service().status().summary
 
 
 def test_explain_tells_a_row_that_an_undo_skipped_from_one_that_it_took_back(world, cli):

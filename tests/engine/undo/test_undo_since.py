@@ -14,6 +14,7 @@ from fill_assets.engine.commit.committer import Committer
 from fill_assets.engine.undo.fill_undo import undo_fill
 from fill_assets.errors import Unfinished
 from fill_assets.request import RunOptions, UndoOptions, request_and
+from fill_assets.state import journal
 from fill_assets.state.receipt import current
 from tests.support.faults import crash_after_landing, crashed
 from tests.support.world import ORDERS
@@ -148,3 +149,11 @@ def test_a_new_column_does_not_hide_the_rest_of_an_undo(world):
     undo_one_batch(world)
     world.table.update_schema().add_column("tier", StringType()).commit()
     assert world.service().status().step.name == "undo"
+
+
+def test_an_undo_by_a_clock_that_runs_ahead_spends_no_later_prepare(world):
+    run(world.orders([(1, "DE")]))
+    with patch.object(journal, "now", return_value=(datetime.now(UTC) + timedelta(hours=1)).isoformat()):
+        undo(world)
+    run(world, again=True)
+    assert world.column("channel") == ["DE"]
