@@ -84,6 +84,7 @@ class Model:
             for row in batch.before
             if row in self.rows
             and self._as_written(batch, row, row)
+            and not self._writers_since(batch, row, row)
             and (row.place == batch.places[row] or self._by_key(batch, row) or self._by_likeness(batch, row))
         ]
 
@@ -109,7 +110,21 @@ class Model:
         successors = self._holders(batch, row, now)
         strangers = self._alike(batch, row, now) + (successors if was_unique and len(successors) == 1 else [])
         found = [row] * (row in now) + [other for other in strangers if other not in batch.prepared]
-        return [other for other in found if self._as_written(batch, row, other)]
+        found = [other for other in found if self._as_written(batch, row, other)]
+        return [other for other in found if not self._is_plainly_anothers(batch, row, other)]
+
+    def _writers_since(self, batch, row, other):
+        """The later batches that stand, and that wrote in `other` a cell which this batch wrote in `row`."""
+        batches = list(self.batches.values())
+        later = batches[[each is batch for each in batches].index(True) + 1 :]
+        return [each for each in later if each.before.get(other, {}).keys() & batch.before[row].keys()]
+
+    def _is_plainly_anothers(self, batch, row, other):
+        has_a_twin = sum(each.cells == other.cells for each in self.rows) > 1
+        return not has_a_twin and any(
+            other.place == later.places[other] or (self._by_key(later, other) and self._as_written(later, other, other))
+            for later in self._writers_since(batch, row, other)
+        )
 
     def _as_written(self, batch, row, other):
         return all(other.cells[column] == batch.written[row][column] for column in batch.before[row])
