@@ -60,6 +60,8 @@ class Fill:
     changed: set = field(default_factory=set, repr=False)
     disturbed: bool = False
     """Its files, its schema or its batches have changed, so it may be unable to go on."""
+    lost_a_row: bool = False
+    """Another writer has deleted a row since it began, and may have written that row anew."""
 
     def changes(self, cells):
         if any(cells[name] != value for name, value in self.where.items()):
@@ -110,7 +112,8 @@ class History:
         except FillError as refusal:
             print(message := str(refusal))
             would_add_up = any(other is not fill for other in self.multiplied) and "adds up" in message
-            assert fill.disturbed or would_add_up or (self.has_undone and "is partly undone" in message)
+            needs_a_key = fill.lost_a_row and "only a unique key" in message
+            assert fill.disturbed or would_add_up or needs_a_key or (self.has_undone and "is partly undone" in message)
             assert not fill.request.repeatable or (self.has_no_row(fill.where) and "matches no row" in message)
             self.open, self.given_up = None, True
         else:
@@ -213,6 +216,8 @@ class History:
         print(f"delete {(row := self.some_row()).cells}")
         other_writer.delete_places(self.world.table, [row.place])
         self.model.rows.remove(row)
+        if self.open:
+            self.open.lost_a_row = True
         self.observe()
         return row
 
