@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 
 from tests.support.other_writer import LAST_UPDATED, ROW_ID
 
@@ -89,7 +90,15 @@ class Model:
             batch.is_confused |= len({batch.before.get(row.who, "not its row") for row in twins}) > 1
 
     def proven(self, batch):
-        """The earlier value of each present row that an undo must restore, by `who`."""
+        """The earlier value of each present row that an undo must restore, by `who`.
+
+        A cell that a later batch has written is that batch's, even if it got the same value again.
+        """
+        later = list(dropwhile(lambda each: each is not batch, self.batches.values()))[1:]
+        theirs = {who for each in later if each.column == batch.column for who in self._as_written(each)}
+        return {who: before for who, before in self._as_written(batch).items() if who not in theirs}
+
+    def _as_written(self, batch):
         found = {}
         for who, written in batch.written.items():
             for row in self.rows:

@@ -267,7 +267,8 @@ class History(RandomTable):
         else:
             for name in [name for name in names if name in self.model.batches]:  # No commit took it back.
                 assert options.skip_changed
-                assert self.model.proven(self.model.batches.pop(name)) == {}
+                assert self.model.proven(self.model.batches[name]) == {}
+                del self.model.batches[name]
         finally:
             self.raise_failures()
 
