@@ -9,6 +9,8 @@ from fill_assets.iceberg.table_state import TableState
 from fill_assets.state.build import Edit
 from fill_assets.state.outcome import BATCH_PROPERTY, PREPARE_PROPERTY, ancestors_with, summary_property
 
+BEFORE_THE_IDS = "was built before the table had its row ids"
+
 
 class Stale(Unfinished):
     """The batch's positions no longer mean what they did."""

@@ -43,7 +43,6 @@ from fill_assets.state.states import Line
 from fill_assets.storage.files import now
 
 _MOST_LOST_RACES = 10
-_BEFORE_THE_IDS = "was built before the table had its row ids"
 
 
 class BatchWriter:
@@ -119,7 +118,7 @@ class BatchWriter:
             if batch.state == "built":
                 edits = load_build(self.journal, batch.last.build).edits
                 if staleness.would_lose_lineage(state, (edit for edit in edits if edit.original in state.data_files)):
-                    self.journal.append(following(batch.last, "abandoned", reason=f"it {_BEFORE_THE_IDS}"))
+                    self.journal.append(following(batch.last, "abandoned", reason=f"it {staleness.BEFORE_THE_IDS}"))
 
     def commit(self, plan: BatchPlan) -> None:
         for _ in range(_MOST_LOST_RACES):
@@ -203,7 +202,7 @@ class BatchWriter:
     def _why_unfit(self, state: TableState, line: Line, edits: list[Edit], mode: Mode | None) -> str:
         """The expiry of a snapshot that is not on main may delete the files that it added, whoever else has them."""
         if staleness.would_lose_lineage(state, edits):
-            return _BEFORE_THE_IDS
+            return staleness.BEFORE_THE_IDS
         if mode == Mode.COPY_ON_WRITE and rebased(state, edits).deleted_rows:
             return "would need a delete file"
         if branches.is_in_a_preview(state, self.receipt.prepare_id, line.new_files):

@@ -12,7 +12,7 @@ from pyroaring import BitMap
 from fill_assets.advice import Advice, Option
 from fill_assets.engine import duck_deletes
 from fill_assets.engine.build.sink import Sink
-from fill_assets.engine.build.staleness import Stale, would_lose_lineage
+from fill_assets.engine.build.staleness import BEFORE_THE_IDS, Stale, would_lose_lineage
 from fill_assets.engine.verdict import NOTHING_COMMITTED, CheckFailed, Verdict
 from fill_assets.errors import Refused, first_line, is_the_machines
 from fill_assets.iceberg import delete_writer, snapshot_validation
@@ -108,7 +108,7 @@ def rebased(state: TableState, edits: Sequence[Edit]) -> Change:
     So nothing that another writer has committed is lost or brought back.
     """
     if would_lose_lineage(state, edits):
-        raise Stale("it was built before the table had its row ids")
+        raise Stale(f"it {BEFORE_THE_IDS}")
     change = Change(tags={file.path: file.tag for edit in edits for file in edit.outputs})
     change.erases = any(edit.erases for edit in edits)
     change.originals = {edit.original for edit in edits}

@@ -120,8 +120,8 @@ def _build_and_commit(
     """Return None if another commit came first. With no expected snapshot, the undo follows those that it can."""
     assert batch.commit is not None
     state.require_writable()
-    of_the_undo = {"undo": True, "build": batch.commit.build, "undo_options": _to_go_on(options)}
-    line = replace(Line(batch.number, "pending", batch.last.files, state.snapshot_id, state.uuid, now()), **of_the_undo)
+    line = Line(batch.number, "pending", batch.last.files, state.snapshot_id, state.uuid, now())
+    line = replace(line, undo=True, build=batch.commit.build, undo_options=_to_go_on(options))
     with scratch_folder(journal.work.fill / "work") as scratch:
         with Sink(state, options.writers) as sink:
             proposer = _taken_back(Rewriter(sink, scratch, committer.reporter), state, journal, batch.commit, options)
